@@ -1,0 +1,43 @@
+"""The exceptions that Postbus raises, and the one that handlers raise."""
+
+
+class PostbusError(Exception):
+    """Base of every error that Postbus raises. The text names the cause and the remedy."""
+
+
+class DeclarationError(PostbusError, TypeError):
+    """An agent, handler or message class is declared in a way that cannot work."""
+
+
+class InvalidInput(PostbusError, ValueError):
+    """A value was refused before anything was stored."""
+
+
+class DatabaseUnavailable(PostbusError, ConnectionError):
+    """The database cannot be reached, or refuses the connection."""
+
+
+class SchemaError(PostbusError):
+    """The database has no Postbus schema, or one too old for this version."""
+
+
+class NotFound(PostbusError, LookupError):
+    """No task or message has that id."""
+
+
+class TaskFailed(PostbusError):
+    """The task failed, was cancelled or timed out."""
+
+    def __init__(self, task_id: str, status: str, error: str | None) -> None:
+        super().__init__(task_id, status, error)
+        self.task_id = task_id
+        self.status = status
+        self.error = error
+
+    def __str__(self) -> str:
+        ending = {"cancelled": "was cancelled", "timed_out": "timed out"}.get(self.status, "failed")
+        return f"Task {self.task_id!r} {ending}" + (f": {self.error}" if self.error else "")
+
+
+class Reject(Exception):
+    """Raise it in a handler to make the delivery a dead letter at once, with no retry."""
