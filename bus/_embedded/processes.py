@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 from tenacity import RetryError, Retrying, retry_if_not_result, stop_after_delay, wait_fixed
 
+from postbus._embedded.account import Account
 from postbus._errors import PostbusError
 
 PATIENCE = 300  # Seconds. Crash recovery and the last checkpoint take long on a slow disk.
@@ -33,20 +34,17 @@ def find_postmaster(data: Path) -> Postmaster | None:
         process = psutil.Process(int(pid))
     except (FileNotFoundError, ValueError, psutil.NoSuchProcess):
         return None
-    try:
-        serving = _works_in(process, data)
-    except psutil.AccessDenied:
-        # Root in a container may not see another user's working folder. Taking a live server for a
-        # dead one would be the worse mistake.
-        serving = _is_postgres_of(process, data.stat().st_uid)
-    return Postmaster(process, port, socket_folder, status.strip() == "ready") if serving else None
+    # In doubt, it is the server: taking a live one for dead would be the worse mistake.
+    if _serves(process, data) is False:
+        return None
+    return Postmaster(process, port, socket_folder, status.strip() == "ready")
 
 
 def end_orphans(data: Path) -> None:
     """End the backends that outlived a killed postmaster. No server can start while one is left."""
-    for process in psutil.process_iter():
-        with suppress(psutil.AccessDenied):
-            if _works_in(process, data):
+    for pid in psutil.pids():
+        with suppress(psutil.NoSuchProcess):
+            if _serves(process := psutil.Process(pid), data):
                 end(process, signal.SIGQUIT)
 
 
@@ -73,14 +71,22 @@ def _is_alive(process: psutil.Process) -> bool:
     return False
 
 
-def _is_postgres_of(process: psutil.Process, uid: int) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        return process.name() == "postgres" and process.uids().real == uid and _is_alive(process)
+def _serves(process: psutil.Process, data: Path) -> bool | None:
+    """Whether it is a live process of the server on `data`, or None if that cannot be told.
+
+    Every process of a server has the data folder as its working folder.
+    """
+    with suppress(psutil.NoSuchProcess, psutil.AccessDenied, FileNotFoundError, PermissionError):
+        if process.name() == "postgres" and process.uids().real == data.stat().st_uid and _is_alive(process):
+            folder = _working_folder(process, data)
+            return data.samefile(folder) if folder else None
     return False
 
 
-def _works_in(process: psutil.Process, data: Path) -> bool:
-    """Every process of a server has the data folder as its working folder."""
-    with suppress(psutil.NoSuchProcess, FileNotFoundError, PermissionError):
-        return process.name() == "postgres" and _is_alive(process) and data.samefile(process.cwd())
-    return False
+def _working_folder(process: psutil.Process, data: Path) -> str | None:
+    try:
+        return process.cwd()
+    except psutil.AccessDenied:
+        # Root in a container may not look into another user's process, but that user may.
+        answer = Account.for_data(data).run(["readlink", f"/proc/{process.pid}/cwd"])
+        return answer.stdout.removesuffix("\n") if answer.returncode == 0 else None
