@@ -1,0 +1,54 @@
+name: postbus
+
+x-postbus: &postbus
+  build: .
+  init: true
+  environment:
+    POSTBUS_DSN: postgresql://postgres@postgres:5432/postbus
+    # Apart from the URL, where some characters would need escaping.
+    PGPASSWORD: ${POSTGRES_PASSWORD:-postbus}
+
+services:
+  postgres:
+    image: postgres:18
+    command: postgres -c max_connections=200
+    restart: unless-stopped
+    shm_size: 256mb
+    environment:
+      POSTGRES_DB: postbus
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-postbus}
+    ports:
+      - 127.0.0.1:${POSTGRES_PORT:-5432}:5432
+    volumes:
+      # From version 18 the image keeps its data in 18/docker under this folder, not in data.
+      - postgres:/var/lib/postgresql
+    healthcheck:
+      # Over TCP: the temporary server that sets up a new volume answers on the Unix socket.
+      test: [CMD, pg_isready, --host=127.0.0.1, --username=postgres, --dbname=postbus]
+      interval: 2s
+      timeout: 3s
+      retries: 15
+      start_period: 60s
+
+  migrate:
+    <<: *postbus
+    command: [migrate]
+    restart: "no"
+    depends_on:
+      postgres:
+        condition: service_healthy
+
+  worker:
+    <<: *postbus
+    command: [worker, "${POSTBUS_APP:-postbus.agents._demo.workshop:bus}"]
+    restart: unless-stopped
+    # A worker drains for 8 s after SIGTERM, then needs a moment to hand back what is left.
+    stop_grace_period: 15s
+    deploy:
+      replicas: 2
+    depends_on:
+      migrate:
+        condition: service_completed_successfully
+
+volumes:
+  postgres:
