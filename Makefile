@@ -1,0 +1,33 @@
+# Needs only Python 3.11 or later. Each target installs what it uses into .venv.
+
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint check install
+
+demo: .venv/.installed
+	$(BIN)/postbus demo
+
+test: install
+	$(BIN)/pytest -n 3
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check: lint test
+
+install: .venv/.installed-dev
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Postbus needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: EXTRAS := embedded
+.venv/.installed-dev: EXTRAS := embedded,dev
+.venv/.installed .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[$(EXTRAS)]'
+	@touch .venv/.installed $@
