@@ -1,0 +1,115 @@
+-- Ending, pausing and charging tasks.
+
+CREATE FUNCTION postbus._is_paused(t postbus._tasks) RETURNS boolean LANGUAGE sql IMMUTABLE
+AS $$ SELECT t.outcome IS NULL AND (t.paused_by_hand OR t.over_budget) $$;
+
+-- Brings a task's deliveries in line with a change to its pause. Call it after updating the task's row:
+-- a claim sets deliveries aside only while it holds a share of that row, so none can be missed here.
+CREATE FUNCTION postbus._apply_pause(p_task_id text) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_ids bigint[];
+BEGIN
+    IF (SELECT postbus._is_paused(t) FROM postbus._tasks t WHERE task_id = p_task_id) THEN
+        -- All of them: one may be claiming a delivery of this task right now, unseen.
+        PERFORM postbus._recall(array(SELECT name FROM postbus._workers));
+        RETURN true;
+    END IF;
+    WITH resumed AS (
+        UPDATE postbus._deliveries SET state = 'ready', run_at = v_now
+        WHERE task_id = p_task_id AND state = 'paused' RETURNING id
+    )
+    SELECT array_agg(id) INTO v_ids FROM resumed;
+    PERFORM postbus._announce(v_ids);
+    RETURN false;
+END $$;
+
+-- Adds to what tasks have spent. Returns those that are now paused by their budget.
+CREATE FUNCTION postbus._charge(p_task_ids text[], p_messages integer[], p_tokens bigint[], p_costs numeric[])
+RETURNS text[] LANGUAGE plpgsql AS $$
+DECLARE
+    c record;
+    v_over boolean;
+    v_paused text[];
+BEGIN
+    FOR c IN
+        SELECT task_id, coalesce(sum(messages), 0) AS messages, coalesce(sum(tokens), 0) AS tokens,
+            coalesce(sum(cost), 0) AS cost
+        FROM unnest(p_task_ids, p_messages, p_tokens, p_costs) u (task_id, messages, tokens, cost)
+        WHERE task_id IS NOT NULL AND (tokens > 0 OR cost > 0 OR messages > 0
+            AND (SELECT t.max_messages FROM postbus._tasks t WHERE t.task_id = u.task_id) IS NOT NULL)
+        GROUP BY task_id ORDER BY task_id
+    LOOP
+        UPDATE postbus._tasks SET spent_messages = spent_messages + c.messages,
+            spent_tokens = spent_tokens + c.tokens, spent_cost = spent_cost + c.cost
+        WHERE task_id = c.task_id RETURNING over_budget AND outcome IS NULL INTO v_over;
+        IF v_over AND postbus._apply_pause(c.task_id) THEN
+            v_paused := v_paused || c.task_id;
+        END IF;
+    END LOOP;
+    RETURN v_paused;
+END $$;
+
+-- The first outcome wins. Returns whether this was it.
+CREATE FUNCTION postbus._end_task(p_task_id text, p_outcome text, p_result text, p_error text) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_was_paused boolean;
+BEGIN
+    UPDATE postbus._tasks SET outcome = p_outcome, result = p_result, error = p_error,
+        finished_at = postbus._now(), withdrawing = p_outcome IN ('cancelled', 'timed_out')
+    WHERE task_id = p_task_id AND outcome IS NULL RETURNING paused_by_hand OR over_budget INTO v_was_paused;
+    IF v_was_paused THEN
+        PERFORM postbus._apply_pause(p_task_id);
+    END IF;
+    RETURN v_was_paused IS NOT NULL;
+END $$;
+
+-- Withdraws one batch of a cancelled or timed-out task's deliveries, and returns whether to call again.
+-- It must run after the outcome is committed: from then on claims withdraw what arrives late, and what
+-- was claimed before is visible here.
+CREATE FUNCTION postbus._withdraw_task(p_task_id text) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    v_outcome text;
+    v_ids bigint[];
+BEGIN
+    -- Not a lock on the task's row, which a turn may wait for while it holds a mailbox. A replay that
+    -- reopens the task takes this lock too.
+    PERFORM pg_advisory_xact_lock(hashtext('postbus.task'), hashtext(p_task_id));
+    SELECT outcome INTO v_outcome FROM postbus._tasks WHERE task_id = p_task_id AND withdrawing;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    SELECT array_agg(id) INTO v_ids FROM (
+        SELECT id FROM postbus._deliveries
+        WHERE task_id = p_task_id AND NOT aftermath AND (state <> 'dead' OR held OR v_outcome = 'cancelled')
+        LIMIT 1000) batch;
+    IF v_ids IS NULL THEN
+        UPDATE postbus._tasks SET withdrawing = false WHERE task_id = p_task_id;
+        RETURN false;
+    END IF;
+    PERFORM postbus._withdraw(v_ids, v_outcome);
+    RETURN true;
+END $$;
+
+CREATE TYPE postbus._task_effect AS (
+    task_id text, outcome text, result text, messages integer, tokens bigint, cost numeric,
+    dead_end boolean                        -- the handler published nothing in the task
+);
+
+-- Applies what finished handlers did to their tasks. Returns those that are now paused by their budget.
+CREATE FUNCTION postbus._apply_effects(p_effects postbus._task_effect[]) RETURNS text[] LANGUAGE plpgsql AS $$
+DECLARE
+    e record;
+BEGIN
+    FOR e IN SELECT * FROM unnest(p_effects) WITH ORDINALITY WHERE outcome IS NOT NULL ORDER BY task_id, ordinality
+    LOOP
+        PERFORM postbus._end_task(e.task_id, e.outcome,
+            CASE e.outcome WHEN 'completed' THEN e.result END, CASE e.outcome WHEN 'failed' THEN e.result END);
+    END LOOP;
+    -- Two last handlers may commit at once and each see the other outstanding, so the sweeper decides.
+    INSERT INTO postbus._stall_checks (task_id)
+    SELECT task_id FROM unnest(p_effects) GROUP BY task_id HAVING bool_or(dead_end) AND count(outcome) = 0;
+    RETURN (SELECT postbus._charge(array_agg(task_id), array_agg(messages), array_agg(tokens), array_agg(cost))
+        FROM unnest(p_effects));
+END $$;

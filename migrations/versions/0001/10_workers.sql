@@ -1,0 +1,68 @@
+-- Workers coming and going.
+
+CREATE VIEW postbus._advisory_locks AS
+SELECT pid, classid, objid, objsubid, mode FROM pg_locks
+WHERE locktype = 'advisory' AND granted AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
+
+-- A worker's heartbeat connection holds this lock for as long as it lives.
+CREATE FUNCTION postbus._is_connected(p_worker text) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT EXISTS (SELECT FROM postbus._advisory_locks
+        WHERE classid = hashtext('postbus.alive')::oid AND objid = hashtext(p_worker)::oid AND objsubid = 2)
+$$;
+
+-- Ends the transactions that a worker's lost connections left open: its turns, and the SQL sessions of
+-- the given claims. They would keep their locks until TCP gave up, and block whoever takes over.
+CREATE FUNCTION postbus._end_transactions(p_worker text, p_tokens bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_terminate_backend(pid) FROM (
+        SELECT DISTINCT pid FROM postbus._advisory_locks
+        WHERE mode = 'ShareLock' AND pid <> pg_backend_pid() AND CASE objsubid
+            WHEN 2 THEN classid = hashtext('postbus.worker')::oid AND objid = hashtext(p_worker)::oid
+            ELSE classid::bigint << 32 | objid::bigint = ANY (p_tokens) END) holders;
+EXCEPTION WHEN insufficient_privilege THEN
+    RAISE WARNING 'postbus: cannot end the transactions of a lost worker. Run workers and sweepers as one role.';
+END $$;
+
+-- After a lost connection. Refuses turns that are still on their way, hands back claims whose answer
+-- never arrived, and returns the new epoch: null if the worker was evicted.
+CREATE FUNCTION postbus._resync(p_worker text, p_known bigint[]) RETURNS integer
+LANGUAGE plpgsql SET lock_timeout = '2s' AS $$
+DECLARE
+    v_epoch integer;
+    d postbus._deliveries;
+BEGIN
+    PERFORM postbus._end_transactions(p_worker, NULL);
+    PERFORM pg_advisory_xact_lock(hashtext('postbus.worker'), hashtext(p_worker));
+    FOR d IN SELECT * FROM postbus._deliveries
+        WHERE state = 'running' AND worker = p_worker AND token NOT IN (SELECT unnest(p_known)) FOR UPDATE
+    LOOP
+        PERFORM postbus._announce(postbus._set_back(d, 'release', 0, NULL, NULL));
+    END LOOP;
+    UPDATE postbus._workers SET epoch = epoch + 1 WHERE name = p_worker RETURNING epoch INTO v_epoch;
+    RETURN v_epoch;
+END $$;
+
+-- Removes a worker and frees its deliveries. With p_beats it is an eviction: it applies only if the
+-- counter still stands there, and counts as a crash. Returns how many it freed, or null if it did nothing.
+CREATE FUNCTION postbus._remove_worker(p_worker text, p_beats bigint) RETURNS integer
+LANGUAGE plpgsql SET lock_timeout = '2s' AS $$
+DECLARE
+    v_count integer := 0;
+    d postbus._deliveries;
+BEGIN
+    DELETE FROM postbus._workers WHERE name = p_worker AND beats = coalesce(p_beats, beats);
+    IF NOT FOUND THEN
+        RETURN NULL;
+    END IF;
+    PERFORM postbus._end_transactions(p_worker, array(
+        SELECT token FROM postbus._deliveries WHERE state = 'running' AND worker = p_worker));
+    PERFORM pg_advisory_xact_lock(hashtext('postbus.worker'), hashtext(p_worker));
+    PERFORM postbus._lock_mailboxes(array(
+        SELECT mailbox FROM postbus._deliveries WHERE state = 'running' AND worker = p_worker AND crashes >= 4));
+    FOR d IN SELECT * FROM postbus._deliveries WHERE state = 'running' AND worker = p_worker FOR UPDATE LOOP
+        PERFORM postbus._announce(postbus._set_back(d, CASE WHEN p_beats IS NULL THEN 'release' ELSE 'crash' END, 0,
+            format('Worker %s died or stopped answering', p_worker), NULL));
+        v_count := v_count + 1;
+    END LOOP;
+    RETURN v_count;
+END $$;
