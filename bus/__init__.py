@@ -1,1 +1,64 @@
-"""Postbus."""
+"""Postbus: a durable outbox/inbox event bus on Postgres, for long-running multi-agent jobs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from postbus._agent import Agent, handler
+    from postbus._bus import Bus
+    from postbus._context import Context
+    from postbus._errors import (
+        AskFailed,
+        DatabaseUnavailable,
+        DeclarationError,
+        InvalidInput,
+        NotFound,
+        PostbusError,
+        Reject,
+        SchemaError,
+        TaskFailed,
+    )
+    from postbus._message import DeliveryFailed, Message, TaskStalled, TaskTimedOut
+    from postbus._policies import Budget, Rate, Retry
+    from postbus._schedules import Schedule
+    from postbus._task import Task
+
+__all__ = [
+    "Agent",
+    "AskFailed",
+    "Budget",
+    "Bus",
+    "Context",
+    "DatabaseUnavailable",
+    "DeclarationError",
+    "DeliveryFailed",
+    "InvalidInput",
+    "Message",
+    "NotFound",
+    "PostbusError",
+    "Rate",
+    "Reject",
+    "Retry",
+    "Schedule",
+    "SchemaError",
+    "Task",
+    "TaskFailed",
+    "TaskStalled",
+    "TaskTimedOut",
+    "handler",
+]
+
+# Names load on first use, so that the command line starts without pydantic and the driver.
+_MODULES = ("_errors", "_policies", "_agent", "_message", "_context", "_schedules", "_task", "_bus")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'postbus' has no attribute {name!r}")
+        modules = (import_module(f"postbus.{module}") for module in _MODULES)
+        globals()[name] = next(getattr(module, name) for module in modules if hasattr(module, name))
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__

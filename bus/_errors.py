@@ -41,3 +41,7 @@ class TaskFailed(PostbusError):
 
 class Reject(Exception):
     """Raise it in a handler to make the delivery a dead letter at once, with no retry."""
+
+
+class AskFailed(PostbusError):
+    """The request became a dead letter, was withdrawn, or would wait in a cycle."""

@@ -1,0 +1,157 @@
+"""The bus for code with no event loop: scripts, Flask and Django views, plain `def` handlers."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from postbus import _envelope
+from postbus._checks import Duration
+from postbus._control import no_such_task
+from postbus._envelope import M, Recipient, encoded
+from postbus._message import Message
+from postbus._policies import Budget
+from postbus._storage import callers
+from postbus._storage.rows import MessageRow
+from postbus._task import signal_statement
+
+if TYPE_CHECKING:
+    from postbus._bus import Bus
+    from postbus.recovery import Explanation, Replay
+
+T = TypeVar("T")
+
+
+class BlockingBus:
+    """`bus.blocking`. Each method takes the arguments of its namesake on Bus, and is safe from any thread.
+
+    `session` is a SQLAlchemy Session or Connection, or a psycopg or Django connection. Without one,
+    calls run on a background thread that opens its connections on first use.
+    """
+
+    def __init__(self, make_bus: Callable[[], "Bus"]) -> None:
+        self._make_bus = make_bus
+        self._lock = threading.Lock()
+        self._open: tuple[int, asyncio.AbstractEventLoop, Bus] | None = None
+
+    def migrate(self) -> None:
+        self._call(lambda bus: bus.migrate())
+
+    def publish(self, message: Message, *, session: Any = None, **address: Any) -> str:
+        return self._publish([_envelope.addressed(encoded(message), **address)], session)[0]
+
+    def publish_many(
+        self,
+        messages: Iterable[M],
+        *,
+        key: str | Callable[[M], str] | None = None,
+        session: Any = None,
+        **address: Any,
+    ) -> list[str]:
+        return self._publish(_envelope.many(messages, key=key, **address), session)
+
+    def send(self, message: Message, *, to: Recipient, session: Any = None, **address: Any) -> str:
+        return self.publish(message, to=to, session=session, **address)
+
+    def ask(self, message: Message, *, to: Recipient, **options: Any) -> Any:
+        return self._call(lambda bus: bus.ask(message, to=to, **options))
+
+    def start(
+        self, message: Message, *, task_id: str | None = None, session: Any = None, **options: Any
+    ) -> "BlockingTask":
+        task = self.task(_envelope.new_id() if task_id is None else task_id)
+        self._publish([_envelope.starting(encoded(message), task_id=task.id, **options)], session)
+        return task
+
+    def task(self, task_id: str) -> "BlockingTask":
+        return BlockingTask(task_id, self)
+
+    def close(self) -> None:
+        """Closes its connections. A later call opens new ones."""
+        with self._lock:
+            opened, self._open = self._open, None
+        if opened and opened[0] == os.getpid():
+            _, loop, bus = opened
+            asyncio.run_coroutine_threadsafe(bus.__aexit__(), loop).result()
+            loop.call_soon_threadsafe(loop.stop)
+
+    def _publish(self, rows: list[MessageRow], session: Any) -> list[str]:
+        if session is None:
+            self._call(lambda bus: bus._store(rows, None))
+        else:
+            callers.run_blocking_in(session, callers.publishing(rows))
+        return [row.message_id for row in rows]
+
+    def _call(self, work: Callable[["Bus"], Awaitable[T]]) -> T:
+        loop, bus = self._opened()
+
+        async def call() -> T:
+            return await work(bus)
+
+        future = asyncio.run_coroutine_threadsafe(call(), loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C
+
+    def _opened(self) -> tuple[asyncio.AbstractEventLoop, "Bus"]:
+        with self._lock:
+            if self._open is None or self._open[0] != os.getpid():  # threads do not survive a fork
+                loop, bus = asyncio.new_event_loop(), self._make_bus()
+                threading.Thread(target=_serve, args=[loop], name="postbus blocking", daemon=True).start()
+                try:
+                    asyncio.run_coroutine_threadsafe(bus.__aenter__(), loop).result()
+                except BaseException:
+                    loop.call_soon_threadsafe(loop.stop)
+                    raise
+                self._open = os.getpid(), loop, bus
+            return self._open[1:]
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    try:
+        loop.run_forever()
+    finally:
+        loop.close()
+
+
+class BlockingTask:
+    """Each method takes the arguments of its namesake on Task."""
+
+    def __init__(self, id: str, bus: BlockingBus) -> None:
+        self.id = id
+        self._bus = bus
+
+    def __repr__(self) -> str:
+        return f"BlockingTask({self.id!r})"
+
+    def status(self) -> str:
+        return self._bus._call(lambda bus: bus.task(self.id).status())
+
+    def result(self, timeout: Duration | None = None, *, returns: Any = None) -> Any:
+        return self._bus._call(lambda bus: bus.task(self.id).result(timeout, returns=returns))
+
+    def signal(self, name: str, value: Any = None, *, id: str | None = None, session: Any = None) -> None:
+        if session is None:
+            self._bus._call(lambda bus: bus.task(self.id).signal(name, value, id=id))
+        elif not callers.run_blocking_in(session, signal_statement(self.id, name, value, id)):
+            raise no_such_task(self.id)
+
+    def cancel(self) -> bool:
+        return self._bus._call(lambda bus: bus.task(self.id).cancel())
+
+    def pause(self) -> bool:
+        return self._bus._call(lambda bus: bus.task(self.id).pause())
+
+    def resume(self) -> bool:
+        return self._bus._call(lambda bus: bus.task(self.id).resume())
+
+    def set_budget(self, budget: Budget) -> None:
+        self._bus._call(lambda bus: bus.task(self.id).set_budget(budget))
+
+    def replay(self, **options: Any) -> "Replay":
+        return self._bus._call(lambda bus: bus.task(self.id).replay(**options))
+
+    def explain(self) -> "Explanation":
+        return self._bus._call(lambda bus: bus.task(self.id).explain())

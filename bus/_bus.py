@@ -1,0 +1,298 @@
+"""The bus: where a program publishes, starts tasks and runs its agents."""
+
+import asyncio
+import json
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property
+from typing import Any, Self
+
+from postbus import _checks, _envelope, _wiring
+from postbus._blocking import BlockingBus
+from postbus._checks import Duration
+from postbus._declaration import Factory, declare
+from postbus._envelope import M, Recipient, encoded
+from postbus._errors import AskFailed, DeclarationError, InvalidInput, PostbusError, SchemaError
+from postbus._message import Message
+from postbus._policies import Budget
+from postbus._replies import decode_reply, expected_reply
+from postbus._schedules import Schedule, Ticker, by_name
+from postbus._storage import callers, schema
+from postbus._storage.connections import Connections
+from postbus._storage.database import LONG_DEADLINE
+from postbus._storage.dsn import Dsn
+from postbus._storage.rows import MessageRow
+from postbus._task import Task
+from postbus._worker.service import Service
+from postbus._worker.worker import Worker
+
+_UNSUBSCRIBE = """
+DELETE FROM postbus._subscriptions WHERE topic = $1 AND agent = $2 AND key IS NOT DISTINCT FROM $3 RETURNING true
+"""
+
+
+class Bus:
+    """Use it inside `async with bus:`, which connects and stores the agents' subscriptions.
+
+    dsn            a postgresql:// URL; by default POSTBUS_DSN, read on first use
+    agents         agent classes, or factories: functools.partial(Writer, client), or `def make() -> Writer`
+    schedules      cron schedules that its workers fire
+    concurrency    how many handlers a worker runs at once
+    max_sessions   how many of those may hold a ctx.session() connection
+    drain_timeout  how long a stopping worker lets handlers finish before it hands them back
+    """
+
+    def __init__(
+        self,
+        dsn: str | None = None,
+        *,
+        agents: Iterable[Factory] = (),
+        schedules: Iterable[Schedule] = (),
+        concurrency: int = 100,
+        max_sessions: int = 10,
+        drain_timeout: Duration = 8,
+    ) -> None:
+        if not isinstance(dsn, str | None) or not isinstance(agents, Iterable):
+            raise DeclarationError("Bus takes a URL and a list of agents: Bus(dsn, agents=[Writer]).")
+        self._dsn = dsn
+        self._factories = list(agents)
+        self._declared = declare(self._factories)
+        self._schedules = by_name(schedules)
+        self._concurrency = _checks.whole("concurrency", concurrency)
+        self._max_sessions = _checks.whole("max_sessions", max_sessions)
+        self._drain_timeout = _checks.seconds("drain_timeout", drain_timeout)
+        self._connections: Connections | None = None
+        self._entered = 0
+        self._registered = False
+        self._services: set[Service] = set()
+
+    async def __aenter__(self) -> Self:
+        if self._connections is None:
+            self._declared = declare(self._factories)  # message subclasses may have been defined since
+            self._connections = Connections(Dsn.resolve(self._dsn))
+        self._entered += 1
+        try:
+            # `await bus.migrate()` may be the next line. Any other call reports the missing schema.
+            with suppress(SchemaError):
+                await self._ready()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._entered -= 1
+        if not self._entered and self._connections:
+            connections, self._connections, self._registered = self._connections, None, False
+            await connections.close()
+
+    async def migrate(self) -> None:
+        """Creates or upgrades the schema. Any number of processes may call it at once."""
+        await schema.migrate(Dsn.resolve(self._dsn))
+        if self._connections:
+            await self._ready()
+
+    async def publish(
+        self,
+        message: Message,
+        *,
+        topic: str | None = None,
+        key: str | None = None,
+        task_id: str | None = None,
+        id: str | None = None,
+        delay: Duration | None = None,
+        priority: int | None = None,
+        session: Any = None,
+    ) -> str:
+        """Returns the message's id once it is committed. The same `id` twice is one message: the first.
+
+        With `session` (a SQLAlchemy session or connection, or an asyncpg connection) the message joins
+        that transaction instead, and exists only if the caller commits.
+        """
+        row = _envelope.addressed(
+            encoded(message), topic=topic, key=key, task_id=task_id, id=id, delay=delay, priority=priority
+        )
+        await self._store([row], session)
+        return row.message_id
+
+    async def publish_many(
+        self,
+        messages: Iterable[M],
+        *,
+        topic: str | None = None,
+        key: str | Callable[[M], str] | None = None,
+        task_id: str | None = None,
+        priority: int | None = None,
+        session: Any = None,
+    ) -> list[str]:
+        """Publishes all or none, in order. `key` may be a function of the message."""
+        rows = _envelope.many(messages, topic=topic, key=key, task_id=task_id, priority=priority)
+        await self._store(rows, session)
+        return [row.message_id for row in rows]
+
+    async def send(
+        self,
+        message: Message,
+        *,
+        to: Recipient,
+        key: str | None = None,
+        task_id: str | None = None,
+        id: str | None = None,
+        delay: Duration | None = None,
+        priority: int | None = None,
+        session: Any = None,
+    ) -> str:
+        """Like `publish`, to one agent whatever its subscriptions. Unrouted until that agent first starts."""
+        row = _envelope.addressed(
+            encoded(message), to=to, key=key, task_id=task_id, id=id, delay=delay, priority=priority
+        )
+        await self._store([row], session)
+        return row.message_id
+
+    async def ask(
+        self,
+        message: Message,
+        *,
+        to: Recipient,
+        key: str | None = None,
+        timeout: Duration | None = None,
+        returns: Any = None,
+        task_id: str | None = None,
+        id: str | None = None,
+        priority: int | None = None,
+    ) -> Any:
+        """Like `send`, and returns what the handler returned. Asking again with the same `id` gets that
+        same reply. Raises AskFailed, or TimeoutError, after which the request is still handled.
+        """
+        seconds = _checks.optional_seconds("timeout", timeout)
+        row = _envelope.addressed(encoded(message), to=to, key=key, task_id=task_id, id=id, priority=priority)
+        await self._store([row._replace(wants_reply=True)], None)
+        try:
+            answer = await asyncio.wait_for((await self._ready()).answer(row.message_id), seconds)
+        except TimeoutError:
+            raise TimeoutError(
+                f"{row.recipient} did not answer message {row.message_id!r} in {seconds:g} s. "
+                "Check that a worker hosts it: SELECT * FROM postbus.workers."
+            ) from None
+        if answer["result"] is None:
+            raise AskFailed(answer["error"] or f"The id {id!r} belongs to a message that was no request.")
+        return decode_reply(answer["result"], answer["result_type"], returns, expected_reply(row, to, self._declared))
+
+    async def start(
+        self,
+        message: Message,
+        *,
+        topic: str | None = None,
+        key: str | None = None,
+        task_id: str | None = None,
+        deadline: Duration | datetime | None = None,
+        budget: Budget | None = None,
+        priority: int | None = None,
+        session: Any = None,
+    ) -> Task:
+        """Publishes the first message of a task. The same `task_id` twice is one task."""
+        task = self.task(_envelope.new_id() if task_id is None else task_id)
+        row = _envelope.starting(
+            encoded(message),
+            topic=topic,
+            key=key,
+            task_id=task.id,
+            deadline=deadline,
+            budget=budget,
+            priority=priority,
+        )
+        await self._store([row], session)
+        return task
+
+    def task(self, task_id: str) -> Task:
+        return Task(task_id, self._ready)
+
+    async def subscribe(self, topic: str, *, to: Recipient, key: str | None = None) -> None:
+        """Stores a subscription to a topic, or a prefix ending in `*`, for every type that the agent handles.
+
+        With `key`, messages go to that one instance whatever their own keys.
+        """
+        await (await self._ready()).db.fetch(
+            "SELECT postbus._subscribe($1, $2, $3)",
+            *self._subscription(topic, to, key),
+            deadline=LONG_DEADLINE,
+        )
+
+    async def unsubscribe(self, topic: str, *, to: Recipient, key: str | None = None) -> bool:
+        """Removes a subscription, and says whether there was one. Deliveries already made still run.
+
+        One that a handler declares comes back when that agent next starts.
+        """
+        return bool(await (await self._ready()).db.fetch(_UNSUBSCRIBE, *self._subscription(topic, to, key)))
+
+    async def run(self, *, agents: Iterable[Recipient] | None = None) -> None:
+        """Works as a worker and sweeper, for all its agents or the named ones, until `stop` or SIGTERM.
+
+        Cancelling it hands running deliveries back at once. Neither way of stopping uses an attempt.
+        """
+        await self._work(agents, until_idle=False)
+
+    async def run_until_idle(self) -> None:
+        """Works until its agents have nothing ready, running or up for a retry. Timers are not waited for."""
+        await self._work(None, until_idle=True)
+
+    def stop(self) -> None:
+        """Makes `run` claim nothing more, drain and return. A second call ends the drain. Thread-safe."""
+        for service in list(self._services):
+            service.stop()
+
+    @cached_property
+    def blocking(self) -> BlockingBus:
+        """The same calls for code with no event loop. It needs no `async with`."""
+        return BlockingBus(lambda: Bus(self._dsn, agents=self._factories))
+
+    async def _ready(self) -> Connections:
+        connections = self._connections
+        if connections is None:
+            raise PostbusError("The bus is not open. Use it inside `async with bus:`, or use bus.blocking.")
+        if connections.loop is not asyncio.get_running_loop():
+            raise PostbusError("The bus was opened in another event loop. From a thread, use bus.blocking.")
+        if not self._registered:
+            await schema.require(connections.db)
+            if self._declared:
+                agents = json.dumps([declaration.registration() for declaration in self._declared.values()])
+                await connections.db.fetch("SELECT postbus._register($1)", agents, deadline=LONG_DEADLINE)
+            await Ticker(connections.db, self._schedules).store()
+            self._registered = True
+        return connections
+
+    async def _store(self, rows: list[MessageRow], session: Any) -> None:
+        if session is not None:
+            await callers.run_in(session, callers.publishing(rows))
+        elif rows:
+            await (await self._ready()).publisher.publish(rows)
+
+    def _subscription(self, topic: str, to: Recipient, key: str | None) -> tuple[str, str, str | None]:
+        name = _envelope.agent_name(to)
+        if key is not None:
+            _checks.text("key", key)
+            if name in self._declared and not self._declared[name].has_state:
+                raise InvalidInput(f"{name} has no state, and so no instances for key= to name. Leave it out.")
+        return _checks.topic_pattern(topic), name, key
+
+    async def _work(self, agents: Iterable[Recipient] | None, *, until_idle: bool) -> None:
+        names = list(self._declared) if agents is None else [_envelope.agent_name(agent) for agent in agents]
+        if unknown := [name for name in names if name not in self._declared]:
+            raise InvalidInput(f"This bus has no agent {unknown[0]!r}. It has: {', '.join(self._declared)}.")
+        async with self:
+            connections = await self._ready()
+            worker = Worker(
+                connections,
+                self._declared,
+                {name: self._declared[name] for name in names},
+                concurrency=self._concurrency,
+                max_sessions=self._max_sessions,
+            )
+            ticker = Ticker(connections.db, self._schedules)
+            service = Service(worker, _wiring.sweeper(connections.db), ticker, self._drain_timeout)
+            self._services.add(service)
+            try:
+                await service.run(until_idle=until_idle)
+            finally:
+                self._services.discard(service)

@@ -1,0 +1,387 @@
+"""What a handler knows about its delivery, and what it can do."""
+
+import asyncio
+import concurrent.futures
+import hashlib
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from datetime import datetime
+from decimal import Decimal
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from postbus import _checks, _envelope
+from postbus._checks import Duration
+from postbus._codec import encode_plain
+from postbus._envelope import Recipient, encoded
+from postbus._errors import AskFailed, PostbusError, Reject
+from postbus._message import Message
+from postbus._policies import Budget, money
+from postbus._replies import decode_reply, expected_reply
+from postbus._steps import Host, Steps, inside_step
+from postbus._storage.rows import Claimed, MessageRow
+
+if TYPE_CHECKING:
+    from sqlalchemy import Executable, Result
+    from sqlalchemy.ext.asyncio import AsyncSession
+
+T = TypeVar("T")
+
+
+class Effects:
+    """What a handler has asked for and not yet committed."""
+
+    __slots__ = ("closed", "cost", "messages", "outcome", "result", "size", "tokens")
+
+    def __init__(self) -> None:
+        self.messages: list[MessageRow] = []
+        self.size = 0
+        self.outcome: str | None = None
+        self.result: str | None = None
+        self.tokens: int | None = None
+        self.cost: Decimal | None = None
+        self.closed = False
+
+    def take_spending(self) -> tuple[int | None, Decimal | None]:
+        spent, self.tokens, self.cost = (self.tokens, self.cost), None, None
+        return spent
+
+
+class Context:
+    """A handler's second argument. The bus makes one for each attempt.
+
+    What a handler publishes, its state, the task's outcome and its SQL commit together when it returns,
+    or not at all. Steps and waits commit as they finish.
+    """
+
+    def __init__(self, claim: Claimed, host: Host, effects: Effects, max_depth: int | None) -> None:
+        self._claim = claim
+        self._host = host
+        self._effects = effects
+        self._max_depth = max_depth
+        self._loop = asyncio.get_running_loop()
+
+    @property
+    def message_id(self) -> str:
+        return self._claim.message_id
+
+    @property
+    def task_id(self) -> str | None:
+        return self._claim.task_id
+
+    @property
+    def topic(self) -> str:
+        return self._claim.topic
+
+    @property
+    def key(self) -> str:
+        """The key of this agent instance."""
+        return self._claim.key
+
+    @property
+    def sender(self) -> str | None:
+        """The agent that published the message: "postbus" for the bus's own events, None from outside."""
+        return self._claim.sender
+
+    @property
+    def attempt(self) -> int:
+        """Counts from 1. A crash, a deploy or a wait uses none, and a replay starts the count again."""
+        return self._claim.attempts + 1
+
+    def publish(
+        self,
+        message: Message,
+        *,
+        topic: str | None = None,
+        key: str | None = None,
+        delay: Duration | None = None,
+        priority: int | None = None,
+    ) -> str:
+        """Buffers a message for its subscribers, except this mailbox. Returns the id it will have."""
+        return self._buffer(self._addressed(message, key, topic=topic, delay=delay, priority=priority))
+
+    def send(
+        self,
+        message: Message,
+        *,
+        to: Recipient,
+        key: str | None = None,
+        delay: Duration | None = None,
+        priority: int | None = None,
+    ) -> str:
+        """Buffers a message for one agent, whatever its subscriptions. Returns the id it will have."""
+        return self._buffer(self._addressed(message, key, to=to, delay=delay, priority=priority))
+
+    def start(
+        self,
+        message: Message,
+        *,
+        topic: str | None = None,
+        key: str | None = None,
+        task_id: str | None = None,
+        deadline: Duration | datetime | None = None,
+        budget: Budget | None = None,
+        priority: int | None = None,
+    ) -> str:
+        """Buffers the first message of a new task. Returns the task's id."""
+        task_id = _envelope.new_id() if task_id is None else task_id
+        row = _envelope.starting(
+            encoded(message),
+            topic=topic,
+            key=self._claim.message_key if key is None else key,
+            task_id=task_id,
+            deadline=deadline,
+            budget=budget,
+            priority=priority,
+        )
+        self._buffer(self._descendant(row))
+        return task_id
+
+    def complete(self, result: Any = None) -> None:
+        """Ends the task with a result: plain JSON, which may hold pydantic models. The first outcome wins."""
+        remedy = "Convert it, or put it in a pydantic model."
+        self._end("completed", encode_plain("The task's result", result, remedy=remedy, models=True))
+
+    def fail(self, reason: str) -> None:
+        """Ends the task as failed. The handler itself succeeds, and its effects commit."""
+        self._end("failed", _checks.storable(str(reason), 100_000))
+
+    def spend(self, *, tokens: int = 0, cost: Decimal | float = 0) -> None:
+        """Counts against the task's budget, even if this attempt fails.
+
+        Call it inside the step that spends: code outside a step runs again after a wait, and counts again.
+        """
+        effects = self._open_effects("spend", in_step=True)
+        amount = money("cost", cost)
+        effects.tokens = (effects.tokens or 0) + _checks.whole("tokens", tokens, 0, 2**40)
+        effects.cost = (effects.cost or 0) + amount
+
+    async def session(self) -> "AsyncSession":
+        """A session whose work commits with the handler. It holds a connection from now until then."""
+        self._open_effects("session")
+        return await self._host.session()
+
+    async def flush(self) -> None:
+        """Commits the buffered messages now. As a step: a later run does not send them again."""
+        effects = self._open_effects("flush")
+        name = self._steps.auto_name("flush", "")
+        messages, effects.messages, effects.size = effects.messages, [], 0
+        if not await self._steps.find(name, "flush"):
+            async with self._host.working(name):
+                await self._host.store(self._steps.write(name, "flush", "done", messages=messages))
+
+    @overload
+    async def step(
+        self,
+        name: str,
+        function: Callable[..., Awaitable[T]],
+        *args: Any,
+        once: bool = ...,
+        check: Callable[..., Any] | None = ...,
+    ) -> T: ...
+    @overload
+    async def step(
+        self,
+        name: str,
+        function: Callable[..., T],
+        *args: Any,
+        once: bool = ...,
+        check: Callable[..., Any] | None = ...,
+    ) -> T: ...
+    @overload
+    async def step(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        *args: Any,
+        returns: Any,
+        once: bool = ...,
+        check: Callable[..., Any] | None = ...,
+    ) -> Any: ...
+    async def step(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        *args: Any,
+        returns: Any = None,
+        once: bool = False,
+        check: Callable[..., Any] | None = None,
+    ) -> Any:
+        """Runs `function(*args)` and stores the result, which any later run of this delivery gets instead.
+
+        A crash between the function's end and the commit runs it again. With `once=True` it does not:
+        the start is stored first, and a step that began but has no result is a dead letter, "outcome
+        unknown". `check(*args)` avoids that: it returns the result if the effect happened, or None to
+        have the function run.
+        """
+        self._open_effects("step", in_step=True)
+        return await self._steps.run(name, function, args, returns, once, check)
+
+    def idempotency_key(self, step: str) -> str:
+        """A key for outside APIs that is the same in every run of that step of this delivery."""
+        return self._steps.idempotency_key(_checks.text("A step's name", step))
+
+    async def ask(
+        self,
+        message: Message,
+        *,
+        to: Recipient,
+        key: str | None = None,
+        timeout: Duration | None = None,
+        returns: Any = None,
+        name: str | None = None,
+    ) -> Any:
+        """Sends a request once, and returns what its handler returned.
+
+        Raises AskFailed if the request becomes a dead letter or would wait in a cycle, and TimeoutError.
+        """
+        self._before_wait("ask")
+        seconds = _checks.optional_seconds("timeout", timeout)
+        request = self._addressed(message, key, to=to)._replace(wants_reply=True)
+        digest = hashlib.sha256(f"{request.key}\0{request.type}\0{request.payload}".encode()).hexdigest()[:12]
+        name = self._wait_name(name, "ask", f"{request.recipient}:{digest}")
+        answer = await self._steps.wait(name, "ask", awaits=request.message_id, timeout=seconds, messages=[request])
+        if answer.status == "timed_out":
+            raise TimeoutError(f"{request.recipient} did not answer {request.type} in time.")
+        if answer.result is None:
+            raise AskFailed(answer.error)
+        expected = expected_reply(request, to, self._host.agents)
+        return decode_reply(answer.result, answer.result_type, returns, expected)
+
+    async def sleep(self, duration: Duration, *, name: str | None = None) -> None:
+        """A timer that outlives the worker. After a long one the handler runs again from its top."""
+        self._before_wait("sleep")
+        seconds = _checks.seconds("duration", duration)
+        await self._steps.wait(self._wait_name(name, "sleep", f"{seconds:g}"), "sleep", timeout=seconds)
+
+    async def wait_for(self, name: str, *, timeout: Duration | None = None, returns: Any = None) -> Any:
+        """Takes the task's oldest signal of that name, waiting for one if need be. Raises TimeoutError."""
+        self._before_wait("wait_for")
+        self._require_task("wait_for")
+        seconds = _checks.optional_seconds("timeout", timeout)
+        step = self._steps.auto_name("signal", _checks.text("A signal's name", name, _checks.MAX_NAME_BYTES))
+        signal = await self._steps.wait(step, "signal", awaits=name, timeout=seconds)
+        if signal.result is None:
+            raise TimeoutError(f"No signal {name!r} came in time.")
+        return self._steps.decode(step, returns, signal.result)
+
+    @property
+    def blocking(self) -> "BlockingContext":
+        """The awaitable methods, for a handler that is a plain `def`."""
+        return BlockingContext(self)
+
+    @cached_property
+    def _steps(self) -> Steps:
+        return Steps(self._claim, self._host)
+
+    def _open_effects(self, method: str, *, in_step: bool = False) -> Effects:
+        if self._effects.closed:
+            raise PostbusError(
+                f"ctx.{method} was called after its handler ended, so it would commit nothing. "
+                "Await background work before the handler returns."
+            )
+        if not in_step and (step := inside_step.get()) is not None:
+            raise Reject(
+                f"ctx.{method} was called inside step {step!r}, which a later run skips. "
+                "Return a value from the step, and make the call after it."
+            )
+        return self._effects
+
+    def _addressed(self, message: Message, key: str | None, **address: Any) -> MessageRow:
+        claim = self._claim
+        key = claim.message_key if key is None else key
+        return self._descendant(_envelope.addressed(encoded(message), key=key, task_id=claim.task_id, **address))
+
+    def _descendant(self, row: MessageRow) -> MessageRow:
+        claim = self._claim
+        # An agent that loops on purpose starts the count again, so that those it calls need no setting.
+        depth = 0 if self._max_depth is None else claim.depth + 1
+        if self._max_depth is not None and depth > self._max_depth:
+            raise Reject(
+                f"{row.type} would pass a causal depth of {self._max_depth:,} messages, so agents may be answering "
+                f"each other for ever. If the loop is meant, declare {claim.agent} with max_depth=None and replay."
+            )
+        priority = claim.priority if row.priority is None else row.priority
+        aftermath = claim.aftermath and row.task_id == claim.task_id
+        return MessageRow(
+            *row[:8],
+            priority,
+            claim.agent,
+            claim.key,
+            claim.message_id,
+            depth,
+            aftermath,
+            None,
+            row.task_settings,
+        )
+
+    def _buffer(self, row: MessageRow) -> str:
+        effects = self._open_effects("send" if row.recipient else "publish")
+        effects.size = _envelope.grown(effects.size, row)
+        effects.messages.append(row)
+        return row.message_id
+
+    def _require_task(self, method: str) -> None:
+        if self.task_id is None:
+            raise Reject(f"ctx.{method} needs a task, and this message has none. Begin the job with bus.start.")
+
+    def _end(self, outcome: str, result: str) -> None:
+        method = "complete" if outcome == "completed" else "fail"
+        effects = self._open_effects(method)
+        self._require_task(method)
+        if effects.outcome is None:
+            effects.outcome, effects.result = outcome, result
+
+    def _before_wait(self, method: str) -> None:
+        if self._open_effects(method).messages:
+            raise Reject(
+                f"ctx.{method} was called with messages buffered, which nobody would get during the wait. "
+                "Call `await ctx.flush()` first, or publish after the wait."
+            )
+        if self._host.in_session:
+            raise Reject(
+                f"ctx.{method} was called with the SQL session open, which would hold its transaction during "
+                "the wait. Call ctx.session() after the last wait."
+            )
+
+    def _wait_name(self, name: str | None, kind: str, arguments: str) -> str:
+        return self._steps.auto_name(kind, arguments) if name is None else self._steps.take_name(name)
+
+
+class BlockingContext:
+    """`ctx.blocking`. Each method takes the arguments of its namesake on Context."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def step(self, name: str, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        return self._run(self._context.step(name, function, *args, **options))
+
+    def flush(self) -> None:
+        self._run(self._context.flush())
+
+    def ask(self, message: Message, *, to: Recipient, **options: Any) -> Any:
+        return self._run(self._context.ask(message, to=to, **options))
+
+    def sleep(self, duration: Duration, *, name: str | None = None) -> None:
+        self._run(self._context.sleep(duration, name=name))
+
+    def wait_for(self, name: str, *, timeout: Duration | None = None, returns: Any = None) -> Any:
+        return self._run(self._context.wait_for(name, timeout=timeout, returns=returns))
+
+    def execute(self, statement: "Executable", parameters: Mapping[str, Any] | None = None) -> "Result[Any]":
+        """Runs a SQLAlchemy statement in the session that commits with the handler."""
+
+        async def execute() -> "Result[Any]":
+            return await (await self._context.session()).execute(statement, parameters)
+
+        return self._run(execute())
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        loop = self._context._loop
+        if asyncio._get_running_loop() is loop:
+            work.close()
+            raise Reject("ctx.blocking would stop the event loop in an async handler. Await the method on ctx itself.")
+        try:
+            return asyncio.run_coroutine_threadsafe(work, loop).result()
+        except concurrent.futures.CancelledError:
+            raise asyncio.CancelledError from None  # `except Exception` must not catch a suspension

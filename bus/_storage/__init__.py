@@ -1,0 +1,1 @@
+"""Connections to Postgres, and the rows that cross them."""

@@ -1,0 +1,200 @@
+"""A few connections with a deadline on every call, and the rules for trying a call again."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import asyncpg
+import tenacity
+
+from postbus._errors import DatabaseUnavailable, DeclarationError, PostbusError
+from postbus._storage.dsn import Connection, Dsn
+
+T = TypeVar("T")
+log = logging.getLogger("postbus")
+
+DEADLINE = 10.0
+LONG_DEADLINE = 600.0  # for an operator's statement, which may touch millions of rows
+PATIENCE = 60.0
+
+# Connection lost, out of resources, shutting down, I/O failure, and a former primary that is read-only.
+_OUTAGE = ("08", "53", "57P", "58", "25006", "25P03")
+# Lock time-out, deadlock, serialization failure, cancelled statement.
+_CONTENTION = ("55P03", "40P01", "40001", "57014")
+
+
+class NoAnswer(DatabaseUnavailable):
+    """The connection stayed open, but the deadline passed."""
+
+
+class Evicted(PostbusError):
+    """The database no longer knows this worker, or this epoch of it."""
+
+
+_RAISED_BY_US = {"PB001": DeclarationError, "PB002": Evicted, "PB003": PostbusError}
+
+
+def sqlstate(error: BaseException) -> str:
+    """The SQLSTATE of a driver's error, also when SQLAlchemy has wrapped it."""
+    return getattr(getattr(error, "orig", error), "sqlstate", None) or ""
+
+
+def is_outage(error: BaseException) -> bool:
+    return isinstance(error, DatabaseUnavailable) or sqlstate(error).startswith(_OUTAGE)
+
+
+def is_transient(error: BaseException) -> bool:
+    return is_outage(error) or sqlstate(error) in _CONTENTION
+
+
+def riding_out(patience: float | None) -> tenacity.AsyncRetrying:
+    """Retries through contention without end, and through an outage for `patience` seconds (None: for ever)."""
+    outage_began: float | None = None
+
+    def gives_up(state: tenacity.RetryCallState) -> bool:
+        nonlocal outage_began
+        error = state.outcome.exception() if state.outcome else None
+        now = state.seconds_since_start or 0.0
+        if error is None or not is_outage(error):
+            outage_began = None
+            return False
+        if outage_began is None:
+            outage_began = now
+            if patience != 0:
+                log.warning("%s Trying again.", error)
+        return patience is not None and now - outage_began >= patience
+
+    return tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception(is_transient),
+        wait=tenacity.wait_random_exponential(multiplier=0.02, max=0.5),
+        stop=gives_up,
+        reraise=True,
+    )
+
+
+class _Deadline:
+    """Ends a connection that stays silent."""
+
+    def __init__(self, connection: Connection, seconds: float) -> None:
+        self.passed = False
+        self._connection = connection
+        self._timer = asyncio.get_running_loop().call_later(seconds - 1, self._warn)
+
+    def _warn(self) -> None:
+        # In two parts: after the event loop was blocked, the answer is there but not yet read.
+        self._timer = asyncio.get_running_loop().call_later(1, self._expire)
+
+    def _expire(self) -> None:
+        self.passed = True
+        self._connection.terminate()
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+
+
+class Database:
+    """Not asyncpg's pool: that one spends a task and a reset on each release, and has no deadlines."""
+
+    def __init__(
+        self, dsn: Dsn, size: int = 4, *, on_connect: Callable[[Connection], Awaitable[Any]] | None = None
+    ) -> None:
+        self.dsn = dsn
+        self._on_connect = on_connect
+        self._idle: list[Connection] = []
+        self._slots = asyncio.Semaphore(size)
+        self._reached = False
+        self._closed = False
+
+    async def __aenter__(self) -> "Database":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._closed = True
+        self._drop_idle()
+
+    def _drop_idle(self) -> None:
+        while self._idle:
+            self._idle.pop().terminate()
+
+    @asynccontextmanager
+    async def connection(self, deadline: float = DEADLINE) -> AsyncIterator[Connection]:
+        """Lends a connection for at most `deadline` seconds. Losing it raises DatabaseUnavailable."""
+        async with self._slots:
+            while self._idle and self._idle[-1].is_closed():
+                self._idle.pop()
+            is_new = not self._idle
+            connection = await self.dsn.connect() if is_new else self._idle.pop()
+            self._reached = True
+            timer = _Deadline(connection, deadline)
+            reusable = False
+            try:
+                if is_new:
+                    await self._prepare(connection)
+                yield connection
+                reusable = True
+            except Exception as error:
+                stale = isinstance(error, asyncpg.OutdatedSchemaCacheError)
+                if stale or connection.is_closed() or is_outage(error):
+                    self._drop_idle()  # they lead to the same server
+                    if timer.passed:
+                        raise NoAnswer(f"Postgres at {self.dsn.place} gave no answer in {deadline:.0f} s.") from None
+                    raise DatabaseUnavailable(f"Lost Postgres at {self.dsn.place}: {error}.") from error
+                reusable = not is_new and not connection.is_in_transaction()
+                if ours := _RAISED_BY_US.get(sqlstate(error)):
+                    raise ours(str(error)) from None
+                raise
+            finally:
+                timer.cancel()
+                if reusable and not self._closed:
+                    self._idle.append(connection)
+                elif not connection.is_closed():
+                    connection.terminate()
+
+    async def _prepare(self, connection: Connection) -> None:
+        # Each statement of a turn must see what was committed before it.
+        if await connection.fetchval("SHOW transaction_isolation") != "read committed":
+            await connection.execute("SET default_transaction_isolation = 'read committed'")
+        if self._on_connect:
+            await self._on_connect(connection)
+
+    async def fetch_once(self, sql: str, *args: object, deadline: float = DEADLINE) -> list[asyncpg.Record]:
+        async with self.connection(deadline) as connection:
+            return await connection.fetch(sql, *args)
+
+    async def fetch(self, sql: str, *args: object, deadline: float = DEADLINE) -> list[asyncpg.Record]:
+        """Rides out an outage, so the statement must be safe to repeat: a lost answer may hide a commit."""
+        return await self.retrying(lambda: self.fetch_once(sql, *args, deadline=deadline))
+
+    async def value(self, sql: str, *args: object, deadline: float = DEADLINE) -> Any:
+        """The first column of the first row of `fetch`, or None."""
+        rows = await self.fetch(sql, *args, deadline=deadline)
+        return rows[0][0] if rows else None
+
+    async def transact(self, work: Callable[[Connection], Awaitable[T]], deadline: float = LONG_DEADLINE) -> T:
+        """Runs `work` in one transaction, again from its start after an outage or a deadlock."""
+
+        async def attempt() -> T:
+            async with self.connection(deadline) as connection, connection.transaction():
+                # Should this process freeze, its locks must not outlast it.
+                await connection.execute("SET LOCAL idle_in_transaction_session_timeout = '30s'")
+                return await work(connection)
+
+        return await self.retrying(attempt)
+
+    async def retrying(self, call: Callable[[], Awaitable[T]]) -> T:
+        """A database that was never reached is a wrong URL more likely than an outage, and fails at once."""
+        try:
+            return await call()
+        except Exception as error:
+            if not self._reached or not is_transient(error):
+                raise
+
+        async def again() -> T:
+            return await call()
+
+        return await riding_out(PATIENCE)(again)

@@ -1,0 +1,70 @@
+"""One connection that hears notifications. They only save time: polling alone is correct."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+import asyncpg
+
+from postbus._errors import PostbusError
+from postbus._storage.database import DEADLINE
+from postbus._storage.dsn import Dsn
+
+log = logging.getLogger("postbus")
+
+MAIL = "postbus"  # the payload is the agent that has mail
+ANSWERS = "postbus_answers"  # a request was answered, or a signal sent
+
+# Gets the channel and the payload, which is None after a reconnect: anything may have been missed.
+Hearer = Callable[[str, str | None], None]
+
+
+class Listener:
+    """Connects when it gets its first hearer."""
+
+    def __init__(self, dsn: Dsn) -> None:
+        self._dsn = dsn
+        self._hearers: set[Hearer] = set()
+        self._task: asyncio.Task[None] | None = None
+
+    def add(self, hearer: Hearer) -> None:
+        self._hearers.add(hearer)
+        if self._task is None:
+            self._task = asyncio.create_task(self._keep_listening(), name="postbus listener")
+
+    def remove(self, hearer: Hearer) -> None:
+        self._hearers.discard(hearer)
+
+    async def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    def _tell(self, channel: str, payload: str | None) -> None:
+        for hearer in self._hearers:
+            hearer(channel, payload)
+
+    async def _keep_listening(self) -> None:
+        while True:
+            try:
+                await self._listen()
+            except (PostbusError, OSError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
+                log.debug("Polling until notifications are back: %s", error)
+                await asyncio.sleep(1)
+
+    async def _listen(self) -> None:
+        connection = await self._dsn.connect()
+        lost = asyncio.Event()
+        connection.add_termination_listener(lambda _: lost.set())
+        try:
+            for channel in (MAIL, ANSWERS):
+                async with asyncio.timeout(DEADLINE):
+                    await connection.add_listener(channel, lambda _, __, on, text: self._tell(on, str(text)))
+                self._tell(channel, None)
+            while not lost.is_set():
+                await connection.execute("SELECT", timeout=DEADLINE)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(lost.wait(), DEADLINE)
+        finally:
+            connection.terminate()

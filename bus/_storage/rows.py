@@ -1,0 +1,116 @@
+"""Python twins of the schema's composite types. Fields are positional, and must stay in the same order."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from decimal import Decimal
+from typing import Literal, NamedTuple
+
+
+class MessageRow(NamedTuple):
+    message_id: str
+    task_id: str | None
+    topic: str
+    key: str
+    type: str
+    payload: str
+    recipient: str | None = None
+    delay: float | None = None
+    priority: int | None = None
+    sender: str | None = None
+    sender_key: str | None = None
+    caused_by: str | None = None
+    depth: int | None = None
+    aftermath: bool | None = None
+    wants_reply: bool | None = None
+    task_settings: str | None = None
+
+
+class Claimed(NamedTuple):
+    id: int
+    token: int
+    mailbox: int | None
+    agent: str
+    key: str
+    type: str
+    message_id: str
+    task_id: str | None
+    attempts: int
+    runs: int
+    crashes: int
+    priority: int
+    wants_reply: bool
+    aftermath: bool
+    topic: str
+    message_key: str
+    sender: str | None
+    depth: int
+    payload: str | None  # None when large
+    turn: int | None
+    state: str | None
+    state_is_large: bool | None
+    run_at: datetime
+
+
+class Done(NamedTuple):
+    id: int
+    token: int
+    mailbox: int | None
+    turn: int | None
+    state: str | None
+    messages: list[MessageRow] | None
+    reply: str | None
+    reply_type: str | None
+    outcome: str | None
+    result: str | None
+    tokens: int | None
+    cost: Decimal | None
+
+
+Setback = Literal["retry", "dead", "crash", "wait", "release"]
+
+
+class Undone(NamedTuple):
+    id: int
+    token: int
+    mailbox: int | None
+    kind: Setback
+    delay: float | None = None
+    error: str | None = None
+    traceback: str | None = None
+    tokens: int | None = None
+    cost: Decimal | None = None
+
+
+class StepWrite(NamedTuple):
+    delivery_id: int
+    token: int
+    name: str
+    kind: str
+    status: str
+    result: str | None = None
+    elapsed: float | None = None
+    awaits: str | None = None
+    timeout: float | None = None
+    messages: list[MessageRow] | None = None
+    tokens: int | None = None
+    cost: Decimal | None = None
+
+
+class StepState(NamedTuple):
+    token: int
+    name: str
+    status: str
+    result: str | None
+    result_type: str | None
+    error: str | None
+    awaits: str | None
+    remaining: float | None
+
+
+def weight(messages: Iterable[MessageRow] | None, *texts: str | None) -> int:
+    """About how many bytes of work these are for the database. A row costs as much as a kilobyte."""
+    return sum(len(m.payload) + 1000 for m in messages or ()) + sum(len(t) for t in texts if t)
+
+
+def deadline_for(weight: int) -> float:
+    return 10 + weight / 1e6

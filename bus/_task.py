@@ -1,0 +1,109 @@
+"""A handle on one task."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from postbus import _checks, _control, _wiring
+from postbus._checks import Duration
+from postbus._codec import Undecodable, decode_as, encode_plain
+from postbus._control import no_such_task
+from postbus._envelope import new_id
+from postbus._errors import InvalidInput, TaskFailed
+from postbus._policies import Budget
+from postbus._storage import callers
+from postbus._storage.connections import Connections
+
+if TYPE_CHECKING:
+    from postbus.recovery import Explanation, Replay
+
+
+class Task:
+    """Get one from `bus.start` or `bus.task`. It holds no state, and works in any process."""
+
+    def __init__(self, id: str, connections: Callable[[], Awaitable[Connections]]) -> None:
+        self.id = _checks.text("task_id", id)
+        self._connections = connections
+
+    def __repr__(self) -> str:
+        return f"Task({self.id!r})"
+
+    async def status(self) -> str:
+        """running, waiting, stalled, failed, paused, completed, cancelled or timed_out."""
+        return await _control.status((await self._connections()).db, self.id)
+
+    async def result(self, timeout: Duration | None = None, *, returns: Any = None) -> Any:
+        """Waits for the task to complete, and returns its result as plain JSON or decoded as `returns`.
+
+        Raises TaskFailed if it failed, was cancelled or timed out, and TimeoutError after `timeout`.
+        A stalled or paused task may yet go on, so the wait goes on too.
+        """
+        seconds = _checks.optional_seconds("timeout", timeout)
+        connections = await self._connections()
+        try:
+            ending = await asyncio.wait_for(connections.endings.wait(self.id), seconds)
+        except TimeoutError:
+            if (status := await self.status()) in ("running", "waiting", "stalled", "paused"):
+                raise TimeoutError(
+                    f"Task {self.id!r} is still {status} after {seconds:g} s. `postbus explain` says why."
+                ) from None
+            ending = await connections.endings.wait(self.id)
+        if ending["status"] is None:
+            raise no_such_task(self.id)
+        if ending["status"] != "completed":
+            raise TaskFailed(self.id, ending["status"], ending["error"])
+        try:
+            return decode_as(returns, ending["result"])
+        except Undecodable as error:
+            raise InvalidInput(f"The result of task {self.id!r} does not fit returns=: {error}.") from None
+
+    async def signal(self, name: str, value: Any = None, *, id: str | None = None, session: Any = None) -> None:
+        """Queues a value for `ctx.wait_for(name)`. The same `id` twice is one signal."""
+        statement = signal_statement(self.id, name, value, id)
+        if session is None:
+            found = await (await self._connections()).db.value(statement.numbered("${}"), *statement.args)
+        else:
+            found = await callers.run_in(session, statement)
+        if not found:
+            raise no_such_task(self.id)
+
+    async def cancel(self) -> bool:
+        """Ends the task and withdraws its deliveries, running ones too. False if it had already ended."""
+        return await _control.cancel((await self._connections()).db, self.id)
+
+    async def pause(self) -> bool:
+        """Starts nothing more. Running handlers stop once their steps are stored. False if it has ended."""
+        return await _control.pause((await self._connections()).db, self.id)
+
+    async def resume(self) -> bool:
+        """Undoes `pause`. False if the task was not paused; a spent budget needs `set_budget`."""
+        return await _control.resume((await self._connections()).db, self.id)
+
+    async def set_budget(self, budget: Budget) -> None:
+        """Sets the limits that `budget` names and keeps the others. With room again, the task goes on."""
+        await _control.set_budget((await self._connections()).db, self.id, budget)
+
+    async def replay(
+        self,
+        *,
+        from_step: str | None = None,
+        deadline: Duration | datetime | None = None,
+        dry_run: bool = False,
+    ) -> "Replay":
+        """Runs the task's dead letters again, with their stored steps, and reopens it.
+
+        `from_step` drops that step and all later ones. A timed-out task needs a new `deadline`.
+        """
+        db = (await self._connections()).db
+        return await _wiring.replay(db, self.id, from_step=from_step, deadline=deadline, dry_run=dry_run)
+
+    async def explain(self) -> "Explanation":
+        """Why the task has not completed, and the commands that would mend it."""
+        return await _wiring.explain((await self._connections()).db, self.id)
+
+
+def signal_statement(task_id: str, name: str, value: Any, id: str | None) -> callers.Statement:
+    _checks.text("A signal's name", name, _checks.MAX_NAME_BYTES)
+    text = encode_plain(f"The signal {name!r}", value, remedy="Convert it, or put it in a model.", models=True)
+    return callers.signalling(task_id, name, text, new_id() if id is None else _checks.text("id", id))

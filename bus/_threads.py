@@ -1,0 +1,36 @@
+"""Calls users' functions, whether they are async or blocking."""
+
+import asyncio
+import contextvars
+import inspect
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+
+async def in_thread(function: Callable[..., Any], *args: Any) -> Any:
+    """Not a pool: a thread cannot be stopped, so one that hangs must neither use up a place nor block exit."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        if not future.set_running_or_notify_cancel():
+            return
+        try:
+            future.set_result(function(*args))
+        except StopIteration as error:  # an asyncio future refuses it, and would never complete
+            wrapped = RuntimeError("The function raised StopIteration")
+            wrapped.__cause__ = error
+            future.set_exception(wrapped)
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True, name="postbus handler").start()
+    result = await asyncio.wrap_future(future)
+    return await result if inspect.isawaitable(result) else result
+
+
+async def call(function: Callable[..., Any], *args: Any) -> Any:
+    if inspect.iscoroutinefunction(function):
+        return await function(*args)
+    return await in_thread(function, *args)

@@ -1,0 +1,1 @@
+"""The worker: it claims deliveries, runs their handlers and commits what they did."""

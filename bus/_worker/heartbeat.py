@@ -1,0 +1,96 @@
+"""Tells the others that this worker lives, from a thread, so that a blocked event loop does not look dead."""
+
+import asyncio
+import json
+import logging
+import os
+import secrets
+import socket
+import threading
+from concurrent.futures import Future
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from postbus._storage.database import Database, is_transient
+from postbus._storage.dsn import Connection
+
+if TYPE_CHECKING:
+    from postbus._worker.worker import Worker
+
+log = logging.getLogger("postbus")
+
+_INTERVAL = 0.25
+_BLOCKED = 1.0
+
+# Postgres frees this lock the moment the process dies, which tells a killed worker from a slow one.
+_HOLD_LOCK = "SELECT pg_advisory_lock_shared(hashtext('postbus.alive'), hashtext($1))"
+_JOIN = "INSERT INTO postbus._workers (name, host, pid, handles) VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING"
+# A beat that a database crash loses harms nothing, so it does not wait for the disk.
+_BEAT = """
+UPDATE postbus._workers SET beats = beats + 1, last_seen = clock_timestamp() WHERE name = $1
+RETURNING recalls, set_config('synchronous_commit', 'off', true)
+"""
+
+
+class Heartbeat:
+    """One identity of a worker. After an eviction the worker takes a new one."""
+
+    def __init__(self, worker: "Worker") -> None:
+        self.name = f"{socket.gethostname()[:60]}:{os.getpid()}:{secrets.token_hex(4)}"
+        self._worker = worker
+        self._loop = asyncio.get_running_loop()
+        self._stopped = threading.Event()
+        self._joined: Future[None] = Future()
+        self._unanswered_since: float | None = None
+        self._warned = False
+
+    async def start(self) -> None:
+        self._joined.set_running_or_notify_cancel()
+        threading.Thread(target=lambda: asyncio.run(self._main()), name="postbus heartbeat", daemon=True).start()
+        await asyncio.wrap_future(self._joined)
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    async def _main(self) -> None:
+        async def hold_lock(connection: Connection) -> None:
+            await connection.execute(_HOLD_LOCK, self.name)
+
+        recalls = 0
+        async with Database(self._worker.connections.dsn, 1, on_connect=hold_lock) as db:
+            while not self._stopped.is_set() and not self._loop.is_closed():
+                try:
+                    if not self._joined.done():
+                        handles = json.dumps(self._worker.handles)
+                        await db.fetch_once(_JOIN, self.name, socket.gethostname(), os.getpid(), handles)
+                        self._joined.set_result(None)
+                    if not self._loop_is_hung():
+                        rows = await db.fetch_once(_BEAT, self.name, deadline=5)
+                        if not rows or rows[0]["recalls"] != recalls:
+                            recalls = rows[0]["recalls"] if rows else recalls
+                            self._loop.call_soon_threadsafe(self._worker.recall, not rows)
+                except Exception as error:
+                    if not self._joined.done() and not is_transient(error):
+                        self._joined.set_exception(error)
+                        return
+                    log.debug("A heartbeat failed: %s", error)
+                await asyncio.sleep(_INTERVAL)
+
+    def _loop_is_hung(self) -> bool:
+        """Warns of a handler that blocks the loop. Past that handler's timeout, which cannot fire, the
+        beats stop, so that other workers take over."""
+        since = self._unanswered_since
+        if since is None:
+            self._unanswered_since, self._warned = monotonic(), False
+            self._loop.call_soon_threadsafe(setattr, self, "_unanswered_since", None)
+            return False
+        run = self._worker.run_of(asyncio.current_task(self._loop)) if monotonic() - since > _BLOCKED else None
+        if run and not self._warned:
+            self._warned = True
+            log.warning(
+                "%s has blocked the event loop for over %g s, which stops every other handler on this worker. "
+                "Make it a plain `def`, or move the blocking call into asyncio.to_thread.",
+                run.handler.name,
+                _BLOCKED,
+            )
+        return run is not None and run.time_left() < 0

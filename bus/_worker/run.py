@@ -1,0 +1,272 @@
+"""One attempt at one delivery, from its claim to its outcome."""
+
+import asyncio
+import logging
+import traceback
+from contextlib import AbstractAsyncContextManager, suppress
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from postbus import _checks
+from postbus._context import Context, Effects
+from postbus._declaration import Declaration
+from postbus._errors import AskFailed, DatabaseUnavailable, PostbusError, Reject
+from postbus._policies import rest_after
+from postbus._replies import encode_reply
+from postbus._steps import StoredStep
+from postbus._storage.database import sqlstate
+from postbus._storage.rows import Claimed, Done, Setback, StepState, StepWrite, Undone
+from postbus._worker.journal import Journal
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncSession
+
+    from postbus._worker.session import Session
+    from postbus._worker.worker import Worker
+
+log = logging.getLogger("postbus")
+
+_LARGE_VALUES = """
+SELECT (SELECT payload FROM postbus.outbox WHERE message_id = $1),
+    (SELECT state FROM postbus._states WHERE agent = $2 AND key = $3)
+"""
+_GRACE = 5.0  # how long a cancelled handler may take to stop before it is left behind
+
+
+class Run:
+    def __init__(self, worker: "Worker", declaration: Declaration, claim: Claimed) -> None:
+        self.worker = worker
+        self.claim = claim
+        self.effects = Effects()
+        self.handler = declaration.routing.handler_for(claim.type, claim.topic or "")
+        self.began = monotonic()
+        self.interrupted: Setback | None = None
+        self._declaration = declaration
+        self._connection_era = worker.connection_era
+        self._cause: BaseException | None = None
+        self._journal: Journal | None = None
+        self._session: Session | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._in_handler = False
+        self._ended = False
+        self.task = asyncio.create_task(self._main(), name=self.handler.name)
+
+    # What the context needs: the Host protocol.
+
+    @property
+    def agents(self) -> dict[str, Any]:
+        return self.worker.declared
+
+    @property
+    def in_session(self) -> bool:
+        return self._session is not None
+
+    @property
+    def journal(self) -> Journal:
+        if self._journal is None:
+            self._journal = Journal(self)
+        return self._journal
+
+    async def session(self) -> "AsyncSession":
+        if self._session is None:
+            self._session = self.worker.new_session(self.claim.token)
+        return await self._session.open()
+
+    async def stored_steps(self) -> dict[str, StoredStep]:
+        return await self.journal.stored_steps()
+
+    def working(self, name: str, once: bool = False) -> AbstractAsyncContextManager[None]:
+        return self.journal.working(name, once)
+
+    async def store(self, write: StepWrite) -> None:
+        await self.journal.store(write)
+
+    async def wait(self, write: StepWrite) -> StepState:
+        return await self.journal.wait(write)
+
+    # What the worker does to it.
+
+    def interrupt(self, setback: Setback, cause: BaseException | None = None) -> None:
+        """Cancels the handler. Whatever it does from now on, the run ends in `setback`."""
+        if self.interrupted or self.effects.closed:
+            return
+        self.interrupted, self._cause = setback, cause
+        self.effects.closed = True
+        if self._in_handler:
+            self.task.cancel()
+            self._set_timer(_GRACE, self._leave_behind)
+
+    def cut_session(self) -> None:
+        if self._session:
+            self.interrupt("release")
+            self._session.cut()
+
+    def failure(self, error: BaseException) -> Undone:
+        """Counts the error against the delivery's attempts."""
+        retry, attempt = self.handler.options.retry, self.claim.attempts + 1
+        # A failed ask is a stored outcome, so another attempt would only meet it again.
+        is_final = isinstance(error, Reject | AskFailed) or attempt >= retry.attempts
+        delay = None if is_final else rest_after(retry, attempt)
+        summary = _checks.storable(_summary(error), 8000)
+        log.log(
+            logging.ERROR if is_final else logging.WARNING,
+            "%s failed on message %r, attempt %d, %s: %r",
+            *(self.handler.name, self.claim.message_id, attempt),
+            "and it is now a dead letter" if delay is None else f"and runs again in {delay:.1f} s",
+            summary[:300],
+        )
+        trace = _checks.storable("".join(traceback.format_exception(error)), 64_000)
+        return self._undone("dead" if is_final else "retry", delay, summary, trace)
+
+    # The run itself.
+
+    async def _main(self) -> None:
+        result: Done | BaseException | None = None
+        if not self.interrupted:
+            self._in_handler = True
+            if timeout := self.handler.options.timeout:
+                self._set_timer(timeout, self._time_out)
+            try:
+                result = await self._handle()
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:  # SystemExit and a stray CancelledError are failures too
+                result = error
+            self._in_handler = False
+        await self._end(result)
+
+    async def _handle(self) -> Done:
+        claim, declaration = self.claim, self._declaration
+        if declaration.has_state and claim.mailbox is None:
+            raise Reject(f"This was addressed to {claim.agent} when it had no state. Stop its old workers; replay.")
+        payload, stored_state = claim.payload, claim.state
+        if payload is None or claim.state_is_large:
+            db = self.worker.connections.db
+            payload, stored_state = (
+                await db.fetch(_LARGE_VALUES, claim.message_id, claim.agent, claim.key, deadline=90)
+            )[0]
+            if payload is None:
+                raise Reject("The message is gone from postbus.outbox. Discard this dead letter.")
+        message = declaration.decode_message(claim.type, payload)
+        context = Context(claim, self, self.effects, declaration.options.max_depth)
+        try:
+            value, state = await declaration.invoke(self.handler, message, stored_state, context)
+        except Exception:
+            if self._journal and not self.interrupted:
+                await self._journal.rest()
+            raise
+        if self._journal and not self.interrupted:
+            await self._journal.rest()
+        if self._session and not self.interrupted:
+            await self._session.flush()
+        reply, reply_type = encode_reply(self.handler, value) if claim.wants_reply else (None, None)
+        effects = self.effects
+        return Done(
+            claim.id,
+            claim.token,
+            claim.mailbox,
+            turn=None if state is None else (claim.turn or 0) + 1,
+            state=None if state == stored_state else state,
+            messages=effects.messages or None,
+            reply=reply,
+            reply_type=reply_type,
+            outcome=effects.outcome,
+            result=effects.result,
+            tokens=effects.tokens,
+            cost=effects.cost,
+        )
+
+    async def _end(self, result: Done | BaseException | None) -> None:
+        if self._ended:
+            return
+        self._ended = self.effects.closed = True
+        if self._timer:
+            self._timer.cancel()
+        if self._journal:
+            self._journal.close()
+        outcome: Done | Undone | None
+        if self._session:
+            outcome = await self._end_session(self._session, result)
+        else:
+            outcome = self._outcome(result)
+        self.worker.finish(self, outcome)
+
+    def _outcome(self, result: Done | BaseException | None) -> Done | Undone:
+        if self._cause:
+            if isinstance(result, BaseException):  # shows where the handler was
+                self._cause.__traceback__ = result.__traceback__
+            return self.failure(self._cause)
+        if self.interrupted or result is None:
+            return self._undone(self.interrupted or "release")
+        if isinstance(result, Done):
+            return result
+        if isinstance(result, DatabaseUnavailable):
+            return self._lost(result)
+        return self.failure(result)
+
+    async def _end_session(self, session: "Session", result: Done | BaseException | None) -> Done | Undone | None:
+        """Returns None once the delivery is committed."""
+        committed = False
+        if isinstance(result, Done) and not self.interrupted:
+            try:
+                committed, result = await session.commit(result), None
+            except Exception as error:
+                result = None if sqlstate(error) in ("40P01", "55P03") else error
+        is_lost = isinstance(result, BaseException) and (session.is_lost or sqlstate(result) == "25006")
+        if not await session.close(reuse=not (self.interrupted or is_lost)):
+            with suppress(PostbusError):
+                await self.worker.end_transactions(self.claim.token)
+        if committed:
+            return None
+        if is_lost and isinstance(result, BaseException) and not self.interrupted:
+            # It may have committed all the same. Then its token is gone, and this outcome does nothing.
+            return self._lost(result)
+        return self._outcome(result)
+
+    def _lost(self, error: BaseException) -> Undone:
+        """An outage costs a delivery nothing. But one that keeps losing connections while the worker
+        loses none is at fault itself, so that counts as a crash: see `blames_outage`."""
+        log.warning(
+            "%s lost the database on message %r, and will run again.",
+            self.handler.name,
+            self.claim.message_id,
+        )
+        return self._undone("crash", 0.2, _checks.storable(f"Lost its connection: {_summary(error)}", 8000))
+
+    def blames_outage(self) -> bool:
+        return self._connection_era != self.worker.connection_era
+
+    def _undone(
+        self, kind: Setback, delay: float | None = None, error: str | None = None, trace: str | None = None
+    ) -> Undone:
+        claim, effects = self.claim, self.effects
+        return Undone(claim.id, claim.token, claim.mailbox, kind, delay, error, trace, effects.tokens, effects.cost)
+
+    def _set_timer(self, delay: float, callback: Any) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(delay, callback)
+
+    def time_left(self) -> float:
+        timeout = self.handler.options.timeout or float("inf")
+        return timeout - (monotonic() - self.began - (self._journal.waited if self._journal else 0))
+
+    def _time_out(self) -> None:
+        if (left := self.time_left()) > 0:
+            self._set_timer(max(left, 0.01), self._time_out)
+            return
+        limit = self.handler.options.timeout
+        text = f"{self.handler.name} timed out after {limit:g} s. If it needs longer, raise @handler(timeout=...)."
+        self.interrupt("retry", TimeoutError(text))
+
+    def _leave_behind(self) -> None:
+        log.warning("%s ignores its cancellation. It runs on, but can commit nothing.", self.handler.name)
+        self.worker.spawn(self._end(None))
+
+
+def _summary(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except Exception:
+        text = ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

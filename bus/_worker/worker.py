@@ -1,0 +1,291 @@
+"""The turn loop. One call commits all that was finished since the last one, and claims new work."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import asyncpg
+
+from postbus._declaration import Declaration
+from postbus._errors import DatabaseUnavailable, PostbusError
+from postbus._storage.connections import Connections
+from postbus._storage.database import Database, Evicted, NoAnswer, is_transient, riding_out
+from postbus._storage.listener import MAIL
+from postbus._storage.rows import Claimed, Done, StepState, StepWrite, Undone, deadline_for
+from postbus._worker.claims import NO_CLAIM, Claims
+from postbus._worker.heartbeat import Heartbeat
+from postbus._worker.outgoing import MAX_BATCH, Batch, Ending, Write, take_batch
+from postbus._worker.run import Run
+
+if TYPE_CHECKING:
+    from postbus._worker.session import Session, Sessions
+
+log = logging.getLogger("postbus")
+
+_TURN = "SELECT * FROM postbus._turn($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)"
+_HELD = """
+SELECT token, (SELECT postbus._is_paused(t) FROM postbus._tasks t WHERE t.task_id = d.task_id)
+FROM postbus._deliveries d WHERE state = 'running' AND worker = $1
+"""
+_POLL = 1.0
+_SUSPECT_CRASHES = 3  # as in postbus._claim
+
+
+class Worker:
+    def __init__(
+        self,
+        connections: Connections,
+        declared: dict[str, Declaration],
+        hosted: dict[str, Declaration],
+        *,
+        concurrency: int,
+        max_sessions: int,
+    ) -> None:
+        self.connections = connections
+        self.declared = declared
+        self.handles = {name: list(declaration.routing.types) for name, declaration in hosted.items()}
+        self.draining = False
+        self.connection_era = 0  # counts the outages that this worker has met
+        self.quiet = asyncio.Event()  # set while it holds nothing
+        self._concurrency = concurrency
+        self._max_sessions = max_sessions
+        self._sessions: Sessions | None = None
+        self._line = Database(connections.dsn, 1)
+        self._claims = Claims(hosted)
+        self._heartbeat = Heartbeat(self)
+        self._epoch = 0
+        self._active: dict[int, Run] = {}  # by token
+        self._suspects: set[int] = set()
+        self._unacknowledged: set[int] = set()  # tokens of ended runs whose outcome is not yet committed
+        self._queue: deque[Write | Ending] = deque()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._wake = asyncio.Event()
+        self._recalled = False
+        self._out_of_step = False
+
+    @property
+    def name(self) -> str:
+        return self._heartbeat.name
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._active) >= self._concurrency
+
+    # Called by runs and by the heartbeat.
+
+    def store(self, write: StepWrite) -> asyncio.Future[StepState | None]:
+        """Cancelling the future does not take the write back."""
+        stored: asyncio.Future[StepState | None] = asyncio.get_running_loop().create_future()
+        self._queue.append(Write(write, stored))
+        self._wake.set()
+        return stored
+
+    def finish(self, run: Run, outcome: Done | Undone | None) -> None:
+        token = run.claim.token
+        del self._active[token]
+        self._suspects.discard(token)
+        if outcome:
+            self._unacknowledged.add(token)
+            self._queue.append(Ending(outcome, run))
+        self._wake.set()
+
+    def recall(self, evicted: bool) -> None:
+        self._recalled = True
+        self._out_of_step |= evicted
+        self._wake.set()
+
+    def run_of(self, task: asyncio.Task[Any] | None) -> Run | None:
+        return next((run for run in list(self._active.values()) if run.task is task), None)
+
+    def new_session(self, token: int) -> "Session":
+        from postbus._worker.session import Session, Sessions  # SQLAlchemy is slow to import
+
+        if self._sessions is None:
+            self._sessions = Sessions(self.connections.dsn, self._max_sessions)
+        return Session(self._sessions, token)
+
+    async def end_transactions(self, token: int) -> None:
+        await self.connections.db.fetch("SELECT postbus._end_transactions(NULL, $1)", [token])
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    # Called by the service around it.
+
+    def look(self) -> None:
+        if not self.is_full:
+            self._wake.set()
+
+    def drain(self) -> None:
+        self.draining = True
+        self._wake.set()
+
+    def hand_back(self) -> None:
+        self.drain()
+        for run in list(self._active.values()):
+            run.interrupt("release")
+
+    async def take_turns(self) -> None:
+        """Returns once it is draining and holds nothing."""
+        await self._heartbeat.start()
+        log.info("Worker %s hosts %s.", self.name, ", ".join(self.handles) or "no agents")
+        self.connections.listener.add(self._hear)
+        loop = asyncio.get_running_loop()
+        while not (self.draining and not self._active and not self._unacknowledged):
+            self._wake.clear()
+            pause = await self._step()
+            if self._active or self._unacknowledged:
+                self.quiet.clear()
+            else:
+                self.quiet.set()
+                if self.draining:
+                    break
+            if self._queue or pause <= 0:
+                await asyncio.sleep(0)  # lets the new handlers start, and the quick ones join this commit
+            else:
+                timer = loop.call_later(pause, self._wake.set)
+                await self._wake.wait()
+                timer.cancel()
+
+    async def close(self) -> None:
+        self.hand_back()
+        self.connections.listener.remove(self._hear)
+        for task in self._tasks:
+            task.cancel()
+        self._line.close()
+        try:
+            await self.connections.db.fetch_once("SELECT postbus._remove_worker($1, NULL)", self.name, deadline=3)
+        except (PostbusError, asyncpg.PostgresError) as error:
+            log.warning("Worker %s could not sign off, so a sweeper will evict it. %s", self.name, error)
+        finally:
+            self._heartbeat.stop()
+        if self._sessions:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._sessions.engine.dispose(), 2)
+
+    # The loop's parts.
+
+    def _hear(self, channel: str, agent: str | None) -> None:
+        if channel == MAIL and (agent is None or agent in self.handles):
+            self.look()
+
+    async def _step(self) -> float:
+        """Returns how long the loop may rest."""
+        try:
+            if self._out_of_step:
+                await riding_out(None)(self._resync)
+            if self._recalled:
+                await self._check_held()
+            return await self._turn()
+        except (DatabaseUnavailable, Evicted) as error:
+            log.warning("%s Reconnecting.", error)
+            self._out_of_step = True
+            self.connection_era += 1
+            if isinstance(error, NoAnswer):  # their connections are likely as silent, and have no deadline
+                for run in list(self._active.values()):
+                    run.cut_session()
+            return 0.05
+
+    async def _turn(self) -> float:
+        batch = take_batch(self._queue)
+        want = 0 if self.draining else min(self._concurrency - len(self._active), MAX_BATCH)
+        if not batch.items and not want:
+            return _POLL
+        claim = self._claims.arguments(want, bool(self._suspects))
+        try:
+            (answer,) = await self._line.fetch_once(
+                _TURN, self.name, self._epoch, *batch.arguments(), *claim, deadline=deadline_for(batch.weight)
+            )
+        except (DatabaseUnavailable, Evicted):
+            self._queue.extendleft(reversed(batch.items))
+            raise
+        except (asyncpg.PostgresError, asyncpg.InterfaceError) as error:
+            if not batch.items and not is_transient(error):
+                raise
+            for item in batch.items:
+                self.spawn(self._commit_alone(item))
+            return 0.01
+
+        self._acknowledge(batch, answer)
+        claimed = [Claimed(*row) for row in answer["claimed"] or ()]
+        for row in claimed:
+            run = self._active[row.token] = Run(self, self.declared[row.agent], row)
+            if row.crashes >= _SUSPECT_CRASHES:
+                self._suspects.add(row.token)
+            if self.draining:
+                run.interrupt("release")
+        if want and (self._claims.note(claimed, want) or (len(claimed) == want and not self.is_full)):
+            return 0
+        return _POLL if answer["next_in"] is None or self.is_full else min(answer["next_in"], _POLL)
+
+    def _acknowledge(self, batch: Batch, answer: asyncpg.Record | None) -> None:
+        if answer:
+            for token in answer["refused"] or ():
+                if run := self._active.get(token):
+                    run.interrupt("release")
+            if answer["paused"]:  # before their next step can begin
+                for run in self._active.values():
+                    if run.claim.task_id in answer["paused"]:
+                        run.journal.yield_at_rest()
+        batch.acknowledge_writes(answer)
+        self._unacknowledged.difference_update(item.row.token for item in batch.items if isinstance(item, Ending))
+
+    async def _commit_alone(self, item: Write | Ending) -> None:
+        """After its batch failed. An item that is blocked waits here, and one that is bad fails here."""
+        name = self.name
+
+        async def attempt() -> asyncpg.Record:
+            batch = Batch([item])
+            arguments = (name, None, *batch.arguments(), *NO_CLAIM)
+            return (await self.connections.db.fetch_once(_TURN, *arguments, deadline=deadline_for(batch.weight)))[0]
+
+        answer: asyncpg.Record | None = None
+        while answer is None:
+            try:
+                answer = await riding_out(None)(attempt)
+            except Evicted:
+                if run := self._active.get(item.row.token):
+                    run.interrupt("release")
+                break
+            except Exception as error:
+                if isinstance(item, Write):
+                    if not item.stored.done():
+                        item.stored.set_exception(error)
+                    return
+                if isinstance(item.row, Done):
+                    item = Ending(item.run.failure(error), item.run)
+                else:
+                    log.error("The failure of message %r cannot be stored: %s", item.run.claim.message_id, error)
+                    await asyncio.sleep(5)
+        self._acknowledge(Batch([item]), answer)
+        self._wake.set()
+
+    async def _resync(self) -> None:
+        known = [*self._active, *self._unacknowledged]
+        ((epoch,),) = await self._line.fetch_once("SELECT postbus._resync($1, $2)", self.name, known)
+        if epoch is None:
+            log.warning("Worker %s was evicted, and others have its deliveries. It joins again.", self.name)
+            for run in list(self._active.values()):
+                run.interrupt("release")
+            self._heartbeat.stop()
+            self._heartbeat = Heartbeat(self)
+            await self._heartbeat.start()
+        self._epoch = epoch or 0
+        self._out_of_step, self._recalled = False, True
+
+    async def _check_held(self) -> None:
+        """Between turns, so that no claim of ours is in flight and missing from the answer."""
+        self._recalled = False
+        if not self._active:
+            return
+        held = {token: paused for token, paused in await self._line.fetch_once(_HELD, self.name)}  # noqa: C416
+        for token, run in list(self._active.items()):
+            if token not in held:
+                run.interrupt("release")
+            elif held[token]:
+                run.journal.yield_at_rest()

@@ -1,0 +1,1 @@
+"""Getting jobs going again: the sweeper, replay, explain and rebuild."""

@@ -1,0 +1,64 @@
+"""One server for the whole run, and a migrated database of its own for each test."""
+
+import asyncio
+import os
+from contextlib import ExitStack
+
+import asyncpg
+import pytest
+
+from postbus import Bus
+from tests.server import postgres_server
+from tests.support import Sql, Workers, create_database, drop_database
+
+_resources = ExitStack()
+
+
+def pytest_sessionstart(session):
+    # Under xdist the controller comes first, and its workers inherit the URL.
+    if not hasattr(session.config, "workerinput"):
+        os.environ["POSTBUS_TEST_DSN"] = _resources.enter_context(postgres_server())
+    os.environ.pop("POSTBUS_DSN", None)
+
+
+def pytest_unconfigure():
+    _resources.close()
+
+
+@pytest.fixture(scope="session")
+def template():
+    async def create():
+        name, url = await create_database()
+        await Bus(url).migrate()
+        return name
+
+    name = asyncio.run(create())
+    yield name
+    asyncio.run(drop_database(name))
+
+
+@pytest.fixture
+async def empty_dsn():
+    name, url = await create_database()
+    yield url
+    await drop_database(name)
+
+
+@pytest.fixture
+async def dsn(template):
+    name, url = await create_database(template)
+    yield url
+    await drop_database(name)
+
+
+@pytest.fixture
+async def sql(dsn):
+    connection = await asyncpg.connect(dsn)
+    yield await Sql.on(connection)
+    connection.terminate()
+
+
+@pytest.fixture
+async def workers(dsn, tmp_path):
+    async with Workers(dsn, tmp_path) as started:
+        yield started
