@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
@@ -11,7 +11,7 @@ from typing import Any, Self
 from postbus import _checks, _envelope, _wiring
 from postbus._blocking import BlockingBus
 from postbus._checks import Duration
-from postbus._declaration import Factory, declare
+from postbus._declaration import Declaration, Factory, declare
 from postbus._envelope import M, Recipient, encoded
 from postbus._errors import AskFailed, DeclarationError, InvalidInput, PostbusError, SchemaError
 from postbus._message import Message
@@ -226,6 +226,21 @@ class Bus:
         """
         return bool(await (await self._ready()).db.fetch(_UNSUBSCRIBE, *self._subscription(topic, to, key)))
 
+    async def backfill(self, agent: Recipient, *, since: Duration | datetime | None = None) -> int:
+        """Delivers the past messages that match the agent's subscriptions now, and returns how many.
+
+        `since` is an age or an instant. What an instance has had, it does not get again.
+        """
+        return await _wiring.backfill((await self._ready()).db, _envelope.agent_name(agent), since)
+
+    async def export_state(self, agent: Recipient) -> dict[str, Any]:
+        """The committed state of each of the agent's instances, as plain JSON, by key."""
+        return await _wiring.export_state((await self._ready()).db, _envelope.agent_name(agent))
+
+    async def import_state(self, agent: Recipient, states: Mapping[str, Any]) -> None:
+        """Replaces the state of those keys of one of this bus's agents. A handler in mid-run runs again."""
+        await _wiring.import_state((await self._ready()).db, self._declaration(agent), states)
+
     async def run(self, *, agents: Iterable[Recipient] | None = None) -> None:
         """Works as a worker and sweeper, for all its agents or the named ones, until `stop` or SIGTERM.
 
@@ -268,6 +283,12 @@ class Bus:
         elif rows:
             await (await self._ready()).publisher.publish(rows)
 
+    def _declaration(self, agent: Recipient) -> Declaration:
+        name = _envelope.agent_name(agent)
+        if name not in self._declared:
+            raise InvalidInput(f"This bus has no agent {name!r}. It has: {', '.join(self._declared) or 'none'}.")
+        return self._declared[name]
+
     def _subscription(self, topic: str, to: Recipient, key: str | None) -> tuple[str, str, str | None]:
         name = _envelope.agent_name(to)
         if key is not None:
@@ -277,9 +298,7 @@ class Bus:
         return _checks.topic_pattern(topic), name, key
 
     async def _work(self, agents: Iterable[Recipient] | None, *, until_idle: bool) -> None:
-        names = list(self._declared) if agents is None else [_envelope.agent_name(agent) for agent in agents]
-        if unknown := [name for name in names if name not in self._declared]:
-            raise InvalidInput(f"This bus has no agent {unknown[0]!r}. It has: {', '.join(self._declared)}.")
+        names = list(self._declared) if agents is None else [self._declaration(agent).name for agent in agents]
         async with self:
             connections = await self._ready()
             worker = Worker(

@@ -95,7 +95,7 @@ class Declaration:
             raise Reject(
                 f"The payload is no valid {type_name}: {error}. Replay it with a corrected payload, "
                 "or give the message class an upgrade= function."
-            ) from error.__cause__
+            ) from error
         return message
 
     def decode_state(self, text: str | None) -> Any:
@@ -105,7 +105,7 @@ class Declaration:
             raise Reject(
                 f"The stored state of {self.name} does not fit its model: {error}. "
                 "Give the agent an upgrade= function, or run `postbus rebuild`; then replay."
-            ) from error.__cause__
+            ) from error
 
     def encode_state(self, state: Any) -> str:
         return self._state_codec.encode(f"The state of {self.name}", state)

@@ -1,7 +1,11 @@
 """The one place where the bus reaches up into recovery. The imports wait, because recovery imports the bus."""
 
+from collections.abc import Mapping
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from postbus._checks import Duration
+from postbus._declaration import Declaration
 from postbus._storage.database import Database
 
 if TYPE_CHECKING:
@@ -19,6 +23,24 @@ async def replay(db: Database, task_id: str, **options: Any) -> "Replay":
     from postbus.recovery._replay import replay
 
     return await replay(db, task_ids=[task_id], **options)
+
+
+async def export_state(db: Database, agent: str) -> dict[str, Any]:
+    from postbus.recovery._states import export_state
+
+    return await export_state(db, agent)
+
+
+async def import_state(db: Database, declaration: Declaration, states: Mapping[str, Any]) -> None:
+    from postbus.recovery._states import import_states
+
+    await import_states(db, [(declaration, states)])
+
+
+async def backfill(db: Database, agent: str, since: Duration | datetime | None) -> int:
+    from postbus.recovery._backfill import backfill
+
+    return await backfill(db, agent, since)
 
 
 async def explain(db: Database, task_id: str) -> "Explanation":

@@ -46,6 +46,7 @@ CREATE TABLE postbus.inbox (
     reply_type text,
     PRIMARY KEY (message_id, agent, key)
 );
+CREATE INDEX inbox_by_mailbox ON postbus.inbox (agent, key, position) WHERE turn IS NOT NULL;
 CREATE INDEX inbox_by_task ON postbus.inbox (task_id) WHERE task_id IS NOT NULL;
 
 -- state: ready    claimable from run_at on, which covers delays and retries
