@@ -1,0 +1,39 @@
+"""`postbus worker`."""
+
+from typing import Annotated
+
+import typer
+
+from postbus._cli.common import BusArgument, BusDsnOption
+
+
+def worker(
+    target: BusArgument,
+    concurrency: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Handlers at once, per process. By default the bus's.")
+    ] = None,
+    processes: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Above 1, a supervisor runs that many and restarts those that die.")
+    ] = 1,
+    agents: Annotated[
+        list[str] | None, typer.Option("--agent", metavar="NAME", help="Host only this agent. May be repeated.")
+    ] = None,
+    drain_timeout: Annotated[
+        float | None,
+        typer.Option(
+            min=0, metavar="SECONDS", help="How long handlers may finish after SIGTERM. By default the bus's."
+        ),
+    ] = None,
+    dsn: BusDsnOption = None,
+) -> None:
+    """Run a bus's agents until SIGTERM or Ctrl-C.
+
+    The first signal lets running handlers finish, and a second hands them back at once.
+    """
+    from postbus._cli import serving, supervisor
+
+    settings = serving.Settings(target, dsn, concurrency, agents or None, drain_timeout)
+    if processes == 1:
+        serving.serve_alone(settings)
+    else:
+        supervisor.supervise(settings, processes)
