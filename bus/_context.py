@@ -1,49 +1,32 @@
 """What a handler knows about its delivery, and what it can do."""
 
 import asyncio
-import concurrent.futures
 import hashlib
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+import json
+from collections.abc import Awaitable, Callable
 from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar, overload
+from uuid import UUID
 
 from postbus import _checks, _envelope
+from postbus._blocking_context import BlockingContext
 from postbus._checks import Duration
 from postbus._codec import encode_plain
+from postbus._effects import Effects
 from postbus._envelope import Recipient, encoded
 from postbus._errors import AskFailed, PostbusError, Reject
 from postbus._message import Message
 from postbus._policies import Budget, money
 from postbus._replies import decode_reply, expected_reply
-from postbus._steps import Host, Steps, inside_step
-from postbus._storage.rows import Claimed, MessageRow
+from postbus._steps import Host, Steps, StoredStep, WaitTimedOut, inside_step
+from postbus._storage.rows import Claimed, MessageRow, StepState
 
 if TYPE_CHECKING:
-    from sqlalchemy import Executable, Result
     from sqlalchemy.ext.asyncio import AsyncSession
 
 T = TypeVar("T")
-
-
-class Effects:
-    """What a handler has asked for and not yet committed."""
-
-    __slots__ = ("closed", "cost", "messages", "outcome", "result", "size", "tokens")
-
-    def __init__(self) -> None:
-        self.messages: list[MessageRow] = []
-        self.size = 0
-        self.outcome: str | None = None
-        self.result: str | None = None
-        self.tokens: int | None = None
-        self.cost: Decimal | None = None
-        self.closed = False
-
-    def take_spending(self) -> tuple[int | None, Decimal | None]:
-        spent, self.tokens, self.cost = (self.tokens, self.cost), None, None
-        return spent
 
 
 class Context:
@@ -59,6 +42,7 @@ class Context:
         self._effects = effects
         self._max_depth = max_depth
         self._loop = asyncio.get_running_loop()
+        self._task = asyncio.current_task()
 
     @property
     def message_id(self) -> str:
@@ -95,9 +79,9 @@ class Context:
         key: str | None = None,
         delay: Duration | None = None,
         priority: int | None = None,
-    ) -> str:
-        """Buffers a message for its subscribers, except this mailbox. Returns the id it will have."""
-        return self._buffer(self._addressed(message, key, topic=topic, delay=delay, priority=priority))
+    ) -> None:
+        """Buffers a message for its subscribers, except this mailbox."""
+        self._buffer(self._addressed(message, key, topic=topic, delay=delay, priority=priority))
 
     def send(
         self,
@@ -107,9 +91,9 @@ class Context:
         key: str | None = None,
         delay: Duration | None = None,
         priority: int | None = None,
-    ) -> str:
-        """Buffers a message for one agent, whatever its subscriptions. Returns the id it will have."""
-        return self._buffer(self._addressed(message, key, to=to, delay=delay, priority=priority))
+    ) -> None:
+        """Buffers a message for one agent, whatever its subscriptions."""
+        self._buffer(self._addressed(message, key, to=to, delay=delay, priority=priority))
 
     def start(
         self,
@@ -122,10 +106,13 @@ class Context:
         budget: Budget | None = None,
         priority: int | None = None,
     ) -> str:
-        """Buffers the first message of a new task. Returns the task's id."""
-        task_id = _envelope.new_id() if task_id is None else task_id
+        """Buffers the first message of a new task. Returns the task's id, which is the same in every run."""
+        content = encoded(message)
+        if task_id is None:
+            name = self._steps.auto_name("start", self._in_branch([*content, topic, key]))
+            task_id = str(UUID(self._steps.idempotency_key(name)))
         row = _envelope.starting(
-            encoded(message),
+            content,
             topic=topic,
             key=self._claim.message_key if key is None else key,
             task_id=task_id,
@@ -151,19 +138,29 @@ class Context:
         Call it inside the step that spends: code outside a step runs again after a wait, and counts again.
         """
         effects = self._open_effects("spend", in_step=True)
-        amount = money("cost", cost)
-        effects.tokens = (effects.tokens or 0) + _checks.whole("tokens", tokens, 0, 2**40)
-        effects.cost = (effects.cost or 0) + amount
+        effects.spent.append((_checks.whole("tokens", tokens, 0, 2**40), money("cost", cost)))
 
     async def session(self) -> "AsyncSession":
         """A session whose work commits with the handler. It holds a connection from now until then."""
         self._open_effects("session")
         return await self._host.session()
 
-    async def flush(self) -> None:
-        """Commits the buffered messages now. As a step: a later run does not send them again."""
-        effects = self._open_effects("flush")
-        name = self._steps.auto_name("flush", "")
+    async def flush(self, *, name: str | None = None) -> None:
+        """Commits the buffered messages now. As a step: a later run does not send them again.
+
+        Flushes are told apart by their order or, under `gather`, by their messages. Pass `name` if neither
+        is the same in every run.
+        """
+        await self._flush(self._flush_name(name))
+
+    def _flush_name(self, name: str | None) -> str:
+        messages = self._open_effects("flush").messages
+        if name is not None:
+            return self._steps.take_name(f"flush:{name}")
+        return self._steps.auto_name("flush", self._in_branch([row[1:7] for row in messages]))
+
+    async def _flush(self, name: str) -> None:
+        effects = self._effects
         messages, effects.messages, effects.size = effects.messages, [], 0
         if not await self._steps.find(name, "flush"):
             async with self._host.working(name):
@@ -234,14 +231,13 @@ class Context:
 
         Raises AskFailed if the request becomes a dead letter or would wait in a cycle, and TimeoutError.
         """
-        self._before_wait("ask")
         seconds = _checks.optional_seconds("timeout", timeout)
         request = self._addressed(message, key, to=to)._replace(wants_reply=True)
-        digest = hashlib.sha256(f"{request.key}\0{request.type}\0{request.payload}".encode()).hexdigest()[:12]
-        name = self._wait_name(name, "ask", f"{request.recipient}:{digest}")
-        answer = await self._steps.wait(name, "ask", awaits=request.message_id, timeout=seconds, messages=[request])
+        digest = _digest([request.key, request.payload])
+        name = self._wait_name(name, "ask", f"{request.recipient}:{request.type}:{digest}")
+        answer = await self._wait("ask", name, "ask", awaits=request.message_id, timeout=seconds, messages=[request])
         if answer.status == "timed_out":
-            raise TimeoutError(f"{request.recipient} did not answer {request.type} in time.")
+            raise WaitTimedOut(f"{request.recipient} did not answer {request.type} in time.")
         if answer.result is None:
             raise AskFailed(answer.error)
         expected = expected_reply(request, to, self._host.agents)
@@ -249,23 +245,21 @@ class Context:
 
     async def sleep(self, duration: Duration, *, name: str | None = None) -> None:
         """A timer that outlives the worker. After a long one the handler runs again from its top."""
-        self._before_wait("sleep")
         seconds = _checks.seconds("duration", duration)
-        await self._steps.wait(self._wait_name(name, "sleep", f"{seconds:g}"), "sleep", timeout=seconds)
+        await self._wait("sleep", self._wait_name(name, "sleep", f"{seconds:g}"), "sleep", timeout=seconds)
 
     async def wait_for(self, name: str, *, timeout: Duration | None = None, returns: Any = None) -> Any:
         """Takes the task's oldest signal of that name, waiting for one if need be. Raises TimeoutError."""
-        self._before_wait("wait_for")
         self._require_task("wait_for")
         seconds = _checks.optional_seconds("timeout", timeout)
         step = self._steps.auto_name("signal", _checks.text("A signal's name", name, _checks.MAX_NAME_BYTES))
-        signal = await self._steps.wait(step, "signal", awaits=name, timeout=seconds)
+        signal = await self._wait("wait_for", step, "signal", awaits=name, timeout=seconds)
         if signal.result is None:
-            raise TimeoutError(f"No signal {name!r} came in time.")
+            raise WaitTimedOut(f"No signal {name!r} came in time.")
         return self._steps.decode(step, returns, signal.result)
 
     @property
-    def blocking(self) -> "BlockingContext":
+    def blocking(self) -> BlockingContext:
         """The awaitable methods, for a handler that is a plain `def`."""
         return BlockingContext(self)
 
@@ -314,11 +308,15 @@ class Context:
             row.task_settings,
         )
 
-    def _buffer(self, row: MessageRow) -> str:
+    def _buffer(self, row: MessageRow) -> None:
         effects = self._open_effects("send" if row.recipient else "publish")
         effects.size = _envelope.grown(effects.size, row)
         effects.messages.append(row)
-        return row.message_id
+
+    def _in_branch(self, content: object) -> str:
+        """Branches of a gather take their turns in no fixed order, so there a call is known by its content."""
+        in_order = asyncio._get_running_loop() is None or asyncio.current_task() is self._task
+        return "" if in_order else _digest(content)
 
     def _require_task(self, method: str) -> None:
         if self.task_id is None:
@@ -331,8 +329,12 @@ class Context:
         if effects.outcome is None:
             effects.outcome, effects.result = outcome, result
 
-    def _before_wait(self, method: str) -> None:
-        if self._open_effects(method).messages:
+    async def _wait(self, method: str, name: str, kind: str, **fields: Any) -> StoredStep | StepState:
+        self._open_effects(method)
+        return await self._steps.wait(name, kind, lambda: self._check_may_wait(method), **fields)
+
+    def _check_may_wait(self, method: str) -> None:
+        if self._effects.messages:
             raise Reject(
                 f"ctx.{method} was called with messages buffered, which nobody would get during the wait. "
                 "Call `await ctx.flush()` first, or publish after the wait."
@@ -347,41 +349,5 @@ class Context:
         return self._steps.auto_name(kind, arguments) if name is None else self._steps.take_name(name)
 
 
-class BlockingContext:
-    """`ctx.blocking`. Each method takes the arguments of its namesake on Context."""
-
-    def __init__(self, context: Context) -> None:
-        self._context = context
-
-    def step(self, name: str, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        return self._run(self._context.step(name, function, *args, **options))
-
-    def flush(self) -> None:
-        self._run(self._context.flush())
-
-    def ask(self, message: Message, *, to: Recipient, **options: Any) -> Any:
-        return self._run(self._context.ask(message, to=to, **options))
-
-    def sleep(self, duration: Duration, *, name: str | None = None) -> None:
-        self._run(self._context.sleep(duration, name=name))
-
-    def wait_for(self, name: str, *, timeout: Duration | None = None, returns: Any = None) -> Any:
-        return self._run(self._context.wait_for(name, timeout=timeout, returns=returns))
-
-    def execute(self, statement: "Executable", parameters: Mapping[str, Any] | None = None) -> "Result[Any]":
-        """Runs a SQLAlchemy statement in the session that commits with the handler."""
-
-        async def execute() -> "Result[Any]":
-            return await (await self._context.session()).execute(statement, parameters)
-
-        return self._run(execute())
-
-    def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        loop = self._context._loop
-        if asyncio._get_running_loop() is loop:
-            work.close()
-            raise Reject("ctx.blocking would stop the event loop in an async handler. Await the method on ctx itself.")
-        try:
-            return asyncio.run_coroutine_threadsafe(work, loop).result()
-        except concurrent.futures.CancelledError:
-            raise asyncio.CancelledError from None  # `except Exception` must not catch a suspension
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:12]

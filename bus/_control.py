@@ -69,9 +69,9 @@ async def _set_pause(db: Database, task_id: str, paused: bool) -> bool:
 
 
 async def set_budget(db: Database, task_id: str, budget: Budget) -> None:
+    if not isinstance(budget, Budget) or budget == Budget():
+        raise InvalidInput("The budget names no limit; pass a Budget with messages, tokens or cost.")
     limits = {name: value for name, value in vars(budget).items() if value is not None}
-    if not isinstance(budget, Budget) or not limits:
-        raise InvalidInput("The budget names no limit; give it messages, tokens or cost.")
     cost = None if budget.cost is None else money("cost", budget.cost)
 
     async def change(connection: Connection) -> None:

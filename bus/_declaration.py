@@ -111,7 +111,12 @@ class Declaration:
         return self._state_codec.encode(f"The state of {self.name}", state)
 
     async def invoke(
-        self, handler: Handler, message: Message, stored_state: str | None, context: "Context"
+        self,
+        handler: Handler,
+        message: Message,
+        stored_state: str | None,
+        context: "Context",
+        before_close: Callable[[], Awaitable[None]] | None = None,
     ) -> tuple[Any, str | None]:
         """Runs the handler on a new object. Returns what it returned, and its state afterwards as JSON."""
         state = self.decode_state(stored_state) if self.has_state else None
@@ -119,10 +124,14 @@ class Declaration:
         try:
             if self.has_state:
                 agent.state = state
-            if handler.is_async:
-                value = await handler.function(agent, message, context)
-            else:
-                value = await in_thread(handler.function, agent, message, context)
+            try:
+                if handler.is_async:
+                    value = await handler.function(agent, message, context)
+                else:
+                    value = await in_thread(handler.function, agent, message, context)
+            finally:
+                if before_close:
+                    await before_close()
             return value, self.encode_state(agent.state) if self.has_state else None
         finally:
             if self._closes:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from datetime import UTC, datetime, timedelta
+from typing import Any
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
@@ -47,13 +48,13 @@ class Schedule:
         try:
             _checks.text("its name", self.name, _checks.MAX_NAME_BYTES)
             CronSim(self.cron, datetime.now(ZoneInfo(self.timezone)))
-            if not callable(self.message):
+            if isinstance(self.message, type) or not callable(self.message):
                 _row(self, datetime.now(UTC))
         except CronSimError as error:
             problem = f"{self.cron!r} is no cron expression ({error}). Write five fields, as in '0 9 * * MON-FRI'."
         except InvalidInput as error:
             problem = str(error)
-        except (KeyError, ValueError):
+        except (KeyError, ValueError, OSError):
             problem = f"the time zone {self.timezone!r} is unknown. Use a name such as 'Europe/Berlin'."
         else:
             return
@@ -69,7 +70,8 @@ def by_name(schedules: Iterable[Schedule]) -> dict[str, Schedule]:
 
 
 def _row(schedule: Schedule, tick: datetime) -> MessageRow:
-    content = _envelope.encoded(schedule.message(tick) if callable(schedule.message) else schedule.message)
+    made: Any = schedule.message
+    content = _envelope.encoded(made(tick) if callable(made) and not isinstance(made, type) else made)
     id = f"{schedule.name}@{tick.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
     if schedule.start:
         return _envelope.starting(content, task_id=id, topic=schedule.topic, key=schedule.key)
@@ -101,7 +103,7 @@ class Ticker:
         for name, last_tick, now in await self._db.fetch(_LAST_TICKS, list(self._schedules)):
             schedule = self._schedules[name]
             zone = ZoneInfo(schedule.timezone)
-            following = next(CronSim(schedule.cron, last_tick.astimezone(zone)), None)
+            following = next((t for t in CronSim(schedule.cron, last_tick.astimezone(zone)) if t > last_tick), None)
             if following is None or following > now:
                 pause = min(pause, (following - now).total_seconds()) if following else pause
                 continue

@@ -65,6 +65,10 @@ class UnstorableResult(InvalidInput, Reject):
     """A retry would pay for the step again, only to fail in the same way."""
 
 
+class WaitTimedOut(TimeoutError):
+    """The stored time-out of `ask` or `wait_for`."""
+
+
 class Steps:
     def __init__(self, claim: Claimed, host: Host) -> None:
         self._claim = claim
@@ -122,6 +126,8 @@ class Steps:
                 value = None
                 if stored:
                     value = await self._check(name, check, args)
+                    if value is False and returns is not bool:
+                        raise Reject(f"The check of step {name!r} returned False. Return None to have the step run.")
                 elif once:
                     await self._host.store(self.write(name, "step", "started"))
                 if value is None:
@@ -140,8 +146,10 @@ class Steps:
             )
         return await call(check, *args)
 
-    async def wait(self, name: str, kind: str, **fields: Any) -> StoredStep | StepState:
+    async def wait(self, name: str, kind: str, check_new: Callable[[], None], **fields: Any) -> StoredStep | StepState:
         stored = await self.find(name, kind)
+        if stored is None:  # in a later run, the branches of a gather reach their waits in another order
+            check_new()
         if stored and stored.status not in ("waiting", "abandoned"):
             return stored
         return await self._host.wait(self.write(name, kind, "waiting", **fields))

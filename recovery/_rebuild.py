@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import asyncpg
 from sqlalchemy.ext.asyncio import AsyncEngine
 
-from postbus._context import Context, Effects
+from postbus._context import Context
 from postbus._declaration import Declaration
+from postbus._effects import Effects
 from postbus._errors import NotFound, PostbusError
 from postbus._steps import StoredStep
 from postbus._storage.database import LONG_DEADLINE, Database

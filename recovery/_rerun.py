@@ -72,7 +72,7 @@ class Rerun:
 
     @asynccontextmanager
     async def working(self, name: str, once: bool = False) -> AsyncIterator[None]:
-        if not name.startswith("flush#"):
+        if not name.startswith(("flush#", "flush:")):
             raise CannotRerun(f"its step {name!r} has no stored result, and a rebuild runs no step")
         yield
 

@@ -98,10 +98,16 @@ class Database:
     """Not asyncpg's pool: that one spends a task and a reset on each release, and has no deadlines."""
 
     def __init__(
-        self, dsn: Dsn, size: int = 4, *, on_connect: Callable[[Connection], Awaitable[Any]] | None = None
+        self,
+        dsn: Dsn,
+        size: int = 4,
+        *,
+        on_connect: Callable[[Connection], Awaitable[Any]] | None = None,
+        reports_loss: bool = False,
     ) -> None:
         self.dsn = dsn
         self._on_connect = on_connect
+        self._reports_loss = reports_loss  # raises for a connection that closed while idle, too
         self._idle: list[Connection] = []
         self._slots = asyncio.Semaphore(size)
         self._reached = False
@@ -127,6 +133,8 @@ class Database:
         async with self._slots:
             while self._idle and self._idle[-1].is_closed():
                 self._idle.pop()
+                if self._reports_loss:
+                    raise DatabaseUnavailable(f"Lost Postgres at {self.dsn.place}: the connection was closed.")
             is_new = not self._idle
             connection = await self.dsn.connect() if is_new else self._idle.pop()
             self._reached = True
@@ -138,7 +146,7 @@ class Database:
                 yield connection
                 reusable = True
             except Exception as error:
-                stale = isinstance(error, asyncpg.OutdatedSchemaCacheError)
+                stale = isinstance(error, asyncpg.InternalClientError)  # a migration changed a type, or the server left
                 if stale or connection.is_closed() or is_outage(error):
                     self._drop_idle()  # they lead to the same server
                     if timer.passed:

@@ -49,7 +49,13 @@ class Listener:
         while True:
             try:
                 await self._listen()
-            except (PostbusError, OSError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
+            except (
+                PostbusError,
+                OSError,
+                asyncpg.PostgresError,
+                asyncpg.InterfaceError,
+                asyncpg.InternalClientError,
+            ) as error:
                 log.debug("Polling until notifications are back: %s", error)
                 await asyncio.sleep(1)
 
@@ -65,6 +71,7 @@ class Listener:
             while not lost.is_set():
                 await connection.execute("SELECT", timeout=DEADLINE)
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(lost.wait(), DEADLINE)
+                    async with asyncio.timeout(DEADLINE):
+                        await lost.wait()
         finally:
             connection.terminate()

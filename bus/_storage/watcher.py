@@ -65,4 +65,5 @@ class Watcher:
             if len(self._waiters) > 100:  # a costly query must not take all of a connection's time
                 await asyncio.sleep(min(monotonic() - began, 1))
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._nudged.wait(), pause)
+                async with asyncio.timeout(pause):
+                    await self._nudged.wait()

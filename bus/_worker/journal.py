@@ -35,6 +35,7 @@ class Journal:
         self._waiting_since: float | None = None
         self._waited = 0.0
         self._yielding = False
+        self._handler_ended = False
         self._closed = False
 
     @property
@@ -54,7 +55,8 @@ class Journal:
     @asynccontextmanager
     async def working(self, name: str, once: bool = False) -> AsyncIterator[None]:
         # A step that cannot be repeated must not begin when a shutdown may cut it short.
-        if inside_step.get() is None and (self._yielding or (once and self._run.worker.draining)):
+        is_late = self._yielding or self._handler_ended or (once and self._run.worker.draining)
+        if is_late and inside_step.get() is None:
             self.yield_at_rest()
             self._tasks.add(asyncio.current_task())
             await asyncio.Future()
@@ -85,8 +87,10 @@ class Journal:
         self._yielding = True
         self._review()
 
-    async def rest(self) -> None:
+    async def finish_steps(self) -> None:
         """A step that fails under gather leaves its siblings running. They are paid for, so they may finish."""
+        self._handler_ended = True
+        self._review()
         while self._working:
             await self._at_rest.wait()
 
@@ -98,7 +102,8 @@ class Journal:
                 task.cancel()
 
     def _send(self, write: StepWrite) -> asyncio.Future[StepState | None]:
-        tokens, cost = self._run.effects.take_spending()
+        # Only a step's result is sure to be written, and so to be charged.
+        tokens, cost = self._run.effects.take_spending() if write.status == "done" else (None, None)
         return self._run.worker.store(write if tokens is None else write._replace(tokens=tokens, cost=cost))
 
     @asynccontextmanager
@@ -147,7 +152,7 @@ class Journal:
             self._at_rest.clear()
             return
         self._at_rest.set()
-        if (self._waits or self._yielding) and not self._closed:
+        if (self._waits or self._yielding) and not (self._closed or self._handler_ended):
             worker = self._run.worker
             hurry = self._yielding or worker.is_full or worker.draining
             delay = _QUIET if hurry else max(_QUIET, self._linger_until - now)
@@ -156,19 +161,29 @@ class Journal:
     def _suspend(self) -> None:
         if self._yielding:
             self._run.interrupt("release")
-        elif name := self._renamed_wait():
-            self._run.interrupt(
-                "dead",
-                Reject(
-                    f"The wait {name!r} was begun by an earlier run, and this run began another in its place, so it "
-                    "would never end. Its arguments differ from run to run: pass name= to ask or sleep."
-                ),
+            return
+        stored = (self._stored or {}).values()
+        skipped = [s for s in stored if s.status in ("waiting", "abandoned") and s.name not in self._reached]
+        if name := self._renamed_wait(skipped):
+            text = (
+                f"The wait {name!r} was begun by an earlier run, and this run began another in its place, so it "
+                "would never end. Its arguments differ from run to run: pass name= to ask or sleep."
             )
-        else:
-            self._run.interrupt("wait")
+            self._run.interrupt("dead", Reject(text))
+            return
+        claim = self._run.claim
+        for step in skipped:  # once due, it would wake the handler again and again
+            self._send(StepWrite(claim.id, claim.token, step.name, step.kind, "abandoned")).cancel()
+        self._run.interrupt("wait")
 
-    def _renamed_wait(self) -> str | None:
-        stored = self._stored or {}
-        new = tuple(f"{kind}:" for name, kind in self._waits.items() if name not in stored and kind != "signal")
-        left = (name for name, step in stored.items() if step.status == "waiting" and name not in self._reached)
-        return next((name for name in left if name.startswith(new)), None)
+    def _renamed_wait(self, skipped: list[StoredStep]) -> str | None:
+        """A request must not be sent twice, so one look-alike is enough. A skipped sleep is harmless, and
+        only a renamed one leaves another behind at each run."""
+        for name, kind in self._waits.items():
+            if name not in (self._stored or {}) and name.startswith(f"{kind}:"):
+                alike = [step for step in skipped if step.name.startswith(name.rpartition(":")[0] + ":")]
+                if (kind == "sleep" and len(alike) >= 3) or (
+                    kind == "ask" and any(s.status == "waiting" for s in alike)
+                ):
+                    return alike[0].name
+        return None

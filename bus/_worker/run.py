@@ -8,13 +8,14 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from postbus import _checks
-from postbus._context import Context, Effects
+from postbus._context import Context
 from postbus._declaration import Declaration
+from postbus._effects import Effects
 from postbus._errors import AskFailed, DatabaseUnavailable, PostbusError, Reject
 from postbus._policies import rest_after
 from postbus._replies import encode_reply
-from postbus._steps import StoredStep
-from postbus._storage.database import sqlstate
+from postbus._steps import StoredStep, WaitTimedOut
+from postbus._storage.database import is_outage, sqlstate
 from postbus._storage.rows import Claimed, Done, Setback, StepState, StepWrite, Undone
 from postbus._worker.journal import Journal
 
@@ -30,6 +31,8 @@ _LARGE_VALUES = """
 SELECT (SELECT payload FROM postbus.outbox WHERE message_id = $1),
     (SELECT state FROM postbus._states WHERE agent = $2 AND key = $3)
 """
+# A wait's failure or time-out is a stored outcome, so another attempt would only meet it again.
+_FINAL = (Reject, AskFailed, WaitTimedOut)
 _GRACE = 5.0  # how long a cancelled handler may take to stop before it is left behind
 
 
@@ -104,10 +107,10 @@ class Run:
     def failure(self, error: BaseException) -> Undone:
         """Counts the error against the delivery's attempts."""
         retry, attempt = self.handler.options.retry, self.claim.attempts + 1
-        # A failed ask is a stored outcome, so another attempt would only meet it again.
-        is_final = isinstance(error, Reject | AskFailed) or attempt >= retry.attempts
+        cause = _root_cause(error)
+        is_final = isinstance(cause, _FINAL) or attempt >= retry.attempts
         delay = None if is_final else rest_after(retry, attempt)
-        summary = _checks.storable(_summary(error), 8000)
+        summary = _checks.storable(_summary(cause), 8000)
         log.log(
             logging.ERROR if is_final else logging.WARNING,
             "%s failed on message %r, attempt %d, %s: %r",
@@ -149,18 +152,12 @@ class Run:
                 raise Reject("The message is gone from postbus.outbox. Discard this dead letter.")
         message = declaration.decode_message(claim.type, payload)
         context = Context(claim, self, self.effects, declaration.options.max_depth)
-        try:
-            value, state = await declaration.invoke(self.handler, message, stored_state, context)
-        except Exception:
-            if self._journal and not self.interrupted:
-                await self._journal.rest()
-            raise
-        if self._journal and not self.interrupted:
-            await self._journal.rest()
+        value, state = await declaration.invoke(self.handler, message, stored_state, context, self._after_handler)
         if self._session and not self.interrupted:
             await self._session.flush()
         reply, reply_type = encode_reply(self.handler, value) if claim.wants_reply else (None, None)
         effects = self.effects
+        tokens, cost = effects.spending()
         return Done(
             claim.id,
             claim.token,
@@ -172,9 +169,13 @@ class Run:
             reply_type=reply_type,
             outcome=effects.outcome,
             result=effects.result,
-            tokens=effects.tokens,
-            cost=effects.cost,
+            tokens=tokens,
+            cost=cost,
         )
+
+    async def _after_handler(self) -> None:
+        if self._journal and not self.interrupted:
+            await self._journal.finish_steps()
 
     async def _end(self, result: Done | BaseException | None) -> None:
         if self._ended:
@@ -212,7 +213,7 @@ class Run:
                 committed, result = await session.commit(result), None
             except Exception as error:
                 result = None if sqlstate(error) in ("40P01", "55P03") else error
-        is_lost = isinstance(result, BaseException) and (session.is_lost or sqlstate(result) == "25006")
+        is_lost = isinstance(result, BaseException) and (session.is_lost or is_outage(result))
         if not await session.close(reuse=not (self.interrupted or is_lost)):
             with suppress(PostbusError):
                 await self.worker.end_transactions(self.claim.token)
@@ -240,7 +241,7 @@ class Run:
         self, kind: Setback, delay: float | None = None, error: str | None = None, trace: str | None = None
     ) -> Undone:
         claim, effects = self.claim, self.effects
-        return Undone(claim.id, claim.token, claim.mailbox, kind, delay, error, trace, effects.tokens, effects.cost)
+        return Undone(claim.id, claim.token, claim.mailbox, kind, delay, error, trace, *effects.spending())
 
     def _set_timer(self, delay: float, callback: Any) -> None:
         if self._timer:
@@ -255,6 +256,9 @@ class Run:
         if (left := self.time_left()) > 0:
             self._set_timer(max(left, 0.01), self._time_out)
             return
+        if self.blames_outage() and (self._journal or self._session):  # it may have been waiting for Postgres
+            self.interrupt("release")
+            return
         limit = self.handler.options.timeout
         text = f"{self.handler.name} timed out after {limit:g} s. If it needs longer, raise @handler(timeout=...)."
         self.interrupt("retry", TimeoutError(text))
@@ -264,9 +268,17 @@ class Run:
         self.worker.spawn(self._end(None))
 
 
+def _root_cause(error: BaseException) -> BaseException:
+    """A TaskGroup wraps what its tasks raise."""
+    while isinstance(error, BaseExceptionGroup):
+        error = (error.subgroup(_FINAL) or error).exceptions[0]
+    return error
+
+
 def _summary(error: BaseException) -> str:
     try:
         text = str(error)
     except Exception:
         text = ""
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+    name = "TimeoutError" if isinstance(error, WaitTimedOut) else type(error).__name__
+    return f"{name}: {text}" if text else name

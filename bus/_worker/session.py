@@ -1,6 +1,7 @@
 """A handler's own SQL. It shares one transaction, on one connection, with the handler's commit."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession
@@ -12,6 +13,16 @@ from postbus._storage.engine import make_engine
 from postbus._storage.rows import Done, deadline_for, weight
 
 
+class _HandlerSession(AsyncSession):
+    """Closing a session rolls it back. `async with session:` is a habit, and must not drop the handler's SQL."""
+
+    async def close(self) -> None:
+        await self.flush()
+
+    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+        await (self.flush() if error is None else self.rollback())
+
+
 class Sessions:
     """A pool apart from the worker's own, so that handlers that hold all of it stop no claim or heartbeat."""
 
@@ -21,7 +32,8 @@ class Sessions:
 
 
 class Session:
-    def __init__(self, sessions: Sessions, token: int) -> None:
+    def __init__(self, sessions: Sessions, token: int, era: Callable[[], int]) -> None:
+        self._era = era
         self._sessions = sessions
         self._token = token
         self._opening = asyncio.Lock()
@@ -41,7 +53,7 @@ class Session:
                     self._has_slot = await self._sessions.slots.acquire()
                 await riding_out(PATIENCE)(self._begin)
                 # The user's commit() and rollback() act on a savepoint, and cannot end the transaction.
-                self._session = AsyncSession(
+                self._session = _HandlerSession(
                     self._connection, join_transaction_mode="create_savepoint", expire_on_commit=False
                 )
             return self._session
@@ -49,15 +61,25 @@ class Session:
     async def _begin(self) -> None:
         try:
             async with asyncio.timeout(DEADLINE * 2):
-                self._connection = await self._sessions.engine.connect()
-                self._driver = (await self._connection.get_raw_connection()).driver_connection
+                self._connection = await self._connect()
+                # One that was pooled before the worker's last outage may be silent, or lead to a standby.
+                while self._connection.info.setdefault("era", self._era()) != self._era():
+                    await self._discard()
+                    self._connection = await self._connect()
                 # The lock marks the transaction as this claim's, so that a takeover can find and end it.
-                await self._connection.exec_driver_sql("SELECT pg_advisory_xact_lock_shared($1)", (self._token,))
+                await self._connection.exec_driver_sql(
+                    "SELECT pg_advisory_xact_lock_shared($1), postbus._require_primary()", (self._token,)
+                )
         except Exception as error:
             if not (isinstance(error, TimeoutError) or is_outage(error) or self.is_lost):
                 raise
             await self._discard()
             raise DatabaseUnavailable(f"A handler's SQL session could not be opened: {error}.") from error
+
+    async def _connect(self) -> AsyncConnection:
+        connection = await self._sessions.engine.connect()
+        self._driver = (await connection.get_raw_connection()).driver_connection
+        return connection
 
     async def flush(self) -> None:
         if self._session:
@@ -94,7 +116,7 @@ class Session:
             if reuse and self._connection and not self.is_lost:
                 with suppress(Exception):
                     if self._session:
-                        await self._session.close()
+                        await AsyncSession.close(self._session)
                     await self._connection.close()
                     return True
             never_opened = self._connection is None

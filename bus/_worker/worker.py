@@ -53,7 +53,7 @@ class Worker:
         self._concurrency = concurrency
         self._max_sessions = max_sessions
         self._sessions: Sessions | None = None
-        self._line = Database(connections.dsn, 1)
+        self._line = Database(connections.dsn, 1, reports_loss=True)
         self._claims = Claims(hosted)
         self._heartbeat = Heartbeat(self)
         self._epoch = 0
@@ -105,7 +105,7 @@ class Worker:
 
         if self._sessions is None:
             self._sessions = Sessions(self.connections.dsn, self._max_sessions)
-        return Session(self._sessions, token)
+        return Session(self._sessions, token, lambda: self.connection_era)
 
     async def end_transactions(self, token: int) -> None:
         await self.connections.db.fetch("SELECT postbus._end_transactions(NULL, $1)", [token])
@@ -190,6 +190,11 @@ class Worker:
                 for run in list(self._active.values()):
                     run.cut_session()
             return 0.05
+        except asyncpg.PostgresError as error:
+            if not is_transient(error):
+                raise
+            self._recalled = True
+            return 0.05
 
     async def _turn(self) -> float:
         batch = take_batch(self._queue)
@@ -267,15 +272,16 @@ class Worker:
 
     async def _resync(self) -> None:
         known = [*self._active, *self._unacknowledged]
-        ((epoch,),) = await self._line.fetch_once("SELECT postbus._resync($1, $2)", self.name, known)
-        if epoch is None:
+        self._epoch += 1
+        ((alive,),) = await self._line.fetch_once("SELECT postbus._resync($1, $2, $3)", self.name, self._epoch, known)
+        if not alive:
             log.warning("Worker %s was evicted, and others have its deliveries. It joins again.", self.name)
             for run in list(self._active.values()):
                 run.interrupt("release")
             self._heartbeat.stop()
             self._heartbeat = Heartbeat(self)
             await self._heartbeat.start()
-        self._epoch = epoch or 0
+            self._epoch = 0
         self._out_of_step, self._recalled = False, True
 
     async def _check_held(self) -> None:

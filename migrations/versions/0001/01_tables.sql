@@ -9,6 +9,14 @@ AS $$ SELECT interval '0' $$;
 CREATE FUNCTION postbus._now() RETURNS timestamptz LANGUAGE sql VOLATILE
 AS $$ SELECT clock_timestamp() + postbus._skipped() $$;
 
+-- For calls that may write nothing. They would never notice that a failover left them on a standby.
+CREATE FUNCTION postbus._require_primary() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF current_setting('transaction_read_only')::boolean THEN
+        RAISE read_only_sql_transaction USING MESSAGE = 'the server is read-only';
+    END IF;
+END $$;
+
 CREATE TABLE postbus.outbox (
     position bigint GENERATED ALWAYS AS IDENTITY,
     published_at timestamptz NOT NULL,

@@ -38,10 +38,12 @@ BEGIN
                 SELECT r.agent, r.key, coalesce(
                     (SELECT h.id FROM postbus._deliveries h WHERE h.agent = r.agent AND h.key = r.key AND h.held),
                     r.id) AS id
-                FROM postbus._deliveries r WHERE r.message_id = c.request AND r.wants_reply LIMIT 1
+                FROM postbus._deliveries r WHERE r.message_id = c.request AND r.wants_reply AND r.state <> 'dead'
+                LIMIT 1
             ) b LEFT JOIN LATERAL (
                 SELECT awaits FROM postbus._steps
-                WHERE delivery_id = b.id AND b.id <> p_asker AND kind = 'ask' AND status || '' = 'waiting' OFFSET 0
+                WHERE delivery_id = b.id AND b.id <> p_asker AND kind = 'ask' AND status || '' = 'waiting'
+                    AND coalesce(wake_at, 'infinity') > statement_timestamp() + postbus._skipped() OFFSET 0
             ) s ON true
             WHERE b.id <> ALL (c.seen)
         )

@@ -95,7 +95,9 @@ BEGIN
     -- "= ANY", not a join: with statistics from an empty table, a join reads the whole backlog.
     SELECT array_agg(id), array_agg(token) INTO v_ids, v_tokens FROM unnest(p_done);
     WITH gone AS (
-        DELETE FROM postbus._deliveries WHERE id = ANY (v_ids) AND token = ANY (v_tokens) AND NOT stale
+        DELETE FROM postbus._deliveries g WHERE id = ANY (v_ids) AND token = ANY (v_tokens) AND NOT stale
+            AND (task_id IS NULL OR aftermath OR (SELECT t.outcome IN ('cancelled', 'timed_out')
+                FROM postbus._tasks t WHERE t.task_id = g.task_id) IS NOT TRUE)
         RETURNING token, message_id, task_id, agent, key, attempts, started_at, worker, wants_reply
     ), done AS (
         SELECT * FROM gone JOIN unnest(p_done) p USING (token)
@@ -130,6 +132,7 @@ BEGIN
     IF v.requests IS NOT NULL THEN
         PERFORM postbus._announce_answers(v.requests);
     END IF;
+    -- What is ours but was refused goes back, to run on the new state or to be withdrawn.
     IF cardinality(accepted) IS DISTINCT FROM cardinality(v_ids) THEN
         FOR d IN SELECT * FROM postbus._deliveries WHERE id = ANY (v_ids) AND token = ANY (v_tokens) FOR UPDATE LOOP
             fresh := fresh || postbus._set_back(d, 'release', 0, NULL, NULL);

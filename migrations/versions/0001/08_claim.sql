@@ -34,20 +34,26 @@ BEGIN
 END $$;
 
 -- Withdraws or pauses those of the locked deliveries whose task is halted. Returns the rest.
-CREATE FUNCTION postbus._drop_halted(p_ids bigint[], p_task_ids text[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
+CREATE FUNCTION postbus._drop_halted(p_ids bigint[], p_task_ids text[], p_now timestamptz) RETURNS bigint[]
+LANGUAGE plpgsql AS $$
 DECLARE
     t record;
     v record;
 BEGIN
-    FOR t IN SELECT task_id, outcome FROM postbus._tasks h
-        WHERE task_id = ANY (p_task_ids) AND (outcome IN ('cancelled', 'timed_out') OR postbus._is_paused(h)) FOR SHARE
+    FOR t IN SELECT task_id, outcome, postbus._is_paused(h) AS is_paused FROM postbus._tasks h
+        WHERE task_id = ANY (p_task_ids) AND CASE WHEN outcome IS NULL THEN postbus._is_paused(h) OR deadline <= p_now
+            ELSE outcome IN ('cancelled', 'timed_out') END
+        FOR SHARE
     LOOP
         SELECT array_agg(id) AS ids, array_agg(agent) AS agents, array_agg(key) AS keys INTO v
         FROM postbus._deliveries
         WHERE id = ANY (p_ids) AND task_id || '' = t.task_id AND (t.outcome IS NULL OR NOT aftermath);
-        IF t.outcome IS NULL THEN
+        IF t.is_paused THEN
             UPDATE postbus._deliveries SET state = 'paused' WHERE id = ANY (v.ids);
             PERFORM postbus._announce(postbus._wake_heads(v.agents, v.keys));
+        ELSIF t.outcome IS NULL THEN
+            -- Past its deadline, and the sweeper is about to time it out.
+            UPDATE postbus._deliveries SET run_at = p_now + interval '100ms' WHERE id = ANY (v.ids);
         ELSE
             PERFORM postbus._withdraw(v.ids, t.outcome);
         END IF;
@@ -136,7 +142,7 @@ BEGIN
                 v_next := least(v_next, v_now + interval '5ms');
             END IF;
             IF due.task_ids IS NOT NULL THEN
-                v_ids := postbus._drop_halted(v_ids, due.task_ids);
+                v_ids := postbus._drop_halted(v_ids, due.task_ids, v_now);
                 IF cardinality(v_ids) < cardinality(due.ids) THEN
                     v_next := v_now;
                 END IF;

@@ -19,6 +19,7 @@ BEGIN
         RAISE EXCEPTION USING ERRCODE = 'PB003', MESSAGE = 'Postbus needs READ COMMITTED. Run: '
             'ALTER ROLE CURRENT_USER SET default_transaction_isolation = ''read committed''';
     END IF;
+    PERFORM postbus._require_primary();
     -- Eviction and _resync take this lock alone. An advisory lock writes nothing, so an idle turn is free.
     PERFORM pg_advisory_xact_lock_shared(hashtext('postbus.worker'), hashtext(p_worker));
     SELECT handles INTO v_handles FROM postbus._workers WHERE name = p_worker AND epoch = coalesce(p_epoch, epoch);

@@ -23,23 +23,30 @@ EXCEPTION WHEN insufficient_privilege THEN
     RAISE WARNING 'postbus: cannot end the transactions of a lost worker. Run workers and sweepers as one role.';
 END $$;
 
--- After a lost connection. Refuses turns that are still on their way, hands back claims whose answer
--- never arrived, and returns the new epoch: null if the worker was evicted.
-CREATE FUNCTION postbus._resync(p_worker text, p_known bigint[]) RETURNS integer
+-- After a lost connection. Moves to a new epoch, which refuses turns that are still on their way, and
+-- hands back claims whose answer never arrived. Returns false if the worker was evicted. The worker
+-- names a higher epoch at each try, so a try that it gave up on does nothing if it arrives late.
+CREATE FUNCTION postbus._resync(p_worker text, p_epoch integer, p_known bigint[]) RETURNS boolean
 LANGUAGE plpgsql SET lock_timeout = '2s' AS $$
 DECLARE
-    v_epoch integer;
     d postbus._deliveries;
 BEGIN
+    PERFORM postbus._require_primary();
+    IF NOT EXISTS (SELECT FROM postbus._workers WHERE name = p_worker AND epoch < p_epoch) THEN
+        RETURN false;
+    END IF;
     PERFORM postbus._end_transactions(p_worker, NULL);
     PERFORM pg_advisory_xact_lock(hashtext('postbus.worker'), hashtext(p_worker));
+    UPDATE postbus._workers SET epoch = p_epoch WHERE name = p_worker AND epoch < p_epoch;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
     FOR d IN SELECT * FROM postbus._deliveries
         WHERE state = 'running' AND worker = p_worker AND token NOT IN (SELECT unnest(p_known)) FOR UPDATE
     LOOP
         PERFORM postbus._announce(postbus._set_back(d, 'release', 0, NULL, NULL));
     END LOOP;
-    UPDATE postbus._workers SET epoch = epoch + 1 WHERE name = p_worker RETURNING epoch INTO v_epoch;
-    RETURN v_epoch;
+    RETURN true;
 END $$;
 
 -- Removes a worker and frees its deliveries. With p_beats it is an eviction: it applies only if the

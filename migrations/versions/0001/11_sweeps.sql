@@ -6,6 +6,7 @@ CREATE FUNCTION postbus._chores_due() RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     v_now timestamptz := postbus._now();
 BEGIN
+    PERFORM postbus._require_primary();
     RETURN array_remove(ARRAY[
         (SELECT 'wake_waiters' FROM postbus._wakeups ORDER BY id LIMIT 1),
         (SELECT 'route_unrouted' FROM postbus._unrouted WHERE NOT checked LIMIT 1),
