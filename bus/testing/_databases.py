@@ -1,0 +1,83 @@
+"""Scratch databases: one migrated template for the run, and a copy of it for each test."""
+
+import asyncio
+import os
+import secrets
+import tempfile
+from collections.abc import Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import parse_qsl, quote, urlencode, urlsplit
+
+import asyncpg
+
+from postbus._embedded import Server
+from postbus._errors import PostbusError
+from postbus._storage import schema
+from postbus._storage.database import LONG_DEADLINE, Database
+from postbus._storage.dsn import Dsn
+
+T = TypeVar("T")
+
+
+def run_apart(work: Coroutine[Any, Any, T]) -> T:
+    """On a thread, so that the event loop of the test, or of its plugin, is left alone."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, work).result()
+
+
+class Databases:
+    def __init__(self, server: Dsn, template: str) -> None:
+        self._server = server
+        self._template = template
+
+    def fresh(self) -> AbstractContextManager[str]:
+        """Yields the URL of a copy of the template."""
+        return _database(self._server, _new_name(), f"TEMPLATE {self._template}")
+
+
+@contextmanager
+def scratch_databases() -> Iterator[Databases]:
+    template = _new_name()
+    with _server() as server, _database(server, template, "TEMPLATE template0 ENCODING 'UTF8'") as url:
+        run_apart(schema.migrate(Dsn.resolve(url)))
+        yield Databases(server, template)
+
+
+@contextmanager
+def _server() -> Iterator[Dsn]:
+    if url := os.environ.get("POSTBUS_TEST_DSN"):
+        yield Dsn.resolve(url)
+        return
+    with tempfile.TemporaryDirectory(prefix="postbus-test-") as home:
+        server = Server(Path(home))
+        try:
+            yield Dsn.resolve(server.start())
+        finally:
+            server.stop(immediate=True)
+
+
+@contextmanager
+def _database(server: Dsn, name: str, options: str) -> Iterator[str]:
+    try:
+        run_apart(_execute(server, f"CREATE DATABASE {name} {options}"))
+    except asyncpg.InsufficientPrivilegeError:
+        raise PostbusError(f"This role may not create databases at {server.place}. Give it CREATEDB.") from None
+    try:
+        parts = urlsplit(server.url)
+        # For libpq, a dbname in the query outranks the path.
+        query = [(key, value) for key, value in parse_qsl(parts.query) if key not in ("dbname", "database")]
+        yield f"postgresql://{parts.netloc}/{name}?{urlencode(query, quote_via=quote)}"
+    finally:
+        run_apart(_execute(server, f"DROP DATABASE {name} WITH (FORCE)"))
+
+
+def _new_name() -> str:
+    return f"postbus_scratch_{secrets.token_hex(6)}"
+
+
+async def _execute(server: Dsn, statement: str) -> None:
+    async with Database(server, 1) as db:
+        await db.fetch_once(statement, deadline=LONG_DEADLINE)
