@@ -1,0 +1,78 @@
+"""A refund that waits for a person, and is never paid twice.
+
+    python examples/approval.py [ORDER] [--patience SECONDS]
+
+It prints the command that approves the refund. Kill it while it waits and run it again with the same
+order: it goes on with the same assessment, and gets an answer that was sent meanwhile.
+"""
+
+import argparse
+import asyncio
+import random
+from datetime import timedelta
+from decimal import Decimal
+
+from database import database_url
+from pydantic import BaseModel
+
+from postbus import Agent, Bus, Context, Message, handler
+
+
+class RefundRequested(Message):
+    order: str
+    patience: timedelta
+
+
+class Decision(BaseModel):
+    approved: bool
+
+
+def assess(order: str) -> Decimal:
+    """Like a model call, it gives another answer each time."""
+    amount = Decimal(random.randrange(500, 20_000)).scaleb(-2)
+    print(f"Assessed order {order} at {amount} EUR.", flush=True)
+    return amount
+
+
+def pay(order: str, amount: Decimal) -> None:
+    print(f"Paid {amount} EUR for order {order}.", flush=True)
+
+
+class Refunds(Agent):
+    @handler
+    async def on_request(self, message: RefundRequested, ctx: Context) -> None:
+        # After a wait or a crash the handler runs again from here, and a finished step returns its stored result.
+        amount = await ctx.step("assess", assess, message.order)
+        try:
+            # It holds no worker slot or connection meanwhile.
+            decision: Decision = await ctx.wait_for("decision", timeout=message.patience, returns=Decision)
+        except TimeoutError:
+            ctx.complete("expired")
+            return
+        if decision.approved:
+            # A crash in mid-payment makes a dead letter, "outcome unknown", and no second payment.
+            await ctx.step("pay", pay, message.order, amount, once=True)
+        ctx.complete(f"refunded {amount} EUR" if decision.approved else "declined")
+
+
+async def main(order: str, patience: timedelta) -> None:
+    async with Bus(database_url(), agents=[Refunds]) as bus:
+        await bus.migrate()
+        # The same task_id twice is one task.
+        task = await bus.start(RefundRequested(order=order, patience=patience), task_id=f"refund-{order}")
+        print(f"""To approve: postbus signal {task.id} decision '{{"approved": true}}'""", flush=True)
+
+        result = asyncio.create_task(task.result())
+        result.add_done_callback(lambda _: bus.stop())
+        await bus.run()  # until the task ends, or SIGTERM
+        if result.done():
+            print(f"Order {order}: {result.result()}.")
+        result.cancel()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("order", nargs="?", type=int, default=random.randrange(10**6), help="by default a new one")
+    parser.add_argument("--patience", type=float, default=3 * 86400, metavar="SECONDS", help="by default three days")
+    arguments = parser.parse_args()
+    asyncio.run(main(str(arguments.order), timedelta(seconds=arguments.patience)))
