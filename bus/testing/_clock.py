@@ -78,7 +78,8 @@ class Clock:
 
     def _next_tick(self, name: str, last_tick: datetime, now: datetime) -> datetime | None:
         schedule = self._schedules[name]
-        tick = next(CronSim(schedule.cron, last_tick.astimezone(ZoneInfo(schedule.timezone))), None)
+        ticks = CronSim(schedule.cron, last_tick.astimezone(ZoneInfo(schedule.timezone)))
+        tick = next((tick for tick in ticks if tick > last_tick), None)  # a repeated hour can give an earlier one
         if tick and tick <= now and callable(schedule.message):
             # Raises what a worker only logs, while the clock would wait at this tick for ever.
             encoded(schedule.message(tick))

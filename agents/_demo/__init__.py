@@ -1,0 +1,1 @@
+"""`postbus demo`: a content workshop that survives a killed worker and an outage."""

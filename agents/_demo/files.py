@@ -1,0 +1,50 @@
+"""Reads the demo's input, before anything starts."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+from postbus import InvalidInput
+from postbus.agents._demo.messages import Submitted
+
+MAX_BYTES = 2**20
+
+# Colour codes, control characters but newline and tab, changes of writing direction, and a name's invalid bytes.
+_UNPRINTABLE = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0e-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufeff]"
+)
+
+
+def submissions(paths: Sequence[Path]) -> list[Submitted]:
+    """One for each file, or with no files, for each page of the project's own docs."""
+    if paths:
+        return [_submission(str(path), path) for path in paths]
+    here = Path(__file__).resolve().parent
+    # A wheel carries a copy. An editable install has none, and reads the checkout.
+    root = here / "texts" if (here / "texts").is_dir() else here.parents[1]
+    pages = [root / "README.md", *sorted(root.glob("docs/*.md"))]
+    return [_submission(page.relative_to(root).as_posix(), page) for page in pages]
+
+
+def _submission(name: str, path: Path) -> Submitted:
+    name = " ".join(_printable(name).split())
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InvalidInput(f"Cannot read {name}: {error.strerror}. Name one or more text files.") from None
+    if len(data) > MAX_BYTES:
+        raise InvalidInput(f"{name} is larger than the demo's limit of {MAX_BYTES / 2**20:g} MiB. Pass a part of it.")
+    if b"\0" in data:
+        raise InvalidInput(f"{name} holds NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InvalidInput(f"{name} is not UTF-8, at line {line}. Save it as UTF-8 text.") from None
+    return Submitted(name=name, text=_printable("\n".join(text.splitlines())))
+
+
+def _printable(text: str) -> str:
+    return unicodedata.normalize("NFC", _UNPRINTABLE.sub("", text))
