@@ -8,6 +8,7 @@ import asyncpg
 import pytest
 
 from postbus import Bus
+from tests.scene import staged
 from tests.server import postgres_server
 from tests.support import Sql, Workers, create_database, drop_database
 
@@ -62,3 +63,9 @@ async def sql(dsn):
 async def workers(dsn, tmp_path):
     async with Workers(dsn, tmp_path) as started:
         yield started
+
+
+@pytest.fixture
+async def scene(dsn, tmp_path):
+    async with staged(dsn, tmp_path) as scene:
+        yield scene
