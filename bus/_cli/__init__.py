@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import typer
 
-from postbus._cli import db, migrate, worker
+from postbus._cli import db, migrate, repair, sweep, worker
 from postbus._cli.common import reporting_errors
 
 app = typer.Typer(
@@ -20,6 +20,10 @@ app = typer.Typer(
 for _command in (
     migrate.migrate,
     worker.worker,
+    repair.replay,
+    repair.discard,
+    repair.settle,
+    sweep.sweep,
 ):
     app.command()(_command)
 app.add_typer(db.app, name="db")

@@ -25,6 +25,7 @@ BusDsnOption = Annotated[
     str | None, typer.Option("--dsn", metavar="URL", help="The database. By default the bus's own, else POSTBUS_DSN.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+TaskArgument = Annotated[str, typer.Argument(metavar="TASK", help="The task's id.")]
 BusArgument = Annotated[str, typer.Argument(metavar="MODULE:BUS", help="Where the Bus is, as in app.agents:bus.")]
 
 # What a terminal would act on: control characters but newline and tab, and changes of writing direction.
@@ -34,6 +35,11 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u206
 def safe(text: object) -> str:
     """Spells out what a terminal would act on. Rich needs it inside a `Text`, or it reads markup."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def one_line(text: object) -> str:
+    """Like `safe`, for text that must not pass for several lines or columns."""
+    return safe(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def say(text: str = "") -> None:

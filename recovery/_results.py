@@ -1,0 +1,54 @@
+"""What replay and explain return. Their texts are for people, and may be reworded."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rerun:
+    """A delivery that runs again. Its reused steps return their stored results; dropped ones run afresh."""
+
+    message_id: str
+    task_id: str | None
+    agent: str
+    key: str
+    type: str
+    reused_steps: tuple[str, ...]
+    dropped_steps: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replay:
+    """What a replay did, or with `dry_run` would do.
+
+    deliveries  empty if there was nothing to run
+    reopened    the tasks whose outcome, `ctx.fail` or a time-out, was undone
+    notes       what was left out or still stands in the way, and what to do about it
+    """
+
+    deliveries: tuple[Rerun, ...]
+    reopened: tuple[str, ...]
+    notes: tuple[str, ...]
+    dry_run: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One reason why a task is where it is.
+
+    kind      a stable word such as "dead_letter"; later versions may add more
+    commands  shell commands that would mend it: the likeliest first, then alternatives. Words in
+              capitals, such as JSON, are for you to fill in.
+    """
+
+    kind: str
+    text: str
+    commands: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """Why a task has not completed. Findings that need a person come first."""
+
+    task_id: str
+    status: str
+    findings: tuple[Finding, ...]

@@ -1,0 +1,44 @@
+"""Writes counts, instants and shell commands for people."""
+
+import shlex
+from datetime import UTC, datetime
+
+
+def counted(count: int, noun: str) -> str:
+    plural = f"{noun[:-1]}ies" if noun.endswith("y") else f"{noun}s"
+    return f"{count:,} {noun if count == 1 else plural}"
+
+
+def instant(at: datetime) -> str:
+    return f"{at.astimezone(UTC):%Y-%m-%d %H:%M:%S}Z"
+
+
+def shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[:limit]}... ({len(text):,} characters)"
+
+
+def quoted(word: str) -> str:
+    """One shell word on one line, with nothing in it that a terminal would act on."""
+    if word.isprintable():
+        return shlex.quote(word)
+    spelled = (c if c.isprintable() and c not in "'\\" else "".join(f"\\x{b:02x}" for b in c.encode()) for c in word)
+    return f"$'{''.join(spelled)}'"
+
+
+def command(name: str, *arguments: str, **options: str | bool | None) -> str:
+    """A `postbus` command line. An option that is True is a flag, and one that is None is left out."""
+    flags = []
+    for option, value in options.items():
+        if value:
+            flags += [f"--{option.replace('_', '-')}", *([] if value is True else [value])]
+    looks_like_option = any(argument.startswith("-") for argument in arguments)
+    words = [*flags, "--", *arguments] if looks_like_option else [*arguments, *flags]
+    return " ".join(["postbus", name, *map(quoted, words)])
+
+
+def settle_commands(message_id: str, step: str, agent: str, key: str) -> tuple[str, str]:
+    """For a step that took effect, and for one that did not."""
+    return (
+        command("settle", message_id, step, agent=agent, key=key, result="JSON"),
+        command("settle", message_id, step, agent=agent, key=key, not_done=True),
+    )
