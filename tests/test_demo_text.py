@@ -35,9 +35,10 @@ def read(tmp_path, data, name="text.md"):
         BEES.rstrip().encode(),
         BEES.replace("é", "e\u0301").encode(),
         BEES.replace("mild", "\x1b[31mmild\x1b[0m\x07").encode(),
-        BEES.replace("Honey bees", "    Honey\u00a0bees").encode(),
+        BEES.replace("Honey", "    Honey").encode(),
+        BEES.replace(" ", "\u00a0").encode(),
     ],
-    ids=["BOM", "CRLF", "CR", "no last newline", "decomposed", "colour codes", "indented"],
+    ids=["BOM", "CRLF", "CR", "no last newline", "decomposed", "colour codes", "indented", "no-break spaces"],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, data):
     assert parse(read(tmp_path, data).text) == parse(BEES)

@@ -47,4 +47,4 @@ def _submission(name: str, path: Path) -> Submitted:
 
 
 def _printable(text: str) -> str:
-    return unicodedata.normalize("NFC", _UNPRINTABLE.sub("", text))
+    return unicodedata.normalize("NFC", _UNPRINTABLE.sub("", text).replace("\u00a0", " "))

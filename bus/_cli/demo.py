@@ -1,5 +1,6 @@
 """`postbus demo`."""
 
+import io
 import os
 import shlex
 import shutil
@@ -40,6 +41,8 @@ def demo(
     from postbus.agents._demo.files import submissions
 
     texts = submissions(files or [])
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # the texts may hold what the terminal's encoding lacks
     try:
         asyncio.run(_run(resolve_dsn(dsn), texts, is_embedded=not dsn))
     except (KeyboardInterrupt, asyncio.CancelledError):
