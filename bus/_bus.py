@@ -2,18 +2,18 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager, suppress
 from datetime import datetime
-from functools import cached_property
-from typing import Any, Self
+from functools import cached_property, partial
+from typing import Any, Self, TypeVar, overload
 
 from postbus import _checks, _envelope, _wiring
 from postbus._blocking import BlockingBus
 from postbus._checks import Duration
 from postbus._declaration import Declaration, Factory, declare
 from postbus._envelope import M, Recipient, encoded
-from postbus._errors import AskFailed, DeclarationError, InvalidInput, PostbusError, SchemaError
+from postbus._errors import AskFailed, DeclarationError, InvalidInput, PostbusError, SchemaError, TaskFailed
 from postbus._message import Message
 from postbus._policies import Budget
 from postbus._replies import decode_reply, expected_reply
@@ -26,6 +26,8 @@ from postbus._storage.rows import MessageRow
 from postbus._task import Task
 from postbus._worker.service import Service
 from postbus._worker.worker import Worker
+
+T = TypeVar("T")
 
 _UNSUBSCRIBE = """
 DELETE FROM postbus._subscriptions WHERE topic = $1 AND agent = $2 AND key IS NOT DISTINCT FROM $3 RETURNING true
@@ -150,6 +152,32 @@ class Bus:
         await self._store([row], session)
         return row.message_id
 
+    @overload
+    async def ask(
+        self,
+        message: Message,
+        *,
+        to: Recipient,
+        key: str | None = ...,
+        timeout: Duration | None = ...,
+        returns: type[T],
+        task_id: str | None = ...,
+        id: str | None = ...,
+        priority: int | None = ...,
+    ) -> T: ...
+    @overload
+    async def ask(
+        self,
+        message: Message,
+        *,
+        to: Recipient,
+        key: str | None = ...,
+        timeout: Duration | None = ...,
+        returns: Any = ...,
+        task_id: str | None = ...,
+        id: str | None = ...,
+        priority: int | None = ...,
+    ) -> Any: ...
     async def ask(
         self,
         message: Message,
@@ -241,16 +269,24 @@ class Bus:
         """Replaces the state of those keys of one of this bus's agents. A handler in mid-run runs again."""
         await _wiring.import_state((await self._ready()).db, self._declaration(agent), states)
 
-    async def run(self, *, agents: Iterable[Recipient] | None = None) -> None:
+    async def run(self, *, agents: Iterable[Recipient] | None = None, until: Task | None = None) -> None:
         """Works as a worker and sweeper, for all its agents or the named ones, until `stop` or SIGTERM.
 
-        Cancelling it hands running deliveries back at once. Neither way of stopping uses an attempt.
+        With `until` it also stops once that task has completed, failed, been cancelled or timed out.
+        Cancelling it hands running deliveries back at once. No way of stopping uses an attempt.
         """
-        await self._work(agents, until_idle=False)
+
+        async def task_ended(task: Task) -> None:
+            with suppress(TaskFailed):
+                await self.task(task.id).result()
+
+        async with self._service(agents) as service:
+            await service.run(partial(task_ended, until) if until else None)
 
     async def run_until_idle(self) -> None:
         """Works until its agents have nothing ready, running or up for a retry. Timers are not waited for."""
-        await self._work(None, until_idle=True)
+        async with self._service(None) as service:
+            await service.run(service.idle)
 
     def stop(self) -> None:
         """Makes `run` claim nothing more, drain and return. A second call ends the drain. Thread-safe."""
@@ -297,7 +333,8 @@ class Bus:
                 raise InvalidInput(f"{name} has no state, and so no instances for key= to name. Leave it out.")
         return _checks.topic_pattern(topic), name, key
 
-    async def _work(self, agents: Iterable[Recipient] | None, *, until_idle: bool) -> None:
+    @asynccontextmanager
+    async def _service(self, agents: Iterable[Recipient] | None) -> AsyncIterator[Service]:
         names = list(self._declared) if agents is None else [self._declaration(agent).name for agent in agents]
         async with self:
             connections = await self._ready()
@@ -312,6 +349,6 @@ class Bus:
             service = Service(worker, _wiring.sweeper(connections.db), ticker, self._drain_timeout)
             self._services.add(service)
             try:
-                await service.run(until_idle=until_idle)
+                yield service
             finally:
                 self._services.discard(service)

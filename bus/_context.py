@@ -217,6 +217,28 @@ class Context:
         """A key for outside APIs that is the same in every run of that step of this delivery."""
         return self._steps.idempotency_key(_checks.text("A step's name", step))
 
+    @overload
+    async def ask(
+        self,
+        message: Message,
+        *,
+        to: Recipient,
+        key: str | None = ...,
+        timeout: Duration | None = ...,
+        returns: type[T],
+        name: str | None = ...,
+    ) -> T: ...
+    @overload
+    async def ask(
+        self,
+        message: Message,
+        *,
+        to: Recipient,
+        key: str | None = ...,
+        timeout: Duration | None = ...,
+        returns: Any = ...,
+        name: str | None = ...,
+    ) -> Any: ...
     async def ask(
         self,
         message: Message,
@@ -248,6 +270,10 @@ class Context:
         seconds = _checks.seconds("duration", duration)
         await self._wait("sleep", self._wait_name(name, "sleep", f"{seconds:g}"), "sleep", timeout=seconds)
 
+    @overload
+    async def wait_for(self, name: str, *, timeout: Duration | None = ..., returns: type[T]) -> T: ...
+    @overload
+    async def wait_for(self, name: str, *, timeout: Duration | None = ..., returns: Any = ...) -> Any: ...
     async def wait_for(self, name: str, *, timeout: Duration | None = None, returns: Any = None) -> Any:
         """Takes the task's oldest signal of that name, waiting for one if need be. Raises TimeoutError."""
         self._require_task("wait_for")

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from postbus import _checks, _control, _wiring
 from postbus._checks import Duration
@@ -17,6 +17,8 @@ from postbus._storage.connections import Connections
 
 if TYPE_CHECKING:
     from postbus.recovery import Explanation, Replay
+
+T = TypeVar("T")
 
 
 class Task:
@@ -33,6 +35,10 @@ class Task:
         """running, waiting, stalled, failed, paused, completed, cancelled or timed_out."""
         return await _control.status((await self._connections()).db, self.id)
 
+    @overload
+    async def result(self, timeout: Duration | None = ..., *, returns: type[T]) -> T: ...
+    @overload
+    async def result(self, timeout: Duration | None = ..., *, returns: Any = ...) -> Any: ...
     async def result(self, timeout: Duration | None = None, *, returns: Any = None) -> Any:
         """Waits for the task to complete, and returns its result as plain JSON or decoded as `returns`.
 

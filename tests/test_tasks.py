@@ -74,6 +74,16 @@ async def test_results_reach_a_bus_that_runs_nothing(dsn):
             assert await results == [Report(at=datetime(2026, 1, 1, tzinfo=UTC))] * 200
 
 
+@pytest.mark.parametrize(("do", "status"), [("complete", "completed"), ("raise", "failed")])
+async def test_a_script_works_until_its_task_ends(do, status, dsn):
+    async with Bus(dsn, agents=[Doer]) as bus:
+        task = await bus.start(Order(do=do))
+        await bus.run(until=task)
+        assert await task.status() == status
+        with pytest.raises(NotFound):
+            await bus.run(until=bus.task("nope"))
+
+
 async def test_the_same_task_id_twice_is_one_task(dsn, sql):
     async with Bus(dsn, agents=[Doer]) as bus:
         await asyncio.gather(bus.start(Order(), task_id="job"), bus.start(Order(do="fail"), task_id="job"))

@@ -15,6 +15,7 @@ from postbus._storage.database import Database, is_transient
 from postbus._storage.dsn import Connection
 
 if TYPE_CHECKING:
+    from postbus._worker.run import Run
     from postbus._worker.worker import Worker
 
 log = logging.getLogger("postbus")
@@ -42,6 +43,7 @@ class Heartbeat:
         self._stopped = threading.Event()
         self._joined: Future[None] = Future()
         self._unanswered_since: float | None = None
+        self._suspect: Run | None = None
         self._warned = False
 
     async def start(self) -> None:
@@ -85,7 +87,11 @@ class Heartbeat:
             self._loop.call_soon_threadsafe(setattr, self, "_unanswered_since", None)
             return False
         run = self._worker.run_of(asyncio.current_task(self._loop)) if monotonic() - since > _BLOCKED else None
-        if run and not self._warned:
+        # A loop that is merely short of CPU is in another task at each look.
+        suspect, self._suspect = self._suspect, run
+        if run is None or run is not suspect:
+            return False
+        if not self._warned:
             self._warned = True
             log.warning(
                 "%s has blocked the event loop for over %g s, which stops every other handler on this worker. "
@@ -93,4 +99,4 @@ class Heartbeat:
                 run.handler.name,
                 _BLOCKED,
             )
-        return run is not None and run.time_left() < 0
+        return run.time_left() < 0

@@ -5,9 +5,9 @@ import json
 import logging
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
-from typing import Protocol
+from typing import Any, Protocol
 
 from postbus._schedules import Ticker
 from postbus._storage.listener import ANSWERS
@@ -50,10 +50,10 @@ class Service:
         else:
             self._stopping.set_result(None)
 
-    async def run(self, *, until_idle: bool) -> None:
+    async def run(self, until: Callable[[], Coroutine[Any, Any, None]] | None) -> None:
         listener = self._worker.connections.listener
         turns = asyncio.create_task(self._worker.take_turns(), name="postbus worker")
-        helpers = [self._sweeper.run(), self._ticker.run(), *([self._until_idle()] if until_idle else [])]
+        helpers = [self._sweeper.run(), self._ticker.run(), *([until()] if until else [])]
         tasks = [asyncio.create_task(helper) for helper in helpers]
         listener.add(self._hear)
         try:
@@ -82,7 +82,7 @@ class Service:
         if channel == ANSWERS:
             self._sweeper.nudge()
 
-    async def _until_idle(self) -> None:
+    async def idle(self) -> None:
         worker, handles = self._worker, json.dumps(self._worker.handles)
 
         async def has_work() -> bool:
