@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint check install
+.PHONY: demo test lint check schema install
 
 demo: .venv/.installed
 	$(BIN)/postbus demo
@@ -18,6 +18,9 @@ lint: install
 	$(BIN)/lint-imports
 
 check: lint test
+
+schema: install
+	$(BIN)/python -m tests.schema_dump
 
 install: .venv/.installed-dev
 
