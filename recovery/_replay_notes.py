@@ -1,7 +1,7 @@
 """What a replay has to say: why it ran nothing, and what still stands in the way of what it ran."""
 
 from postbus._storage.dsn import Connection
-from postbus.recovery._selection import LAST_ERROR, Selection
+from postbus.recovery._selection import WAIT_TIMED_OUT, Selection
 from postbus.recovery._wording import command, settle_commands
 
 _STATUSES = "SELECT task_id, status FROM postbus.tasks WHERE task_id = ANY ($1) ORDER BY task_id"
@@ -12,7 +12,7 @@ WHERE d.id = ANY ($1) AND s.status = 'started' ORDER BY s.position
 _TIMED_OUT_WAITS = f"""
 SELECT DISTINCT ON (d.id) d.message_id, d.agent, s.name
 FROM postbus._deliveries d JOIN postbus._steps s ON s.delivery_id = d.id
-WHERE d.id = ANY ($1) AND s.status = 'timed_out' AND starts_with({LAST_ERROR}, 'TimeoutError')
+WHERE d.id = ANY ($1) AND s.status = 'timed_out' AND {WAIT_TIMED_OUT}
 ORDER BY d.id, s.position DESC
 """
 _DEAD_CALLEES = """

@@ -33,7 +33,7 @@ WHERE {_UNANSWERED} AND EXISTS (SELECT FROM postbus._withdrawn w WHERE w.message
 RETURNING delivery_id, position, name
 """
 # The ask waits again, with its whole time-out, once the handler reaches it. Until then it is abandoned:
-# mended code may ask something else, and a wait that is never reached would keep waking its delivery.
+# mended code may ask something else, which beside a waiting ask is rejected as a renamed one.
 _RENEW_ASKS = f"""
 UPDATE postbus._steps s SET status = 'abandoned', error = NULL, finished_at = NULL, started_at = $2,
     wake_at = $2::timestamptz + (wake_at - started_at)

@@ -11,6 +11,7 @@ from postbus._storage.dsn import Connection
 
 _LAST_FAILURE = "(SELECT {} FROM postbus._failures f WHERE f.delivery_id = d.id ORDER BY f.id DESC LIMIT 1)"
 LAST_ERROR = _LAST_FAILURE.format("error")
+WAIT_TIMED_OUT = f"starts_with({LAST_ERROR}, 'TimeoutError')"
 _FAILED_AT = _LAST_FAILURE.format("failed_at")
 _NOT_HALTED = """NOT EXISTS (
     SELECT FROM postbus._tasks t WHERE t.task_id = d.task_id AND t.outcome IN ('cancelled', 'timed_out'))"""

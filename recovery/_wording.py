@@ -13,8 +13,10 @@ def instant(at: datetime) -> str:
     return f"{at.astimezone(UTC):%Y-%m-%d %H:%M:%S}Z"
 
 
-def shortened(text: str, limit: int) -> str:
-    return text if len(text) <= limit else f"{text[:limit]}... ({len(text):,} characters)"
+def excerpt(text: str) -> str:
+    """Sets off an error or a state, so that no line of it passes for one of ours."""
+    lines = (text if len(text) <= 2000 else f"{text[:2000]}...").split("\n")
+    return "\n".join(f"  | {line}" for line in lines)
 
 
 def quoted(word: str) -> str:

@@ -1,4 +1,4 @@
-"""Calls the command line in this process."""
+"""Calls the command line in this process. Tests import the fixtures `cli` and `bus` from here."""
 
 import asyncio
 import io
@@ -7,7 +7,11 @@ import shlex
 from contextlib import redirect_stderr, redirect_stdout
 from typing import NamedTuple
 
+import pytest
+
+from postbus import Bus
 from postbus._cli import main
+from tests.apps.repair_shop import AGENTS
 
 
 class Result(NamedTuple):
@@ -50,3 +54,20 @@ class Cli:
         program, *words = shlex.split(command)
         assert program == "postbus"
         return await self.ok(*(blanks.get(word, word) for word in words))
+
+
+@pytest.fixture(name="cli")
+def cli_fixture(dsn):
+    return Cli(dsn)
+
+
+@pytest.fixture(name="bus")
+async def bus_fixture(dsn, tmp_path, monkeypatch):
+    monkeypatch.setenv("TEST_FOLDER", str(tmp_path))
+    async with Bus(dsn, agents=AGENTS) as bus:
+        yield bus
+
+
+async def finished(bus, task):
+    await bus.run_until_idle()
+    return await task.result(timeout=5)

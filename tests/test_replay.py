@@ -12,20 +12,8 @@ from postbus._storage.database import Database
 from postbus._storage.dsn import Dsn
 from postbus.recovery._replay import replay
 from tests.apps.repair_shop import AGENTS, Approval, Essay, Job, Maker, Part, Question, bench
-from tests.cli import Cli
+from tests.cli import bus_fixture, cli_fixture, finished  # noqa: F401
 from tests.support import running, until
-
-
-@pytest.fixture
-async def bus(dsn, tmp_path, monkeypatch):
-    monkeypatch.setenv("TEST_FOLDER", str(tmp_path))
-    async with Bus(dsn, agents=AGENTS) as bus:
-        yield bus
-
-
-@pytest.fixture
-def cli(dsn):
-    return Cli(dsn)
 
 
 class Seen(BaseModel):
@@ -39,11 +27,6 @@ async def failed_job(bus, *broken, **options):
     bench.clear(*(f"break-{name}" for name in broken))
     assert await task.status() == "failed"
     return task
-
-
-async def finished(bus, task):
-    await bus.run_until_idle()
-    return await task.result(timeout=5)
 
 
 async def test_only_the_dead_letter_runs_again_and_the_coordinator_completes(bus, cli, sql):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import typer
 
-from postbus._cli import db, migrate, repair, sweep, worker
+from postbus._cli import control, db, demo, explain, migrate, publish, repair, show, state, sweep, tasks, worker
 from postbus._cli.common import reporting_errors
 
 app = typer.Typer(
@@ -18,14 +18,27 @@ app = typer.Typer(
 
 # In the order that --help lists them.
 for _command in (
+    demo.demo,
     migrate.migrate,
     worker.worker,
+    publish.publish,
+    tasks.tasks,
+    show.show,
+    explain.explain,
     repair.replay,
     repair.discard,
     repair.settle,
+    control.cancel,
+    control.pause,
+    control.resume,
+    control.budget,
+    control.signal,
+    state.rebuild,
+    state.backfill,
     sweep.sweep,
 ):
     app.command()(_command)
+app.add_typer(state.app, name="state")
 app.add_typer(db.app, name="db")
 
 

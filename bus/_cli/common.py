@@ -28,6 +28,13 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 TaskArgument = Annotated[str, typer.Argument(metavar="TASK", help="The task's id.")]
 BusArgument = Annotated[str, typer.Argument(metavar="MODULE:BUS", help="Where the Bus is, as in app.agents:bus.")]
 
+STATUS_COLOURS = {
+    **dict.fromkeys(("completed", "handled", "done"), "green"),
+    **dict.fromkeys(("failed", "timed_out", "dead", "outcome unknown"), "red"),
+    **dict.fromkeys(("stalled", "paused", "blocked", "retrying", "unrouted"), "yellow"),
+    **dict.fromkeys(("running", "waiting"), "cyan"),
+}
+
 # What a terminal would act on: control characters but newline and tab, and changes of writing direction.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -50,6 +57,12 @@ def say(text: str = "") -> None:
 def note(text: str) -> None:
     """Like `say`, to standard error."""
     typer.echo(safe(text), err=True)
+
+
+def tinted(status: str) -> str:
+    """A status in its colour, for `typer.echo`, which drops colours where the output is no terminal."""
+    colour = None if os.environ.get("NO_COLOR") else STATUS_COLOURS.get(status)
+    return typer.style(status, fg=colour) if colour else status
 
 
 def print_json(value: Any) -> None:

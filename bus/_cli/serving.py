@@ -4,9 +4,10 @@ import asyncio
 import logging
 import os
 import signal
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -19,6 +20,7 @@ from postbus._errors import InvalidInput
 log = logging.getLogger("postbus")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_EXIT_GRACE = 2.0
 _ORPHAN_GRACE = 5.0  # to hand back; a handler that blocks the loop must not keep an orphan alive
 
 
@@ -97,7 +99,7 @@ def serve_alone(settings: Settings) -> None:
         on_stop_signals(serving.escalate)
         await serving.run(settings.agents)
 
-    asyncio.run(serve())
+    _run_to_its_end(serve())
 
 
 def serve_supervised(settings: Settings, line: Connection) -> None:
@@ -129,4 +131,26 @@ def serve_supervised(settings: Settings, line: Connection) -> None:
 
     threading.Thread(target=watch_supervisor, name="postbus supervisor watch", daemon=True).start()
     with reporting_errors():
-        asyncio.run(serve(_Serving(settings.load())))
+        serving = _Serving(settings.load())
+    _run_to_its_end(serve(serving))
+
+
+def _run_to_its_end(main: Coroutine[None, None, None]) -> None:
+    """Like asyncio.run, which would wait for ever for a handler that ignores cancellation or hangs in a thread."""
+    runner, status = asyncio.Runner(), 1
+
+    def leave() -> None:
+        log.warning("Exiting without the handlers that would not stop. They can commit nothing.")
+        logging.shutdown()
+        sys.stdout.flush()
+        os._exit(status)
+
+    try:
+        with reporting_errors():
+            runner.run(main)
+        status = 0
+    finally:
+        timer = threading.Timer(_EXIT_GRACE, leave)
+        timer.start()
+        runner.close()
+        timer.cancel()
