@@ -9,7 +9,7 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
 from postbus import Agent, Bus, Context, NotFound, Retry, TaskFailed, handler
 from tests.apps import long_jobs
-from tests.jobs import Go, Note, Trace, dead_letter, job, until_suspended
+from tests.jobs import Go, Note, Trace, dead_letter, job, notes_sent, until_suspended
 from tests.support import running, until
 
 APP = "tests.apps.long_jobs:bus"
@@ -265,6 +265,30 @@ async def test_the_winner_of_a_race_between_waits_wins_in_every_later_run(dsn, s
         await sql.skip(61)
         await bus.run_until_idle()
         assert await task.result(30) == "yes"
+
+
+async def test_a_wait_that_a_failed_attempt_cancelled_wakes_the_next_attempt(dsn, sql):
+    async def work(ctx):
+        async def first():
+            await ctx.wait_for("first")
+            ctx.publish(Note(text="woken"))
+            await ctx.flush()
+
+        async def second():
+            if ctx.attempt == 1:
+                await ctx.step("flaky", divmod, 1, 0)
+            await ctx.wait_for("second")
+
+        async with asyncio.TaskGroup() as group:
+            group.create_task(first())
+            group.create_task(second())
+
+    async with Bus(dsn, agents=[job(work)]) as bus:
+        task = await bus.start(Go())
+        await bus.run_until_idle()
+        await task.signal("first")
+        await bus.run_until_idle()
+    assert await notes_sent(sql) == ["woken"]
 
 
 @pytest.mark.parametrize("wait", ["ask", "sleep", "wait_for"])

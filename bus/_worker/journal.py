@@ -71,7 +71,8 @@ class Journal:
         self._tasks.add(task := asyncio.current_task())
         try:
             if (stored := (self._stored or {}).get(write.name)) and stored.status == "abandoned":
-                await asyncio.sleep(_QUIET * 5)  # it lost a race in an earlier run, and should lose it again
+                async with self._busy():
+                    await asyncio.sleep(_QUIET * 5)  # it lost a race in an earlier run, and should lose it again
             return await self._until_settled(write)
         except asyncio.CancelledError:
             if not self._closed and not self._run.interrupted:
