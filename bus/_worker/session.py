@@ -74,7 +74,8 @@ class Session:
             if not (isinstance(error, TimeoutError) or is_outage(error) or self.is_lost):
                 raise
             await self._discard()
-            raise DatabaseUnavailable(f"A handler's SQL session could not be opened: {error}.") from error
+            reason = getattr(error, "orig", error)
+            raise DatabaseUnavailable(f"A handler's SQL session could not be opened: {reason}.") from error
 
     async def _connect(self) -> AsyncConnection:
         connection = await self._sessions.engine.connect()

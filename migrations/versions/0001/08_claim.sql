@@ -81,6 +81,7 @@ DECLARE
     v_ids bigint[];
     v_behind bigint[];
     v_keys text[];
+    v_crowded text[];                       -- keys to pass over, in a lane's last look
     v_batch postbus._claimed[];
     lane record;
     limits record;
@@ -118,11 +119,16 @@ BEGIN
             v_next := least(v_next, limits.again_at);
         END IF;
         v_look := v_room;
+        v_keys := NULL;
+        v_crowded := NULL;
 
         WHILE v_room > 0 LOOP
             IF v_budget <= 0 THEN
                 v_next := v_now;
-                EXIT;
+                EXIT WHEN v_crowded IS NOT NULL;
+                -- Parking a long line takes many turns. Reading past it is far cheaper, so others need not wait.
+                v_crowded := coalesce(v_keys, '{}');
+                v_look := v_room;
             END IF;
             SELECT count(*) AS seen, array_agg(id) FILTER (WHERE won) AS ids,
                 bool_or(mailbox IS NOT NULL AND NOT held) AS in_line, bool_or(crashes >= 3) AS suspects,
@@ -133,6 +139,7 @@ BEGIN
                     SELECT id, mailbox, held, crashes, task_id FROM postbus._deliveries
                     WHERE agent = lane.agent AND priority = lane.priority AND state IN ('ready', 'waiting')
                         AND run_at BETWEEN lane.first_at AND v_now AND lane.types ? type
+                        AND (v_crowded IS NULL OR key <> ALL (v_crowded))
                     ORDER BY run_at, id LIMIT v_look FOR UPDATE SKIP LOCKED
                 ) locked
             ) tried;
@@ -212,7 +219,7 @@ BEGIN
             END IF;
             EXIT WHEN due.seen < v_look;
             -- Rows were parked or lost: look further ahead, to get past a long line for one key.
-            v_look := greatest(least(v_look * 4, v_budget), 1);
+            v_look := least(v_look * 4, greatest(v_budget, 100));
         END LOOP;
     END LOOP;
     next_in := extract(epoch FROM v_next - postbus._now());
