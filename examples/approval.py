@@ -45,7 +45,7 @@ class Refunds(Agent):
         amount = await ctx.step("assess", assess, message.order)
         try:
             # It holds no worker slot or connection meanwhile.
-            decision: Decision = await ctx.wait_for("decision", timeout=message.patience, returns=Decision)
+            decision = await ctx.wait_for("decision", timeout=message.patience, returns=Decision)
         except TimeoutError:
             ctx.complete("expired")
             return
@@ -62,12 +62,10 @@ async def main(order: str, patience: timedelta) -> None:
         task = await bus.start(RefundRequested(order=order, patience=patience), task_id=f"refund-{order}")
         print(f"""To approve: postbus signal {task.id} decision '{{"approved": true}}'""", flush=True)
 
-        result = asyncio.create_task(task.result())
-        result.add_done_callback(lambda _: bus.stop())
-        await bus.run()  # until the task ends, or SIGTERM
-        if result.done():
-            print(f"Order {order}: {result.result()}.")
-        result.cancel()
+        await bus.run(until=task)
+        # After SIGTERM the task is still open, and the next run takes it up.
+        status = await task.status()
+        print(f"Order {order}: {await task.result() if status == 'completed' else status}.")
 
 
 if __name__ == "__main__":

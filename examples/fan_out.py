@@ -69,8 +69,8 @@ async def main() -> None:
     async with Bus(database_url(), agents=[PrimeTally, PrimeCounter]) as bus:
         await bus.migrate()
         task = await bus.start(job)
-        await bus.run_until_idle()
-        tally: Tally = await task.result(returns=Tally)
+        await bus.run(until=task)
+        tally = await task.result(returns=Tally)
     print(f"Task {task.id} found {tally.primes:,} primes below {job.below:,}, in {tally.parts:,} parts.")
 
 
