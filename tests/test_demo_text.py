@@ -55,7 +55,7 @@ def test_a_files_name_is_made_printable(tmp_path):
         (b"\x89PNG\r\n\x1a\n\0\0", "binary or UTF-16"),
         (BEES.encode("utf-16"), "binary or UTF-16"),
         (BEES.encode("cp1252"), "not UTF-8, at line 4"),
-        (b"a" * (MAX_BYTES + 1), "limit of 1 MiB"),
+        (b"a" * (MAX_BYTES + 1), "limit of 256 KiB"),
     ],
     ids=["binary", "UTF-16", "cp1252", "oversized"],
 )

@@ -8,7 +8,7 @@ from pathlib import Path
 from postbus import InvalidInput
 from postbus.agents._demo.messages import Submitted
 
-MAX_BYTES = 2**20
+MAX_BYTES = 256 * 1024
 
 # Colour codes, control characters but newline and tab, changes of writing direction, and a name's invalid bytes.
 _UNPRINTABLE = re.compile(
@@ -35,7 +35,7 @@ def _submission(name: str, path: Path) -> Submitted:
     except OSError as error:
         raise InvalidInput(f"Cannot read {name}: {error.strerror}. Name one or more text files.") from None
     if len(data) > MAX_BYTES:
-        raise InvalidInput(f"{name} is larger than the demo's limit of {MAX_BYTES / 2**20:g} MiB. Pass a part of it.")
+        raise InvalidInput(f"{name} is larger than the demo's limit of {MAX_BYTES // 1024} KiB. Pass a part of it.")
     if b"\0" in data:
         raise InvalidInput(f"{name} holds NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
     try:

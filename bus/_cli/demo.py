@@ -27,7 +27,7 @@ def demo(
     files: Annotated[
         list[Path] | None,
         typer.Argument(
-            metavar="[FILE]...", help="UTF-8 text or Markdown, up to 1 MiB each. By default Postbus's docs."
+            metavar="[FILE]...", help="UTF-8 text or Markdown, up to 256 KiB each. By default Postbus's docs."
         ),
     ] = None,
     dsn: DsnOption = None,
