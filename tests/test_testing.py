@@ -41,8 +41,14 @@ def run(project, *arguments):
     return project.runpytest_subprocess("-p", "no:hypothesispytest", *arguments, timeout=100)
 
 
-def test_a_users_tests_pass(project):
-    run(project, "passing.py", "-W", "error").assert_outcomes(passed=15)
+def test_a_users_tests_pass_and_leave_nothing_behind(project, dsn, monkeypatch):
+    monkeypatch.setenv("POSTBUS_DSN", dsn)
+    project.makepyfile(plain=PLAIN_TEST)
+    run(project, "passing.py", "plain.py", "-W", "error").assert_outcomes(passed=16)
+    used = psycopg.conninfo.conninfo_to_dict((project.path / "used").read_text())["dbname"]
+    with psycopg.connect(dsn) as sql:
+        assert sql.execute("SELECT count(*) FROM postbus.messages").fetchone() == (0,)
+        assert sql.execute("SELECT count(*) FROM pg_database WHERE datname = %s", [used]).fetchone() == (0,)
 
 
 def test_failures_say_what_was_found(project):
@@ -65,23 +71,13 @@ def test_failures_say_what_was_found(project):
     )
 
 
-def test_it_needs_no_async_plugin_and_leaves_other_data_alone(project, dsn, monkeypatch):
-    monkeypatch.setenv("POSTBUS_DSN", dsn)
-    project.makepyfile(PLAIN_TEST)
-    run(project, "-p", "no:asyncio").assert_outcomes(passed=1)
-    used = psycopg.conninfo.conninfo_to_dict((project.path / "used").read_text())["dbname"]
-    with psycopg.connect(dsn) as sql:
-        assert sql.execute("SELECT count(*) FROM postbus.messages").fetchone() == (0,)
-        assert sql.execute("SELECT count(*) FROM pg_database WHERE datname = %s", [used]).fetchone() == (0,)
-
-
-def test_without_a_server_it_starts_one_and_removes_it(project, monkeypatch):
+def test_it_needs_neither_a_server_nor_an_async_plugin(project, monkeypatch):
     project.makepyfile(PLAIN_TEST)
     monkeypatch.delenv("POSTBUS_TEST_DSN")
     monkeypatch.setenv("POSTBUS_HOME", str(project.path / "home"))
     with tempfile.TemporaryDirectory() as scratch:
         monkeypatch.setenv("TMPDIR", scratch)
-        run(project).assert_outcomes(passed=1)
+        run(project, "-p", "no:asyncio").assert_outcomes(passed=1)
         assert list(Path(scratch).iterdir()) == []
     assert not (project.path / "home").exists()
     assert not [p for p in psutil.process_iter(["cwd"]) if (p.info["cwd"] or "").startswith(scratch)]
