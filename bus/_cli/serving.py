@@ -146,8 +146,14 @@ def _run_to_its_end(main: Coroutine[None, None, None]) -> None:
         os._exit(status)
 
     try:
+        loop = runner.get_loop()
+        task = loop.create_task(main)
+        while not task.done():
+            # asyncio lets sys.exit() in a handler's child task out of the loop. It should fail that handler alone.
+            with suppress(SystemExit):
+                loop.run_until_complete(asyncio.wait([task]))
         with reporting_errors():
-            runner.run(main)
+            task.result()
         status = 0
     finally:
         timer = threading.Timer(_EXIT_GRACE, leave)
