@@ -93,6 +93,8 @@ async def test_a_bad_line_is_named_and_nothing_is_published(cli, sql, tmp_path):
         error = await cli.fails("publish", "--file", file)
         assert error.startswith(f"Error: {file}, line 3: ")
         assert said in error
+    file.write_bytes(b"[\n" + GOOD + b"]")
+    assert "line 1: This is not one object a line" in await cli.fails("publish", "--file", file)
     assert "No such file" in await cli.fails("publish", "--file", tmp_path / "missing")
     assert await sql.count("outbox") == 0
 

@@ -43,7 +43,7 @@ async def test_show_puts_each_message_under_the_delivery_that_sent_it(bus, cli):
         "          -> Coordinator  handled",
         "    Part",
         "      -> Maker  withdrawn",
-        "         ! attempt 1 failed",
+        "        ! attempt 1 failed",
         "        DeliveryFailed",
         "        Part",
         "          -> Maker  ready",

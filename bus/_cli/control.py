@@ -91,7 +91,7 @@ def budget(
 def signal(
     task: TaskArgument,
     name: Annotated[str, typer.Argument(metavar="NAME", help="The name given to ctx.wait_for.")],
-    value: Annotated[str, typer.Argument(metavar="[JSON]", help="The value that it returns.")] = "null",
+    value: Annotated[str, typer.Argument(metavar="JSON", help="The value that it returns.")] = "null",
     id: Annotated[str | None, typer.Option("--id", metavar="ID", help="The same id twice is one signal.")] = None,
     dsn: DsnOption = None,
     as_json: JsonOption = False,

@@ -47,12 +47,17 @@ class Draft(NamedTuple):
 
 def read_rows(name: str, lines: Iterable[str], defaults: Draft) -> list[MessageRow]:
     """With a type in `defaults`, each line is a bare payload."""
-    rows, size = [], 0
+    rows: list[MessageRow] = []
+    size = 0
     for number, line in enumerate(lines, 1):
         if line.isspace():
             continue
         try:
             line = line.rstrip("\n")
+            if not rows and (line.startswith("[") or line.strip() == "{"):
+                raise InvalidInput(
+                    "This is not one object a line. Convert it, as with jq -c, or jq -c '.[]' for an array."
+                )
             rows.append(
                 (_completed(defaults, line) if defaults.type is None else defaults._replace(payload=line)).row()
             )

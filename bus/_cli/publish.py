@@ -30,8 +30,8 @@ class _Outcome(NamedTuple):
 
 def publish(
     context: typer.Context,
-    type_name: Annotated[str | None, typer.Argument(metavar="[TYPE]", help="The message's wire name.")] = None,
-    payload: Annotated[str | None, typer.Argument(metavar="[JSON]", help="Its fields, as a JSON object.")] = None,
+    type_name: Annotated[str | None, typer.Argument(metavar="TYPE", help="The message's wire name.")] = None,
+    payload: Annotated[str | None, typer.Argument(metavar="JSON", help="Its fields, as a JSON object.")] = None,
     file: Annotated[
         str | None, typer.Option("--file", metavar="F.jsonl", help="One message a line, or - for standard input.")
     ] = None,
@@ -77,6 +77,8 @@ def publish(
         print_json(
             {"published": outcome.new, "duplicates": repeats, "unrouted": outcome.unrouted, "messages": messages}
         )
+    elif not rows:
+        say("Published nothing: the file is empty.")
     elif file is None:
         say(one_line(rows[0].task_id if start else rows[0].message_id))
         if repeats:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 _LISTED = 50
 
-Tasks = Annotated[list[str] | None, typer.Argument(metavar="[TASK]...", help="The dead letters of these tasks.")]
+Tasks = Annotated[list[str] | None, typer.Argument(metavar="TASK", help="The dead letters of these tasks.")]
 Failed = Annotated[bool, typer.Option("--failed", help="Every dead letter outside cancelled and timed-out tasks.")]
 MessageId = Annotated[str | None, typer.Option("--message", metavar="ID", help="The dead letters of one message.")]
 AgentName = Annotated[str | None, typer.Option("--agent", metavar="NAME", help="Only those of this agent.")]

@@ -115,7 +115,7 @@ class _Tree:
         yield f"-> {one_line(name)}  {tinted(status)}  {_joined(parts)}".rstrip()
         for failure in delivery["failures"]:
             what = "crashed" if failure["crashed"] else f"attempt {failure['attempt']} failed"
-            yield f"   ! {what}  {self._at(failure['failed_at'])}  {one_line(failure['error'])}"
+            yield f"  ! {what}  {self._at(failure['failed_at'])}  {one_line(failure['error'])}"
             if self._tracebacks and failure["traceback"]:
                 yield from (f"       {line}" for line in safe(failure["traceback"]).splitlines())
         for step in delivery["steps"]:
@@ -124,7 +124,7 @@ class _Tree:
                 step["status"] == "waiting" and step["wake_at"] and f"until {self._at(step['wake_at'])}",
                 step["error"] or step["result_preview"],
             ]
-            yield f"   * {one_line(step['name'])}  {tinted(step['status'])}  {_joined(parts)}"
+            yield f"  * {one_line(step['name'])}  {tinted(step['status'])}  {_joined(parts)}"
 
     def _at(self, instant: datetime) -> str:
         return f"+{_duration(max((instant - self._task['created_at']).total_seconds(), 0))}"
