@@ -101,6 +101,16 @@ async def test_a_handler_that_kills_its_process_is_a_dead_letter_and_its_neighbo
     assert await scene.sql.count("messages WHERE type = 'DeliveryFailed'") == 1
 
 
+async def test_sys_exit_in_a_handlers_child_task_fails_the_handler_and_spares_the_worker(scene):
+    worker = await scene.worker()
+    await scene.errand("quitter", "exit_in_child", key="k")
+    await scene.errand("behind", key="k")
+    await scene.settled()
+
+    assert await scene.failures() == [("quitter", "SystemExit: 3")]
+    assert scene.noted("ended", "behind") == [worker.pid]
+
+
 async def test_any_worker_finishes_an_eviction_whose_sweeper_died_in_mid_pass(scene):
     first = await scene.worker()
     await scene.errand("a", "publish pause")

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -85,6 +86,12 @@ class Actions:
 
     async def exit(self):
         os._exit(1)
+
+    async def exit_in_child(self):
+        async def child():
+            sys.exit(3)
+
+        await asyncio.gather(child())
 
     async def _paid_call(self):
         self._note("paid")
