@@ -5,6 +5,7 @@ import json
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -127,7 +128,7 @@ def _children(value: Any) -> Iterator[tuple[Any, Any]]:
 
 def _difference(value: Any, copy: Any, path: str) -> str | None:
     """Where two unequal values differ. None if only in NaN or in private attributes."""
-    if value == copy or (value != value and copy != copy):
+    if (_is_nan(value) and _is_nan(copy)) or value == copy:
         return None
     if type(value) is not type(copy):
         return f"{_where(path)} is a {type(value).__name__} and would come back as a {type(copy).__name__}"
@@ -135,6 +136,10 @@ def _difference(value: Any, copy: Any, path: str) -> str | None:
     if ours.keys() != theirs.keys() or not (ours or isinstance(value, BaseModel)):
         return f"{_where(path)} would come back changed"
     return next(filter(None, (_difference(ours[n], theirs[n], f"{path}.{n}") for n in ours)), None)
+
+
+def _is_nan(value: Any) -> bool:
+    return value.is_nan() if isinstance(value, Decimal) else isinstance(value, float) and math.isnan(value)
 
 
 def _unwritable(subject: str, value: Any, error: ValueError) -> str:

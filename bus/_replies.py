@@ -1,6 +1,5 @@
 """Replies to `ask`: how a handler's return value is stored, and how the asker gets it back."""
 
-import json
 from typing import Any
 
 from pydantic import PydanticUserError
@@ -14,10 +13,10 @@ from postbus._storage.rows import MessageRow
 
 
 def encode_reply(handler: Handler, value: Any) -> tuple[str, str | None]:
-    """The JSON, and the wire name if the value is a message."""
+    """The JSON, and a tag for its class if the value is a message."""
     subject = f"The reply of {handler.name}"
     if isinstance(value, Message):
-        return codec_of(type(value)).encode(subject, value), value.__wire_name__
+        return codec_of(type(value)).encode(subject, value), _tag(type(value))
     if (declared := handler.reply_type()) is not None:
         try:
             codec = codec_for(declared)
@@ -37,23 +36,33 @@ def expected_reply(request: MessageRow, to: Recipient, known: dict[str, Any]) ->
     return routing_of(agent, request.type).handler_for(request.type, request.topic).reply_type()
 
 
-def decode_reply(text: str, wire_name: str | None, returns: Any, expected: Any) -> Any:
+def decode_reply(text: str, tag: str | None, returns: Any, expected: Any) -> Any:
     declared = expected if returns is None else returns
     try:
-        if wire_name is not None and (kind := _message_class(wire_name, declared, anywhere=returns is None)):
+        if tag is not None and (kind := _message_class(tag, declared, anywhere=returns is None)):
             return codec_of(kind).decode(text)
-        return json.loads(text) if declared is None else decode_as(declared, text)
+        return decode_as(declared, text)
     except Undecodable as error:
         raise AskFailed(f"The reply does not fit the expected type: {error}. Pass the right returns=.") from None
 
 
-def _message_class(wire_name: str, declared: Any, *, anywhere: bool) -> type[Message] | None:
-    """Looks among classes that are already imported; a stored name never causes an import."""
+def _tag(kind: type[Message]) -> str:
+    return f"{kind.__wire_name__}*{kind.__module__}.{kind.__qualname__}"  # no wire name has a *
+
+
+def _message_class(tag: str, declared: Any, *, anywhere: bool) -> type[Message] | None:
+    """Looks among classes that are already imported; a stored name never causes an import. The wire name
+    decides, so a class may move. Its path only tells apart classes that share one."""
+    wire_name = tag.partition("*")[0]
     members = [declared, *getattr(declared, "__args__", ())]
     bases = [member for member in members if isinstance(member, type) and issubclass(member, Message)]
     if anywhere:
         bases.append(Message)
     for base in bases:
-        if found := [kind for kind in family(base) if kind.__wire_name__ == wire_name]:
-            return base if base in found else found[-1]
+        if found := {_tag(kind): kind for kind in family(base) if kind.__wire_name__ == wire_name}:
+            if base.__wire_name__ == wire_name:
+                return base
+            if tag not in found and len(found) > 1:
+                raise AskFailed(f"Several classes have the reply's wire name {wire_name!r}. Name one with returns=.")
+            return found.get(tag) or found.popitem()[1]
     return None
