@@ -15,11 +15,13 @@ _NAMES = """
 SELECT name FROM postbus._steps WHERE delivery_id = ANY ($1) GROUP BY name ORDER BY name = $2 DESC, min(position)
 LIMIT $3
 """
-# A started step may have taken effect, so only settling clears it.
+# A step that is unsafe to repeat goes only when it is the one named. If its outcome is unknown, only
+# settling clears it.
 _DROP_FROM = """
 DELETE FROM postbus._steps s USING postbus._steps first
 WHERE first.delivery_id = ANY ($1) AND first.name = $2
     AND s.delivery_id = first.delivery_id AND s.position >= first.position AND s.status <> 'started'
+    AND (NOT s.once OR s.name = $2)
 RETURNING s.delivery_id, s.position, s.name, CASE s.kind WHEN 'ask' THEN s.awaits END AS request
 """
 _WITHDRAW_REQUESTS = """

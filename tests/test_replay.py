@@ -358,3 +358,22 @@ async def test_what_the_inbox_has_is_not_delivered_again(bus, sql):
 )
 async def test_bad_input_is_named(cli, arguments, status, said):
     assert said in await cli.fails("replay", *arguments, status=status)
+
+
+async def test_from_step_repeats_an_unsafe_step_only_if_it_is_the_one_named(dsn):
+    calls = []
+
+    class Payer(Agent):
+        @handler
+        async def on_job(self, message: Job, ctx):
+            await ctx.step("quote", calls.append, "quote")
+            await ctx.step("pay", calls.append, "pay", once=True)
+            raise Reject("afterwards")
+
+    async with Bus(dsn, agents=[Payer]) as bus:
+        task = await bus.start(Job(parts=[]))
+        await bus.run_until_idle()
+        for step in ("quote", "pay"):
+            await task.replay(from_step=step)
+            await bus.run_until_idle()
+    assert calls == ["quote", "pay", "quote", "quote", "pay"]

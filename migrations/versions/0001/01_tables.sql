@@ -235,6 +235,7 @@ CREATE TABLE postbus._steps (
     started_at timestamptz NOT NULL,
     finished_at timestamptz,
     wake_at timestamptz,                    -- the end of a sleep, or the time-out of another wait
+    once boolean NOT NULL DEFAULT false,    -- unsafe to repeat
     name text COLLATE "C",
     kind text NOT NULL,
     status text NOT NULL,

@@ -143,8 +143,8 @@ BEGIN
     ), stored AS (
         INSERT INTO postbus._steps AS old (
             delivery_id, name, kind, status, result, message_id, task_id, agent, key, awaits,
-            started_at, finished_at, wake_at)
-        SELECT delivery_id, name, kind, status, result, message_id, task_id, agent, key, awaits,
+            once, started_at, finished_at, wake_at)
+        SELECT delivery_id, name, kind, status, result, message_id, task_id, agent, key, awaits, status = 'started',
             v_now - make_interval(secs => coalesce(elapsed, 0)), CASE status WHEN 'done' THEN v_now END,
             v_now + make_interval(secs => timeout)
         FROM writes ORDER BY ordinality
