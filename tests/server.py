@@ -5,6 +5,8 @@ import tempfile
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import psycopg
+
 from postbus._embedded import Server
 
 
@@ -20,10 +22,14 @@ def postgres_server():
         from testcontainers.community.postgres import PostgresContainer
 
         container = PostgresContainer("postgres:18", driver=None)
-        with container.with_command("postgres -c max_connections=300"):
+        with container.with_command("postgres -c max_connections=300 -c fsync=off"):
             yield container.get_connection_url()
     else:
         with private_server() as server:
+            # Each DROP DATABASE would wait for the disk. Tests that crash Postgres have a server of their own.
+            with psycopg.connect(server.url, autocommit=True) as admin:
+                admin.execute("ALTER SYSTEM SET fsync = off")
+                admin.execute("SELECT pg_reload_conf()")
             yield server.url
 
 

@@ -54,7 +54,11 @@ def _server() -> Iterator[Dsn]:
     with tempfile.TemporaryDirectory(prefix="postbus-test-") as home:
         server = Server(Path(home))
         try:
-            yield Dsn.resolve(server.start())
+            dsn = Dsn.resolve(server.start())
+            # Each DROP DATABASE would wait for the disk, and this server never outlives the tests.
+            for statement in ("ALTER SYSTEM SET fsync = off", "SELECT pg_reload_conf()"):
+                run_apart(_execute(dsn, statement))
+            yield dsn
         finally:
             server.stop(immediate=True)
 
