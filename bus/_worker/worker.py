@@ -25,12 +25,19 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("postbus")
 
-_TURN = "SELECT * FROM postbus._turn($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)"
+# A row for each claim, which Postgres sends at half the cost of an array. The first row also has the rest.
+_TURN = """
+SELECT next_in, CASE WHEN is_first THEN refused END AS refused, CASE WHEN is_first THEN waits END AS waits,
+    CASE WHEN is_first THEN paused END AS paused, c.*
+FROM postbus._turn($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
+LEFT JOIN LATERAL unnest(claimed) WITH ORDINALITY c ON true, LATERAL (SELECT coalesce(c.ordinality, 1) = 1) f (is_first)
+"""
 _HELD = """
 SELECT token, (SELECT postbus._is_paused(t) FROM postbus._tasks t WHERE t.task_id = d.task_id)
 FROM postbus._deliveries d WHERE state = 'running' AND worker = $1
 """
 _POLL = 1.0
+_AT_ONCE = -1.0  # before the new handlers start
 _SUSPECT_CRASHES = 3  # as in postbus._claim
 
 
@@ -51,6 +58,8 @@ class Worker:
         self.connection_era = 0  # counts the outages that this worker has met
         self.quiet = asyncio.Event()  # set while it holds nothing
         self._concurrency = concurrency
+        # Half at a time, so that under a backlog one half runs while the database works on the other.
+        self._claim_size = min(max(concurrency // 2, 16), MAX_BATCH)
         self._max_sessions = max_sessions
         self._sessions: Sessions | None = None
         self._line = Database(connections.dsn, 1, reports_loss=True)
@@ -145,6 +154,8 @@ class Worker:
                 self.quiet.set()
                 if self.draining:
                     break
+            if pause == _AT_ONCE:
+                continue
             if self._queue or pause <= 0:
                 await asyncio.sleep(0)  # lets the new handlers start, and the quick ones join this commit
             else:
@@ -198,12 +209,12 @@ class Worker:
 
     async def _turn(self) -> float:
         batch = take_batch(self._queue)
-        want = 0 if self.draining else min(self._concurrency - len(self._active), MAX_BATCH)
+        want = 0 if self.draining else min(self._concurrency - len(self._active), self._claim_size)
         if not batch.items and not want:
             return _POLL
         claim = self._claims.arguments(want, bool(self._suspects))
         try:
-            (answer,) = await self._line.fetch_once(
+            rows = await self._line.fetch_once(
                 _TURN, self.name, self._epoch, *batch.arguments(), *claim, deadline=deadline_for(batch.weight)
             )
         except (DatabaseUnavailable, Evicted):
@@ -216,17 +227,20 @@ class Worker:
                 self.spawn(self._commit_alone(item))
             return 0.01
 
+        answer = rows[0]
         self._acknowledge(batch, answer)
-        claimed = [Claimed(*row) for row in answer["claimed"] or ()]
+        claimed = [] if answer["id"] is None else [Claimed._make(row[4:-1]) for row in rows]
         for row in claimed:
             run = self._active[row.token] = Run(self, self.declared[row.agent], row)
             if row.crashes >= _SUSPECT_CRASHES:
                 self._suspects.add(row.token)
             if self.draining:
                 run.interrupt("release")
-        if want and (self._claims.note(claimed, want) or (len(claimed) == want and not self.is_full)):
+        if want and self._claims.note(claimed, want):
             return 0
-        return _POLL if answer["next_in"] is None or self.is_full else min(answer["next_in"], _POLL)
+        if want and len(claimed) == want and not self.is_full:
+            return _AT_ONCE
+        return _POLL if answer["next_in"] is None or self.is_full else min(max(answer["next_in"], 0), _POLL)
 
     def _acknowledge(self, batch: Batch, answer: asyncpg.Record | None) -> None:
         if answer:
