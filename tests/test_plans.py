@@ -1,0 +1,108 @@
+"""The cost of a message does not grow with the backlog or the history, whatever the statistics say.
+
+Cost is counted in rows read, which does not depend on the machine.
+"""
+
+import pytest
+from pydantic import BaseModel
+
+from postbus import Agent, Bus, Message, Reject, Retry, handler
+from tests.support import until
+
+ROWS = 10_000
+TASKS = 20
+_READ = """
+SELECT relname, coalesce(seq_tup_read, 0) + coalesce((
+    SELECT sum(idx_tup_read) FROM pg_stat_user_indexes i WHERE i.relid = t.relid), 0)
+FROM pg_stat_user_tables t
+"""
+# Other tasks' rows, in each state and each table that the engine searches.
+_CROWD = f"""
+SELECT postbus._relay(array(
+    SELECT json_populate_record(NULL::postbus._message, json_build_object('message_id', 'm' || n, 'task_id', 't' || n,
+        'topic', 'Work', 'type', 'Work', 'payload', '{{}}', 'key', CASE n % 2 WHEN 0 THEN 'hot' ELSE 'k' || n END,
+        'recipient', 'Crowd', 'wants_reply', n % 3 = 0, 'delay', CASE n % 5 WHEN 0 THEN 3600 END,
+        'task_settings', '{{"deadline": 3600}}'))
+    FROM generate_series(1, {ROWS}) n), false);
+UPDATE postbus._deliveries SET state = 'waiting', run_at = 'infinity', agent = 'Busy', held = true WHERE id % 10 = 1;
+UPDATE postbus._deliveries SET state = 'dead' WHERE id % 10 = 3;
+UPDATE postbus._deliveries SET agent = 'Busy', run_at = now() + '1h' WHERE id % 10 = 5;
+INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, turn, attempts, message_id, agent, key, task_id, worker)
+SELECT -id, now(), now(), id, 1, message_id, 'Past', key, task_id, 'gone' FROM postbus._deliveries;
+INSERT INTO postbus._steps (delivery_id, started_at, name, kind, status, message_id, task_id, agent, key, awaits)
+SELECT id, now(), 'signal:go#1', 'signal', 'waiting', message_id, task_id, agent, key, 'go' FROM postbus._deliveries;
+INSERT INTO postbus._states SELECT now(), 1, 'Busy', 'past' || id, '{{}}' FROM postbus._deliveries;
+INSERT INTO postbus._signals (sent_at, task_id, name, signal_id, value)
+SELECT now(), task_id, 'other', 'x', 'null' FROM postbus._deliveries;
+"""
+
+
+class Work(Message):
+    pass
+
+
+class Question(Message):
+    fails: bool = False
+
+
+class Count(BaseModel):
+    seen: int = 0
+
+
+class Crowd(Agent[Count]):
+    @handler(topic="unused")
+    async def on_work(self, message: Work, ctx): ...
+
+
+class Busy(Agent[Count]):
+    @handler(retry=Retry(delay=0))
+    async def on_work(self, message: Work, ctx):
+        self.state.seen += await ctx.step("one", lambda: 1)
+        assert ctx.attempt > 1
+        await ctx.ask(Question(), to=Busy, key=f"callee of {ctx.key}")
+        await ctx.wait_for("go")
+        ctx.publish(Question(fails=True), key="hot")
+        ctx.complete()
+
+    @handler
+    async def on_question(self, message: Question, ctx):
+        if message.fails:
+            raise Reject("on purpose")
+
+
+async def rows_read(sql):
+    others = "SELECT count(*) = 1 FROM pg_stat_activity WHERE datname = current_database() AND usename = current_user"
+    await until(lambda: sql.value(others))  # a backend reports as it exits
+    await sql.execute("SELECT pg_stat_force_next_flush()")
+    return dict(await sql.rows(_READ))
+
+
+@pytest.mark.parametrize("statistics", ["none", "of empty tables", "current"])
+async def test_a_job_reads_none_of_the_crowd(statistics, dsn, sql):
+    bus = Bus(dsn, agents=[Busy, Crowd], concurrency=4)
+    await bus.run_until_idle()
+    for table in await rows_read(sql):
+        await sql.execute(f"ALTER TABLE postbus.{table} SET (autovacuum_enabled = false)")
+    if statistics == "of empty tables":
+        await sql.execute("VACUUM ANALYZE")
+    await sql.execute(_CROWD)
+    if statistics == "current":
+        await sql.execute("VACUUM ANALYZE")
+    await Bus(dsn, agents=[Busy]).run_until_idle()  # passes the index entries that the updates above left
+    before = await rows_read(sql)
+
+    async with Bus(dsn, agents=[Busy], concurrency=4) as bus:
+        tasks = [await bus.start(Work()) for _ in range(TASKS)]
+        await bus.run_until_idle()
+        assert await tasks[0].status() == "waiting"
+        await tasks.pop().cancel()
+        await tasks[0].pause()
+        await tasks[0].resume()
+        for task in tasks:
+            await task.signal("go")
+        await bus.run_until_idle()
+        for task in tasks:
+            await task.result()
+    read = {table: count - before[table] for table, count in (await rows_read(sql)).items()}
+    assert read["_deliveries"] > TASKS
+    assert {table: count for table, count in read.items() if count >= ROWS} == {}
