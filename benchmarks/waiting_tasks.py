@@ -10,18 +10,12 @@ import asyncio
 import os
 import random
 import statistics
-import sys
-import uuid
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from datetime import timedelta
-from pathlib import Path
 from time import monotonic
-from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from typing import NamedTuple
 
-import asyncpg
 import psutil
+from scratch import scratch_database, value, worker_process
 
 from postbus import Agent, Bus, Context, Message, handler
 
@@ -51,43 +45,6 @@ class Footprint(NamedTuple):
     megabytes: float
     cpu_percent: float
     connections: int
-
-
-async def value(dsn: str, query: str) -> Any:
-    connection = await asyncpg.connect(dsn)
-    try:
-        return await connection.fetchval(query)
-    finally:
-        await connection.close()
-
-
-@asynccontextmanager
-async def scratch_database(dsn: str) -> AsyncIterator[str]:
-    name = f"postbus_benchmark_{uuid.uuid4().hex[:12]}"
-    await value(dsn, f"CREATE DATABASE {name}")
-    try:
-        parts = urlsplit(dsn)
-        scratch = f"{parts.scheme}://{parts.netloc}/{name}?{parts.query}"
-        await Bus(scratch).migrate()
-        yield scratch
-    finally:
-        await value(dsn, f"DROP DATABASE {name} WITH (FORCE)")
-
-
-@asynccontextmanager
-async def worker_process(dsn: str) -> AsyncIterator[psutil.Process]:
-    here = Path(__file__)
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "postbus", "worker", f"{here.stem}:bus"),
-        cwd=here.parent,
-        env=os.environ | {"POSTBUS_DSN": dsn},
-    )
-    try:
-        yield psutil.Process(process.pid)
-    finally:
-        if process.returncode is None:
-            process.terminate()
-        await process.wait()
 
 
 async def until_count(dsn: str, query: str, count: int, worker: psutil.Process) -> None:
@@ -126,7 +83,7 @@ async def wake_times(dsn: str, count: int) -> list[float]:
 
 
 async def measure(server: str, count: int, idle_seconds: float) -> None:
-    async with scratch_database(server) as dsn, worker_process(dsn) as worker:
+    async with scratch_database(server) as dsn, worker_process(dsn, "waiting_tasks") as worker:
         await until_count(dsn, "SELECT count(*) FROM postbus.workers", 1, worker)
         empty = await idle_footprint(dsn, worker, idle_seconds)
         began = monotonic()
