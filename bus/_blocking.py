@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakSet
 
 from postbus import _envelope
 from postbus._checks import Duration
@@ -33,7 +34,8 @@ class BlockingBus:
     def __init__(self, make_bus: Callable[[], "Bus"]) -> None:
         self._make_bus = make_bus
         self._lock = threading.Lock()
-        self._open: tuple[int, asyncio.AbstractEventLoop, Bus] | None = None
+        self._open: tuple[asyncio.AbstractEventLoop, Bus] | None = None
+        _all.add(self)
 
     def migrate(self) -> None:
         self._call(lambda bus: bus.migrate())
@@ -71,8 +73,8 @@ class BlockingBus:
         """Closes its connections. A later call opens new ones."""
         with self._lock:
             opened, self._open = self._open, None
-        if opened and opened[0] == os.getpid():
-            _, loop, bus = opened
+        if opened:
+            loop, bus = opened
             asyncio.run_coroutine_threadsafe(bus.__aexit__(), loop).result()
             loop.call_soon_threadsafe(loop.stop)
 
@@ -97,7 +99,7 @@ class BlockingBus:
 
     def _opened(self) -> tuple[asyncio.AbstractEventLoop, "Bus"]:
         with self._lock:
-            if self._open is None or self._open[0] != os.getpid():  # threads do not survive a fork
+            if self._open is None:
                 loop, bus = asyncio.new_event_loop(), self._make_bus()
                 threading.Thread(target=_serve, args=[loop], name="postbus blocking", daemon=True).start()
                 try:
@@ -105,8 +107,23 @@ class BlockingBus:
                 except BaseException:
                     loop.call_soon_threadsafe(loop.stop)
                     raise
-                self._open = os.getpid(), loop, bus
-            return self._open[1:]
+                self._open = loop, bus
+            return self._open
+
+
+_all: WeakSet[BlockingBus] = WeakSet()
+_inherited: list[object] = []
+
+
+def _start_afresh() -> None:
+    """Threads do not survive a fork. The parent's connections are kept, because collecting them would close them."""
+    for blocking in _all:
+        _inherited.append(blocking._open)
+        blocking._open, blocking._lock = None, threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh)
 
 
 def _serve(loop: asyncio.AbstractEventLoop) -> None:

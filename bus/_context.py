@@ -163,7 +163,9 @@ class Context:
         effects = self._effects
         messages, effects.messages, effects.size = effects.messages, [], 0
         if not await self._steps.find(name, "flush"):
+            effects.flushing[name] = messages
             async with self._host.working(name):
+                del effects.flushing[name]
                 await self._host.store(self._steps.write(name, "flush", "done", messages=messages))
 
     @overload

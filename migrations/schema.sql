@@ -570,7 +570,7 @@ BEGIN
     LOOP
         SELECT array_agg(id) AS ids, array_agg(agent) AS agents, array_agg(key) AS keys INTO v
         FROM postbus._deliveries
-        WHERE id = ANY (p_ids) AND task_id || '' = t.task_id AND (t.outcome IS NULL OR NOT aftermath);
+        WHERE id = ANY (p_ids) AND task_id || '' = t.task_id AND (t.outcome IS DISTINCT FROM 'timed_out' OR NOT aftermath);
         IF t.is_paused THEN
             UPDATE postbus._deliveries SET state = 'paused' WHERE id = ANY (v.ids);
             PERFORM postbus._announce(postbus._wake_heads(v.agents, v.keys));
@@ -647,7 +647,7 @@ BEGIN
     SELECT array_agg(id), array_agg(token) INTO v_ids, v_tokens FROM unnest(p_done);
     WITH gone AS (
         DELETE FROM postbus._deliveries g WHERE id = ANY (v_ids) AND token = ANY (v_tokens) AND NOT stale
-            AND (task_id IS NULL OR aftermath OR (SELECT t.outcome IN ('cancelled', 'timed_out')
+            AND (task_id IS NULL OR (SELECT t.outcome = 'cancelled' OR t.outcome = 'timed_out' AND NOT g.aftermath
                 FROM postbus._tasks t WHERE t.task_id = g.task_id) IS NOT TRUE)
         RETURNING token, message_id, task_id, agent, key, attempts, started_at, worker, wants_reply
     ), done AS (
@@ -728,7 +728,7 @@ CREATE FUNCTION postbus._head(p_agent text, p_key text, p_now timestamp with tim
             AND due_at <= p_now
          ORDER BY due_at NULLS FIRST, id LIMIT 1)
     ) firsts
-    WHERE due_at IS NULL OR due_at <= p_now
+    WHERE due_at IS NULL OR due_at <= p_now OR state = 'parked'    -- it was due once, should the clock step back
     ORDER BY coalesce(due_at, queued_at), id LIMIT 1
 $$;
 
@@ -1511,7 +1511,7 @@ BEGIN
     SELECT array_agg(h.id) INTO v_heads
     FROM unnest(p_agents, p_keys) m (agent, key), postbus._head(m.agent, m.key, v_now) h WHERE h.state = 'parked';
     IF v_heads IS NOT NULL THEN
-        UPDATE postbus._deliveries SET state = 'ready', run_at = v_now WHERE id = ANY (v_heads);
+        UPDATE postbus._deliveries SET state = 'ready', run_at = greatest(v_now, due_at) WHERE id = ANY (v_heads);
     END IF;
     RETURN v_heads;
 END $$;
@@ -1564,6 +1564,7 @@ BEGIN
     ), kept AS (
         INSERT INTO postbus._withdrawn (delivery_id, withdrawn_at, attempts, message_id, agent, key, task_id, reason)
         SELECT id, postbus._now(), attempts, message_id, agent, key, task_id, p_reason FROM gone
+        ON CONFLICT DO NOTHING
     ), checks AS (
         INSERT INTO postbus._stall_checks (task_id) SELECT DISTINCT task_id FROM gone WHERE task_id IS NOT NULL
     )
@@ -1614,7 +1615,7 @@ BEGIN
     END IF;
     SELECT array_agg(id) INTO v_ids FROM (
         SELECT id FROM postbus._deliveries
-        WHERE task_id = p_task_id AND NOT aftermath AND (state <> 'dead' OR held OR v_outcome = 'cancelled')
+        WHERE task_id = p_task_id AND (v_outcome = 'cancelled' OR NOT aftermath AND (state <> 'dead' OR held))
         LIMIT 1000) batch;
     IF v_ids IS NULL THEN
         UPDATE postbus._tasks SET withdrawing = false WHERE task_id = p_task_id;

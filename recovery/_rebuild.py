@@ -137,9 +137,12 @@ class _Derivation:
         try:
             async with asyncio.timeout(handler.options.timeout):
                 context = Context(claim, host, Effects(), max_depth=None)
-                return (await declaration.invoke(handler, message, self._state, context))[1]
+                _, state = await declaration.invoke(handler, message, self._state, context)
         finally:
             await host.close()
+            if host.refusal:
+                raise host.refusal
+        return state
 
     def _pruned(self) -> _Refusal:
         return _Refusal(

@@ -25,8 +25,11 @@ _LOCK_DEAD = (
 )
 # The agent may have gained or changed its state since. A key that a subscription chose stays.
 _ADDRESSED = """
-SELECT d.id, d.message_id, d.task_id, d.agent, k.key, d.type, a.per IS NOT NULL AS has_state, EXISTS (
-    SELECT FROM postbus.inbox i WHERE i.message_id = d.message_id AND i.agent = d.agent AND i.key = k.key) AS handled
+SELECT d.id, d.message_id, d.task_id, d.agent, k.key, d.type, a.per IS NOT NULL AS has_state,
+    EXISTS (SELECT FROM postbus.inbox i WHERE (i.message_id, i.agent, i.key) = (d.message_id, d.agent, k.key))
+    OR k.key <> d.key AND (d.message_id, d.agent, k.key) IN (
+        SELECT message_id, agent, key FROM postbus._withdrawn
+        UNION ALL SELECT message_id, agent, key FROM postbus._deliveries) AS handled
 FROM postbus._deliveries d LEFT JOIN postbus._agents a ON a.name = d.agent
 LEFT JOIN postbus.outbox m USING (message_id),
 LATERAL (SELECT CASE
@@ -144,11 +147,11 @@ def _admitted(
     ids, overdue = [], {}
     for row in dead:
         task = tasks.get(row["task_id"])
+        if task and (task["outcome"] == "cancelled" or (task["outcome"] == "timed_out" and selection.failed)):
+            continue
         # What descends from TaskTimedOut runs in the ended task, so it can be replayed alone.
         if task is None or task["outcome"] == "completed" or (row["aftermath"] and selection.message_id):
             ids.append(row["id"])
-        elif task["outcome"] == "cancelled" or (task["outcome"] == "timed_out" and selection.failed):
-            continue
         elif overdue_at and (task["outcome"] == "timed_out" or (task["deadline"] and task["deadline"] <= overdue_at)):
             overdue[task["task_id"]] = _reopening.NeedsDeadline(task)
         else:

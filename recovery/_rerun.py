@@ -1,11 +1,11 @@
 """Runs a handler again on a message that it has handled, for its effect on the state alone."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, NoReturn
 
-from sqlalchemy import Result, event, text
+from sqlalchemy import Result, event, inspect, text
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
 from sqlalchemy.orm import ORMExecuteState, Session
@@ -22,10 +22,27 @@ class CannotRerun(BaseException):
     """Not an Exception, or the handler might catch it and go on to a wrong state."""
 
 
+class _Generated:
+    """Stands for a value that the database would have made, such as a serial id. Any use of it refuses."""
+
+    def __init__(self, refuse: Callable[[str], NoReturn]) -> None:
+        self._refuse = refuse
+
+    def _use(self, *_: object) -> NoReturn:
+        self._refuse("it uses a value that a SQL insert generates, and a rebuild inserts nothing")
+
+    __bool__ = __eq__ = __hash__ = __index__ = __repr__ = _use
+
+
 class _ReadOnlySession(Session):
     """Reads the database as it is today, and skips writes: repeating an insert would break its own key."""
 
     def flush(self, objects: Any = None) -> None:
+        for row in self.new:
+            for name, column in inspect(type(row)).columns.items():
+                is_generated = column.primary_key or column.default is not None or column.server_default is not None
+                if is_generated and name not in vars(row):
+                    vars(row)[name] = _Generated(self.info["refuse"])
         self.expunge_all()
 
 
@@ -40,8 +57,9 @@ def _skip_writes(execution: ORMExecuteState) -> Result[Any]:
             raise
         statement = " ".join(str(error.statement).upper().split())
         if " RETURNING " in statement or statement.startswith("SELECT"):
-            raise CannotRerun("it uses the result of a SQL statement that writes or locks, which cannot run") from None
-        return connection.execute(text("SELECT WHERE false"))
+            execution.session.info["refuse"]("it uses the result of a SQL statement that writes or locks")
+        # A frozen result has no rowcount, so a handler that reads one fails and does not go on with 0.
+        return connection.execute(text("SELECT 1 WHERE false")).freeze()()
 
 
 class Rerun:
@@ -52,6 +70,11 @@ class Rerun:
         self._engine = engine
         self._steps = {step.name: step for step in steps}
         self._session: AsyncSession | None = None
+        self.refusal: CannotRerun | None = None  # kept, because gather(return_exceptions=True) swallows it
+
+    def _refuse(self, reason: str) -> NoReturn:
+        self.refusal = self.refusal or CannotRerun(reason)
+        raise self.refusal
 
     @property
     def in_session(self) -> bool:
@@ -60,7 +83,9 @@ class Rerun:
     async def session(self) -> AsyncSession:
         if self._session is None:
             engine = self._engine.execution_options(postgresql_readonly=True)
-            self._session = AsyncSession(engine, sync_session_class=_ReadOnlySession, expire_on_commit=False)
+            self._session = AsyncSession(
+                engine, sync_session_class=_ReadOnlySession, expire_on_commit=False, info={"refuse": self._refuse}
+            )
         return self._session
 
     async def close(self) -> None:
@@ -73,7 +98,7 @@ class Rerun:
     @asynccontextmanager
     async def working(self, name: str, once: bool = False) -> AsyncIterator[None]:
         if not name.startswith(("flush#", "flush:")):
-            raise CannotRerun(f"its step {name!r} has no stored result, and a rebuild runs no step")
+            self._refuse(f"its step {name!r} has no stored result, and a rebuild runs no step")
         yield
 
     async def store(self, write: StepWrite) -> None:
@@ -84,4 +109,4 @@ class Rerun:
             await asyncio.sleep(_RACE_TIME)
         elif write.kind == "sleep":
             return StepState(write.token, write.name, "done", None, None, None, None, None)
-        raise CannotRerun(f"its wait {write.name!r} has no stored outcome")
+        self._refuse(f"its wait {write.name!r} has no stored outcome")

@@ -1,6 +1,7 @@
 """The bus from code that has no event loop."""
 
 import asyncio
+import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -65,13 +66,17 @@ async def test_publishing_joins_a_blocking_transaction(driver, dsn, sql):
 async def test_it_works_on_both_sides_of_a_fork(dsn, sql):
     blocking = Bus(dsn).blocking
     blocking.publish(Square(n=1))
+    others = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'postbus'"
+    parents = await sql.column(others)
     if (child := os.fork()) == 0:
         try:
             blocking.publish(Square(n=2))
+            gc.collect()
         finally:
             os._exit(0)
     os.waitpid(child, 0)
     blocking.publish(Square(n=3))
+    assert set(parents) <= set(await sql.column(others))
     blocking.close()
     assert await sql.column("SELECT payload -> 'n' FROM postbus.messages ORDER BY 1") == [1, 2, 3]
 

@@ -2,8 +2,9 @@
 
 import pytest
 
-from postbus import Bus
+from postbus import Bus, Reject
 from tests.apps.scripted import Errand
+from tests.jobs import Go, job
 from tests.proxy import Proxy
 
 
@@ -79,3 +80,16 @@ async def test_a_failure_whose_answer_is_lost_is_recorded_once(scene, proxy):
     assert len(await scene.failures()) == 1
     assert await scene.sql.count("messages WHERE type = 'DeliveryFailed'") == 1
     assert await scene.book("k") == ["behind"]
+
+
+async def test_a_replay_whose_answer_is_lost_reports_what_it_did(dsn, proxy):
+    async def work(ctx):
+        raise Reject("broken")
+
+    async with Bus(dsn, agents=[job(work)]) as direct, Bus(proxy.url) as bus:
+        task = await direct.start(Go())
+        await direct.run_until_idle()
+        lost = proxy.lose_answer(to=b"COMMIT")
+        replay = await bus.task(task.id).replay()
+        await lost
+    assert [delivery.task_id for delivery in replay.deliveries] == [task.id]

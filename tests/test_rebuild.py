@@ -19,6 +19,15 @@ from tests.support import ROOT, running, until
 APP = "tests.apps.scores:bus"
 
 
+class Base(DeclarativeBase):
+    pass
+
+
+class Row(Base):
+    __tablename__ = "scores"
+    id: Mapped[str] = mapped_column(primary_key=True)
+
+
 @pytest.fixture(autouse=True)
 async def scores_table(sql, tmp_path, monkeypatch):
     monkeypatch.setenv("TEST_FOLDER", str(tmp_path))
@@ -114,20 +123,33 @@ async def test_a_rebuild_refuses_what_it_cannot_reproduce(dsn, sql):
         async def on_score(self, message: Score, ctx):
             await (await ctx.session()).scalar(text("INSERT INTO scores VALUES ('x') RETURNING id"))
 
+    class SwallowsIt(Agent[Board], name="Keeper"):
+        @handler
+        async def on_score(self, message: Score, ctx):
+            await asyncio.gather(ctx.step("new", ran.append, 1), return_exceptions=True)
+
+    class NeedsTheCount(Agent[Board], name="Keeper"):
+        @handler
+        async def on_score(self, message: Score, ctx):
+            self.state.points.append((await (await ctx.session()).execute(text("DELETE FROM scores"))).rowcount)
+
+    class NeedsTheId(Agent[Board], name="Keeper"):
+        @handler
+        async def on_score(self, message: Score, ctx):
+            (session := await ctx.session()).add(row := Row())
+            await session.flush()
+            self.state.points.append(len(f"{row.id}"))
+
     await score(dsn, Keeper, 1)
+    assert "step 'new' has no stored result" in (await rebuilt_with(dsn, SwallowsIt)).refusal
+    assert "rowcount" in (await rebuilt_with(dsn, NeedsTheCount)).refusal
+    assert "insert generates" in (await rebuilt_with(dsn, NeedsTheId)).refusal
     assert "step 'new' has no stored result" in (await rebuilt_with(dsn, NewStep)).refusal
     assert "SQL statement that writes" in (await rebuilt_with(dsn, NeedsTheWrite)).refusal
     assert (ran, await board(sql)) == ([], [11])
 
 
 async def test_a_rebuild_reuses_waits_and_skips_orm_writes(dsn, sql):
-    class Base(DeclarativeBase):
-        pass
-
-    class Row(Base):
-        __tablename__ = "scores"
-        id: Mapped[str] = mapped_column(primary_key=True)
-
     class Waiter(Agent[Board]):
         @handler
         async def on_score(self, message: Score, ctx):

@@ -377,3 +377,43 @@ async def test_from_step_repeats_an_unsafe_step_only_if_it_is_the_one_named(dsn)
             await task.replay(from_step=step)
             await bus.run_until_idle()
     assert calls == ["quote", "pay", "quote", "quote", "pay"]
+
+
+async def test_a_dead_letter_stays_if_its_new_instance_has_the_message_already(dsn, sql):
+    class Before(Agent, name="Changed"):
+        @handler
+        async def on_job(self, message: Job, ctx):
+            raise Reject("broken")
+
+    class After(Agent[Seen], name="Changed", per="task"):
+        @handler
+        async def on_job(self, message: Job, ctx): ...
+
+    async with Bus(dsn, agents=[Before]) as bus:
+        await bus.start(Job(parts=[]), task_id="t", key="k")
+        await bus.run_until_idle()
+    async with Bus(dsn, agents=[After]) as bus:
+        assert await bus.backfill(After) == 1
+        assert (await bus.task("t").replay()).deliveries == ()
+        assert await bus.task("t").cancel()
+    assert await sql.column("SELECT key FROM postbus.withdrawn ORDER BY 1") == ["k", "t"]
+
+
+async def test_cancelling_a_reopened_task_stops_what_its_time_out_began(dsn, sql):
+    class Follower(Agent):
+        @handler
+        async def on_time_out(self, message: TaskTimedOut, ctx):
+            ctx.publish(Job(parts=[]), delay=1000)
+
+        @handler
+        async def on_job(self, message: Job, ctx):
+            await ctx.wait_for("never")
+
+    async with Bus(dsn, agents=[Follower]) as bus:
+        task = await bus.start(Job(parts=[]), deadline=60)
+        await sql.skip(61)
+        await bus.run_until_idle()
+        await task.replay(deadline=3600)
+        assert await sql.count("pending") == 2
+        await task.cancel()
+    assert await sql.count("pending") == 0

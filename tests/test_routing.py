@@ -252,3 +252,22 @@ async def test_mailboxes_cannot_change_under_unfinished_deliveries(dsn):
             await changed.run_until_idle()
         await bus.run_until_idle()
     await changed.run_until_idle()
+
+
+async def test_a_clock_that_steps_back_strands_no_delayed_message(dsn, sql):
+    class Line(Agent[Names]):
+        @handler
+        async def on_dog(self, message: Dog, ctx):
+            if message.name == "head":
+                await sql.skip(100)
+                await sql.until_count("_deliveries WHERE state = 'parked'", 1)
+                await sql.skip(0)
+            self.state.names.append(message.name)
+
+    async with Bus(dsn, agents=[Line]) as bus:
+        await bus.publish(Dog(name="head"))
+        await bus.publish(Dog(name="delayed"), delay=50)
+        await bus.run_until_idle()
+        await sql.skip(100)
+        await bus.run_until_idle()
+    assert await states(sql) == {("Line", "default"): ["head", "delayed"]}

@@ -429,3 +429,23 @@ async def test_after_a_kill_an_unsafe_step_is_unknown_unless_its_check_settles_i
             await unchecked.result(30)
     assert sorted(trace.lines()) == ["begin checked", "begin unchecked"]
     assert await sql.column("SELECT status FROM postbus.steps ORDER BY task_id") == ["done", "outcome unknown"]
+
+
+async def test_a_flush_in_a_branch_that_outlives_the_handler_loses_no_message(dsn, sql):
+    returned = asyncio.Event()
+
+    async def branch(ctx):
+        await ctx.step("slow", returned.wait)
+        ctx.publish(Note(text="progress"))
+        await ctx.flush()
+
+    async def work(ctx):
+        try:
+            await asyncio.gather(branch(ctx), ctx.step("fails", int, "x"))
+        except ValueError:
+            ctx.publish(Note(text="fallback"))
+            ctx.complete()
+            returned.set()
+
+    await finish(dsn, work)
+    assert await notes_sent(sql) == ["fallback", "progress"]

@@ -74,6 +74,16 @@ def riding_out(patience: float | None) -> tenacity.AsyncRetrying:
     )
 
 
+async def _has_committed(connection: Connection, transaction_id: str | None) -> bool:
+    try:
+        status = await connection.fetchval("SELECT pg_xact_status($1::text::xid8)", transaction_id)
+    except asyncpg.InvalidParameterValueError:  # a crash or failover lost it
+        return False
+    if status == "in progress":
+        raise DatabaseUnavailable("the last COMMIT has no outcome yet")
+    return bool(status == "committed")
+
+
 class _Deadline:
     """Ends a connection that stays silent."""
 
@@ -184,13 +194,20 @@ class Database:
         return rows[0][0] if rows else None
 
     async def transact(self, work: Callable[[Connection], Awaitable[T]], deadline: float = LONG_DEADLINE) -> T:
-        """Runs `work` in one transaction, again from its start after an outage or a deadlock."""
+        """Runs `work` in one transaction. After an outage or a deadlock it starts again, unless it had committed."""
+        sent: tuple[str | None, T] | None = None  # the transaction whose COMMIT was sent, and its result
 
         async def attempt() -> T:
-            async with self.connection(deadline) as connection, connection.transaction():
-                # Should this process freeze, its locks must not outlast it.
-                await connection.execute("SET LOCAL idle_in_transaction_session_timeout = '30s'")
-                return await work(connection)
+            nonlocal sent
+            async with self.connection(deadline) as connection:
+                if sent and await _has_committed(connection, sent[0]):
+                    return sent[1]
+                async with connection.transaction():
+                    # Should this process freeze, its locks must not outlast it.
+                    await connection.execute("SET LOCAL idle_in_transaction_session_timeout = '30s'")
+                    result = await work(connection)
+                    sent = await connection.fetchval("SELECT pg_current_xact_id_if_assigned()::text"), result
+                return result
 
         return await self.retrying(attempt)
 

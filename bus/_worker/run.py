@@ -164,7 +164,7 @@ class Run:
             claim.mailbox,
             turn=None if state is None else (claim.turn or 0) + 1,
             state=None if state == stored_state else state,
-            messages=effects.messages or None,
+            messages=effects.outgoing(),
             reply=reply,
             reply_type=reply_type,
             outcome=effects.outcome,

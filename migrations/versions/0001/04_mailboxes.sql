@@ -27,7 +27,7 @@ RETURNS TABLE (id bigint, state text) LANGUAGE sql STABLE AS $$
             AND due_at <= p_now
          ORDER BY due_at NULLS FIRST, id LIMIT 1)
     ) firsts
-    WHERE due_at IS NULL OR due_at <= p_now
+    WHERE due_at IS NULL OR due_at <= p_now OR state = 'parked'    -- it was due once, should the clock step back
     ORDER BY coalesce(due_at, queued_at), id LIMIT 1
 $$;
 
@@ -41,7 +41,7 @@ BEGIN
     SELECT array_agg(h.id) INTO v_heads
     FROM unnest(p_agents, p_keys) m (agent, key), postbus._head(m.agent, m.key, v_now) h WHERE h.state = 'parked';
     IF v_heads IS NOT NULL THEN
-        UPDATE postbus._deliveries SET state = 'ready', run_at = v_now WHERE id = ANY (v_heads);
+        UPDATE postbus._deliveries SET state = 'ready', run_at = greatest(v_now, due_at) WHERE id = ANY (v_heads);
     END IF;
     RETURN v_heads;
 END $$;
@@ -79,6 +79,7 @@ BEGIN
     ), kept AS (
         INSERT INTO postbus._withdrawn (delivery_id, withdrawn_at, attempts, message_id, agent, key, task_id, reason)
         SELECT id, postbus._now(), attempts, message_id, agent, key, task_id, p_reason FROM gone
+        ON CONFLICT DO NOTHING
     ), checks AS (
         INSERT INTO postbus._stall_checks (task_id) SELECT DISTINCT task_id FROM gone WHERE task_id IS NOT NULL
     )

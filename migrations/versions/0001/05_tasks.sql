@@ -82,7 +82,7 @@ BEGIN
     END IF;
     SELECT array_agg(id) INTO v_ids FROM (
         SELECT id FROM postbus._deliveries
-        WHERE task_id = p_task_id AND NOT aftermath AND (state <> 'dead' OR held OR v_outcome = 'cancelled')
+        WHERE task_id = p_task_id AND (v_outcome = 'cancelled' OR NOT aftermath AND (state <> 'dead' OR held))
         LIMIT 1000) batch;
     IF v_ids IS NULL THEN
         UPDATE postbus._tasks SET withdrawing = false WHERE task_id = p_task_id;

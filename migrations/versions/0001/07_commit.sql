@@ -96,7 +96,7 @@ BEGIN
     SELECT array_agg(id), array_agg(token) INTO v_ids, v_tokens FROM unnest(p_done);
     WITH gone AS (
         DELETE FROM postbus._deliveries g WHERE id = ANY (v_ids) AND token = ANY (v_tokens) AND NOT stale
-            AND (task_id IS NULL OR aftermath OR (SELECT t.outcome IN ('cancelled', 'timed_out')
+            AND (task_id IS NULL OR (SELECT t.outcome = 'cancelled' OR t.outcome = 'timed_out' AND NOT g.aftermath
                 FROM postbus._tasks t WHERE t.task_id = g.task_id) IS NOT TRUE)
         RETURNING token, message_id, task_id, agent, key, attempts, started_at, worker, wants_reply
     ), done AS (

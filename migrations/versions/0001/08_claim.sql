@@ -47,7 +47,7 @@ BEGIN
     LOOP
         SELECT array_agg(id) AS ids, array_agg(agent) AS agents, array_agg(key) AS keys INTO v
         FROM postbus._deliveries
-        WHERE id = ANY (p_ids) AND task_id || '' = t.task_id AND (t.outcome IS NULL OR NOT aftermath);
+        WHERE id = ANY (p_ids) AND task_id || '' = t.task_id AND (t.outcome IS DISTINCT FROM 'timed_out' OR NOT aftermath);
         IF t.is_paused THEN
             UPDATE postbus._deliveries SET state = 'paused' WHERE id = ANY (v.ids);
             PERFORM postbus._announce(postbus._wake_heads(v.agents, v.keys));
