@@ -6,7 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, TypeAlias
 
 import pydantic_core
@@ -35,11 +35,36 @@ class Codec:
         self._upgrade = upgrade
 
     def decode(self, text: str | bytes) -> Any:
-        if self._upgrade:
-            try:
-                text = json.dumps(self._upgrade(json.loads(text)))
-            except Exception as error:
-                raise Undecodable(f"its upgrade function raised {error!r}") from error
+        return self._validate(self._upgraded(text))
+
+    def decode_whole(self, text: str) -> tuple[Any, dict[str, Any]]:
+        """For a value that will be written back. Also returns the top-level fields that its model lacks.
+
+        An unknown field beside a missing one is taken for a rename, where a default would replace data.
+        """
+        data = self._upgraded(text)
+        try:
+            return self._adapter.validator.validate_json(data, by_name=True, extra="forbid"), {}
+        except ValidationError as error:
+            unknown = [fault["loc"] for fault in error.errors() if fault["type"] == "extra_forbidden"]
+        value, others = self._validate(data), []
+        for *path, name in unknown:
+            owner = reduce(lambda parent, part: dict(_children(parent)).get(part, parent), path, value)
+            if not isinstance(owner, BaseModel) or "extra" in owner.model_config or name in type(owner).model_fields:
+                continue
+            if missing := type(owner).model_fields.keys() - owner.model_fields_set:
+                raise Undecodable(f"field {name!r} is stored but not declared, and {min(missing)!r} is the reverse")
+            if not path:
+                others.append(name)
+        return value, {name: stored for name, stored in json.loads(data).items() if name in others} if others else {}
+
+    def _upgraded(self, text: str | bytes) -> str | bytes:
+        try:
+            return json.dumps(self._upgrade(json.loads(text))) if self._upgrade else text
+        except Exception as error:
+            raise Undecodable(f"its upgrade function raised {error!r}") from error
+
+    def _validate(self, text: str | bytes) -> Any:
         try:
             return self._adapter.validator.validate_json(text, by_name=True)
         except ValidationError as error:

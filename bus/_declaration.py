@@ -1,6 +1,7 @@
 """An agent as the bus sees it: checked at start-up, stored, and built anew for each delivery."""
 
 import inspect
+import json
 import logging
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, get_args, get_origin
@@ -98,17 +99,19 @@ class Declaration:
             ) from error
         return message
 
-    def decode_state(self, text: str | None) -> Any:
+    def decode_state(self, text: str | None) -> tuple[Any, dict[str, Any]]:
+        """Also returns the fields that only another version declares. `encode_state` keeps them."""
         try:
-            return self._state_type() if text is None else self._state_codec.decode(text)
+            return (self._state_type(), {}) if text is None else self._state_codec.decode_whole(text)
         except Undecodable as error:
             raise Reject(
                 f"The stored state of {self.name} does not fit its model: {error}. "
                 "Give the agent an upgrade= function, or run `postbus rebuild`; then replay."
             ) from error
 
-    def encode_state(self, state: Any) -> str:
-        return self._state_codec.encode(f"The state of {self.name}", state)
+    def encode_state(self, state: Any, others: dict[str, Any]) -> str:
+        text = self._state_codec.encode(f"The state of {self.name}", state)
+        return json.dumps(json.loads(text) | others) if others else text
 
     async def invoke(
         self,
@@ -119,7 +122,7 @@ class Declaration:
         before_close: Callable[[], Awaitable[None]] | None = None,
     ) -> tuple[Any, str | None]:
         """Runs the handler on a new object. Returns what it returned, and its state afterwards as JSON."""
-        state = self.decode_state(stored_state) if self.has_state else None
+        state, others = self.decode_state(stored_state) if self.has_state else (None, {})
         agent = await self._build()
         try:
             if self.has_state:
@@ -132,7 +135,7 @@ class Declaration:
             finally:
                 if before_close:
                     await before_close()
-            return value, self.encode_state(agent.state) if self.has_state else None
+            return value, self.encode_state(agent.state, others) if self.has_state else None
         finally:
             if self._closes:
                 try:

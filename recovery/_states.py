@@ -68,11 +68,11 @@ def _checked(declaration: Declaration, states: Mapping[str, Any]) -> list[tuple[
     checked = []
     for key, state in states.items():
         try:
-            value = declaration.decode_state(json.dumps(state))
+            value, others = declaration.decode_state(json.dumps(state))
         except (Reject, TypeError) as error:
             raise InvalidInput(
                 f"Nothing was imported: the state of {declaration.name} for the key {key!r} does not fit its model: "
                 f"{error.__cause__ or error}. Correct it; it must be plain JSON, as an export gives it."
             ) from None
-        checked.append((_checks.text("key", key), declaration.encode_state(value)))
+        checked.append((_checks.text("key", key), declaration.encode_state(value, others)))
     return checked

@@ -1,6 +1,7 @@
 """What goes in comes out, or is refused with the field's name."""
 
 import math
+import re
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel, Field, SecretStr, ValidationError
+from pydantic import BaseModel, Field, SecretStr, ValidationError, create_model
 
 from postbus import Agent, Bus, InvalidInput, Message, Retry, handler
 from postbus._message import codec_of
@@ -127,7 +128,7 @@ def test_whatever_is_accepted_decodes_to_the_same(anything, text, number, data):
     try:
         payload = codec.encode("Parcel", parcel)
     except InvalidInput as error:
-        assert "field 'anything" in str(error) or "field 'text'" in str(error)
+        assert re.search("field .(anything|text)", str(error))
     else:
         assert repr(codec.decode(payload)) == repr(parcel)
 
@@ -228,3 +229,36 @@ async def test_changed_shapes_need_an_upgrade_and_never_get_a_default(dsn, sql):
     assert "no valid Parcel: field 'body': Field required" in message_error
     assert "state of Receiver does not fit its model: field 'text'" in state_error
     assert await sql.value("SELECT state FROM postbus.agent_states") == {"body": "ad"}
+
+
+async def test_a_change_of_state_model_erases_nothing(dsn, sql):
+    class Inner(BaseModel):
+        old: int = 1
+
+    class RenamedInner(BaseModel):
+        new: int = 0
+
+    async def handled_with(**fields):
+        model = create_model("State", **{name: (type(default), default) for name, default in fields.items()})
+
+        class Changing(Agent[model]):
+            @handler
+            async def on_parcel(self, message: Parcel, ctx):
+                for name, value in self.state:
+                    if isinstance(value, list):
+                        setattr(self.state, name, [*value, message.whole])
+
+        async with Bus(dsn, agents=[Changing]) as bus:
+            await bus.publish(Parcel(whole=await sql.count("messages WHERE type = 'Parcel'")))
+            await bus.run_until_idle()
+        return await sql.value("SELECT state FROM postbus.agent_states")
+
+    await handled_with(items=[], inner=Inner())
+    await handled_with(items=[], inner=Inner(), added=[])
+    kept = {"items": [0, 1, 2], "inner": {"old": 1}, "added": [1]}
+    assert await handled_with(items=[], inner=Inner()) == kept
+    assert await handled_with(renamed=[], inner=Inner(), added=[]) == kept
+    assert await handled_with(items=[], inner=RenamedInner(), added=[]) == kept
+    outer, inner = await sql.column("SELECT error FROM postbus.dead_letters ORDER BY failed_at")
+    assert "'items' is stored but not declared, and 'renamed'" in outer
+    assert "'old' is stored but not declared, and 'new'" in inner
