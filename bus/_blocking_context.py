@@ -39,11 +39,13 @@ class BlockingContext:
     def wait_for(self, name: str, *, timeout: Duration | None = None, returns: Any = None) -> Any:
         return self._run(self._context.wait_for(name, timeout=timeout, returns=returns))
 
-    def execute(self, statement: "Executable", parameters: Mapping[str, Any] | None = None) -> "Result[Any]":
-        """Runs a SQLAlchemy statement in the session that commits with the handler."""
+    def execute(self, statement: "str | Executable", parameters: Mapping[str, Any] | None = None) -> "Result[Any]":
+        """Runs SQL, with :name parameters, or a SQLAlchemy statement in the session that commits with the handler."""
+        from sqlalchemy import text
 
         async def execute() -> "Result[Any]":
-            return await (await self._context.session()).execute(statement, parameters)
+            session = await self._context.session()
+            return await session.execute(text(statement) if isinstance(statement, str) else statement, parameters)
 
         return self._run(execute())
 

@@ -9,7 +9,8 @@ from sqlalchemy import text
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-from postbus import Agent, Bus, Context, Message, Retry, handler
+from postbus import Agent, Bus, Context, Message, Reject, Retry, handler
+from tests.jobs import Go, job
 from tests.support import running, until
 
 
@@ -270,3 +271,31 @@ async def test_a_session_that_outlives_its_handler_can_commit_nothing(dsn, sql):
     await post(bus_for(dsn, work, max_sessions=1, concurrency=1), count=2)
 
     assert await committed(sql) == ([0, 1], 2)
+
+
+@pytest.mark.parametrize("swallowed", [False, True])
+async def test_committing_the_sessions_connection_commits_nothing(swallowed, dsn, sql):
+    async def work(ctx):
+        session = await ctx.session()
+        await session.execute(text("INSERT INTO early VALUES (:id)"), {"id": ctx.message_id})
+        if ctx.message_id == "commits":
+            with suppress(*[Reject] * swallowed):
+                await (await session.connection()).commit()
+
+    await sql.execute("CREATE TABLE early (id text)")
+    async with Bus(dsn, agents=[job(work)], max_sessions=1) as bus:
+        for id in ("commits", "next"):
+            await bus.publish(Go(), id=id)
+            await bus.run_until_idle()
+    assert await sql.column("SELECT message_id FROM postbus.dead_letters") == ["commits"]
+    assert await sql.column("SELECT id FROM early") == ["next"]
+
+
+async def test_a_blocking_handler_may_pass_sql_as_a_string(dsn):
+    def work(ctx):
+        ctx.complete(ctx.blocking.execute("SELECT upper(:word)", {"word": "a"}).scalar())
+
+    async with Bus(dsn, agents=[job(work)]) as bus:
+        task = await bus.start(Go())
+        await bus.run_until_idle()
+        assert await task.result() == "A"

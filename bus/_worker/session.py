@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
+from sqlalchemy import event
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession
 
-from postbus._errors import DatabaseUnavailable
+from postbus._errors import DatabaseUnavailable, Reject
 from postbus._storage.database import DEADLINE, PATIENCE, is_outage, riding_out
 from postbus._storage.dsn import Connection, Dsn
 from postbus._storage.engine import make_engine
@@ -38,6 +39,7 @@ class Session:
         self._token = token
         self._opening = asyncio.Lock()
         self._has_slot = False
+        self._is_spoilt = False
         self._connection: AsyncConnection | None = None
         self._driver: Connection | None = None
         self._session: AsyncSession | None = None
@@ -52,11 +54,23 @@ class Session:
                 if not self._has_slot:
                     self._has_slot = await self._sessions.slots.acquire()
                 await riding_out(PATIENCE)(self._begin)
+                event.listen(self._sync_connection, "commit", self._refuse_commit)
                 # The user's commit() and rollback() act on a savepoint, and cannot end the transaction.
                 self._session = _HandlerSession(
                     self._connection, join_transaction_mode="create_savepoint", expire_on_commit=False
                 )
             return self._session
+
+    @property
+    def _sync_connection(self) -> object:
+        return self._connection and self._connection.sync_connection
+
+    def _refuse_commit(self, _: object) -> None:
+        self._is_spoilt = True  # SQLAlchemy now believes that the transaction is over
+        raise Reject(
+            "The handler committed its session's connection, which would commit its SQL without it. "
+            "Use session.commit(), or just return."
+        )
 
     async def _begin(self) -> None:
         try:
@@ -94,13 +108,14 @@ class Session:
             60 + deadline_for(weight(done.messages, done.state, done.reply, done.result)), self.cut
         )
         try:
-            if not self._driver.is_in_transaction():
-                raise RuntimeError(
+            if self._is_spoilt or not self._driver.is_in_transaction():
+                raise Reject(
                     "The handler ended its session's transaction, so its SQL cannot commit with it. "
                     "Use session.commit(), which keeps the transaction, not a COMMIT or ROLLBACK statement."
                 )
             if not await self._driver.fetchval("SELECT postbus._finish_in_session($1)", [done]):
                 return False
+            event.remove(self._sync_connection, "commit", self._refuse_commit)
             await self._connection.commit()
             return True
         finally:
@@ -114,7 +129,7 @@ class Session:
         """Rolls back what is not committed. Returns whether the server is known to have done so."""
         timer = asyncio.get_running_loop().call_later(DEADLINE, self.cut)
         try:
-            if reuse and self._connection and not self.is_lost:
+            if reuse and self._connection and not (self.is_lost or self._is_spoilt):
                 with suppress(Exception):
                     if self._session:
                         await AsyncSession.close(self._session)
