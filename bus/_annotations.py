@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from types import NoneType, SimpleNamespace
 from typing import Any, get_args, get_origin, get_type_hints
 
@@ -23,7 +24,16 @@ def annotation_of(function: Callable[..., Any], name: str, scope: dict[str, Any]
     if isinstance(written[name], type):
         return written[name]
     holder = SimpleNamespace(__annotations__={name: written[name]})
-    return get_type_hints(holder, getattr(function, "__globals__", {}), scope, include_extras=True)[name]
+    names = (scope or {}) | _closure(function)
+    return get_type_hints(holder, getattr(function, "__globals__", {}), names, include_extras=True)[name]
+
+
+def _closure(function: Callable[..., Any]) -> dict[str, Any]:
+    names = {}
+    for index, cell in enumerate(getattr(function, "__closure__", None) or ()):
+        with suppress(ValueError):  # not yet assigned
+            names[function.__code__.co_freevars[index]] = cell.cell_contents
+    return names
 
 
 def result_type(function: Callable[..., Any], scope: dict[str, Any] | None = None) -> Any:

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime
 from functools import cached_property, partial
@@ -67,6 +67,7 @@ class Bus:
         self._connections: Connections | None = None
         self._entered = 0
         self._registered = False
+        self._stops = 0
         self._services: set[Service] = set()
 
     async def __aenter__(self) -> Self:
@@ -269,19 +270,24 @@ class Bus:
         """Replaces the state of those keys of one of this bus's agents. A handler in mid-run runs again."""
         await _wiring.import_state((await self._ready()).db, self._declaration(agent), states)
 
-    async def run(self, *, agents: Iterable[Recipient] | None = None, until: Task | None = None) -> None:
-        """Works as a worker and sweeper, for all its agents or the named ones, until `stop` or SIGTERM.
+    def run(self, *, agents: Iterable[Recipient] | None = None, until: Task | None = None) -> Coroutine[Any, Any, None]:
+        """Await it to work as a worker and sweeper, for all agents or the named ones, until `stop` or SIGTERM.
 
         With `until` it also stops once that task has completed, failed, been cancelled or timed out.
         Cancelling it hands running deliveries back at once. No way of stopping uses an attempt.
         """
+        stops = self._stops  # now, so that a stop counts even if it comes before the coroutine has begun
 
         async def task_ended(task: Task) -> None:
             with suppress(TaskFailed):
                 await self.task(task.id).result()
 
-        async with self._service(agents) as service:
-            await service.run(partial(task_ended, until) if until else None)
+        async def run() -> None:
+            async with self._service(agents) as service:
+                if self._stops == stops:
+                    await service.run(partial(task_ended, until) if until else None)
+
+        return run()
 
     async def run_until_idle(self) -> None:
         """Works until its agents have nothing ready, running or up for a retry. Timers are not waited for."""
@@ -290,6 +296,7 @@ class Bus:
 
     def stop(self) -> None:
         """Makes `run` claim nothing more, drain and return. A second call ends the drain. Thread-safe."""
+        self._stops += 1
         for service in list(self._services):
             service.stop()
 

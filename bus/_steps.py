@@ -113,7 +113,8 @@ class Steps:
         once: bool,
         check: Callable[..., Any] | None,
     ) -> Any:
-        returns = _declared_result(name, function, returns, once, check)
+        scope = self._host.agents[self._claim.agent].options.scope
+        returns = _declared_result(name, function, returns, once, check, scope)
         self.take_name(name)
         stored = await self.find(name, "step")
         if stored and stored.result is not None:
@@ -167,7 +168,9 @@ class Steps:
         return f"To run it afresh, replay with --from-step {name!r}."
 
 
-def _declared_result(name: str, function: Callable[..., Any], returns: Any, once: bool, check: object) -> Any:
+def _declared_result(
+    name: str, function: Callable[..., Any], returns: Any, once: bool, check: object, scope: dict[str, Any]
+) -> Any:
     if not callable(function):
         if hasattr(function, "close"):
             function.close()  # a coroutine, which would warn that nobody awaited it
@@ -175,7 +178,7 @@ def _declared_result(name: str, function: Callable[..., Any], returns: Any, once
     if check is not None and not once:
         raise Reject(f"Step {name!r} has check= but may be repeated freely. Add once=True.")
     try:
-        returns = result_type(function) if returns is None else returns
+        returns = result_type(function, scope) if returns is None else returns
         if returns is not None:
             codec_for(returns)
     except (NameError, PydanticUserError) as error:

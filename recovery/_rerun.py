@@ -107,6 +107,6 @@ class Rerun:
     async def wait(self, write: StepWrite) -> StepState:
         if write.name in self._steps:  # it lost a race to another wait, whose end now cancels it again
             await asyncio.sleep(_RACE_TIME)
-        elif write.kind == "sleep":
-            return StepState(write.token, write.name, "done", None, None, None, None, None)
-        self._refuse(f"its wait {write.name!r} has no stored outcome")
+        if write.name in self._steps or write.kind != "sleep":
+            self._refuse(f"its wait {write.name!r} has no stored outcome")
+        return StepState(write.token, write.name, "done", None, None, None, None, None)

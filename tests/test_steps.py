@@ -449,3 +449,16 @@ async def test_a_flush_in_a_branch_that_outlives_the_handler_loses_no_message(ds
 
     await finish(dsn, work)
     assert await notes_sent(sql) == ["fallback", "progress"]
+
+
+async def test_a_result_type_written_as_a_string_may_be_a_local_class(dsn):
+    class Local(BaseModel):
+        n: int
+
+    async def work(ctx):
+        def make() -> "Local":
+            return Local(n=1)
+
+        ctx.complete(await ctx.step("make", make) == Local(n=1))
+
+    assert await finish(dsn, work) is True

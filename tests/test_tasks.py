@@ -100,6 +100,29 @@ async def test_a_handler_starts_a_task_of_its_own(dsn):
         assert await bus.task(await parent.result()).result() == {"ok": True}
 
 
+async def test_a_child_task_reaches_the_mailbox_that_started_it(dsn):
+    class Recursive(Agent[dict]):
+        @handler
+        async def on_order(self, message: Order, ctx):
+            ctx.complete(ctx.start(Order()) if message.do == "child" else "leaf")
+
+    async with Bus(dsn, agents=[Recursive]) as bus:
+        parent = await bus.start(Order(do="child"))
+        await bus.run_until_idle()
+        assert await bus.task(await parent.result()).result(timeout=0) == "leaf"
+
+
+async def test_a_stop_before_the_worker_has_begun_counts_and_an_earlier_one_does_not(dsn, sql):
+    async with Bus(dsn, agents=[Doer]) as bus:
+        task = await bus.start(Order())
+        worker = asyncio.create_task(bus.run())
+        bus.stop()
+        await worker
+        assert await task.status() == "running"
+        await bus.run(until=task)
+        assert await task.status() == "completed"
+
+
 async def test_a_coordinator_may_go_on_without_a_failed_part(dsn):
     class Coordinator(Agent[dict], per="task"):
         @handler

@@ -12,7 +12,7 @@ AS $$ SELECT hashtext(agent || '/' || key) $$;
 
 -- The agent instances that a message is owed to. `counts` is false where only a bare * matched.
 CREATE FUNCTION postbus._recipients(
-    p_type text, p_topic text, p_key text, p_task_id text, p_recipient text, p_sender text, p_sender_key text
+    p_id text, p_type text, p_topic text, p_key text, p_task_id text, p_recipient text, p_sender text, p_sender_key text
 ) RETURNS TABLE (agent text, key text, mailbox integer, counts boolean) LANGUAGE sql STABLE AS $$
     SELECT s.agent, a.key, CASE WHEN a.per IS NOT NULL THEN postbus._mailbox(s.agent, a.key) END, bool_or(s.counts)
     FROM (
@@ -29,7 +29,9 @@ CREATE FUNCTION postbus._recipients(
                              WHEN 'task' THEN coalesce(s.key, p_task_id, p_key) ELSE p_key END AS key
         FROM postbus._agents WHERE name = s.agent AND p_type = ANY (types) LIMIT 1
     ) a
-    WHERE (p_recipient IS NULL AND a.per IS NOT NULL AND s.agent = p_sender AND a.key = p_sender_key) IS NOT TRUE
+    -- A publish skips the mailbox that it came from. A send, or a task's first message, does not.
+    WHERE (s.agent = p_sender AND a.key = p_sender_key AND a.per IS NOT NULL AND p_recipient IS NULL
+        AND p_id IS DISTINCT FROM 'postbus.start:' || p_task_id) IS NOT TRUE
     GROUP BY s.agent, a.key, a.per
 $$;
 
@@ -59,7 +61,8 @@ BEGIN
         SELECT m.position, m.message_id, m.task_id, m.topic, m.type, m.priority, m.sender, m.aftermath,
             m.wants_reply, m.due_at, r.*
         FROM stored m LEFT JOIN LATERAL
-            postbus._recipients(m.type, m.topic, m.key, m.task_id, m.recipient, m.sender, m.sender_key) r ON true
+            postbus._recipients(m.message_id, m.type, m.topic, m.key, m.task_id, m.recipient, m.sender, m.sender_key)
+            r ON true
     ), delivered AS (
         -- A mailbox's later rows start parked: whoever ends the first one wakes the next.
         INSERT INTO postbus._deliveries (
@@ -127,7 +130,7 @@ BEGIN
     WITH routed AS (
         SELECT m.position, m.message_id, m.task_id, m.type, m.priority, m.aftermath, m.wants_reply, m.due_at, r.*
         FROM postbus.outbox m,
-            postbus._recipients(m.type, m.topic, m.key, m.task_id, m.recipient, m.sender, m.sender_key) r
+            postbus._recipients(m.message_id, m.type, m.topic, m.key, m.task_id, m.recipient, m.sender, m.sender_key) r
         WHERE m.message_id = ANY (p_message_ids) AND r.agent = coalesce(p_agent, r.agent)
     ), had AS (
         -- One snapshot sees a delivery in exactly one of the three tables.
