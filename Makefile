@@ -8,8 +8,9 @@ BIN := .venv/bin
 demo: .venv/.installed
 	$(BIN)/postbus demo
 
+# The tests start many processes, and each would compile the package again without its bytecode.
 test: install
-	$(BIN)/pytest -n 3
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3
 
 lint: install
 	$(BIN)/ruff check .
