@@ -148,6 +148,6 @@ class Sweeper:
             _EVICT, name, sighting.beats, sighting.still_for >= _FROZEN_AFTER, deadline=_CHORE_DEADLINE
         )
         if rows and rows[0][0] is not None:
-            log.warning("Evicted worker %s, which stopped. Its %d deliveries run again.", name, rows[0][0])
+            log.warning("Evicted worker %s, which stopped. Deliveries that run again: %d.", name, rows[0][0])
             if self._evictions is not None:
                 self._evictions[name] = rows[0][0]

@@ -1,6 +1,7 @@
 """Creating the schema, by any of its routes."""
 
 import asyncio
+import hashlib
 import os
 import sys
 from pathlib import Path
@@ -52,6 +53,15 @@ async def run_module(*arguments, dsn):
 
 def test_the_code_requires_the_newest_revision():
     assert ScriptDirectory(str(Path(migrations.__file__).parent)).get_current_head() == schema.REQUIRED
+
+
+@pytest.mark.parametrize(
+    ("revision", "digest"), [("0001", "7d6c6988721f3d2c338f469b6ec9d9f84fb28ba9479625064bea82736c60a75c")]
+)
+def test_a_released_revision_never_changes(revision, digest):
+    files = sorted((ROOT / "migrations/versions" / revision).glob("*.sql"))
+    text = "".join(file.read_text("utf-8") for file in files)
+    assert hashlib.sha256(text.encode()).hexdigest() == digest, "put the change in a new revision"
 
 
 async def test_schema_sql_is_current(dsn, empty_dsn):
