@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint check schema install
+.PHONY: demo test test-slow lint check schema install
 
 demo: .venv/.installed
 	$(BIN)/postbus demo
@@ -11,6 +11,9 @@ demo: .venv/.installed
 # The tests start many processes, and each would compile the package again without its bytecode.
 test: install
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3
+
+test-slow: install
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 -m slow
 
 lint: install
 	$(BIN)/ruff check .
@@ -31,7 +34,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: EXTRAS := embedded
-.venv/.installed-dev: EXTRAS := embedded,dev
+.venv/.installed-dev: EXTRAS := assistant,autogen,embedded,server,dev
 .venv/.installed .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[$(EXTRAS)]'
 	@touch .venv/.installed $@
