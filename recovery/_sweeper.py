@@ -44,8 +44,9 @@ class Sweeper:
     database itself. So neither skewed clocks nor a database restart evict anyone.
     """
 
-    def __init__(self, db: Database) -> None:
+    def __init__(self, db: Database, retention_seconds: float | None = None) -> None:
         self._db = db
+        self._retention = retention_seconds
         self._sightings: dict[str, _Sighting] = {}
         self._looked_at = monotonic()
         self._chores_due = asyncio.Event()
