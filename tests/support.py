@@ -14,6 +14,8 @@ from urllib.parse import urlsplit
 
 import asyncpg
 
+from tests import forks
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -108,32 +110,47 @@ class Workers:
     def __init__(self, dsn, folder):
         self.dsn = dsn
         self.folder = folder
+        self._log = folder / "workers.log"
         self._processes = []
 
     async def __aenter__(self):
         return self
 
     async def __aexit__(self, *_):
-        for process in self._processes:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            await process.wait()
-        if self._processes:
-            print(self.log())  # pytest shows it when the test fails
+        await self.kill_all()
+        print(self.log(), end="")  # pytest shows it when the test fails
 
-    async def start(self, app, *options, dsn=None, env=None):
+    async def start(self, app, *options, dsn=None, env=None, preload=(), fresh=False):
         """Runs `postbus worker APP`, with APP like "tests.apps.counter:bus". It does not wait for it."""
-        with (self.folder / "workers.log").open("ab") as log:
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "postbus", "worker", app, *options),
-                cwd=ROOT,
-                env=os.environ | {"POSTBUS_DSN": dsn or self.dsn, "TEST_FOLDER": str(self.folder)} | (env or {}),
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+        return await self.python(
+            "-m", "postbus", "worker", app, *options, dsn=dsn, env=env, preload=preload, fresh=fresh
+        )
+
+    async def python(self, *arguments, dsn=None, env=None, preload=(), fresh=False):
+        """The process is forked, as tests/forks.py describes, unless it must be a `fresh` interpreter."""
+        env = {"POSTBUS_DSN": dsn or self.dsn, "TEST_FOLDER": str(self.folder)} | (env or {})
+        with self._log.open("ab") as log:
+            if fresh:
+                process = await asyncio.create_subprocess_exec(
+                    sys.executable,
+                    *arguments,
+                    cwd=ROOT,
+                    env=os.environ | env,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+            else:
+                process = await forks.python(*arguments, env=env, stdout=log, stderr=log, preload=preload)
         self._processes.append(process)
         return process
 
+    async def kill_all(self):
+        while self._processes:
+            process = self._processes.pop()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            await process.wait()
+
     def log(self):
-        return (self.folder / "workers.log").read_text()
+        return self._log.read_text() if self._log.exists() else ""
