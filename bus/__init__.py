@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from postbus._agent import Agent, handler
     from postbus._bus import Bus
+    from postbus._chunks import Chunk
     from postbus._context import Context
     from postbus._errors import (
         AskFailed,
         DatabaseUnavailable,
         DeclarationError,
+        Drop,
         InvalidInput,
         NotFound,
         PostbusError,
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
         SchemaError,
         TaskFailed,
     )
+    from postbus._interventions import Envelope, Intervention
+    from postbus._logs import log_ids
     from postbus._message import DeliveryFailed, Message, TaskStalled, TaskTimedOut
     from postbus._policies import Budget, Rate, Retry
     from postbus._schedules import Schedule
@@ -28,10 +32,14 @@ __all__ = [
     "AskFailed",
     "Budget",
     "Bus",
+    "Chunk",
     "Context",
     "DatabaseUnavailable",
     "DeclarationError",
     "DeliveryFailed",
+    "Drop",
+    "Envelope",
+    "Intervention",
     "InvalidInput",
     "Message",
     "NotFound",
@@ -46,10 +54,14 @@ __all__ = [
     "TaskStalled",
     "TaskTimedOut",
     "handler",
+    "log_ids",
 ]
 
 # Names load on first use, so that the command line starts without pydantic and the driver.
-_MODULES = ("_errors", "_policies", "_agent", "_message", "_context", "_schedules", "_task", "_bus")
+_MODULES = (
+    *("_errors", "_policies", "_logs", "_agent", "_message", "_interventions"),
+    *("_context", "_chunks", "_schedules", "_task", "_bus"),
+)
 
 if not TYPE_CHECKING:
 

@@ -1,5 +1,6 @@
 """What users write to declare an agent."""
 
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -55,6 +56,7 @@ class Agent(Generic[StateT]):
     """
 
     state: StateT
+    agent_name: ClassVar[str]
     __agent__: ClassVar[AgentOptions] = AgentOptions("Agent")
 
     def __init_subclass__(cls, *, name: str | None = None, **keywords: Unpack[_Keywords]) -> None:
@@ -70,6 +72,7 @@ class Agent(Generic[StateT]):
             scope=cls.__agent__.scope | scope,
             **keywords,
         )
+        cls.agent_name = cls.__agent__.name
 
     if not TYPE_CHECKING:
 
@@ -85,19 +88,25 @@ class HandlerOptions:
     topics: tuple[str, ...]
     retry: Retry
     timeout: float | None
+    match: Callable[[Any], object] | None = None
 
 
 @overload
 def handler(function: F, /) -> F: ...
 @overload
 def handler(
-    *, topic: str | Sequence[str] | None = ..., retry: Retry = ..., timeout: Duration | None = ...
+    *,
+    topic: str | Sequence[str] | None = ...,
+    match: Callable[[Any], object] | None = ...,
+    retry: Retry = ...,
+    timeout: Duration | None = ...,
 ) -> Callable[[F], F]: ...
 def handler(
     function: F | None = None,
     /,
     *,
     topic: str | Sequence[str] | None = None,
+    match: Callable[[Any], object] | None = None,
     retry: Retry = Retry(),  # noqa: B008 - it is frozen
     timeout: Duration | None = 3600,
 ) -> F | Callable[[F], F]:
@@ -105,6 +114,9 @@ def handler(
 
     `topic` is a name, a prefix ending in `*`, or several; by default the type's wire name. An attempt
     that outlasts `timeout`, waits excluded, is cancelled and counts as failed.
+
+    With `match`, a plain function of the message, several handlers may take one type. The first that matches
+    gets it, else the one with no `match`. A message that none takes becomes a dead letter.
     """
 
     def mark(method: F) -> F:
@@ -117,10 +129,15 @@ def handler(
             raise DeclarationError(f"{subject} has @handler twice. Use one, with topic=[first, second].")
         if not isinstance(retry, Retry):
             raise DeclarationError(f"{subject} has retry={retry!r}. Write retry=Retry(attempts=...).")
+        if match is not None and not _is_predicate(match):
+            raise DeclarationError(
+                f"{subject} has match={match!r}. Pass a plain function of the message alone, "
+                "as in match=lambda message: message.action == 'draft'."
+            )
         try:
             topics = () if topic is None else topic if isinstance(topic, list | tuple) and topic else [topic]
             seconds = _checks.optional_seconds("timeout", timeout)
-            options = HandlerOptions(tuple(map(_checks.topic_pattern, topics)), retry, seconds)
+            options = HandlerOptions(tuple(map(_checks.topic_pattern, topics)), retry, seconds, match)
         except InvalidInput as error:
             raise DeclarationError(f"{subject}: {error}") from None
         if seconds == 0:
@@ -129,3 +146,13 @@ def handler(
         return method
 
     return mark if function is None else mark(function)
+
+
+def _is_predicate(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind("message")
+    except TypeError:
+        return False
+    except ValueError:  # some built-in callables have no signature
+        pass
+    return not inspect.iscoroutinefunction(function)

@@ -3,14 +3,16 @@
 import asyncio
 import os
 import threading
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakSet
 
-from postbus import _envelope
+from postbus import _envelope, _tracing
 from postbus._checks import Duration
 from postbus._control import no_such_task
 from postbus._envelope import M, Recipient, encoded
+from postbus._interventions import Chain
 from postbus._message import Message
 from postbus._policies import Budget
 from postbus._storage import callers
@@ -31,7 +33,8 @@ class BlockingBus:
     calls run on a background thread that opens its connections on first use.
     """
 
-    def __init__(self, make_bus: Callable[[], "Bus"]) -> None:
+    def __init__(self, make_bus: Callable[[], "Bus"], chain: Chain) -> None:
+        self._chain = chain
         self._make_bus = make_bus
         self._lock = threading.Lock()
         self._open: tuple[asyncio.AbstractEventLoop, Bus] | None = None
@@ -41,7 +44,7 @@ class BlockingBus:
         self._call(lambda bus: bus.migrate())
 
     def publish(self, message: Message, *, session: Any = None, **address: Any) -> str:
-        return self._publish([_envelope.addressed(encoded(message), **address)], session)[0]
+        return self._publish([_envelope.addressed(encoded(message), **address)], [message], session)[0]
 
     def publish_many(
         self,
@@ -51,7 +54,8 @@ class BlockingBus:
         session: Any = None,
         **address: Any,
     ) -> list[str]:
-        return self._publish(_envelope.many(messages, key=key, **address), session)
+        messages = _envelope.listed(messages)
+        return self._publish(_envelope.many(messages, key=key, **address), messages, session)
 
     def send(self, message: Message, *, to: Recipient, session: Any = None, **address: Any) -> str:
         return self.publish(message, to=to, session=session, **address)
@@ -63,11 +67,14 @@ class BlockingBus:
         self, message: Message, *, task_id: str | None = None, session: Any = None, **options: Any
     ) -> "BlockingTask":
         task = self.task(_envelope.new_id() if task_id is None else task_id)
-        self._publish([_envelope.starting(encoded(message), task_id=task.id, **options)], session)
+        self._publish([_envelope.starting(encoded(message), task_id=task.id, **options)], [message], session)
         return task
 
     def task(self, task_id: str) -> "BlockingTask":
         return BlockingTask(task_id, self)
+
+    def fetch(self, sql: str, *args: Any) -> list[Any]:
+        return self._call(lambda bus: bus.fetch(sql, *args))
 
     def close(self) -> None:
         """Closes its connections. A later call opens new ones."""
@@ -78,11 +85,15 @@ class BlockingBus:
             asyncio.run_coroutine_threadsafe(bus.__aexit__(), loop).result()
             loop.call_soon_threadsafe(loop.stop)
 
-    def _publish(self, rows: list[MessageRow], session: Any) -> list[str]:
+    def _publish(self, rows: list[MessageRow], messages: Sequence[Message], session: Any) -> list[str]:
         if session is None:
-            self._call(lambda bus: bus._store(rows, None))
+            self._call(lambda bus: bus._store(rows, messages, None))
         else:
-            callers.run_blocking_in(session, callers.publishing(rows))
+            if self._chain.sees_outgoing:  # not through _call, which connects
+                with ThreadPoolExecutor(1) as thread:
+                    rows = thread.submit(asyncio.run, self._chain.all_outgoing(rows, messages)).result()
+            with _tracing.sending(rows) as traced:
+                callers.run_blocking_in(session, callers.publishing(traced))
         return [row.message_id for row in rows]
 
     def _call(self, work: Callable[["Bus"], Awaitable[T]]) -> T:

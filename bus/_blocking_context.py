@@ -6,9 +6,9 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from postbus._checks import Duration
-from postbus._envelope import Recipient
+from postbus._envelope import M, Recipient
 from postbus._errors import Reject
-from postbus._message import Message
+from postbus._message import DeliveryFailed, Message
 
 if TYPE_CHECKING:
     from sqlalchemy import Executable, Result
@@ -38,6 +38,15 @@ class BlockingContext:
 
     def wait_for(self, name: str, *, timeout: Duration | None = None, returns: Any = None) -> Any:
         return self._run(self._context.wait_for(name, timeout=timeout, returns=returns))
+
+    def fetch(self, sql: str, *args: Any) -> list[Any]:
+        return self._run(self._context.fetch(sql, *args))
+
+    def history(self, kind: type[M]) -> list[M]:
+        return self._run(self._context.history(kind))
+
+    def replay(self, failure: DeliveryFailed) -> None:
+        self._run(self._context.replay(failure))
 
     def execute(self, statement: "str | Executable", parameters: Mapping[str, Any] | None = None) -> "Result[Any]":
         """Runs SQL, with :name parameters, or a SQLAlchemy statement in the session that commits with the handler."""

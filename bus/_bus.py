@@ -2,23 +2,26 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime
 from functools import cached_property, partial
 from typing import Any, Self, TypeVar, overload
 
-from postbus import _checks, _envelope, _wiring
+import asyncpg
+
+from postbus import _checks, _envelope, _tracing, _wiring
 from postbus._blocking import BlockingBus
 from postbus._checks import Duration
 from postbus._declaration import Declaration, Factory, declare
 from postbus._envelope import M, Recipient, encoded
 from postbus._errors import AskFailed, DeclarationError, InvalidInput, PostbusError, SchemaError, TaskFailed
+from postbus._interventions import Chain, Intervention
 from postbus._message import Message
 from postbus._policies import Budget
 from postbus._replies import decode_reply, expected_reply
 from postbus._schedules import Schedule, Ticker, by_name
-from postbus._storage import callers, schema
+from postbus._storage import callers, queries, schema
 from postbus._storage.connections import Connections
 from postbus._storage.database import LONG_DEADLINE
 from postbus._storage.dsn import Dsn
@@ -40,9 +43,11 @@ class Bus:
     dsn            a postgresql:// URL; by default POSTBUS_DSN, read on first use
     agents         agent classes, or factories: functools.partial(Writer, client), or `def make() -> Writer`
     schedules      cron schedules that its workers fire
+    interventions  hooks that may rewrite, drop or refuse this bus's messages, in that order
     concurrency    how many handlers a worker runs at once
     max_sessions   how many of those may hold a ctx.session() connection
     drain_timeout  how long a stopping worker lets handlers finish before it hands them back
+    retention      how long its workers keep finished work; by default for ever
     """
 
     def __init__(
@@ -51,19 +56,23 @@ class Bus:
         *,
         agents: Iterable[Factory] = (),
         schedules: Iterable[Schedule] = (),
+        interventions: Iterable[Intervention] = (),
         concurrency: int = 100,
         max_sessions: int = 10,
         drain_timeout: Duration = 8,
+        retention: Duration | None = None,
     ) -> None:
         if not isinstance(dsn, str | None) or not isinstance(agents, Iterable):
             raise DeclarationError("Bus takes a URL and a list of agents: Bus(dsn, agents=[Writer]).")
         self._dsn = dsn
         self._factories = list(agents)
-        self._declared = declare(self._factories)
+        self._chain = Chain(interventions)
+        self._declared = declare(self._factories, self._chain)
         self._schedules = by_name(schedules)
         self._concurrency = _checks.whole("concurrency", concurrency)
         self._max_sessions = _checks.whole("max_sessions", max_sessions)
         self._drain_timeout = _checks.seconds("drain_timeout", drain_timeout)
+        self._retention = _checks.optional_seconds("retention", retention)
         self._connections: Connections | None = None
         self._entered = 0
         self._registered = False
@@ -72,7 +81,7 @@ class Bus:
 
     async def __aenter__(self) -> Self:
         if self._connections is None:
-            self._declared = declare(self._factories)  # message subclasses may have been defined since
+            self._declared = declare(self._factories, self._chain)  # message subclasses may have been defined since
             self._connections = Connections(Dsn.resolve(self._dsn))
         self._entered += 1
         try:
@@ -116,7 +125,7 @@ class Bus:
         row = _envelope.addressed(
             encoded(message), topic=topic, key=key, task_id=task_id, id=id, delay=delay, priority=priority
         )
-        await self._store([row], session)
+        await self._store([row], [message], session)
         return row.message_id
 
     async def publish_many(
@@ -130,8 +139,9 @@ class Bus:
         session: Any = None,
     ) -> list[str]:
         """Publishes all or none, in order. `key` may be a function of the message."""
+        messages = _envelope.listed(messages)
         rows = _envelope.many(messages, topic=topic, key=key, task_id=task_id, priority=priority)
-        await self._store(rows, session)
+        await self._store(rows, messages, session)
         return [row.message_id for row in rows]
 
     async def send(
@@ -150,7 +160,7 @@ class Bus:
         row = _envelope.addressed(
             encoded(message), to=to, key=key, task_id=task_id, id=id, delay=delay, priority=priority
         )
-        await self._store([row], session)
+        await self._store([row], [message], session)
         return row.message_id
 
     @overload
@@ -196,7 +206,7 @@ class Bus:
         """
         seconds = _checks.optional_seconds("timeout", timeout)
         row = _envelope.addressed(encoded(message), to=to, key=key, task_id=task_id, id=id, priority=priority)
-        await self._store([row._replace(wants_reply=True)], None)
+        await self._store([row._replace(wants_reply=True)], [message], None)
         try:
             answer = await asyncio.wait_for((await self._ready()).answer(row.message_id), seconds)
         except TimeoutError:
@@ -206,7 +216,8 @@ class Bus:
             ) from None
         if answer["result"] is None:
             raise AskFailed(answer["error"] or f"The id {id!r} belongs to a message that was no request.")
-        return decode_reply(answer["result"], answer["result_type"], returns, expected_reply(row, to, self._declared))
+        expected = expected_reply(row, message, to, self._declared)
+        return decode_reply(answer["result"], answer["result_type"], returns, expected)
 
     async def start(
         self,
@@ -231,11 +242,15 @@ class Bus:
             budget=budget,
             priority=priority,
         )
-        await self._store([row], session)
+        await self._store([row], [message], session)
         return task
 
     def task(self, task_id: str) -> Task:
         return Task(task_id, self._ready)
+
+    async def fetch(self, sql: str, *args: Any) -> list[asyncpg.Record]:
+        """Runs one statement that only reads, with $1 parameters. JSON comes back as text."""
+        return await queries.fetch((await self._ready()).queries, sql, args, may_write=False)
 
     async def subscribe(self, topic: str, *, to: Recipient, key: str | None = None) -> None:
         """Stores a subscription to a topic, or a prefix ending in `*`, for every type that the agent handles.
@@ -303,7 +318,8 @@ class Bus:
     @cached_property
     def blocking(self) -> BlockingBus:
         """The same calls for code with no event loop. It needs no `async with`."""
-        return BlockingBus(lambda: Bus(self._dsn, agents=self._factories))
+        chain = self._chain
+        return BlockingBus(lambda: Bus(self._dsn, agents=self._factories, interventions=chain.interventions), chain)
 
     async def _ready(self) -> Connections:
         connections = self._connections
@@ -320,7 +336,13 @@ class Bus:
             self._registered = True
         return connections
 
-    async def _store(self, rows: list[MessageRow], session: Any) -> None:
+    async def _store(self, rows: list[MessageRow], messages: Sequence[Message], session: Any) -> None:
+        if self._chain.sees_outgoing:
+            rows = await self._chain.all_outgoing(rows, messages)
+        with _tracing.sending(rows) as rows:
+            await self._store_rows(rows, session)
+
+    async def _store_rows(self, rows: list[MessageRow], session: Any) -> None:
         if session is not None:
             await callers.run_in(session, callers.publishing(rows))
         elif rows:
@@ -353,7 +375,8 @@ class Bus:
                 max_sessions=self._max_sessions,
             )
             ticker = Ticker(connections.db, self._schedules)
-            service = Service(worker, _wiring.sweeper(connections.db), ticker, self._drain_timeout)
+            sweeper = _wiring.sweeper(connections.db, self._retention)
+            service = Service(worker, sweeper, ticker, self._drain_timeout)
             self._services.add(service)
             try:
                 yield service

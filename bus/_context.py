@@ -10,20 +10,21 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 from uuid import UUID
 
-from postbus import _checks, _envelope
+from postbus import _checks, _envelope, _mailbox_history, _tracing
 from postbus._blocking_context import BlockingContext
 from postbus._checks import Duration
 from postbus._codec import encode_plain
 from postbus._effects import Effects
-from postbus._envelope import Recipient, encoded
-from postbus._errors import AskFailed, PostbusError, Reject
-from postbus._message import Message
+from postbus._envelope import M, Recipient, encoded
+from postbus._errors import AskFailed, InvalidInput, PostbusError, Reject
+from postbus._message import DeliveryFailed, Message
 from postbus._policies import Budget, money
 from postbus._replies import decode_reply, expected_reply
 from postbus._steps import Host, Steps, StoredStep, WaitTimedOut, inside_step
 from postbus._storage.rows import Claimed, MessageRow, StepState
 
 if TYPE_CHECKING:
+    import asyncpg
     from sqlalchemy.ext.asyncio import AsyncSession
 
 T = TypeVar("T")
@@ -55,6 +56,10 @@ class Context:
     @property
     def topic(self) -> str:
         return self._claim.topic
+
+    @property
+    def agent(self) -> str:
+        return self._claim.agent
 
     @property
     def key(self) -> str:
@@ -120,7 +125,7 @@ class Context:
             budget=budget,
             priority=priority,
         )
-        self._buffer(self._descendant(row))
+        self._buffer(self._descendant(row, message))
         return task_id
 
     def complete(self, result: Any = None) -> None:
@@ -144,6 +149,42 @@ class Context:
         """A session whose work commits with the handler. It holds a connection from now until then."""
         self._open_effects("session")
         return await self._host.session()
+
+    async def fetch(self, sql: str, *args: Any) -> list["asyncpg.Record"]:
+        """Runs one statement, with $1 parameters, on a shared connection. Unlike the session, it allows waits.
+
+        It only reads, except inside a step. There a write commits at once, and is repeated if the step is.
+        """
+        self._open_effects("fetch", in_step=True)
+        return await self._host.fetch(sql, args, may_write=inside_step.get() is not None)
+
+    async def history(self, kind: type[M]) -> list[M]:
+        """The messages of that class that this mailbox handled before this one, in that order."""
+        self._open_effects("history", in_step=True)
+        return await _mailbox_history.read(self._host, self._claim, kind)
+
+    async def replay(self, failure: DeliveryFailed) -> None:
+        """Runs that dead letter again with its stored steps, unless its task has ended. It acts at once, as a step."""
+        self._open_effects("replay")
+        if not isinstance(failure, DeliveryFailed):
+            raise Reject(f"ctx.replay takes a DeliveryFailed, not a {type(failure).__name__}.")
+        delivery = (failure.message_id, failure.agent, failure.key)
+        await self.step(f"replay:{_digest(delivery)}", self._host.replay, *delivery)
+
+    def stream(self, text: str, *, name: str | None = None) -> None:
+        """Shows text to whoever follows `task.stream()`, while the handler runs. It is a preview, and not kept.
+
+        `name` tells one handler's texts apart, and is by default the running step's.
+        """
+        if not isinstance(text, str):
+            raise InvalidInput(f"ctx.stream takes text, not a {type(text).__name__}. Convert it, as with json.dumps.")
+        name = (inside_step.get() or "") if name is None else _checks.text("A stream's name", name)
+        if not text or self.task_id is None or self._effects.closed:
+            return
+        if asyncio._get_running_loop() is self._loop:
+            self._host.stream(name, text)
+        else:
+            self._loop.call_soon_threadsafe(self._host.stream, name, text)
 
     async def flush(self, *, name: str | None = None) -> None:
         """Commits the buffered messages now. As a step: a later run does not send them again.
@@ -264,7 +305,7 @@ class Context:
             raise WaitTimedOut(f"{request.recipient} did not answer {request.type} in time.")
         if answer.result is None:
             raise AskFailed(answer.error)
-        expected = expected_reply(request, to, self._host.agents)
+        expected = expected_reply(request, message, to, self._host.agents)
         return decode_reply(answer.result, answer.result_type, returns, expected)
 
     async def sleep(self, duration: Duration, *, name: str | None = None) -> None:
@@ -311,10 +352,12 @@ class Context:
     def _addressed(self, message: Message, key: str | None, **address: Any) -> MessageRow:
         claim = self._claim
         key = claim.message_key if key is None else key
-        return self._descendant(_envelope.addressed(encoded(message), key=key, task_id=claim.task_id, **address))
+        row = _envelope.addressed(encoded(message), key=key, task_id=claim.task_id, **address)
+        return self._descendant(row, message)
 
-    def _descendant(self, row: MessageRow) -> MessageRow:
+    def _descendant(self, row: MessageRow, message: Message) -> MessageRow:
         claim = self._claim
+        self._effects.kinds[row.message_id] = type(message)
         # An agent that loops on purpose starts the count again, so that those it calls need no setting.
         depth = 0 if self._max_depth is None else claim.depth + 1
         if self._max_depth is not None and depth > self._max_depth:
@@ -334,6 +377,7 @@ class Context:
             aftermath,
             None,
             row.task_settings,
+            _tracing.created(row, claim),
         )
 
     def _buffer(self, row: MessageRow) -> None:

@@ -11,9 +11,11 @@ from postbus._agent import Agent
 from postbus._annotations import result_type
 from postbus._codec import Codec, Undecodable
 from postbus._errors import DeclarationError, InvalidInput, Reject
+from postbus._interventions import Chain
 from postbus._message import Message, codec_of
 from postbus._policies import Rate
 from postbus._routing import Handler, Routing
+from postbus._storage.rows import Claimed
 from postbus._threads import call, in_thread
 
 if TYPE_CHECKING:
@@ -26,7 +28,8 @@ Factory: TypeAlias = Callable[[], Agent[Any] | Awaitable[Agent[Any]]]
 
 
 class Declaration:
-    def __init__(self, factory: Factory) -> None:
+    def __init__(self, factory: Factory, chain: Chain | None = None) -> None:
+        self.chain = chain or Chain()
         self.cls = _class_made_by(factory)
         self.options = self.cls.__agent__
         self.name = self.options.name
@@ -99,6 +102,11 @@ class Declaration:
             ) from error
         return message
 
+    async def receive(self, claim: Claimed, payload: str) -> tuple[Message, str | None]:
+        """The message as the interventions leave it, and why it was dropped, if it was."""
+        message = self.decode_message(claim.type, payload)
+        return await self.chain.incoming(message, claim) if self.chain.sees_incoming else (message, None)
+
     def decode_state(self, text: str | None) -> tuple[Any, dict[str, Any]]:
         """Also returns the fields that only another version declares. `encode_state` keeps them."""
         try:
@@ -156,9 +164,9 @@ class Declaration:
         return agent
 
 
-def declare(factories: Iterable[Factory]) -> dict[str, Declaration]:
+def declare(factories: Iterable[Factory], chain: Chain | None = None) -> dict[str, Declaration]:
     declared: dict[str, Declaration] = {}
-    for declaration in map(Declaration, factories):
+    for declaration in (Declaration(factory, chain) for factory in factories):
         if declared.setdefault(declaration.name, declaration) is not declaration:
             raise DeclarationError(
                 f"Two agents are named {declaration.name!r}. List each once, or rename one: class X(Agent, name='...')."

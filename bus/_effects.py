@@ -3,17 +3,19 @@
 from decimal import Decimal
 from itertools import chain
 
+from postbus._message import Message
 from postbus._storage.rows import MessageRow
 
 
 class Effects:
     """What a handler has asked for and not yet committed."""
 
-    __slots__ = ("closed", "flushing", "messages", "outcome", "result", "size", "spent")
+    __slots__ = ("closed", "flushing", "kinds", "messages", "outcome", "result", "size", "spent")
 
     def __init__(self) -> None:
         self.messages: list[MessageRow] = []
         self.flushing: dict[str, list[MessageRow]] = {}  # taken by a flush that has yet to begin
+        self.kinds: dict[str, type[Message]] = {}  # by message id, for interventions
         self.size = 0
         self.outcome: str | None = None
         self.result: str | None = None

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterable
 from datetime import datetime
+from itertools import islice
 from typing import Any, TypeAlias, TypeVar
 
 from postbus import _checks
@@ -88,9 +89,14 @@ def addressed(
     )
 
 
-def many(messages: Iterable[M], *, key: str | Callable[[M], str] | None, **address: Any) -> list[MessageRow]:
+def listed(messages: Iterable[M]) -> list[M]:
+    """Reads no further than one commit could hold, so an endless iterator is refused too."""
     if isinstance(messages, Message):
         raise InvalidInput("publish_many takes a list of messages; use publish for one.")
+    return list(islice(messages, _checks.MAX_COMMIT_BYTES // 200 + 1))
+
+
+def many(messages: list[M], *, key: str | Callable[[M], str] | None, **address: Any) -> list[MessageRow]:
     rows, size = [], 0
     for message in messages:
         rows.append(addressed(encoded(message), key=key(message) if callable(key) else key, **address))

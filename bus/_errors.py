@@ -43,5 +43,9 @@ class Reject(Exception):
     """Raise it in a handler to make the delivery a dead letter at once, with no retry."""
 
 
+class Drop(Exception):
+    """Raise it in an intervention, with the reason, to have the message recorded but not delivered."""
+
+
 class AskFailed(PostbusError):
-    """The request became a dead letter, was withdrawn, or would wait in a cycle."""
+    """The request became a dead letter, was withdrawn, or would wait in a cycle; or it or its reply was dropped."""

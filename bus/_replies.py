@@ -1,12 +1,13 @@
 """Replies to `ask`: how a handler's return value is stored, and how the asker gets it back."""
 
+from contextlib import suppress
 from typing import Any
 
 from pydantic import PydanticUserError
 
 from postbus._codec import Undecodable, codec_for, decode_as, encode_plain
 from postbus._envelope import Recipient, routing_of
-from postbus._errors import AskFailed
+from postbus._errors import AskFailed, Reject
 from postbus._message import Message, codec_of, family
 from postbus._routing import Handler
 from postbus._storage.rows import MessageRow
@@ -28,12 +29,16 @@ def encode_reply(handler: Handler, value: Any) -> tuple[str, str | None]:
     return encode_plain(subject, value, remedy=remedy, models=True), None
 
 
-def expected_reply(request: MessageRow, to: Recipient, known: dict[str, Any]) -> Any:
+def expected_reply(request: MessageRow, message: Message, to: Recipient, known: dict[str, Any]) -> Any:
     """The return annotation of the handler that will answer, where its class is at hand."""
     agent = to if isinstance(to, type) else known[to].cls if to in known else None
     if agent is None or (isinstance(to, str) and request.type not in known[to].routing.types):
         return None
-    return routing_of(agent, request.type).handler_for(request.type, request.topic).reply_type()
+    routing = routing_of(agent, request.type)
+    if routing.has_predicates:
+        with suppress(Reject):  # an intervention may have rewritten it to match
+            return routing.matching_handler(message, request.topic).reply_type()
+    return routing.handler_for(request.type, request.topic).reply_type()
 
 
 def decode_reply(text: str, tag: str | None, returns: Any, expected: Any) -> Any:

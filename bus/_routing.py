@@ -9,7 +9,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 from postbus._agent import Agent, HandlerOptions
 from postbus._annotations import annotation_of, result_type
-from postbus._errors import DeclarationError
+from postbus._errors import DeclarationError, Reject
 from postbus._message import Message, family
 
 log = logging.getLogger("postbus")
@@ -36,6 +36,10 @@ class _Route:
     topic: str
     distance: int  # from the message's class up to the annotated one
 
+    @property
+    def rank(self) -> tuple[int, bool, int, bool]:
+        return self.distance, self.topic.endswith("*"), -len(self.topic), self.handler.options.match is None
+
     def takes(self, topic: str) -> bool:
         return topic.startswith(self.topic[:-1]) if self.topic.endswith("*") else topic == self.topic
 
@@ -55,7 +59,8 @@ class Routing:
                     for topic in handler.options.topics or [name]:
                         self._add(name, _Route(handler, topic, kind.__mro__.index(base)))
         for routes in self._routes.values():
-            routes.sort(key=lambda route: (route.distance, route.topic.endswith("*"), -len(route.topic)))
+            routes.sort(key=lambda route: route.rank)
+        self.has_predicates = any(handler.options.match for handler, _ in declared)
 
     def subscriptions(self) -> list[tuple[str, str]]:
         return sorted({(route.topic, name) for name, routes in self._routes.items() for route in routes})
@@ -67,6 +72,22 @@ class Routing:
         if len(routes) == 1:
             return routes[0].handler
         return next((route for route in routes if route.takes(topic)), routes[0]).handler
+
+    def matching_handler(self, message: Message, topic: str) -> Handler:
+        """Like `handler_for`, but passes over the handlers whose `match` refuses the message."""
+        type_name = message.__wire_name__
+        if type_name not in self._routes:
+            raise Reject(f"An intervention turned this into a {type_name}, for which {self._agent} has no handler.")
+        routes = self._routes[type_name]
+        candidates = [route.handler for route in [route for route in routes if route.takes(topic)] or routes]
+        for handler in candidates:
+            if handler.options.match is None or handler.options.match(message):
+                return handler
+        raise Reject(
+            f"No handler of {self._agent} matches this {type_name}; the match= of "
+            f"{', '.join(dict.fromkeys(handler.name for handler in candidates))} refused it. "
+            "Add a handler that takes it and replay, or replay with a corrected payload."
+        )
 
     def _name_types(self, annotated: list[type[Message]]) -> None:
         for base in sorted(annotated, key=lambda kind: kind is Message):
@@ -89,13 +110,11 @@ class Routing:
 
     def _add(self, name: str, route: _Route) -> None:
         for other in self._routes.setdefault(name, []):
-            if (other.topic, other.distance) == (
-                route.topic,
-                route.distance,
-            ) and other.handler != route.handler:
+            is_alike = (other.topic, other.distance) == (route.topic, route.distance) and other.handler != route.handler
+            if is_alike and other.handler.options.match is route.handler.options.match is None:
                 raise DeclarationError(
                     f"{other.handler.name} and {route.handler.name} both take {name} on the topic "
-                    f"{route.topic!r}. Merge them, or give one another topic."
+                    f"{route.topic!r}. Merge them, or give one another topic or a match=."
                 )
         self._routes[name].append(route)
 

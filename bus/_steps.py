@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from pydantic import PydanticUserError
 
-from postbus import _checks
+from postbus import _checks, _tracing
 from postbus._annotations import result_type
 from postbus._codec import Undecodable, codec_for, decode_as, encode_plain
 from postbus._errors import InvalidInput, Reject
@@ -19,6 +19,7 @@ from postbus._storage.rows import Claimed, StepState, StepWrite
 from postbus._threads import call
 
 if TYPE_CHECKING:
+    import asyncpg
     from sqlalchemy.ext.asyncio import AsyncSession
 
 STORED_STEPS = """
@@ -49,6 +50,12 @@ class Host(Protocol):
     def in_session(self) -> bool: ...
 
     async def session(self) -> "AsyncSession": ...
+
+    async def fetch(self, sql: str, args: tuple[Any, ...], *, may_write: bool) -> list["asyncpg.Record"]: ...
+
+    async def replay(self, message_id: str, agent: str, key: str) -> None: ...
+
+    def stream(self, name: str, text: str) -> None: ...
 
     async def stored_steps(self) -> dict[str, StoredStep]: ...
 
@@ -132,7 +139,8 @@ class Steps:
                 elif once:
                     await self._host.store(self.write(name, "step", "started"))
                 if value is None:
-                    value = await call(function, *args)
+                    with _tracing.step(name):
+                        value = await call(function, *args)
             finally:
                 inside_step.reset(outer)
             text = _encode(f"The result of step {name!r}", returns, value)

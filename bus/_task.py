@@ -1,12 +1,13 @@
 """A handle on one task."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from postbus import _checks, _control, _wiring
 from postbus._checks import Duration
+from postbus._chunks import Chunk, Follower
 from postbus._codec import Undecodable, decode_as, encode_plain
 from postbus._control import no_such_task
 from postbus._envelope import new_id
@@ -63,6 +64,11 @@ class Task:
             return decode_as(returns, ending["result"])
         except Undecodable as error:
             raise InvalidInput(f"The result of task {self.id!r} does not fit returns=: {error}.") from None
+
+    async def stream(self) -> AsyncIterator[Chunk]:
+        """Yields what the task's handlers pass to `ctx.stream`, until it ends. A late watcher catches up."""
+        async for chunk in Follower((await self._connections()).db, self.id).until_ended():
+            yield chunk
 
     async def signal(self, name: str, value: Any = None, *, id: str | None = None, session: Any = None) -> None:
         """Queues a value for `ctx.wait_for(name)`. The same `id` twice is one signal."""

@@ -13,16 +13,22 @@ if TYPE_CHECKING:
     from postbus.recovery._sweeper import Sweeper
 
 
-def sweeper(db: Database) -> "Sweeper":
+def sweeper(db: Database, retention: float | None) -> "Sweeper":
     from postbus.recovery._sweeper import Sweeper
 
-    return Sweeper(db)
+    return Sweeper(db, retention)
 
 
 async def replay(db: Database, task_id: str, **options: Any) -> "Replay":
     from postbus.recovery._replay import replay
 
     return await replay(db, task_ids=[task_id], **options)
+
+
+async def replay_one(db: Database, message_id: str, agent: str, key: str) -> None:
+    from postbus.recovery._replay import replay_unless_ended
+
+    await replay_unless_ended(db, message_id, agent, key)
 
 
 async def export_state(db: Database, agent: str) -> dict[str, Any]:

@@ -131,9 +131,11 @@ class _Derivation:
             raise CannotRerun(f"{declaration.name} no longer has a handler for {row['type']}")
         known = dict(row.items()) | {"id": row["delivery_id"], "agent": declaration.name, "key": self._key, "depth": 0}
         claim = Claimed._make(known.get(name) for name in Claimed._fields)._replace(attempts=row["attempts"] - 1)
-        host = Rerun(self._agents, self._engine, [StoredStep(*step) for step in row["steps"]])
-        handler = declaration.routing.handler_for(claim.type, claim.topic)
-        message = declaration.decode_message(claim.type, row["payload"])
+        host = Rerun(self._agents, self._db, self._engine, [StoredStep(*step) for step in row["steps"]])
+        message, dropped = await declaration.receive(claim, row["payload"])
+        if dropped:
+            raise CannotRerun(f"it is now {dropped}")
+        handler = declaration.routing.matching_handler(message, claim.topic)
         try:
             async with asyncio.timeout(handler.options.timeout):
                 context = Context(claim, host, Effects(), max_depth=None)

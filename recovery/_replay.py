@@ -10,7 +10,7 @@ import asyncpg
 
 from postbus import _checks
 from postbus._checks import Duration
-from postbus._errors import InvalidInput
+from postbus._errors import InvalidInput, NotFound
 from postbus._storage.database import Database
 from postbus._storage.dsn import Connection
 from postbus.recovery import _reopening, _replay_notes, _replay_steps
@@ -37,6 +37,9 @@ LATERAL (SELECT CASE
         OR EXISTS (SELECT FROM postbus._subscriptions s WHERE s.agent = d.agent AND s.key = d.key) THEN d.key
     WHEN a.per = 'task' THEN coalesce(d.task_id, m.key) ELSE coalesce(m.key, d.key) END AS key) k
 WHERE d.id = ANY ($1) ORDER BY d.id
+"""
+_HAS_ENDED = """
+SELECT t.outcome IS NOT NULL FROM postbus.outbox m JOIN postbus._tasks t USING (task_id) WHERE m.message_id = $1
 """
 # A ready row needs no mailbox lock: a claimer parks it if it is not at the head.
 _REVIVE = """
@@ -79,6 +82,21 @@ async def replay(
         return replace(result, dry_run=dry_run)
 
     return await db.transact(work)
+
+
+async def replay_unless_ended(db: Database, message_id: str, agent: str, key: str) -> None:
+    """For handlers. Unlike a person's replay, it never undoes a task's outcome."""
+
+    async def work(connection: Connection) -> None:
+        await connection.execute("SAVEPOINT undo")
+        try:
+            done = await replay_in(connection, Selection(message_id=message_id, agent=agent, key=key))
+        except (_reopening.NeedsDeadline, NotFound):
+            done = None
+        if done is None or done.reopened or await connection.fetchval(_HAS_ENDED, message_id):
+            await connection.execute("ROLLBACK TO undo")
+
+    await db.transact(work)
 
 
 async def replay_in(

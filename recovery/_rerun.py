@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any, NoReturn
 
+import asyncpg
 from sqlalchemy import Result, event, inspect, text
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
@@ -12,7 +13,8 @@ from sqlalchemy.orm import ORMExecuteState, Session
 
 from postbus._declaration import Declaration
 from postbus._steps import StoredStep
-from postbus._storage.database import sqlstate
+from postbus._storage import queries
+from postbus._storage.database import Database, sqlstate
 from postbus._storage.rows import StepState, StepWrite
 
 _RACE_TIME = 5.0
@@ -65,7 +67,10 @@ def _skip_writes(execution: ORMExecuteState) -> Result[Any]:
 class Rerun:
     """The Host of a context whose steps are all stored already."""
 
-    def __init__(self, agents: dict[str, Declaration], engine: AsyncEngine, steps: list[StoredStep]) -> None:
+    def __init__(
+        self, agents: dict[str, Declaration], db: Database, engine: AsyncEngine, steps: list[StoredStep]
+    ) -> None:
+        self._db = db
         self.agents = agents
         self._engine = engine
         self._steps = {step.name: step for step in steps}
@@ -91,6 +96,15 @@ class Rerun:
     async def close(self) -> None:
         if self._session:
             await self._session.close()
+
+    async def fetch(self, sql: str, args: tuple[Any, ...], *, may_write: bool) -> list[asyncpg.Record]:
+        return await queries.fetch(self._db, sql, args, may_write=False)
+
+    async def replay(self, message_id: str, agent: str, key: str) -> None:
+        self._refuse("a rebuild replays nothing")
+
+    def stream(self, name: str, text: str) -> None:
+        """Nobody watches a rebuild."""
 
     async def stored_steps(self) -> dict[str, StoredStep]:
         return self._steps

@@ -30,6 +30,7 @@ class Selection:
     task_ids: Sequence[str] = ()
     failed: bool = False
     message_id: str | None = None
+    delivery_ids: Sequence[int] | None = None
     agent: str | None = None
     key: str | None = None
     error: str | None = None
@@ -54,6 +55,7 @@ class Selection:
         parts = [
             ("d.task_id = ANY ({})", list(self.task_ids) or None),
             ("d.message_id = {}", self.message_id),
+            ("d.id = ANY ({})", self.delivery_ids),
             ("d.agent = {}", self.agent),
             ("d.key = {}", self.key),
             (f"strpos({LAST_ERROR}, {{}}) > 0", self.error),

@@ -26,6 +26,7 @@ class Connections:
         self.dsn = dsn
         self.loop = asyncio.get_running_loop()
         self.db = Database(dsn)
+        self.queries = Database(dsn)  # for users' statements
         self.publisher = Publisher(self.db)
         self.listener = Listener(dsn)
         self.endings = Watcher(self.db, _ENDINGS)
@@ -48,3 +49,4 @@ class Connections:
             await self.publisher.close()
         finally:
             self.db.close()
+            self.queries.close()

@@ -23,6 +23,8 @@ class MessageRow(NamedTuple):
     aftermath: bool | None = None
     wants_reply: bool | None = None
     task_settings: str | None = None
+    trace: str | None = None
+    dropped: str | None = None
 
 
 class Claimed(NamedTuple):
@@ -49,6 +51,7 @@ class Claimed(NamedTuple):
     state: str | None
     state_is_large: bool | None
     run_at: datetime
+    trace: str | None
 
 
 class Done(NamedTuple):
@@ -64,9 +67,10 @@ class Done(NamedTuple):
     result: str | None
     tokens: int | None
     cost: Decimal | None
+    reply_dropped: str | None = None
 
 
-Setback = Literal["retry", "dead", "crash", "wait", "release"]
+Setback = Literal["retry", "dead", "crash", "wait", "drop", "release"]
 
 
 class Undone(NamedTuple):

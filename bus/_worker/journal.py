@@ -64,10 +64,15 @@ class Journal:
             yield
 
     async def store(self, write: StepWrite) -> None:
+        if write.messages and self._run.chain.sees_outgoing:
+            write = write._replace(messages=await self._run.intercepted(write.messages))
         await self._send(write)
 
     async def wait(self, write: StepWrite) -> StepState:
         self._reached.add(write.name)
+        if write.messages and self._run.chain.sees_outgoing and write.name not in (self._stored or {}):
+            async with self._busy():
+                write = write._replace(messages=await self._run.intercepted(write.messages))
         self._tasks.add(task := asyncio.current_task())
         try:
             if (stored := (self._stored or {}).get(write.name)) and stored.status == "abandoned":

@@ -5,9 +5,9 @@ import logging
 import traceback
 from contextlib import AbstractAsyncContextManager, suppress
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from postbus import _checks
+from postbus import _checks, _logs, _tracing, _wiring
 from postbus._context import Context
 from postbus._declaration import Declaration
 from postbus._effects import Effects
@@ -15,11 +15,13 @@ from postbus._errors import AskFailed, DatabaseUnavailable, PostbusError, Reject
 from postbus._policies import rest_after
 from postbus._replies import encode_reply
 from postbus._steps import StoredStep, WaitTimedOut
+from postbus._storage import queries
 from postbus._storage.database import is_outage, sqlstate
-from postbus._storage.rows import Claimed, Done, Setback, StepState, StepWrite, Undone
+from postbus._storage.rows import Claimed, Done, MessageRow, Setback, StepState, StepWrite, Undone
 from postbus._worker.journal import Journal
 
 if TYPE_CHECKING:
+    import asyncpg
     from sqlalchemy.ext.asyncio import AsyncSession
 
     from postbus._worker.session import Session
@@ -34,6 +36,9 @@ SELECT (SELECT payload FROM postbus.outbox WHERE message_id = $1),
 # A wait's failure or time-out is a stored outcome, so another attempt would only meet it again.
 _FINAL = (Reject, AskFailed, WaitTimedOut)
 _GRACE = 5.0  # how long a cancelled handler may take to stop before it is left behind
+_LONGEST_TIMER = 86400.0
+
+Result: TypeAlias = Done | Undone | BaseException | None
 
 
 class Run:
@@ -42,6 +47,7 @@ class Run:
         self.claim = claim
         self.effects = Effects()
         self.handler = declaration.routing.handler_for(claim.type, claim.topic or "")
+        self.chain = declaration.chain
         self.began = monotonic()
         self.interrupted: Setback | None = None
         self._declaration = declaration
@@ -50,6 +56,7 @@ class Run:
         self._journal: Journal | None = None
         self._session: Session | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._has_streamed = False
         self._in_handler = False
         self._ended = False
         self.task = asyncio.create_task(self._main(), name=self.handler.name)
@@ -75,6 +82,16 @@ class Run:
             self._session = self.worker.new_session(self.claim.token)
         return await self._session.open()
 
+    async def fetch(self, sql: str, args: tuple[Any, ...], *, may_write: bool) -> list["asyncpg.Record"]:
+        return await queries.fetch(self.worker.connections.queries, sql, args, may_write=may_write)
+
+    async def replay(self, message_id: str, agent: str, key: str) -> None:
+        await _wiring.replay_one(self.worker.connections.queries, message_id, agent, key)
+
+    def stream(self, name: str, text: str) -> None:
+        self._has_streamed = True
+        self.worker.chunks.add(self.claim, name, text)
+
     async def stored_steps(self) -> dict[str, StoredStep]:
         return await self.journal.stored_steps()
 
@@ -86,6 +103,9 @@ class Run:
 
     async def wait(self, write: StepWrite) -> StepState:
         return await self.journal.wait(write)
+
+    async def intercepted(self, rows: list[MessageRow]) -> list[MessageRow]:
+        return [await self.chain.outgoing(row, self.effects.kinds[row.message_id]) for row in rows]
 
     # What the worker does to it.
 
@@ -117,6 +137,7 @@ class Run:
             *(self.handler.name, self.claim.message_id, attempt),
             "and it is now a dead letter" if delay is None else f"and runs again in {delay:.1f} s",
             summary[:300],
+            extra=_logs.ids_of(self.claim),
         )
         trace = _checks.storable("".join(traceback.format_exception(error)), 64_000)
         return self._undone("dead" if is_final else "retry", delay, summary, trace)
@@ -124,13 +145,14 @@ class Run:
     # The run itself.
 
     async def _main(self) -> None:
-        result: Done | BaseException | None = None
+        result: Result = None
+        _logs.delivery.set(self.claim)
         if not self.interrupted:
             self._in_handler = True
             if timeout := self.handler.options.timeout:
                 self._set_timer(timeout, self._time_out)
             try:
-                result = await self._handle()
+                result = await (self._handle_in_span() if _tracing.is_on() else self._handle())
             except KeyboardInterrupt:
                 raise
             except BaseException as error:  # SystemExit and a stray CancelledError are failures too
@@ -138,7 +160,15 @@ class Run:
             self._in_handler = False
         await self._end(result)
 
-    async def _handle(self) -> Done:
+    async def _handle_in_span(self) -> Done | Undone:
+        with _tracing.processing(self.claim) as span:
+            try:
+                return await self._handle()
+            finally:
+                if self._cause:
+                    _tracing.mark_failed(span, type(self._cause).__name__)
+
+    async def _handle(self) -> Done | Undone:
         claim, declaration = self.claim, self._declaration
         if declaration.has_state and claim.mailbox is None:
             raise Reject(f"This was addressed to {claim.agent} when it had no state. Stop its old workers; replay.")
@@ -150,13 +180,24 @@ class Run:
             )[0]
             if payload is None:
                 raise Reject("The message is gone from postbus.outbox. Discard this dead letter.")
-        message = declaration.decode_message(claim.type, payload)
+        _logs.payloads.info("%s got %s %s", self.handler.name, claim.type, payload)
+        message, dropped = await declaration.receive(claim, payload)
+        if dropped:
+            return self._undone("drop", error=dropped)
+        if declaration.routing.has_predicates or self.chain.sees_incoming:
+            self.handler = declaration.routing.matching_handler(message, claim.topic)
+            if not self.interrupted:
+                self._set_timer(min(self.time_left(), _LONGEST_TIMER), self._time_out)
         context = Context(claim, self, self.effects, declaration.options.max_depth)
         value, state = await declaration.invoke(self.handler, message, stored_state, context, self._after_handler)
         if self._session and not self.interrupted:
             await self._session.flush()
-        reply, reply_type = encode_reply(self.handler, value) if claim.wants_reply else (None, None)
+        if claim.wants_reply and self.chain.sees_replies:
+            value, dropped = await self.chain.reply(value, claim)
+        reply, reply_type = encode_reply(self.handler, value) if claim.wants_reply and not dropped else (None, None)
         effects = self.effects
+        messages = await self._intercepted_outgoing() if self.chain.sees_outgoing else effects.outgoing()
+        log.debug("%s finished message %r.", self.handler.name, claim.message_id)
         tokens, cost = effects.spending()
         return Done(
             claim.id,
@@ -164,20 +205,30 @@ class Run:
             claim.mailbox,
             turn=None if state is None else (claim.turn or 0) + 1,
             state=None if state == stored_state else state,
-            messages=effects.outgoing(),
+            messages=messages,
             reply=reply,
             reply_type=reply_type,
             outcome=effects.outcome,
             result=effects.result,
             tokens=tokens,
             cost=cost,
+            reply_dropped=dropped,
         )
+
+    async def _intercepted_outgoing(self) -> list[MessageRow] | None:
+        """A branch that outlives its handler may buffer more while the hooks run."""
+        passed: dict[str, MessageRow] = {}
+        while rest := [row for row in self.effects.outgoing() or () if row.message_id not in passed]:
+            passed |= {row.message_id: row for row in await self.intercepted(rest)}
+        return [passed[row.message_id] for row in self.effects.outgoing() or ()] or None
 
     async def _after_handler(self) -> None:
         if self._journal and not self.interrupted:
             await self._journal.finish_steps()
+        if self._has_streamed and not self.interrupted:
+            await self.worker.chunks.flush()
 
-    async def _end(self, result: Done | BaseException | None) -> None:
+    async def _end(self, result: Result) -> None:
         if self._ended:
             return
         self._ended = self.effects.closed = True
@@ -192,20 +243,20 @@ class Run:
             outcome = self._outcome(result)
         self.worker.finish(self, outcome)
 
-    def _outcome(self, result: Done | BaseException | None) -> Done | Undone:
+    def _outcome(self, result: Result) -> Done | Undone:
         if self._cause:
             if isinstance(result, BaseException):  # shows where the handler was
                 self._cause.__traceback__ = result.__traceback__
             return self.failure(self._cause)
         if self.interrupted or result is None:
             return self._undone(self.interrupted or "release")
-        if isinstance(result, Done):
+        if isinstance(result, Done | Undone):
             return result
         if isinstance(result, DatabaseUnavailable):
             return self._lost(result)
         return self.failure(result)
 
-    async def _end_session(self, session: "Session", result: Done | BaseException | None) -> Done | Undone | None:
+    async def _end_session(self, session: "Session", result: Result) -> Done | Undone | None:
         """Returns None once the delivery is committed."""
         committed = False
         if isinstance(result, Done) and not self.interrupted:
@@ -254,7 +305,7 @@ class Run:
 
     def _time_out(self) -> None:
         if (left := self.time_left()) > 0:
-            self._set_timer(max(left, 0.01), self._time_out)
+            self._set_timer(min(max(left, 0.01), _LONGEST_TIMER), self._time_out)
             return
         if self.blames_outage() and (self._journal or self._session):  # it may have been waiting for Postgres
             self.interrupt("release")

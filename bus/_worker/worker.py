@@ -1,10 +1,12 @@
 """The turn loop. One call commits all that was finished since the last one, and claims new work."""
 
 import asyncio
+import contextvars
 import logging
 from collections import deque
 from collections.abc import Coroutine
 from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import asyncpg
@@ -15,6 +17,7 @@ from postbus._storage.connections import Connections
 from postbus._storage.database import Database, Evicted, NoAnswer, is_transient, riding_out
 from postbus._storage.listener import MAIL
 from postbus._storage.rows import Claimed, Done, StepState, StepWrite, Undone, deadline_for
+from postbus._worker.chunks import ChunkWriter
 from postbus._worker.claims import NO_CLAIM, Claims
 from postbus._worker.heartbeat import Heartbeat
 from postbus._worker.outgoing import MAX_BATCH, Batch, Ending, Write, take_batch
@@ -85,6 +88,12 @@ class Worker:
 
     # Called by runs and by the heartbeat.
 
+    @cached_property
+    def chunks(self) -> ChunkWriter:
+        writer = ChunkWriter(self.connections.db)
+        self.spawn(writer.run())
+        return writer
+
     def store(self, write: StepWrite) -> asyncio.Future[StepState | None]:
         """Cancelling the future does not take the write back."""
         stored: asyncio.Future[StepState | None] = asyncio.get_running_loop().create_future()
@@ -120,7 +129,7 @@ class Worker:
         await self.connections.db.fetch("SELECT postbus._end_transactions(NULL, $1)", [token])
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
+        task = asyncio.create_task(work, context=contextvars.Context())  # not that of the handler at hand
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 

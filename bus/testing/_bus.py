@@ -150,9 +150,11 @@ def _settings_of(bus: Bus) -> dict[str, Any]:
     return {
         "agents": bus._factories,
         "schedules": bus._schedules.values(),
+        "interventions": bus._chain.interventions,
         "concurrency": bus._concurrency,
         "max_sessions": bus._max_sessions,
         "drain_timeout": bus._drain_timeout,
+        "retention": bus._retention,
     }
 
 

@@ -34,6 +34,8 @@ CREATE TABLE postbus.outbox (
     sender_key text COLLATE "C",
     recipient text COLLATE "C",             -- set by send and ask
     caused_by text COLLATE "C",
+    trace text,                             -- a W3C traceparent
+    dropped text,                           -- why an intervention dropped it; it is never delivered
     payload text NOT NULL                   -- the exact JSON: jsonb would reorder keys and refuse NUL
 );
 CREATE INDEX outbox_by_task ON postbus.outbox (task_id) WHERE task_id IS NOT NULL;
@@ -52,6 +54,7 @@ CREATE TABLE postbus.inbox (
     worker text COLLATE "C" NOT NULL,
     reply text,
     reply_type text,
+    reply_dropped text,                     -- why an intervention dropped the reply
     PRIMARY KEY (message_id, agent, key)
 );
 CREATE INDEX inbox_by_mailbox ON postbus.inbox (agent, key, position) WHERE turn IS NOT NULL;
@@ -204,6 +207,17 @@ CREATE TABLE postbus._tasks (
 CREATE INDEX tasks_by_age ON postbus._tasks (created_at);
 CREATE INDEX tasks_by_deadline ON postbus._tasks (deadline) WHERE deadline IS NOT NULL AND outcome IS NULL;
 CREATE INDEX tasks_withdrawing ON postbus._tasks (task_id) WHERE withdrawing;
+
+-- Each call of ctx.spend that reached a commit. Only inserted, so that agents share no row.
+CREATE TABLE postbus._usage (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    at timestamptz NOT NULL,
+    tokens bigint NOT NULL,
+    task_id text COLLATE "C",
+    agent text COLLATE "C" NOT NULL,
+    cost numeric NOT NULL
+);
+CREATE INDEX usage_by_task ON postbus._usage (task_id);
 
 -- What people did to a task, such as a replay, with the outcome that it undid.
 CREATE TABLE postbus._task_log (

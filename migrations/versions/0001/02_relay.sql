@@ -4,7 +4,8 @@ CREATE TYPE postbus._message AS (
     message_id text, task_id text, topic text, key text, type text, payload text,
     recipient text, delay float8, priority smallint,
     sender text, sender_key text, caused_by text, depth integer, aftermath boolean, wants_reply boolean,
-    task_settings text                      -- JSON: the deadline and budget of the task that it starts
+    task_settings text,                     -- JSON: the deadline and budget of the task that it starts
+    trace text, dropped text
 );
 
 CREATE FUNCTION postbus._mailbox(agent text, key text) RETURNS integer LANGUAGE sql IMMUTABLE
@@ -35,6 +36,22 @@ CREATE FUNCTION postbus._recipients(
     GROUP BY s.agent, a.key, a.per
 $$;
 
+-- Records dropped messages as withdrawn from those who would have got them, or else from '*'.
+CREATE FUNCTION postbus._record_drops(p_message_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    WITH recorded AS (
+        INSERT INTO postbus._withdrawn (delivery_id, withdrawn_at, attempts, message_id, agent, key, task_id, reason)
+        SELECT -m.position, m.published_at, 0, m.message_id, coalesce(r.agent, m.recipient, '*'),
+            coalesce(r.key, m.key), m.task_id, m.dropped
+        FROM postbus.outbox m LEFT JOIN LATERAL
+            postbus._recipients(m.message_id, m.type, m.topic, m.key, m.task_id, m.recipient, m.sender, m.sender_key)
+            r ON true
+        WHERE m.message_id = ANY (p_message_ids)
+        RETURNING task_id
+    )
+    INSERT INTO postbus._stall_checks (task_id) SELECT DISTINCT task_id FROM recorded WHERE task_id IS NOT NULL;
+END $$;
+
 -- Stores the messages whose ids are new, with their deliveries. Returns the ready deliveries; with
 -- p_notify it wakes their agents' workers itself.
 CREATE FUNCTION postbus._relay(p_messages postbus._message[], p_notify boolean) RETURNS bigint[]
@@ -45,24 +62,26 @@ DECLARE
     v_agents text[];
     v_agent text;
     v_opens_task boolean;
+    v_dropped text[];
 BEGIN
     WITH stored AS (
         INSERT INTO postbus.outbox (
             message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
-            caused_by, depth, aftermath, wants_reply, published_at, due_at)
+            caused_by, depth, aftermath, wants_reply, trace, dropped, published_at, due_at)
         SELECT message_id, task_id, topic, key, type, payload, recipient, coalesce(priority, 0), sender,
-            sender_key, caused_by, coalesce(depth, 0), aftermath IS TRUE, wants_reply IS TRUE,
+            sender_key, caused_by, coalesce(depth, 0), aftermath IS TRUE, wants_reply IS TRUE, trace, dropped,
             v_now, v_now + make_interval(secs => delay)
         FROM unnest(p_messages)
         ON CONFLICT DO NOTHING
         RETURNING position, message_id, task_id, topic, key, type, recipient, priority, sender, sender_key,
-            aftermath, wants_reply, due_at
+            aftermath, wants_reply, due_at, dropped
     ), routed AS (
         SELECT m.position, m.message_id, m.task_id, m.topic, m.type, m.priority, m.sender, m.aftermath,
             m.wants_reply, m.due_at, r.*
         FROM stored m LEFT JOIN LATERAL
             postbus._recipients(m.message_id, m.type, m.topic, m.key, m.task_id, m.recipient, m.sender, m.sender_key)
             r ON true
+        WHERE m.dropped IS NULL
     ), delivered AS (
         -- A mailbox's later rows start parked: whoever ends the first one wakes the next.
         INSERT INTO postbus._deliveries (
@@ -82,10 +101,14 @@ BEGIN
         GROUP BY position, message_id, topic, type HAVING bool_or(counts) IS NOT TRUE
     )
     SELECT array_agg(id), array_agg(DISTINCT agent) FILTER (WHERE p_notify),
-        EXISTS (SELECT FROM stored WHERE task_id IS NOT NULL AND (sender IS NULL OR message_id = 'postbus.start:' || task_id))
-    INTO v_ready, v_agents, v_opens_task
+        EXISTS (SELECT FROM stored WHERE task_id IS NOT NULL AND (sender IS NULL OR message_id = 'postbus.start:' || task_id)),
+        (SELECT array_agg(message_id) FROM stored WHERE dropped IS NOT NULL)
+    INTO v_ready, v_agents, v_opens_task, v_dropped
     FROM delivered WHERE state = 'ready';
 
+    IF v_dropped IS NOT NULL THEN
+        PERFORM postbus._record_drops(v_dropped);
+    END IF;
     IF v_opens_task THEN
         INSERT INTO postbus._tasks (task_id, key, created_at, deadline, max_messages, max_tokens, max_cost)
         SELECT m.task_id, m.key, v_now,
@@ -115,7 +138,8 @@ CREATE FUNCTION postbus._event(
     p_type text, p_payload json, p_task_id text, p_key text, p_caused_by text, p_depth integer, p_aftermath boolean
 ) RETURNS postbus._message LANGUAGE sql AS $$
     SELECT gen_random_uuid()::text, p_task_id, p_type, p_key, p_type, p_payload::text, NULL, NULL::float8,
-        0::smallint, 'postbus', NULL, p_caused_by, p_depth, p_aftermath, false, NULL
+        0::smallint, 'postbus', NULL, p_caused_by, p_depth, p_aftermath, false, NULL,
+        (SELECT trace FROM postbus.outbox WHERE message_id = coalesce(p_caused_by, 'postbus.start:' || p_task_id)), NULL
 $$;
 
 -- Delivers stored messages to the instances that match them now and have not had them. Late deliveries
@@ -131,7 +155,7 @@ BEGIN
         SELECT m.position, m.message_id, m.task_id, m.type, m.priority, m.aftermath, m.wants_reply, m.due_at, r.*
         FROM postbus.outbox m,
             postbus._recipients(m.message_id, m.type, m.topic, m.key, m.task_id, m.recipient, m.sender, m.sender_key) r
-        WHERE m.message_id = ANY (p_message_ids) AND r.agent = coalesce(p_agent, r.agent)
+        WHERE m.message_id = ANY (p_message_ids) AND m.dropped IS NULL AND r.agent = coalesce(p_agent, r.agent)
     ), had AS (
         -- One snapshot sees a delivery in exactly one of the three tables.
         SELECT message_id, agent, key FROM postbus.inbox WHERE p_seen_before AND message_id = ANY (p_message_ids)

@@ -25,13 +25,20 @@ BEGIN
 END $$;
 
 -- Adds to what tasks have spent. Returns those that are now paused by their budget.
-CREATE FUNCTION postbus._charge(p_task_ids text[], p_messages integer[], p_tokens bigint[], p_costs numeric[])
-RETURNS text[] LANGUAGE plpgsql AS $$
+CREATE FUNCTION postbus._charge(
+    p_task_ids text[], p_agents text[], p_messages integer[], p_tokens bigint[], p_costs numeric[]
+) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     c record;
     v_over boolean;
     v_paused text[];
 BEGIN
+    IF 0 < ANY (p_tokens) OR 0 < ANY (p_costs) THEN
+        INSERT INTO postbus._usage (at, task_id, agent, tokens, cost)
+        SELECT postbus._now(), task_id, agent, coalesce(tokens, 0), coalesce(cost, 0)
+        FROM unnest(p_task_ids, p_agents, p_tokens, p_costs) u (task_id, agent, tokens, cost)
+        WHERE tokens > 0 OR cost > 0;
+    END IF;
     FOR c IN
         SELECT task_id, coalesce(sum(messages), 0) AS messages, coalesce(sum(tokens), 0) AS tokens,
             coalesce(sum(cost), 0) AS cost
@@ -93,7 +100,7 @@ BEGIN
 END $$;
 
 CREATE TYPE postbus._task_effect AS (
-    task_id text, outcome text, result text, messages integer, tokens bigint, cost numeric,
+    task_id text, agent text, outcome text, result text, messages integer, tokens bigint, cost numeric,
     dead_end boolean                        -- the handler published nothing in the task
 );
 
@@ -109,7 +116,10 @@ BEGIN
     END LOOP;
     -- Two last handlers may commit at once and each see the other outstanding, so the sweeper decides.
     INSERT INTO postbus._stall_checks (task_id)
-    SELECT task_id FROM unnest(p_effects) GROUP BY task_id HAVING bool_or(dead_end) AND count(outcome) = 0;
-    RETURN (SELECT postbus._charge(array_agg(task_id), array_agg(messages), array_agg(tokens), array_agg(cost))
+    SELECT task_id FROM unnest(p_effects) WHERE task_id IS NOT NULL
+    GROUP BY task_id HAVING bool_or(dead_end) AND count(outcome) = 0;
+    RETURN (
+        SELECT postbus._charge(
+            array_agg(task_id), array_agg(agent), array_agg(messages), array_agg(tokens), array_agg(cost))
         FROM unnest(p_effects));
 END $$;

@@ -14,7 +14,9 @@ CREATE TYPE postbus._step_state AS (
 -- How a request ended. No row while it is outstanding.
 CREATE FUNCTION postbus._answer(p_message_id text)
 RETURNS TABLE (status text, result text, result_type text, error text) LANGUAGE sql STABLE AS $$
-    SELECT 'done', reply, reply_type, NULL FROM postbus.inbox WHERE message_id = p_message_id
+    SELECT CASE WHEN reply_dropped IS NULL THEN 'done' ELSE 'failed' END, reply, reply_type,
+        'The reply of ' || agent || ' was ' || reply_dropped
+    FROM postbus.inbox WHERE message_id = p_message_id
     UNION ALL
     SELECT 'failed', NULL, NULL, format('%s failed: %s', agent,
         (SELECT error FROM postbus._failures WHERE delivery_id = d.id ORDER BY id DESC LIMIT 1))
@@ -161,7 +163,7 @@ BEGIN
     SELECT array(SELECT unnest(v_tokens) EXCEPT SELECT token FROM held) AS refused,
         array(SELECT unnest(outgoing) FROM (SELECT outgoing FROM changed ORDER BY ordinality) o) AS messages,
         array_agg(delivery_id) FILTER (WHERE crashes > 0 AND status <> 'started') AS recovered,
-        array_agg(task_id) AS task_ids, array_agg(cardinality(outgoing)) AS counts,
+        array_agg(task_id) AS task_ids, array_agg(agent) AS agents, array_agg(cardinality(outgoing)) AS counts,
         array_agg(tokens) AS tokens, array_agg(cost) AS costs
     INTO v FROM changed;
     refused := v.refused;
@@ -173,7 +175,7 @@ BEGIN
         fresh := postbus._relay(v.messages, false);
     END IF;
     IF v.task_ids IS NOT NULL THEN
-        paused := postbus._charge(v.task_ids, v.counts, v.tokens, v.costs);
+        paused := postbus._charge(v.task_ids, v.agents, v.counts, v.tokens, v.costs);
     END IF;
     FOR w IN SELECT delivery_id, token, name FROM unnest(p_steps) WHERE status = 'waiting' AND token <> ALL (refused)
     LOOP

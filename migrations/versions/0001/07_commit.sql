@@ -6,10 +6,10 @@ CREATE TYPE postbus._done AS (
     turn bigint, state text,                -- a null state is unchanged
     messages postbus._message[], reply text, reply_type text,
     outcome text, result text,              -- completed with a result, or failed with a reason
-    tokens bigint, cost numeric
+    tokens bigint, cost numeric, reply_dropped text
 );
 
--- kind: retry, dead, crash, wait, or release (handed back, at no cost)
+-- kind: retry, dead, crash, wait, drop (by an intervention), or release (handed back, at no cost)
 CREATE TYPE postbus._undone AS (
     id bigint, token bigint, mailbox integer, kind text, delay float8, error text, traceback text,
     tokens bigint, cost numeric
@@ -51,6 +51,11 @@ DECLARE
     v_now timestamptz := postbus._now();
     v_run_at timestamptz := v_now + make_interval(secs => coalesce(p_delay, 0));
 BEGIN
+    IF p_kind = 'drop' THEN
+        UPDATE postbus._deliveries SET worker = NULL WHERE id = d.id;   -- it needs no recall
+        PERFORM postbus._withdraw(ARRAY[d.id], p_error);
+        RETURN NULL;
+    END IF;
     IF p_kind = 'crash' AND d.crashes >= 4 THEN
         p_error := format('%s. That is five crashes in a row: the handler may be killing its process or '
             'running out of memory.', p_error);
@@ -104,8 +109,9 @@ BEGIN
     ), logged AS (
         INSERT INTO postbus.inbox (
             delivery_id, started_at, handled_at, turn, attempts, message_id, agent, key, task_id, worker,
-            reply, reply_type)
-        SELECT id, started_at, v_now, turn, attempts + 1, message_id, agent, key, task_id, worker, reply, reply_type
+            reply, reply_type, reply_dropped)
+        SELECT id, started_at, v_now, turn, attempts + 1, message_id, agent, key, task_id, worker, reply, reply_type,
+            reply_dropped
         FROM done
     ), saved AS (
         INSERT INTO postbus._states AS old (updated_at, turn, agent, key, state)
@@ -117,9 +123,9 @@ BEGIN
         array_agg(agent) FILTER (WHERE mailbox IS NOT NULL) AS agents,
         array_agg(key) FILTER (WHERE mailbox IS NOT NULL) AS keys,
         array_agg(message_id) FILTER (WHERE wants_reply) AS requests,
-        array_agg(ROW(task_id, outcome, result, cardinality(messages), tokens, cost, NOT EXISTS (
+        array_agg(ROW(task_id, agent, outcome, result, cardinality(messages), tokens, cost, NOT EXISTS (
             SELECT FROM unnest(messages) m WHERE m.task_id = done.task_id))::postbus._task_effect
-        ) FILTER (WHERE task_id IS NOT NULL) AS effects
+        ) FILTER (WHERE task_id IS NOT NULL OR tokens IS NOT NULL OR cost IS NOT NULL) AS effects
     INTO v FROM done;
     accepted := v.ids;
 

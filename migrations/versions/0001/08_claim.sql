@@ -6,7 +6,7 @@ CREATE TYPE postbus._claimed AS (
     id bigint, token bigint, mailbox integer, agent text, key text, type text, message_id text, task_id text,
     attempts integer, runs integer, crashes smallint, priority smallint, wants_reply boolean, aftermath boolean,
     topic text, message_key text, sender text, depth integer, payload text,
-    turn bigint, state text, state_is_large boolean, run_at timestamptz
+    turn bigint, state text, state_is_large boolean, run_at timestamptz, trace text
 );
 
 -- How many more handlers of a limited agent may start now, and when to look again if none may.
@@ -199,9 +199,10 @@ BEGIN
                 SELECT array_agg(ROW(
                     d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs,
                     d.crashes, d.priority, d.wants_reply, d.aftermath, m.topic, m.key, m.sender, m.depth, m.payload,
-                    s.turn, s.state, s.is_large, d.run_at)::postbus._claimed)
+                    s.turn, s.state, s.is_large, d.run_at, m.trace)::postbus._claimed)
                 INTO v_batch FROM taken d LEFT JOIN LATERAL (
-                    SELECT topic, key, sender, depth, CASE WHEN octet_length(payload) <= 4096 THEN payload END AS payload
+                    SELECT topic, key, sender, depth, trace,
+                        CASE WHEN octet_length(payload) <= 4096 THEN payload END AS payload
                     FROM postbus.outbox WHERE message_id = d.message_id LIMIT 1
                 ) m ON true LEFT JOIN LATERAL (
                     SELECT turn, CASE WHEN octet_length(state) <= 4096 THEN state END AS state,

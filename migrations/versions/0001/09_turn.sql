@@ -43,7 +43,8 @@ BEGIN
         CONTINUE WHEN NOT FOUND;
         v_fresh := v_fresh || postbus._set_back(d, u.kind, u.delay, u.error, u.traceback);
         IF u.tokens IS NOT NULL OR u.cost IS NOT NULL THEN
-            paused := paused || postbus._charge(ARRAY[d.task_id], ARRAY[0], ARRAY[u.tokens], ARRAY[u.cost]);
+            paused := paused
+                || postbus._charge(ARRAY[d.task_id], ARRAY[d.agent], ARRAY[0], ARRAY[u.tokens], ARRAY[u.cost]);
         END IF;
     END LOOP;
     IF p_done IS NOT NULL THEN

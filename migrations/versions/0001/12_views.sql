@@ -63,6 +63,10 @@ FROM postbus._unrouted u JOIN postbus.outbox m USING (message_id);
 CREATE VIEW postbus.agent_states AS
 SELECT agent, key, postbus._jsonb(state) AS state, updated_at FROM postbus._states;
 
+CREATE VIEW postbus.usage AS
+SELECT task_id, agent, sum(tokens)::bigint AS tokens, sum(cost) AS cost, max(at) AS updated_at
+FROM postbus._usage GROUP BY task_id, agent;
+
 CREATE VIEW postbus.subscriptions AS
 SELECT topic, type, agent, key, created_at FROM postbus._subscriptions;
 

@@ -1,0 +1,76 @@
+"""Follows the text that handlers stream while they run."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from postbus._control import no_such_task
+from postbus._storage.database import Database
+
+_SHORTEST_PAUSE = 0.04
+_LONGEST_PAUSE = 0.25
+# One snapshot: a handler's chunks are written before it commits, so an ended task has no more to come.
+# Only a delivery's own chunks commit in the order of their positions, so each has its own cursor.
+_LOOK = """
+WITH kept AS (
+    SELECT *, run = max(run) OVER (PARTITION BY delivery_id, name) AS is_current
+    FROM postbus._chunks WHERE task_id = $1
+)
+SELECT (SELECT status FROM postbus.tasks WHERE task_id = $1),
+    (SELECT coalesce(jsonb_object_agg(delivery_id, last), '{}')
+     FROM (SELECT delivery_id, max(position) AS last FROM kept GROUP BY delivery_id) cursors),
+    array(SELECT ROW(delivery_id, message_id, agent, key, name, run, text) FROM kept
+        WHERE is_current AND position > coalesce(($2::jsonb ->> delivery_id::text)::bigint, 0) ORDER BY position)
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """A piece of the text that one handler streams under one name.
+
+    attempt   counts the handler's runs from 1: retries, and also those after a crash or a wait
+    restarts  the text that you already got for this message_id, agent, key and name is void; replace it
+    """
+
+    message_id: str
+    agent: str
+    key: str
+    name: str
+    attempt: int
+    text: str
+    restarts: bool
+
+
+class Follower:
+    """One watcher's place in a task's chunks."""
+
+    def __init__(self, db: Database, task_id: str) -> None:
+        self._db = db
+        self._task_id = task_id
+        self._cursors = "{}"
+        self._runs: dict[tuple[int, str], int] = {}
+
+    async def look(self) -> tuple[str, list[Chunk]]:
+        """The task's status, and the chunks since the last look."""
+        ((status, self._cursors, rows),) = await self._db.fetch(_LOOK, self._task_id, self._cursors)
+        if status is None:
+            raise no_such_task(self._task_id)
+        chunks = []
+        for delivery_id, message_id, agent, key, name, run, text in rows:
+            restarts = self._runs.setdefault((delivery_id, name), run) != run
+            self._runs[delivery_id, name] = run
+            place = {"message_id": message_id, "agent": agent, "key": key, "name": name}
+            chunks.append(Chunk(**place, attempt=run, text=json.loads(text), restarts=restarts))
+        return status, chunks
+
+    async def until_ended(self) -> AsyncIterator[Chunk]:
+        pause = _SHORTEST_PAUSE
+        while True:
+            status, chunks = await self.look()
+            for chunk in chunks:
+                yield chunk
+            if status in ("completed", "failed", "cancelled", "timed_out"):
+                return
+            pause = _SHORTEST_PAUSE if chunks else min(pause * 1.2, _LONGEST_PAUSE)
+            await asyncio.sleep(pause)
