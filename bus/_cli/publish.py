@@ -13,13 +13,9 @@ from postbus._errors import InvalidInput
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-    from postbus._cli.jsonl import Draft
+    from postbus._operations.publishing import Draft
     from postbus._storage.database import Database
-    from postbus._storage.dsn import Connection
     from postbus._storage.rows import MessageRow
-
-_BATCH = 2000
-_KNOWN = "SELECT count(*) FROM postbus.outbox WHERE message_id = ANY ($1)"
 
 
 class _Outcome(NamedTuple):
@@ -62,7 +58,7 @@ def publish(
     from rich.console import Console
     from rich.progress import Progress
 
-    from postbus._cli.jsonl import Draft
+    from postbus._operations.publishing import Draft
     from postbus.recovery._wording import counted
 
     draft = Draft(type_name, payload, topic, key, id, task, to, start, moment("--deadline", deadline))
@@ -103,17 +99,11 @@ def _read(file: str, defaults: "Draft", progress: "Progress") -> list["MessageRo
 
 
 async def _store(db: "Database", rows: list["MessageRow"], progress: "Progress") -> _Outcome:
-    from postbus._storage.database import LONG_DEADLINE
+    from postbus._operations import publishing
     from postbus.recovery._explain_unrouted import unrouted_among
 
-    ids = list({row.message_id for row in rows})
-    known = await db.value(_KNOWN, ids, deadline=LONG_DEADLINE)
     bar = progress.add_task("Publishing", total=len(rows))
-
-    async def relay(connection: "Connection") -> None:
-        for first in range(0, len(rows), _BATCH):
-            await connection.execute("SELECT postbus._relay($1, true)", rows[first : first + _BATCH])
-            progress.update(bar, completed=first + _BATCH)
-
-    await db.transact(relay)
-    return _Outcome(len(ids) - known, *await db.transact(partial(unrouted_among, message_ids=ids)))
+    receipts = await publishing.publish(db, rows, lambda count: progress.update(bar, completed=count))
+    new = sum(not receipt.duplicate for receipt in receipts)
+    unrouted = list({receipt.message_id for receipt in receipts if receipt.unrouted})
+    return _Outcome(new, *await db.transact(partial(unrouted_among, message_ids=unrouted)))

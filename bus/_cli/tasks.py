@@ -10,16 +10,13 @@ from postbus._cli.common import STATUS_COLOURS, DsnOption, JsonOption, note, one
 Status = Literal["running", "waiting", "stalled", "failed", "paused", "completed", "cancelled", "timed_out"]
 
 _SUMMARY = 80
-# The result is the stored text, which keeps its order of keys. A listing needs only its start.
-_TASKS = """
-SELECT task_id, status, (SELECT left(result, $3) FROM postbus._tasks r WHERE r.task_id = t.task_id) AS result, error,
-    created_at, finished_at, deadline, tokens, cost
-FROM postbus.tasks t WHERE $1::text IS NULL OR status = $1 ORDER BY created_at DESC, task_id DESC LIMIT $2
-"""
 
 
 def tasks(
     status: Annotated[Status | None, typer.Option(help="Only tasks with this status.")] = None,
+    search: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A message's id, or a part of the task's id, error or result.")
+    ] = None,
     limit: Annotated[int, typer.Option(min=1, max=10**9, metavar="N", help="At most this many.")] = 50,
     dsn: DsnOption = None,
     as_json: JsonOption = False,
@@ -30,14 +27,15 @@ def tasks(
     from rich.text import Text
 
     from postbus._checks import MAX_VALUE_BYTES
-    from postbus._storage.database import LONG_DEADLINE
+    from postbus._operations.task_list import list_tasks
     from postbus.recovery._wording import instant
 
     length = MAX_VALUE_BYTES if as_json else _SUMMARY + 1
-    found = with_database(dsn, lambda db: db.fetch(_TASKS, status, limit + 1, length, deadline=LONG_DEADLINE))
-    rows = found[:limit]
+    rows, more = with_database(
+        dsn, lambda db: list_tasks(db, status=status, search=search, limit=limit, result_length=length)
+    )
     if as_json:
-        print_json([dict(row) | {"result": json.loads(row["result"] or "null")} for row in rows])
+        print_json([row | {"result": json.loads(row["result"] or "null")} for row in rows])
     elif rows:
         table = Table("TASK", "STATUS", "CREATED", "RESULT OR ERROR", box=None, pad_edge=False)
         for row in rows:
@@ -50,7 +48,9 @@ def tasks(
             )
         # Wider than any id, so that Rich neither cuts nor folds one.
         Console(width=10_000, height=25).print(table)
+    elif search:
+        say("No task matches.")
     else:
         say(f"No task is {status}." if status else "There are no tasks. `postbus publish --start` starts one.")
-    if len(found) > limit:
+    if more:
         note(f"These are the newest {limit:,}. Raise --limit for more.")

@@ -1,0 +1,1 @@
+"""What people and programs do to a bus from outside, as plain data. The command line and the server share it."""

@@ -1,0 +1,114 @@
+"""Publishes messages that arrive as JSON text, with no class to check them."""
+
+import re
+from collections.abc import Callable
+from datetime import datetime
+from typing import NamedTuple
+
+from postbus import _checks, _envelope
+from postbus._checks import Duration
+from postbus._errors import InvalidInput
+from postbus._policies import Budget
+from postbus._storage.database import Database
+from postbus._storage.dsn import Connection
+from postbus._storage.rows import MessageRow
+from postbus.recovery._json_text import json_object
+
+_BATCH = 2000
+_TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
+# xmin tells this transaction's rows from those that a rival with the same id stored first.
+_STORED = """
+SELECT message_id, task_id, xmin = pg_current_xact_id()::xid AS is_new,
+    EXISTS (SELECT FROM postbus._unrouted u WHERE u.message_id = m.message_id) AS unrouted
+FROM postbus.outbox m WHERE message_id = ANY ($1)
+"""
+
+
+class Draft(NamedTuple):
+    """A message as far as it is known."""
+
+    type: str | None
+    payload: str | None
+    topic: str | None = None
+    key: str | None = None
+    id: str | None = None
+    task_id: str | None = None
+    to: str | None = None
+    starts_task: bool = False
+    deadline: Duration | datetime | None = None
+    budget: Budget | None = None
+    delay: float | None = None
+    priority: int | None = None
+    trace: str | None = None
+
+    def traced(self, traceparent: str | None) -> "Draft":
+        """Keeps its own trace, else takes this one. As W3C asks, one that is malformed is ignored."""
+        valid = (trace for trace in (self.trace, traceparent) if trace and _TRACEPARENT.fullmatch(trace))
+        return self._replace(trace=next(valid, None))
+
+    def row(self) -> MessageRow:
+        return self._addressed()._replace(trace=self.trace)
+
+    def _addressed(self) -> MessageRow:
+        content = (type_name(self.type), json_object("The payload", self.payload or ""))
+        if not self.starts_task:
+            return _envelope.addressed(
+                content,
+                topic=self.topic,
+                key=self.key,
+                id=self.id,
+                task_id=self.task_id,
+                to=self.to,
+                delay=self.delay,
+                priority=self.priority,
+            )
+        if self.id is not None:
+            raise InvalidInput("A task's first message takes its id from the task; give a task_id instead of an id.")
+        return _envelope.starting(
+            content,
+            topic=self.topic,
+            key=self.key,
+            task_id=_envelope.new_id() if self.task_id is None else self.task_id,
+            to=self.to,
+            deadline=self.deadline,
+            budget=self.budget,
+            delay=self.delay,
+            priority=self.priority,
+        )
+
+
+class Receipt(NamedTuple):
+    """Describes the stored message, which for a duplicate is the first with that id."""
+
+    message_id: str
+    task_id: str | None
+    duplicate: bool
+    unrouted: bool
+
+
+def type_name(value: object) -> str:
+    name = _checks.text("type", value, _checks.MAX_NAME_BYTES)
+    if "*" in name:
+        raise InvalidInput(f"The type {name!r} is also a topic, so remove the * from it.")
+    return name
+
+
+async def publish(db: Database, rows: list[MessageRow], on_progress: Callable[[int], object] = int) -> list[Receipt]:
+    """Commits all or none. Returns a receipt for each row."""
+
+    async def relay(connection: Connection) -> list[Receipt]:
+        # A duplicate in someone's open transaction must not keep this connection from others.
+        await connection.execute("SET LOCAL lock_timeout = '1s'; SET LOCAL jit = off")
+        receipts, seen = [], set()
+        for first in range(0, len(rows), _BATCH):
+            batch = rows[first : first + _BATCH]
+            await connection.execute("SELECT postbus._relay($1, true)", batch)
+            stored = {row[0]: row for row in await connection.fetch(_STORED, [row.message_id for row in batch])}
+            for row in batch:
+                message_id, task_id, is_new, unrouted = stored[row.message_id]
+                receipts.append(Receipt(message_id, task_id, not is_new or message_id in seen, unrouted))
+                seen.add(message_id)
+            on_progress(len(receipts))
+        return receipts
+
+    return await db.transact(relay)

@@ -1,0 +1,1 @@
+"""The HTTP service behind `postbus serve`. It needs the `server` extra."""

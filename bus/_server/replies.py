@@ -1,0 +1,124 @@
+"""The shapes of answers, for the OpenAPI document. Routes write their JSON themselves, to keep payloads exact."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+TaskStatus = Literal["running", "waiting", "stalled", "failed", "paused", "completed", "cancelled", "timed_out"]
+
+
+class Error(BaseModel):
+    error: str = Field(description="A stable word, such as not_found.")
+    detail: str = Field(description="The cause and the remedy, for people.")
+
+
+class Health(BaseModel):
+    status: Literal["ok"]
+
+
+class Receipt(BaseModel):
+    message_id: str
+    task_id: str | None
+    duplicate: bool = Field(description="That id was stored before, and stays as it was.")
+    unrouted: bool = Field(description="No agent subscribes to it yet.")
+
+
+class Receipts(BaseModel):
+    items: list[Receipt]
+
+
+class Message(BaseModel):
+    message_id: str
+    task_id: str | None
+    type: str
+    topic: str
+    key: str
+    sender: str | None
+    recipient: str | None
+    caused_by: str | None
+    priority: int
+    published_at: datetime
+    payload_bytes: int
+    payload: Any = Field(description="Null in a list if it is longer than 64 KiB.")
+
+
+class Fate(BaseModel):
+    agent: str
+    key: str
+    status: str
+    attempts: int
+    reply: Any
+    error: str | None
+
+
+class MessageDetail(Message):
+    deliveries: list[Fate]
+
+
+class MessagePage(BaseModel):
+    items: list[Message]
+    next_cursor: str | None
+
+
+class Task(BaseModel):
+    task_id: str
+    status: TaskStatus
+    type: str | None = Field(description="Of the message that started it.")
+    result: Any = Field(description="Null in a list if it is longer than 64 KiB.")
+    result_bytes: int | None
+    error: str | None
+    created_at: datetime
+    finished_at: datetime | None
+    deadline: datetime | None
+    tokens: int
+    cost: float
+
+
+class TaskDetail(Task):
+    messages: list[dict[str, Any]] = Field([], description="Each with its deliveries, and their steps and failures.")
+    log: list[dict[str, Any]] = Field([], description="What people did to the task.")
+
+
+class TaskPage(BaseModel):
+    items: list[Task]
+    next_cursor: str | None
+
+
+class Change(BaseModel):
+    task_id: str
+    status: TaskStatus
+    changed: bool
+
+
+class Signalled(BaseModel):
+    task_id: str
+    name: str
+    id: str
+    awaited: bool = Field(description="A handler was waiting for it. If not, it is kept.")
+
+
+class Spending(BaseModel):
+    spent: float | None
+    limit: float | None
+
+
+class Funds(BaseModel):
+    task_id: str
+    status: TaskStatus
+    messages: Spending
+    tokens: Spending
+    cost: Spending
+
+
+class Delivery(BaseModel):
+    message_id: str
+    task_id: str | None
+    agent: str
+    key: str
+    type: str
+
+
+class Discarded(BaseModel):
+    deliveries: list[Delivery]
+    dry_run: bool
