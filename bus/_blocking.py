@@ -76,6 +76,9 @@ class BlockingBus:
     def fetch(self, sql: str, *args: Any) -> list[Any]:
         return self._call(lambda bus: bus.fetch(sql, *args))
 
+    def execute(self, sql: str, *args: Any) -> list[Any]:
+        return self._call(lambda bus: bus.execute(sql, *args))
+
     def close(self) -> None:
         """Closes its connections. A later call opens new ones."""
         with self._lock:

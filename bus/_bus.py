@@ -252,6 +252,10 @@ class Bus:
         """Runs one statement that only reads, with $1 parameters. JSON comes back as text."""
         return await queries.fetch((await self._ready()).queries, sql, args, may_write=False)
 
+    async def execute(self, sql: str, *args: Any) -> list[asyncpg.Record]:
+        """Like `fetch`, and may write. It is sent again if its answer is lost, so make it safe to repeat."""
+        return await queries.fetch((await self._ready()).queries, sql, args, may_write=True)
+
     async def subscribe(self, topic: str, *, to: Recipient, key: str | None = None) -> None:
         """Stores a subscription to a topic, or a prefix ending in `*`, for every type that the agent handles.
 
@@ -277,9 +281,10 @@ class Bus:
         """
         return await _wiring.backfill((await self._ready()).db, _envelope.agent_name(agent), since)
 
-    async def export_state(self, agent: Recipient) -> dict[str, Any]:
-        """The committed state of each of the agent's instances, as plain JSON, by key."""
-        return await _wiring.export_state((await self._ready()).db, _envelope.agent_name(agent))
+    async def export_state(self, agent: Recipient, *, keys: Iterable[str] | None = None) -> dict[str, Any]:
+        """The committed state of each of the agent's instances, or of those in `keys`, as plain JSON, by key."""
+        only = None if keys is None else [_checks.text("key", k) for k in ([keys] if isinstance(keys, str) else keys)]
+        return await _wiring.export_state((await self._ready()).db, _envelope.agent_name(agent), only)
 
     async def import_state(self, agent: Recipient, states: Mapping[str, Any]) -> None:
         """Replaces the state of those keys of one of this bus's agents. A handler in mid-run runs again."""

@@ -6,6 +6,8 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, get_args, get_origin
 
+from typing_extensions import NoDefault
+
 from postbus import _checks
 from postbus._agent import Agent
 from postbus._annotations import result_type
@@ -204,7 +206,9 @@ def _state_type(cls: type, arguments: tuple[Any, ...] = ()) -> Any:
     """The X of Agent[X], followed through generic base classes. None for an agent with no state."""
     if cls is Agent:
         given = arguments[0] if arguments else None
-        return None if isinstance(given, TypeVar) or given is type(None) else given
+        if isinstance(given, TypeVar):
+            given = getattr(given, "__default__", None)
+        return None if given is NoDefault or given is type(None) else given
     bound = dict(zip(getattr(cls, "__parameters__", ()), arguments, strict=False))
     for base in vars(cls).get("__orig_bases__", cls.__bases__):
         origin = get_origin(base) or base

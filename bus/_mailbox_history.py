@@ -23,6 +23,7 @@ async def read(host: Host, claim: Claimed, kind: type[M]) -> list[M]:
         raise Reject(f"ctx.history needs a mailbox, and {claim.agent} has none. Declare it as Agent[YourModel].")
     if not (isinstance(kind, type) and issubclass(kind, Message)):
         raise Reject(f"ctx.history takes a subclass of postbus.Message, not {kind!r}.")
+    await host.keep_history()
     # An intervention may turn any type into this one.
     rewrites = declaration.chain.sees_incoming
     types = [name for name, each in declaration.routing.types.items() if rewrites or issubclass(each, kind)]

@@ -55,6 +55,9 @@ class Host(Protocol):
 
     async def replay(self, message_id: str, agent: str, key: str) -> None: ...
 
+    async def keep_history(self) -> None:
+        """Tells prune that this agent reads its history."""
+
     def stream(self, name: str, text: str) -> None: ...
 
     async def stored_steps(self) -> dict[str, StoredStep]: ...

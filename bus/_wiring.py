@@ -31,10 +31,10 @@ async def replay_one(db: Database, message_id: str, agent: str, key: str) -> Non
     await replay_unless_ended(db, message_id, agent, key)
 
 
-async def export_state(db: Database, agent: str) -> dict[str, Any]:
+async def export_state(db: Database, agent: str, keys: list[str] | None) -> dict[str, Any]:
     from postbus.recovery._states import export_state
 
-    return await export_state(db, agent)
+    return await export_state(db, agent, keys)
 
 
 async def import_state(db: Database, declaration: Declaration, states: Mapping[str, Any]) -> None:

@@ -99,6 +99,9 @@ class _Scene:
         self._limits = {row["name"]: row for row in limits}
         self._untaken = [row["name"] for row in untaken]
 
+    def _is_hosted(self, agent: str, type_name: str) -> bool:
+        return (agent, type_name) in self._hosted or (agent, "*") in self._hosted
+
     def causes(self, delivery: asyncpg.Record) -> Iterator[Cause]:
         waits = self._waits.get(delivery["id"], [])
         if delivery["state"] == "running":
@@ -111,7 +114,7 @@ class _Scene:
             return
         if self._task["is_paused"]:
             return
-        is_hosted = (delivery["agent"], delivery["type"]) in self._hosted
+        is_hosted = self._is_hosted(delivery["agent"], delivery["type"])
         if not is_hosted:
             yield self._no_worker(delivery)
         head = self._heads.get((delivery["agent"], delivery["key"]))
@@ -160,7 +163,7 @@ class _Scene:
         if wait["kind"] == "ask":
             callee = wait["recipient"]
             text = f"{agent} has waited since {since} for {callee}'s reply to {wait['type']} {wait['awaits']!r}{until}."
-            if (callee, wait["type"]) in self._hosted:
+            if self._is_hosted(callee, wait["type"]):
                 return (agent, callee), Finding(kind="reply", text=f"{text} To see the request:", commands=self._show)
             text += " No running worker takes that request:"
             return (agent, callee), Finding(kind="reply", text=text, commands=(command("worker", "MODULE:BUS"),))

@@ -103,6 +103,9 @@ class Rerun:
     async def replay(self, message_id: str, agent: str, key: str) -> None:
         self._refuse("a rebuild replays nothing")
 
+    async def keep_history(self) -> None:
+        """The first run saw to that."""
+
     def stream(self, name: str, text: str) -> None:
         """Nobody watches a rebuild."""
 

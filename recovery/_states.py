@@ -42,12 +42,14 @@ async def agents_with_state(db: Database) -> list[str]:
     return [name for (name,) in await db.fetch("SELECT name FROM postbus._agents WHERE per IS NOT NULL ORDER BY 1")]
 
 
-async def export_state(db: Database, agent: str) -> dict[str, Any]:
+async def export_state(db: Database, agent: str, keys: list[str] | None = None) -> dict[str, Any]:
     if agent not in (known := await agents_with_state(db)):
         raise NotFound(f"No agent with state is named {agent!r}. There are: {', '.join(known) or 'none'}.")
     rows = await db.fetch(
-        "SELECT key, state FROM postbus._states WHERE agent = $1 AND state IS NOT NULL ORDER BY key",
+        "SELECT key, state FROM postbus._states WHERE agent = $1 AND state IS NOT NULL "
+        f"AND {'$2::text[] IS NULL' if keys is None else 'key = ANY ($2)'} ORDER BY key",
         agent,
+        keys,
         deadline=LONG_DEADLINE,
     )
     return {key: json.loads(state) for key, state in rows}

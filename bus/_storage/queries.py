@@ -30,7 +30,7 @@ async def fetch(db: Database, sql: str, args: tuple[Any, ...], *, may_write: boo
                 if may_write:
                     raise  # a failover
                 raise WriteRefused(
-                    "fetch only reads, except inside a step. To write in the handler's commit, use ctx.session()."
+                    "fetch only reads, except inside a step. To write, use ctx.session() or bus.execute."
                 ) from None
             await connection.execute("COMMIT" if may_write else "ROLLBACK")
             return rows

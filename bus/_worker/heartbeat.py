@@ -25,7 +25,9 @@ _BLOCKED = 1.0
 
 # Postgres frees this lock the moment the process dies, which tells a killed worker from a slow one.
 _HOLD_LOCK = "SELECT pg_advisory_lock_shared(hashtext('postbus.alive'), hashtext($1))"
-_JOIN = "INSERT INTO postbus._workers (name, host, pid, handles) VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING"
+_JOIN = """
+INSERT INTO postbus._workers (name, host, pid, handles, declares) VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING
+"""
 # A beat that a database crash loses harms nothing, so it does not wait for the disk.
 _BEAT = """
 UPDATE postbus._workers SET beats = beats + 1, last_seen = clock_timestamp() WHERE name = $1
@@ -63,8 +65,8 @@ class Heartbeat:
             while not self._stopped.is_set() and not self._loop.is_closed():
                 try:
                     if not self._joined.done():
-                        handles = json.dumps(self._worker.handles)
-                        await db.fetch_once(_JOIN, self.name, socket.gethostname(), os.getpid(), handles)
+                        code = json.dumps(self._worker.handles), json.dumps(self._worker.declares)
+                        await db.fetch_once(_JOIN, self.name, socket.gethostname(), os.getpid(), *code)
                         self._joined.set_result(None)
                     if not self._loop_is_hung():
                         rows = await db.fetch_once(_BEAT, self.name, deadline=5)

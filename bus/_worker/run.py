@@ -33,6 +33,7 @@ _LARGE_VALUES = """
 SELECT (SELECT payload FROM postbus.outbox WHERE message_id = $1),
     (SELECT state FROM postbus._states WHERE agent = $2 AND key = $3)
 """
+_READS_HISTORY = "INSERT INTO postbus._history_readers VALUES ($1) ON CONFLICT DO NOTHING"
 # A wait's failure or time-out is a stored outcome, so another attempt would only meet it again.
 _FINAL = (Reject, AskFailed, WaitTimedOut)
 _GRACE = 5.0  # how long a cancelled handler may take to stop before it is left behind
@@ -87,6 +88,11 @@ class Run:
 
     async def replay(self, message_id: str, agent: str, key: str) -> None:
         await _wiring.replay_one(self.worker.connections.queries, message_id, agent, key)
+
+    async def keep_history(self) -> None:
+        if (agent := self.claim.agent) not in self.worker.history_readers:
+            await self.worker.connections.db.fetch(_READS_HISTORY, agent)
+            self.worker.history_readers.add(agent)
 
     def stream(self, name: str, text: str) -> None:
         self._has_streamed = True

@@ -20,11 +20,12 @@ _HAND_BACK_TIME = 7.0
 # that of an index: without it the planner bets on an early hit, and reads every other agent's backlog.
 _HAS_WORK = """
 SELECT EXISTS (SELECT FROM jsonb_each($1) h (name, types), LATERAL (
-    (SELECT FROM postbus._deliveries WHERE agent = h.name AND h.types ? type AND state = 'running'
+    (SELECT FROM postbus._deliveries WHERE agent = h.name AND h.types ?| ARRAY[type, '*']
+        AND state = 'running'
      ORDER BY worker LIMIT 1)
     UNION ALL
-    (SELECT FROM postbus._deliveries WHERE agent = h.name AND h.types ? type AND state IN ('ready', 'waiting')
-        AND run_at < 'infinity'
+    (SELECT FROM postbus._deliveries WHERE agent = h.name AND h.types ?| ARRAY[type, '*']
+        AND state IN ('ready', 'waiting') AND run_at < 'infinity'
         AND (run_at <= statement_timestamp() + postbus._skipped() OR state = 'ready' AND runs > 0)
      ORDER BY priority, run_at, id LIMIT 1)) found)
 """

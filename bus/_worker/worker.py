@@ -57,6 +57,8 @@ class Worker:
         self.connections = connections
         self.declared = declared
         self.handles = {name: list(declaration.routing.types) for name, declaration in hosted.items()}
+        self.declares = {name: declaration.routing.subscriptions() for name, declaration in hosted.items()}
+        self.history_readers: set[str] = set()
         self.draining = False
         self.connection_era = 0  # counts the outages that this worker has met
         self.quiet = asyncio.Event()  # set while it holds nothing

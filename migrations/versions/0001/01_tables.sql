@@ -154,7 +154,7 @@ CREATE INDEX unrouted_by_type ON postbus._unrouted (type);
 CREATE TABLE postbus._agents (
     name text COLLATE "C" PRIMARY KEY,
     per text,                               -- 'key' or 'task'; null for an agent with no state
-    types text[] COLLATE "C" NOT NULL,      -- handled by any version of it that ever started
+    types text[] COLLATE "C" NOT NULL,      -- handled by any version of it that ever started; '*' is every type
     holds_on_dead_letter boolean NOT NULL,
     concurrency integer,
     rate_count integer,

@@ -28,7 +28,7 @@ CREATE FUNCTION postbus._recipients(
     ) s CROSS JOIN LATERAL (
         SELECT per, CASE per WHEN 'key' THEN coalesce(s.key, p_key)
                              WHEN 'task' THEN coalesce(s.key, p_task_id, p_key) ELSE p_key END AS key
-        FROM postbus._agents WHERE name = s.agent AND p_type = ANY (types) LIMIT 1
+        FROM postbus._agents WHERE name = s.agent AND (p_type = ANY (types) OR '*' = ANY (types)) LIMIT 1
     ) a
     -- A publish skips the mailbox that it came from. A send, or a task's first message, does not.
     WHERE (s.agent = p_sender AND a.key = p_sender_key AND a.per IS NOT NULL AND p_recipient IS NULL
@@ -231,7 +231,11 @@ BEGIN
             v_changed := v_changed || a.types;
         END IF;
     END LOOP;
-    PERFORM postbus._route_again(array(SELECT message_id FROM postbus._unrouted WHERE type = ANY (v_changed)));
+    IF '*' = ANY (v_changed) THEN
+        PERFORM postbus._route_again(array(SELECT message_id FROM postbus._unrouted));
+    ELSE
+        PERFORM postbus._route_again(array(SELECT message_id FROM postbus._unrouted WHERE type = ANY (v_changed)));
+    END IF;
 END $$;
 
 CREATE FUNCTION postbus._subscribe(p_topic text, p_agent text, p_key text) RETURNS void LANGUAGE plpgsql AS $$

@@ -138,7 +138,7 @@ BEGIN
                 FROM (
                     SELECT id, mailbox, held, crashes, task_id FROM postbus._deliveries
                     WHERE agent = lane.agent AND priority = lane.priority AND state IN ('ready', 'waiting')
-                        AND run_at BETWEEN lane.first_at AND v_now AND lane.types ? type
+                        AND run_at BETWEEN lane.first_at AND v_now AND lane.types ?| ARRAY[type, '*']
                         AND (v_crowded IS NULL OR key <> ALL (v_crowded))
                     ORDER BY run_at, id LIMIT v_look FOR UPDATE SKIP LOCKED
                 ) locked
