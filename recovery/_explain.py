@@ -10,6 +10,7 @@ from postbus._control import no_such_task
 from postbus._storage.database import Database
 from postbus._storage.dsn import Connection
 from postbus.recovery._explain_dead import dead_letters
+from postbus.recovery._explain_dropped import dropped_messages
 from postbus.recovery._explain_pending import pending_deliveries
 from postbus.recovery._explain_unrouted import PAYLOAD, unrouted_messages
 from postbus.recovery._results import Explanation, Finding
@@ -20,7 +21,7 @@ _MOST_OF_A_KIND = 10
 # What needs a person comes before what only needs time.
 _ORDER = (
     *("completed", "cancelled", "timed_out", "failed", "overdue", "paused", "budget"),
-    *("outcome_unknown", "dead_letter", "unrouted", "worker_lost", "no_worker", "signal", "idle"),
+    *("outcome_unknown", "dead_letter", "unrouted", "dropped", "worker_lost", "no_worker", "signal", "idle"),
     *("mailbox", "concurrency", "rate", "retry", "reply", "timer", "delay", "running", "queued"),
 )
 
@@ -55,6 +56,7 @@ async def _explain(connection: Connection, task_id: str) -> Explanation:
     if task["outcome"] != "cancelled":
         findings += await dead_letters(connection, task)
         findings += await unrouted_messages(connection, task)
+        findings += await dropped_messages(connection, task)
         findings += await pending_deliveries(connection, task)
     if task["outcome"]:
         has_dead = any(finding.kind in ("dead_letter", "outcome_unknown") for finding in findings)

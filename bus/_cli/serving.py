@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 from postbus import _checks
 from postbus._bus import Bus
 from postbus._cli.common import load_bus, reporting_errors
+from postbus._cli.logs import LogSettings
 from postbus._errors import InvalidInput
 
 log = logging.getLogger("postbus")
@@ -31,10 +32,11 @@ class Settings:
     concurrency: int | None
     agents: list[str] | None
     drain_timeout: float | None
+    logs: LogSettings = field(default_factory=LogSettings)
 
     def load(self) -> Bus:
         bus = load_bus(self.target, self.dsn)
-        log_to_stderr()  # after the import, so that the program's own logging setup wins
+        self.logs.apply()  # after the import, so that the program's own logging setup wins
         if self.concurrency is not None:
             bus._concurrency = _checks.whole("--concurrency", self.concurrency)
         if self.drain_timeout is not None:
@@ -46,7 +48,7 @@ class Settings:
 
 
 def log_to_stderr() -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s[%(process)d] %(message)s")
+    LogSettings().apply()
 
 
 class _Serving:

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from postbus._cli.common import BusArgument, BusDsnOption
+from postbus._cli.logs import LogFormatOption, LogLevelOption, LogSettings
 
 
 def worker(
@@ -24,6 +25,9 @@ def worker(
             min=0, metavar="SECONDS", help="How long handlers may finish after SIGTERM. By default the bus's."
         ),
     ] = None,
+    log_format: LogFormatOption = None,
+    log_level: LogLevelOption = None,
+    log_payloads: Annotated[bool, typer.Option("--log-payloads", help="Log each message's payload too.")] = False,
     dsn: BusDsnOption = None,
 ) -> None:
     """Run a bus's agents until SIGTERM or Ctrl-C.
@@ -32,7 +36,8 @@ def worker(
     """
     from postbus._cli import serving, supervisor
 
-    settings = serving.Settings(target, dsn, concurrency, agents or None, drain_timeout)
+    logs = LogSettings(log_format, log_level, log_payloads)
+    settings = serving.Settings(target, dsn, concurrency, agents or None, drain_timeout, logs)
     if processes == 1:
         serving.serve_alone(settings)
     else:

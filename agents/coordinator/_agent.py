@@ -1,0 +1,214 @@
+"""The coordinator's handlers."""
+
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, ClassVar, Generic, TypeVar
+
+from postbus import Agent, Context, DeclarationError, DeliveryFailed, Message, Reject, handler
+from postbus.agents._generics import message_type
+from postbus.agents.coordinator._join import Join, Policy, opened
+
+M = TypeVar("M", bound=Message)
+
+_STANDING = """
+SELECT (SELECT status FROM postbus.tasks WHERE task_id = $1),
+    array(SELECT ROW(message_id, agent, key) FROM postbus.dead_letters WHERE task_id = $1
+        UNION ALL SELECT ROW(message_id, agent, key) FROM postbus.withdrawn WHERE task_id = $1 AND reason = 'discarded')
+"""
+
+
+class JoinTimedOut(Message, name="postbus.JoinTimedOut"):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Joined(Generic[M]):
+    """What a join ended with.
+
+    parts     named ones in the order of `expect`, counted ones in the order that they came
+    named     the same by name; empty where parts are only counted
+    missing   the names that did not come
+    failures  the dead letters that it goes on without
+    """
+
+    parts: Sequence[M]
+    named: Mapping[str, M]
+    missing: Sequence[str]
+    failures: Sequence[DeliveryFailed]
+    timed_out: bool
+
+
+class Coordinator(Agent[Join], Generic[M], per="task"):
+    """Collects the messages of one type, or a union, that a task's agents publish, and calls `joined` once.
+
+        class Report(Coordinator[Draft | Keywords]):
+            @handler
+            async def on_job(self, message: Job, ctx: Context) -> None:
+                await self.expect(ctx, [Draft, Keywords], timeout=600, on_failure="retry")
+
+    The class keyword `topic` says where the parts are published, as in `@handler`. `self.state` is its own.
+    """
+
+    _kind: ClassVar[Any] = None
+    _topic: ClassVar[str | Sequence[str] | None] = None
+
+    def __init_subclass__(cls, *, topic: str | Sequence[str] | None = None, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if not inspect.iscoroutinefunction(cls.joined):
+            raise DeclarationError(f"{cls.__name__}.joined is a plain def. Make it async, and block inside ctx.step.")
+        if keywords.get("per", "task") != "task":
+            raise DeclarationError(f"Coordinator {cls.__name__} joins once per task. Remove per=.")
+        cls._kind = message_type(cls, Coordinator) or cls._kind
+        cls._topic = cls._topic if topic is None else topic
+
+        async def on_part(self: Coordinator[Any], message: Any, ctx: Context) -> None:
+            await self._on_part(message, ctx)
+
+        if cls._kind is not None:
+            on_part.__annotations__["message"] = cls._kind
+            cls.collect = handler(topic=cls._topic)(on_part)  # type: ignore[attr-defined]
+
+    async def expect(
+        self,
+        ctx: Context,
+        parts: int | Iterable[str | type[Message]],
+        *,
+        quorum: int | None = None,
+        timeout: float | timedelta | None = None,
+        on_failure: Policy = "fail",
+        retries: int = 2,
+        by: Iterable[str | type[Agent[Any]]] | None = None,
+    ) -> None:
+        """Opens the task's join. Call it from a handler of your own; parts that came earlier count too.
+
+        parts       how many, or their names, which are by default their classes
+        quorum      joins as soon as that many have come
+        on_failure  "fail" fails the task once too few parts can come; "retry" first replays each dead letter up
+                    to `retries` times; "skip" goes on without. At `timeout`, only "skip" joins.
+        by          the agents whose dead letters are failed parts; by default every other agent
+        """
+        if self._kind is None:
+            raise Reject(f"{ctx.agent} names no message. Declare it as Coordinator[YourPart].")
+        if ctx.task_id is None:
+            raise Reject(f"{ctx.agent} joins the parts of a task, and this message has none. Begin with bus.start.")
+        if self.state.status != "unopened":
+            raise Reject(f"{ctx.agent} joins once per task. For another round, use ctx.start or a second coordinator.")
+        has_early_mail, self.state = self.state.has_early_mail, opened(parts, quorum, on_failure, retries, by)
+        for message in await ctx.history(Message) if has_early_mail else ():
+            if isinstance(message, DeliveryFailed):
+                await self._note_failure(message, ctx)
+            elif self._is_part(message):
+                self.state.add(self._name(message))
+        await self._review(ctx)
+        if timeout is not None and self.state.status != "joined":
+            ctx.send(JoinTimedOut(), to=ctx.agent, delay=timeout)
+
+    def name_of(self, part: M) -> str:
+        """Which of the named parts this is."""
+        return type(part).__name__
+
+    async def joined(self, result: Joined[M], ctx: Context) -> None:
+        """Runs inside a handler. By default it completes the task with the parts: by name, or else as a list."""
+        ctx.complete(dict(result.named) if self.state.names else list(result.parts))
+
+    async def _on_part(self, part: M, ctx: Context) -> None:
+        join = self.state
+        if join.status == "unopened":
+            join.has_early_mail = True
+        elif join.status != "joined":
+            if join.missing is not None and self._name(part) not in join.names:
+                raise Reject(
+                    f"{ctx.agent} expects no part named {self._name(part)!r}, only {', '.join(join.names[:10])}. "
+                    "Mend its name_of() and replay, or discard this."
+                )
+            join.add(self._name(part))
+            await self._review(ctx, part)
+
+    @handler
+    async def note_failure(self, message: DeliveryFailed, ctx: Context) -> None:
+        """Every task's failures come here, so they count only once `expect` has been called."""
+        if self.state.status == "unopened":
+            self.state.has_early_mail = True
+        elif self.state.status != "joined" and await self._note_failure(message, ctx):
+            await self._review(ctx)
+
+    @handler
+    async def time_out(self, message: JoinTimedOut, ctx: Context) -> None:
+        if self.state.status == "joined":
+            return
+        await self._check_standing(ctx)
+        if self.state.status == "open" and self.state.on_failure == "skip":
+            await self._join(ctx, None, timed_out=True)
+        elif self.state.status == "open":
+            self._fail(ctx, "timed out.")
+
+    async def _note_failure(self, failure: DeliveryFailed, ctx: Context) -> bool:
+        join = self.state
+        if failure.agent == ctx.agent or (join.by is not None and failure.agent not in join.by):
+            return False
+        trouble = join.trouble(failure)
+        trouble.failure = failure.model_copy(update={"error": failure.error[:500]})
+        trouble.is_final = trouble.retries >= join.retries
+        if not trouble.is_final:
+            trouble.retries += 1
+            await ctx.replay(failure)
+        return True
+
+    async def _review(self, ctx: Context, part: M | None = None) -> None:
+        join = self.state
+        skips = join.on_failure == "skip"
+
+        def gives_up() -> bool:
+            return not join.is_complete and (join.is_exhausted if skips else join.is_hopeless)
+
+        if gives_up() or (join.is_complete and (join.failures or join.status == "failed")):
+            await self._check_standing(ctx)
+        if join.status != "open":
+            return
+        if join.is_complete or (gives_up() and skips):
+            await self._join(ctx, part, timed_out=False)
+        elif gives_up():
+            last = join.failures[-1]
+            self._fail(ctx, f"lost a part ({last.agent} failed with {last.error}).")
+
+    async def _check_standing(self, ctx: Context) -> None:
+        """A person may have replayed a failed part since, which also reopens the task."""
+        join = self.state
+
+        async def look() -> tuple[bool, list[int]]:
+            ((status, dead),) = await ctx.fetch(_STANDING, ctx.task_id)
+            still = {tuple(delivery) for delivery in dead}
+            return status == "failed", [n for n, each in enumerate(join.troubles) if tuple(each.delivery) not in still]
+
+        has_failed, revived = await ctx.step("join:standing", look)
+        join.status = "failed" if has_failed else "open"
+        for n in revived:
+            join.troubles[n].is_final = False
+
+    def _fail(self, ctx: Context, reason: str) -> None:
+        self.state.status = "failed"
+        ctx.fail(f"{ctx.agent} {reason} {self.state.progress()}")
+
+    async def _join(self, ctx: Context, last: M | None, *, timed_out: bool) -> None:
+        join = self.state
+        join.status = "joined"
+        parts: list[Any] = [message for message in await ctx.history(Message) if self._is_part(message)]
+        parts += [] if last is None else [last]
+        firsts = {self._name(part): part for part in reversed(parts)} if join.names else {}
+        named = {name: firsts[name] for name in join.names if name in firsts}
+        result = Joined(
+            parts=list(named.values()) if join.names else parts[: join.total],
+            named=named,
+            missing=list(join.missing or ()),
+            failures=join.failures,
+            timed_out=timed_out,
+        )
+        await self.joined(result, ctx)
+
+    def _is_part(self, message: Message) -> bool:
+        return isinstance(message, self._kind)
+
+    def _name(self, part: Any) -> str:
+        return self.name_of(part) if self.state.names else ""
