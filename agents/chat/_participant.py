@@ -1,0 +1,156 @@
+"""The base of every agent that takes part in conversations."""
+
+import types
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from pydantic import BaseModel
+from typing_extensions import TypeVar
+
+from postbus import Agent, Context, DeclarationError, Reject, handler
+from postbus.agents.chat._calls import called
+from postbus.agents.chat._log import Log
+from postbus.agents.chat._message import ChatMessage, for_others, with_thinking_apart
+from postbus.agents.chat._protocol import HUB_TOPICS, SENT_ONLY, CatchUp, Overheard, Turn, TurnOver, conversation_of
+
+StateT = TypeVar("StateT", default=None)
+
+_HUBS = "SELECT name, members FROM postbus._hubs WHERE key = $1 AND $2 = ANY (members) AND auto_broadcast ORDER BY name"
+_UNOBSERVED = """
+SELECT d.message_id FROM postbus.dead_letters d
+WHERE d.agent = $1 AND d.key = $2 AND (d.type = 'postbus.Overheard' OR EXISTS (
+    SELECT FROM postbus.messages m WHERE m.message_id = d.message_id AND starts_with(m.topic, $3)))
+LIMIT 1
+"""
+
+
+class _NoState(BaseModel):
+    pass
+
+
+class _WithOwnState(Agent[StateT]):
+    pass
+
+
+if TYPE_CHECKING:
+
+    class _WithMailbox: ...
+else:
+    # The bus takes the first base that names a state. So one that names none still gets a mailbox, and its order.
+    class _WithMailbox(Agent[_NoState]):
+        pass
+
+
+class Participant(_WithOwnState[StateT], _WithMailbox):
+    """An agent that talks. Write `reply`; `Participant[Model]` also has `self.state`.
+
+    Each key is an instance with a history of its own: all that it was asked, overheard and said.
+
+    description    what it is good for, which a team's selector reads
+    history_limit  how many of the latest messages `reply` gets; by default all
+    """
+
+    description: ClassVar[str] = ""
+    history_limit: int | None = None
+
+    @classmethod
+    def named(cls, name: str, /, **attributes: Any) -> type[Self]:
+        """A subclass with that agent name and those class attributes, to use one class for several participants."""
+        for attribute in attributes:
+            if not any(attribute in (*vars(base), *getattr(base, "__annotations__", ())) for base in cls.__mro__):
+                raise DeclarationError(f"{cls.__name__} has no attribute {attribute!r}. Declare it on the class.")
+        body = attributes | {"__module__": cls.__module__}
+        return types.new_class(cls.__name__, (cls,), {"name": name}, lambda namespace: namespace.update(body))
+
+    async def reply(self, history: Sequence[ChatMessage], ctx: Context) -> ChatMessage | str:
+        """Takes a turn. It runs again after a crash or a wait, with the same history: put model calls in steps."""
+        raise Reject(f"{ctx.agent} cannot speak. Give it `async def reply(self, history, ctx)`.")
+
+    async def before_observe(self, message: ChatMessage, ctx: Context) -> ChatMessage | None:
+        """Returns what this participant is to hear instead, or None for nothing. Others are not affected."""
+        return message
+
+    async def observe(self, message: ChatMessage, ctx: Context) -> None:
+        """Called once for each message that another says in its hub or team, before its own next turn."""
+
+    @handler(topic=SENT_ONLY)
+    async def _on_message(self, message: ChatMessage, ctx: Context) -> ChatMessage | None:
+        log = Log(ctx)
+        if not ctx.topic.startswith(HUB_TOPICS):
+            reply = await self._take_turn(ctx, for_others(message))
+            await log.hear(await log.say(conversation_of(ctx.key, ctx.agent), message))
+            return await self._answer(reply, ctx)
+        heard = None if message.speaker == ctx.agent else await self._observed(for_others(message), ctx)
+        said = await log.say(conversation_of(ctx.key, ctx.topic.partition("/")[2]), None)
+        if heard is not None:
+            await log.hear(said, instead=heard)
+        return None
+
+    @handler(topic=SENT_ONLY)
+    async def _on_turn(self, message: Turn, ctx: Context) -> ChatMessage | None:
+        reply = await self._take_turn(ctx)
+        if message.team is None:
+            return await self._answer(reply, ctx)
+        ctx.send(reply, to=message.team, key=message.team_key)
+        ctx.send(TurnOver(tokens=reply.tokens), to=message.team, key=message.team_key)
+        return None
+
+    @handler(topic=SENT_ONLY)
+    async def _on_overheard(self, message: Overheard, ctx: Context) -> None:
+        log = Log(ctx)
+        said = await log.said(message.said)
+        if said is not None and (heard := await self._observed(said, ctx)) is not None:
+            await log.hear(message.said, instead=None if heard == said else heard)
+
+    @handler(topic=SENT_ONLY)
+    async def _on_catch_up(self, message: CatchUp, ctx: Context) -> None:
+        await self._require_all_observed(ctx)
+
+    async def _take_turn(self, ctx: Context, *asked: ChatMessage) -> ChatMessage:
+        log, limit = Log(ctx), self.history_limit
+        if limit is not None and (not isinstance(limit, int) or limit < 1):
+            raise Reject(f"{ctx.agent} has history_limit={limit!r}. Set a whole number from 1 up, or None.")
+
+        async def history_ends() -> int:
+            await self._require_all_observed(ctx)
+            return await log.latest()
+
+        until = await ctx.step("postbus.history", history_ends)
+        history = await log.history(until, None if limit is None else limit - len(asked))
+        reply = await called(self.reply, [*history, *asked], ctx)
+        if isinstance(reply, str):
+            reply = ChatMessage(text=reply)
+        if not isinstance(reply, ChatMessage):
+            raise Reject(f"{ctx.agent}.reply returned a {type(reply).__name__}. Return a string or a ChatMessage.")
+        fields = {name: getattr(reply, name) for name in ChatMessage.model_fields} | {"speaker": ctx.agent}
+        return with_thinking_apart(ChatMessage(**fields))
+
+    async def _answer(self, reply: ChatMessage, ctx: Context) -> ChatMessage:
+        """The hubs' other members get their mail in the commit that answers, so ahead of any later turn."""
+        log, hubs = Log(ctx), await ctx.fetch(_HUBS, ctx.key, ctx.agent)
+        names = [hub["name"] for hub in hubs] or [ctx.agent]
+        said = [await log.say(conversation_of(ctx.key, name), reply, is_reply=True) for name in names]
+        await log.hear(said[0], own=True)
+        for member in sorted({member for hub in hubs for member in hub["members"]} - {ctx.agent}):
+            ctx.send(Overheard(said=said[0]), to=member, key=ctx.key)
+        return reply
+
+    async def _observed(self, message: ChatMessage, ctx: Context) -> ChatMessage | None:
+        await self._require_all_observed(ctx)
+        heard = await called(self.before_observe, message, ctx)
+        if not isinstance(heard, ChatMessage | None):
+            raise Reject(f"{ctx.agent}.before_observe returned a {type(heard).__name__}. Return a ChatMessage or None.")
+        if heard is not None:
+            await called(self.observe, heard, ctx)
+        return heard
+
+    async def _require_all_observed(self, ctx: Context) -> None:
+        """A mailbox goes on past a dead letter. That suits a failed turn, but would leave a hole in the history."""
+        kind = type(self)
+        if kind.observe is Participant.observe and kind.before_observe is Participant.before_observe:
+            return
+        if dead := await ctx.fetch(_UNOBSERVED, ctx.agent, ctx.key, HUB_TOPICS):
+            raise Reject(
+                f"{ctx.agent} failed to observe an earlier message, {dead[0]['message_id']!r}, and does not go on "
+                "without it. Replay both, or discard that one and replay this."
+            )

@@ -1,0 +1,52 @@
+"""A person as a participant."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from pydantic import ValidationError
+
+from postbus import Context
+from postbus.agents.chat._message import ChatMessage
+from postbus.agents.chat._participant import Participant
+
+
+class Person(Participant):
+    """Waits for a signal with its own name: `postbus signal TASK NAME '"Looks good"'`. It needs a task.
+
+    One who was handed the conversation hands it back, unless the answer names another.
+
+    timeout  how long it waits; by default for ever
+    default  what it says when the time is up
+    """
+
+    description = "A person."
+    history_limit = 1
+    timeout: float | timedelta | None = None
+    default: str = "(no answer)"
+
+    def prompt(self, history: Sequence[ChatMessage]) -> str:
+        """What `postbus.questions` shows. By default the latest message."""
+        return history[-1].text if history else ""
+
+    async def reply(self, history: Sequence[ChatMessage], ctx: Context) -> ChatMessage | str:
+        await ctx.step("postbus.question", self.prompt, history)
+        try:
+            answer = _answer(await ctx.wait_for(ctx.agent, timeout=self.timeout))
+        except TimeoutError:
+            answer = ChatMessage(text=self.default)
+        if answer.handoff is None and history and history[-1].handoff == ctx.agent:
+            return answer.model_copy(update={"handoff": history[-1].speaker})
+        return answer
+
+
+def _answer(value: Any) -> ChatMessage:
+    """Takes any JSON: the signal is stored by now, and refusing it would fail every replay too."""
+    if isinstance(value, str):
+        return ChatMessage(text=value)
+    if isinstance(value, dict) and value and value.keys() <= {"text", "data", "handoff"}:
+        with suppress(ValidationError):
+            return ChatMessage(**value)
+    return ChatMessage(text=json.dumps(value, ensure_ascii=False), data=value)

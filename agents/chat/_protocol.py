@@ -1,0 +1,39 @@
+"""The messages that move a conversation on. They hold references, never what was said."""
+
+import hashlib
+
+from postbus import Message
+
+# A handler must name a topic. Nobody publishes on this one, so only mail that is sent to an agent reaches it.
+SENT_ONLY = "postbus.sent-only"
+HUB_TOPICS = "postbus.hub:"
+
+
+class Turn(Message, name="postbus.Turn"):
+    """Asks a participant to speak. In a team it sends its reply there; otherwise it returns it."""
+
+    team: str | None = None
+    team_key: str | None = None
+
+
+class TurnOver(Message, name="postbus.TurnOver"):
+    """Follows the reply, so that a team goes on even if an intervention dropped that."""
+
+    tokens: int = 0
+
+
+class Overheard(Message, name="postbus.Overheard"):
+    said: str
+
+
+class CatchUp(Message, name="postbus.CatchUp"):
+    """Answered once the participant has observed all that was sent to it before."""
+
+
+def conversation_of(key: str, name: str) -> str:
+    return f"{key}/{name}"
+
+
+def hub_topic(key: str, name: str) -> str:
+    """The key is hashed because it may hold a *, which a topic may not."""
+    return f"{HUB_TOPICS}{hashlib.sha256(key.encode()).hexdigest()[:16]}/{name}"
