@@ -1,0 +1,134 @@
+"""A chat participant that a model speaks for."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, Self
+
+import pydantic_ai
+from pydantic_ai import AbstractToolset, AgentRunResult, ModelResponse, ModelSettings, Tool, UsageLimits
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.models import Model
+from pydantic_core import to_json, to_jsonable_python
+from typing_extensions import TypeVar
+
+from postbus import Context, DeclarationError, Reject
+from postbus.agents.assistant import _history, _models, _settings
+from postbus.agents.assistant._durability import Durability
+from postbus.agents.assistant._memory import Memory
+from postbus.agents.assistant._rules import Handoff, ToolRules, handoff_outputs
+from postbus.agents.assistant._scope import durably
+from postbus.agents.chat import ChatMessage, Participant
+
+StateT = TypeVar("StateT", default=None)
+
+
+class Assistant(Participant[StateT]):
+    """A participant whose replies come from a model. Set these on the class, or on the object in `__init__`:
+
+    model             a name such as "openai:gpt-5", or a pydantic-ai Model
+    instructions      the system prompt
+    tools, toolsets   functions or Tools; toolsets such as MCP servers, each with an id
+    once, approval    the names of tools that are unsafe to repeat; of those that wait for a person
+    approval_timeout  after this long, a call that nobody approved counts as refused
+    max_tool_rounds   after this many rounds in a turn, the model must answer without tools
+    reflect           False makes the tools' results the reply, with no further request
+    output            a type for the reply's `data`
+    handoffs          the participants that it may hand over to: names, or names with when to pick each
+    history_tokens    how much of the conversation the model gets; `history_limit` counts messages
+    memory            True, or the name of a memory to share, in which "{key}" stands for the key
+    stream            sends the text to `task.stream()` as it arrives
+    model_settings, capabilities     passed on to pydantic-ai
+    """
+
+    model: Model | str | None = None
+    instructions: str = ""
+    tools: Sequence[Callable[..., Any] | Tool[Any]] = ()
+    toolsets: Sequence[AbstractToolset[Any]] = ()
+    once: Collection[str] = ()
+    approval: Collection[str] = ()
+    approval_timeout: float | timedelta | None = None
+    max_tool_rounds: int = 10
+    reflect: bool = True
+    output: Any = None
+    handoffs: Sequence[str] | Mapping[str, str] = ()
+    history_tokens: int | None = None
+    memory: bool | str = False
+    stream: bool = False
+    model_settings: ModelSettings | None = None
+    capabilities: Sequence[AbstractCapability[Any]] = ()
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        _settings.check(cls.agent_name, cls)
+
+    @classmethod
+    def declare(cls, name: str, /, **settings: Any) -> type[Self]:
+        """Makes a subclass from plain data, as a team file has it. Tools and types go by "module:name"."""
+        attributes = _settings.from_data(name, settings)
+        if attributes.get("model", cls.model) is None:
+            raise DeclarationError(f"Assistant {name} has no model. Add one, such as model: openai:gpt-5.")
+        return cls.named(name, **attributes)
+
+    def count_tokens(self, text: str) -> int:
+        """For `history_tokens`: a token for every four bytes. Override it to use your model's tokenizer."""
+        return _history.estimate_tokens(text)
+
+    async def reply(self, history: Sequence[ChatMessage], ctx: Context) -> ChatMessage:
+        try:
+            _settings.check(ctx.agent, self)
+        except DeclarationError as error:
+            raise Reject(str(error)) from None
+        start = _history.window_start(history, self.history_tokens, self.count_tokens)
+        earlier, prompt = _history.conversation(history, start, ctx.agent)
+        memory = self._memory(ctx)
+        with durably(ctx, name=""):
+            agent = self._agent(ctx, memory)
+            if memory and (facts := await memory.for_turn(prompt)):
+                prompt = "From your memory:\n" + "".join(f"- {fact}\n" for fact in facts) + f"\n{prompt}"
+            # The cap on rounds bounds the requests.
+            result = await agent.run(prompt, message_history=earlier, usage_limits=UsageLimits(request_limit=None))
+        return self._message(ctx.agent, result)
+
+    def _memory(self, ctx: Context) -> Memory | None:
+        if not self.memory:
+            return None
+        return Memory(ctx.agent if self.memory is True else self.memory.replace("{key}", ctx.key), ctx)
+
+    def _agent(self, ctx: Context, memory: Memory | None) -> pydantic_ai.Agent[Any, Any]:
+        if self.model is None:
+            raise Reject(f'Assistant {ctx.agent} has no model. Set one, such as model = "openai:gpt-5", and replay.')
+        own_tools = [_settings.tool_name(tool) for tool in self.tools]
+        return pydantic_ai.Agent(
+            _models.resolved(self.model),
+            name=ctx.agent,
+            instructions=self.instructions or None,
+            tools=self.tools,
+            toolsets=[*self.toolsets, *([memory.toolset()] if memory else [])],
+            output_type=[str if self.output is None else self.output, *handoff_outputs(self.handoffs)],
+            model_settings=self.model_settings,
+            retries=3,
+            capabilities=[
+                *self.capabilities,
+                ToolRules(self.once, self.approval, self.max_tool_rounds, self.reflect, own_tools),
+                Durability(stream=self.stream, approval_timeout=self.approval_timeout),
+            ],
+        )
+
+    def _message(self, speaker: str, result: AgentRunResult[Any]) -> ChatMessage:
+        messages, output = result.new_messages(), result.output
+        responses = [message for message in messages if isinstance(message, ModelResponse)]
+        said: dict[str, Any]
+        if isinstance(output, Handoff):
+            said = {"text": output.text, "handoff": output.target}
+        elif self.output is None:
+            said = {"text": output}
+        else:
+            data = to_jsonable_python(output)
+            said = {"text": data if isinstance(data, str) else to_json(data).decode(), "data": data}
+        return ChatMessage(
+            speaker=speaker,
+            thinking="\n\n".join(response.thinking for response in responses if response.thinking) or None,
+            tokens=sum(response.usage.total_tokens for response in responses),
+            notes=_history.tool_rounds(messages) or None,
+            **said,
+        )

@@ -1,0 +1,146 @@
+"""Runs each of pydantic-ai's durable operations as a step."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from pydantic_ai import RunContext
+from pydantic_ai.durable_exec import (
+    BoundDurableOperation,
+    CacheIdentity,
+    CapabilityOperationId,
+    DurableOperation,
+    DurableOperationId,
+    EventStreamHandlerId,
+    JournalCallableOperationBackend,
+    ModelRequestId,
+    RoleBasedOperationConfig,
+    ToolsetCallToolId,
+    ToolsetGetInstructionsId,
+    ToolsetGetToolsId,
+    record_durable_unit,
+)
+
+from postbus.agents.assistant._open_step import OpenStep
+from postbus.agents.assistant._requests import charge
+from postbus.agents.assistant._scope import Call, Run, Scope, current, entered, word
+
+Params = TypeVar("Params")
+Wire = TypeVar("Wire")
+Result = TypeVar("Result")
+Body = Callable[[], Awaitable[object]]
+
+_WRAPPED = "pydantic_ai"
+
+
+class _Parameters(CacheIdentity[Any]):
+    def project(self, params: Any) -> tuple[object, ...]:
+        return (params,)
+
+
+class StepBackend(JournalCallableOperationBackend[None]):
+    def __init__(self, agent: str, *, stores_events: bool) -> None:
+        config = RoleBasedOperationConfig(model=None, event=None, capability=None, tool=None)
+        super().__init__(agent_name=agent, config=config)
+        self._agent = agent
+        self._stores_events = stores_events
+
+    def bind(self, operation: DurableOperation[Params, Wire, Result]) -> BoundDurableOperation[Params, Wire, Result]:
+        async def charged(params: Params) -> Result:
+            result = await operation.handler(params)
+            charge(current().ctx, result)
+            return result
+
+        handler = charged if operation.config_role == "model" else operation.handler
+        return super().bind(replace(operation, handler=handler, cache_identity=_Parameters()))
+
+    def execution_attempt(self) -> int:
+        return current().ctx.attempt
+
+    async def execute(
+        self, *, operation_id: DurableOperationId, name: str, body: Body, cache_key: tuple[Any, ...], config: None
+    ) -> object:
+        if isinstance(operation_id, EventStreamHandlerId) and not self._stores_events:
+            return None
+        scope, (params,) = current(), cache_key
+        run_context: RunContext[Any] = params.ctx if hasattr(params, "ctx") else params.run_context
+        run = scope.run(self._agent, run_context)
+        call = scope.call if scope.call and scope.call.run is run else None
+        place = call.path if call else f"{run.name}/{run_context.run_step}"
+        has_run = False
+
+        async def perform(step: str) -> object:
+            nonlocal has_run
+            has_run = True
+            with entered(replace(scope, step=step)):
+                return await body()
+
+        if isinstance(operation_id, ModelRequestId):
+            result = await _request(scope, run, f"{place}/model", perform)
+        elif isinstance(operation_id, ToolsetCallToolId) and call:
+            # A wrapper may rename the tool, or call others in its place.
+            step = scope.unique("step", place if params.name == call.tool else f"{place}/{word(params.name)}")
+            result = await _tool_call(scope, call, step, perform)
+        else:
+            if run_context.tool_call_id and not call:
+                place += f"/{word(run_context.tool_name or '')}:{word(run_context.tool_call_id)}"
+            step = scope.unique("step", f"{place}/{_label(operation_id, name.removeprefix(f'{self._agent}__'))}")
+            result = await scope.ctx.step(step, perform, step, returns=Any)
+        record_durable_unit(executed=has_run)
+        return result
+
+
+async def _request(scope: Scope, run: Run, name: str, perform: Callable[[str], Awaitable[object]]) -> object:
+    if not (run.requests and run.requests[-1].has_failed):
+        run.requests.append(OpenStep(scope.ctx, scope.unique("step", name)))
+    step = run.requests[-1]
+    return await step.attempt(lambda: perform(step.name))
+
+
+async def _tool_call(scope: Scope, call: Call, step: str, perform: Callable[[str], Awaitable[object]]) -> object:
+    async def plainly() -> Any:
+        return _plain(await perform(step))
+
+    under_way, ended = call.run.tools, asyncio.get_running_loop().create_future()
+    under_way.add(ended)
+    try:
+        try:
+            return _recorded(await scope.ctx.step(step, plainly, returns=Any, once=call.once))
+        finally:
+            under_way.discard(ended)
+            ended.set_result(None)
+    except Exception:
+        # pydantic-ai would now cancel the calls beside this one, and leave their effects unrecorded.
+        while under_way:
+            await asyncio.wait(under_way)
+        raise
+
+
+def _plain(recorded: Any) -> Any:
+    """An ordinary result is stored as the tool returned it, which is what `show` prints and `settle` takes."""
+    value = recorded.get("result")
+    is_ordinary = recorded["kind"] == "tool_return" and not any(
+        recorded[k] for k in recorded.keys() - {"kind", "result"}
+    )
+    return value if is_ordinary and not _is_wrapped(value) else {_WRAPPED: recorded}
+
+
+def _recorded(stored: Any) -> object:
+    return stored[_WRAPPED] if _is_wrapped(stored) else {"kind": "tool_return", "result": stored}
+
+
+def _is_wrapped(value: object) -> bool:
+    return isinstance(value, dict) and value.keys() == {_WRAPPED}
+
+
+def _label(operation_id: DurableOperationId, default: str) -> str:
+    match operation_id:
+        case ToolsetGetToolsId(toolset_id=toolset):
+            return f"{toolset}.tools"
+        case ToolsetGetInstructionsId(toolset_id=toolset):
+            return f"{toolset}.instructions"
+        case CapabilityOperationId(capability_id=capability, operation=operation):
+            return f"{capability}.{operation}"
+        case _:
+            return default

@@ -1,0 +1,155 @@
+"""The capability that makes a pydantic-ai agent durable."""
+
+import asyncio
+from collections.abc import AsyncIterable, Mapping
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+from pydantic_ai import (
+    AgentRunResult,
+    AgentStreamEvent,
+    DeferredToolRequests,
+    DeferredToolResults,
+    ModelRequestContext,
+    ModelResponse,
+    RunContext,
+    ToolCallPart,
+    ToolDefinition,
+)
+from pydantic_ai.agent import EventStreamHandler
+from pydantic_ai.capabilities import (
+    ValidatedToolArgs,
+    WrapModelRequestHandler,
+    WrapRunHandler,
+    WrapToolExecuteHandler,
+)
+from pydantic_ai.durable_exec import (
+    JSON_CODEC,
+    BaseDurabilityCapability,
+    DurabilityEngineSpec,
+    DurableOperationBackend,
+    conversation_id_from_run_id,
+)
+from pydantic_ai.models import Model
+from pydantic_ai.tools import AgentDepsT
+
+from postbus import InvalidInput, Reject
+from postbus.agents.assistant._approval import decision
+from postbus.agents.assistant._backend import StepBackend
+from postbus.agents.assistant._requests import streamed
+from postbus.agents.assistant._scope import Call, active, current, digest, entered, word
+
+
+def _unstorable(error: Exception) -> Reject:
+    return Reject(f"A tool's result cannot be stored: {error}. Return a value that pydantic can write as JSON.")
+
+
+class Durability(BaseDurabilityCapability[AgentDepsT]):
+    """Makes each model request and tool call of an agent a step, inside `with durably(ctx)`. Outside, it does nothing.
+
+    stream            sends the model's text to `task.stream()` as it arrives
+    approval_timeout  how long a call that needs approval waits before it counts as refused; by default for ever
+
+    The other keywords are pydantic-ai's. A tool with `metadata={"once": True}` is unsafe to repeat.
+    """
+
+    engine_spec = DurabilityEngineSpec(
+        engine_name="Postbus",
+        durable_unit_noun="step",
+        durable_container_noun="handler",
+        codec=JSON_CODEC,
+        serialization_failure=_unstorable,
+        # A run whose steps are all stored then connects to no MCP server.
+        toolset_lifecycles={"function": "enter-always", "mcp": "enter-in-durable-unit", "dynamic": "enter-never"},
+        unsupported_runtime_toolset_kinds=frozenset({"function", "mcp", "dynamic"}),
+    )
+
+    def __init__(
+        self,
+        *,
+        stream: bool = False,
+        approval_timeout: float | timedelta | None = None,
+        name: str | None = None,
+        models: Mapping[str, Model] | None = None,
+        event_stream_handler: EventStreamHandler[AgentDepsT] | None = None,
+    ) -> None:
+        seconds = approval_timeout.total_seconds() if isinstance(approval_timeout, timedelta) else approval_timeout
+        if seconds is not None and not (isinstance(seconds, int | float) and seconds >= 0):
+            raise InvalidInput(f"approval_timeout is {approval_timeout!r}; pass seconds, a timedelta or None.")
+        handler = _streaming(event_stream_handler) if stream else event_stream_handler
+        super().__init__(models=models, event_stream_handler=handler, name=name)
+        self._stores_events = event_stream_handler is not None
+        self._approval_timeout = approval_timeout
+
+    @property
+    def in_durable_context(self) -> bool:
+        return active.get() is not None
+
+    def get_durable_operation_backend(self) -> DurableOperationBackend[None]:
+        return StepBackend(self.name, stores_events=self._stores_events)
+
+    def get_default_run_id(self) -> str | None:
+        scope = active.get()
+        return scope.ctx.idempotency_key(scope.unique("id", f"{scope.prefix}run")) if scope else None
+
+    def get_default_conversation_id(self, run_id: str) -> str | None:
+        return conversation_id_from_run_id(run_id) if self.in_durable_context else None
+
+    async def wrap_run(self, ctx: RunContext[AgentDepsT], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
+        if scope := active.get():
+            scope.run(self.name, ctx)  # named now, before its messages grow
+        return await super().wrap_run(ctx, handler=handler)
+
+    async def wrap_model_request(
+        self, ctx: RunContext[AgentDepsT], *, request_context: ModelRequestContext, handler: WrapModelRequestHandler
+    ) -> ModelResponse:
+        scope = active.get()
+        steps = scope.run(self.name, ctx).requests if scope else []
+        try:
+            return await super().wrap_model_request(ctx, request_context=request_context, handler=handler)
+        finally:
+            while steps:
+                steps.pop().close()
+
+    async def wrap_tool_execute(
+        self,
+        ctx: RunContext[AgentDepsT],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: ValidatedToolArgs,
+        handler: WrapToolExecuteHandler,
+    ) -> Any:
+        if (scope := active.get()) is None:
+            return await handler(args)
+        run, once = scope.run(self.name, ctx), bool((tool_def.metadata or {}).get("once"))
+        if once and tool_def.durable is False:
+            raise Reject(f"Tool {call.tool_name} is unsafe to repeat, so it cannot have durable=False.")
+        # `replay --from-step` keeps a step that is unsafe to repeat, and the model then picks new ids, or the
+        # old ones for other calls. Known by its arguments, it is neither repeated nor taken for another.
+        which = f"@{digest(sorted(call.args_as_dict().items()))}" if once else f":{word(call.tool_call_id)}"
+        path = scope.unique("call", f"{run.name}/{ctx.run_step}/{word(call.tool_name)}{which}")
+        with entered(replace(scope, name=None, step=None, call=Call(run, path, call.tool_name, once))):
+            return await super().wrap_tool_execute(ctx, call=call, tool_def=tool_def, args=args, handler=handler)
+
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[AgentDepsT], *, requests: DeferredToolRequests
+    ) -> DeferredToolResults | None:
+        if not (self.in_durable_context and requests.approvals):
+            return None
+        scope, calls = current(), requests.approvals
+        place = f"{scope.run(self.name, ctx).name}/{ctx.run_step}"
+        decisions = await asyncio.gather(*(decision(scope, place, call, self._approval_timeout) for call in calls))
+        return requests.build_results(approvals={c.tool_call_id: d for c, d in zip(calls, decisions, strict=True)})
+
+
+def _streaming(handler: EventStreamHandler[AgentDepsT] | None) -> EventStreamHandler[AgentDepsT]:
+    async def handle(ctx: RunContext[AgentDepsT], events: AsyncIterable[AgentStreamEvent]) -> None:
+        events = streamed(events) if active.get() else events
+        if handler:
+            await handler(ctx, events)
+        async for _ in events:
+            pass
+
+    return handle

@@ -1,0 +1,55 @@
+"""What assistants remember between conversations: rows of postbus.memories, found by full-text search."""
+
+from typing import Any
+
+from pydantic_ai import FunctionToolset, ModelRetry
+
+from postbus import Context
+from postbus.agents.assistant._scope import current
+
+_MAX_TEXT = 10_000  # characters, as in the table
+_FOUND = 5
+
+_ADD = "INSERT INTO postbus.memories (memory, text) VALUES ($1, $2) ON CONFLICT DO NOTHING"
+_REMOVE = "DELETE FROM postbus.memories WHERE memory = $1 AND text = $2 RETURNING true"
+# Any of the words will do: a whole message never matches in full.
+_SEARCH = """
+SELECT text FROM postbus.memories, CAST(replace(plainto_tsquery('english', $2)::text, ' & ', ' | ') AS tsquery) query
+WHERE memory = $1 AND words @@ query ORDER BY ts_rank(words, query) DESC, created_at DESC, text LIMIT $3
+"""
+
+
+class Memory:
+    """The docstrings of the three tools are for the model."""
+
+    def __init__(self, name: str, ctx: Context) -> None:
+        self._name = name
+        self._ctx = ctx
+
+    def toolset(self) -> FunctionToolset[Any]:
+        return FunctionToolset([self.remember, self.recall, self.forget], id="memory")
+
+    async def for_turn(self, prompt: str) -> list[str]:
+        step = current().unique("step", f"{self._ctx.agent}/memory")
+        return await self._ctx.step(step, self.recall, prompt)
+
+    async def remember(self, text: str) -> str:
+        """Save one fact for later conversations, in words that make sense on their own."""
+        if not 0 < len(text.strip()) <= _MAX_TEXT:
+            raise ModelRetry(f"A memory has from 1 to {_MAX_TEXT:,} characters.")
+        await self._ctx.fetch(_ADD, self._name, _storable(text.strip()))
+        return "Saved."
+
+    async def recall(self, query: str) -> list[str]:
+        """Search the saved facts by keywords."""
+        rows = await self._ctx.fetch(_SEARCH, self._name, _storable(query[-2000:]), _FOUND)
+        return [row["text"] for row in rows]
+
+    async def forget(self, text: str) -> str:
+        """Delete the saved fact that has exactly this text."""
+        is_found = await self._ctx.fetch(_REMOVE, self._name, _storable(text))
+        return "Deleted." if is_found else "No saved fact has that text."
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="replace").decode().replace("\0", " ")

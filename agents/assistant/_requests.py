@@ -1,0 +1,30 @@
+"""Model requests: what they cost, and their text as it arrives."""
+
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import suppress
+
+from pydantic_ai import AgentStreamEvent, ModelResponse, PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta
+
+from postbus import Context
+from postbus.agents.assistant._scope import current
+
+
+def charge(ctx: Context, result: object) -> None:
+    """Prices come from the provider, or else from the table that is installed with pydantic-ai."""
+    response = getattr(result, "response", result)  # a stream's result may wrap it
+    if isinstance(response, ModelResponse):
+        cost = response.usage.cost
+        if cost is None:
+            with suppress(LookupError, ValueError):
+                cost = response.cost().total_price
+        ctx.spend(tokens=response.usage.total_tokens, cost=cost or 0)
+
+
+async def streamed(events: AsyncIterable[AgentStreamEvent]) -> AsyncIterator[AgentStreamEvent]:
+    scope = current()
+    async for event in events:
+        match event:
+            case PartStartEvent(part=TextPart(content=text)) | PartDeltaEvent(delta=TextPartDelta(content_delta=text)):
+                if text:
+                    scope.ctx.stream(text, name=scope.step)
+        yield event

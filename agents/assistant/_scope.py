@@ -1,0 +1,142 @@
+"""Which handler an agent run belongs to, and what its steps are called.
+
+Stored steps are found by these names, so they never change:
+
+    writer@3fa2c1/1/model               the run, its first round, the model request
+    writer@3fa2c1/1/search:call_7       a tool call of that round
+    writer@3fa2c1/1/search:call_7/...   a run inside that tool
+"""
+
+import asyncio
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from pydantic_ai import RunContext, TextPart, UserPromptPart
+from pydantic_ai.durable_exec import replay_scope
+from pydantic_core import to_json
+
+from postbus import Context, InvalidInput, PostbusError
+from postbus.agents.assistant._errors import is_final, rejection
+from postbus.agents.assistant._open_step import OpenStep
+
+
+@dataclass
+class Run:
+    name: str
+    tools: set[asyncio.Future[None]] = field(default_factory=set)  # one for each tool step that is under way
+    requests: list[OpenStep] = field(default_factory=list)  # those of this round
+
+
+class Call(NamedTuple):
+    run: Run
+    path: str
+    tool: str
+    once: bool
+
+
+@dataclass
+class _Ledger:
+    """Lasts as long as one run of a handler."""
+
+    counts: Counter[tuple[str, str]] = field(default_factory=Counter)
+    runs: dict[str | None, Run] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Scope:
+    ctx: Context
+    ledger: _Ledger
+    name: str | None = None  # tells runs apart in place of their prompts
+    call: Call | None = None
+    step: str | None = None
+
+    def unique(self, kind: str, name: str) -> str:
+        self.ledger.counts[kind, name] += 1
+        count = self.ledger.counts[kind, name]
+        return name if count == 1 else f"{name}#{count}"
+
+    def run(self, agent: str, run_context: RunContext[Any]) -> Run:
+        """Concurrent runs begin in no fixed order, so a run is known by what it is asked, and only then by order."""
+        if run_context.run_id not in self.ledger.runs:
+            label = digest(_question(run_context)) if self.name is None else self.name
+            name = f"{self.prefix}{agent}@{label}" if label else f"{self.prefix}{agent}"
+            self.ledger.runs[run_context.run_id] = Run(self.unique("run", name))
+        return self.ledger.runs[run_context.run_id]
+
+    @property
+    def prefix(self) -> str:
+        return f"{self.call.path}/" if self.call else ""
+
+
+active: ContextVar[Scope | None] = ContextVar("postbus_assistant_scope", default=None)
+_ledgers: WeakKeyDictionary[Context, _Ledger] = WeakKeyDictionary()
+
+
+@contextmanager
+def durably(ctx: Context, *, name: str | None = None) -> Iterator[None]:
+    """Inside it, agents that have `Durability` store their model requests and tool calls as steps of `ctx`.
+
+    Runs are told apart by agent and prompt, then by order. Pass `name` if the prompt varies between runs of
+    the handler, or if concurrent runs share one. A model error that a retry cannot mend leaves as `Reject`.
+    """
+    if not isinstance(ctx, Context):
+        raise InvalidInput(f"durably takes the handler's ctx, not a {type(ctx).__name__}.")
+    outer = active.get()
+    scope = outer if outer and outer.ctx is ctx else Scope(ctx, _ledgers.setdefault(ctx, _Ledger()))
+    try:
+        with entered(replace(scope, name=name)), replay_scope():
+            yield
+    except Exception as error:
+        if is_final(error):
+            raise rejection(error) from error
+        raise
+
+
+def current_context() -> Context:
+    """The context of the handler whose agent called this tool. A tool is a step, so the rules for steps apply."""
+    return current().ctx
+
+
+def idempotency_key() -> str:
+    """A key for outside APIs that is the same each time this tool call runs."""
+    scope = current()
+    if scope.call is None:
+        raise PostbusError("idempotency_key() was called outside a tool. Use ctx.idempotency_key(name) there.")
+    return scope.ctx.idempotency_key(scope.step or scope.call.path)
+
+
+def current() -> Scope:
+    if (scope := active.get()) is None:
+        raise PostbusError("This code needs a handler. Run its agent in one, inside `with durably(ctx):`.")
+    return scope
+
+
+@contextmanager
+def entered(scope: Scope) -> Iterator[None]:
+    token = active.set(scope)
+    try:
+        yield
+    finally:
+        active.reset(token)
+
+
+def digest(content: object) -> str:
+    data = to_json(content, bytes_mode="base64", fallback=lambda value: type(value).__name__)
+    return hashlib.sha256(data).hexdigest()[:8]
+
+
+def word(text: str) -> str:
+    """A model may send anything as an id, and a step's name must be short and storable."""
+    return text if re.fullmatch(r"[\w.-]{1,64}", text, re.ASCII) else digest(ascii(text))
+
+
+def _question(run_context: RunContext[Any]) -> object:
+    parts = (part for message in run_context.messages for part in message.parts)
+    return [run_context.prompt, *(part.content for part in parts if isinstance(part, UserPromptPart | TextPart))]

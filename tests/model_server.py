@@ -1,0 +1,97 @@
+"""A mock of OpenAI's chat completions on loopback, for the real client."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager, suppress
+from typing import NamedTuple
+
+USAGE = {"prompt_tokens": 1000, "completion_tokens": 100, "total_tokens": 1100}
+
+
+class Broken(NamedTuple):
+    """A stream that ends after this text: by a lost connection or, with `politely`, as if it were whole."""
+
+    text: str
+    politely: bool = False
+
+
+class ModelServer:
+    """`answer(request)` gives a text, a (tool, arguments) pair, an HTTP status, or Broken."""
+
+    def __init__(self, answer):
+        self.requests = []
+        self.connections = []
+        self.env = {}  # points a client here
+        self._answer = answer
+
+    async def serve(self, reader, writer):
+        self.connections.append(writer)
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            while not writer.is_closing():
+                lines = (await reader.readuntil(b"\r\n\r\n")).decode().lower().splitlines()
+                headers = dict(line.split(": ", 1) for line in lines[1:] if line)
+                self.requests.append(request := json.loads(await reader.readexactly(int(headers["content-length"]))))
+                answer = self._answer(request)
+                if isinstance(answer, int):
+                    _send_json(writer, answer, {"error": {"message": f"mock {answer}"}})
+                elif request.get("stream"):
+                    await _send_stream(writer, answer)
+                else:
+                    _send_json(writer, 200, _completion("chat.completion", "message", *_message(answer), usage=USAGE))
+        writer.close()
+
+
+@asynccontextmanager
+async def model_server(answer):
+    mock = ModelServer(answer)
+    async with await asyncio.start_server(mock.serve, "127.0.0.1", 0) as server:
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
+        mock.env = {"OPENAI_BASE_URL": url, "OPENAI_API_KEY": "mock", "NO_PROXY": "*", "no_proxy": "*"}
+        mock.env["PYDANTIC_AI_NO_VERSION_CHECK"] = "1"
+        try:
+            yield mock
+        finally:
+            for connection in mock.connections:
+                connection.close()
+
+
+def _message(answer):
+    if isinstance(answer, str):
+        return {"role": "assistant", "content": answer}, "stop"
+    function = {"name": answer[0], "arguments": json.dumps(answer[1])}
+    call = {"index": 0, "id": "call_1", "type": "function", "function": function}
+    return {"role": "assistant", "tool_calls": [call]}, "tool_calls"
+
+
+def _completion(kind, field, message, finish=None, **more):
+    choices = [{"index": 0, field: message, "finish_reason": finish}]
+    return {"id": "c", "object": kind, "created": 1_700_000_000, "model": "gpt-4o", "choices": choices, **more}
+
+
+def _send_json(writer, status, value):
+    body = json.dumps(value).encode()
+    head = f"HTTP/1.1 {status} X\r\ncontent-type: application/json\r\nretry-after-ms: 1\r\n"
+    writer.write(f"{head}content-length: {len(body)}\r\n\r\n".encode() + body)
+
+
+async def _send_stream(writer, answer):
+    def send(data):
+        event = f"data: {data}\n\n".encode()
+        writer.write(b"%x\r\n%s\r\n" % (len(event), event))
+
+    def delta(message, finish=None, **more):
+        send(json.dumps(_completion("chat.completion.chunk", "delta", message, finish, **more)))
+
+    writer.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n")
+    is_broken = isinstance(answer, Broken)
+    message, finish = _message(answer.text if is_broken else answer)
+    for piece in [{"content": character} for character in message.get("content", "")] or [message]:
+        delta(piece)
+    if not is_broken:
+        delta({}, finish, usage=USAGE)
+        send("[DONE]")
+    if is_broken and not answer.politely:
+        writer.close()
+    else:
+        writer.write(b"0\r\n\r\n")
+        await writer.drain()
