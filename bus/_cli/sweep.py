@@ -1,11 +1,14 @@
 """`postbus sweep`."""
 
 from contextlib import suppress
+from datetime import datetime
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from postbus._cli.common import DsnOption, JsonOption, print_json, say, with_database
+from postbus._cli.prune import report
+from postbus._cli.times import moment
 
 if TYPE_CHECKING:
     from postbus._storage.database import Database
@@ -22,6 +25,9 @@ _CHORES = {
 def sweep(
     context: typer.Context,
     watch: Annotated[bool, typer.Option("--watch", help="Keep sweeping until SIGTERM or Ctrl-C.")] = False,
+    retention: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Also prune what has been finished for this long, as in 30d.")
+    ] = None,
     dsn: DsnOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -31,33 +37,39 @@ def sweep(
     """
     if watch and as_json:
         context.fail("--watch logs as it goes, and prints no JSON.")
+    age = moment("--retention", retention)
+    if isinstance(age, datetime):
+        raise typer.BadParameter(f"{retention!r} is a time. Pass a duration, such as 30d.", param_hint="--retention")
+    seconds = None if age is None else age.total_seconds()
     if watch:
-        with_database(dsn, _watch)
+        with_database(dsn, lambda db: _watch(db, seconds))
         return
 
     from postbus.recovery._sweeper import Sweeper
     from postbus.recovery._wording import counted
 
-    swept = with_database(dsn, lambda db: Sweeper(db).once())
+    swept = with_database(dsn, lambda db: Sweeper(db, seconds).once())
     chores = +swept.chores
     if as_json:
-        print_json({"evicted": swept.evicted, "chores": chores})
+        print_json({"evicted": swept.evicted, "chores": chores} | ({"pruned": swept.pruned} if swept.pruned else {}))
         return
     for worker, count in swept.evicted.items():
         say(f"Evicted worker {worker} and freed {counted(count, 'delivery')}.")
     for chore, count in chores.items():
         say(f"{_CHORES.get(chore, chore)}: {count:,}")
-    if not swept.evicted and not chores:
+    if swept.pruned:
+        report(swept.pruned)
+    elif not swept.evicted and not chores:
         say("Nothing to sweep.")
 
 
-async def _watch(db: "Database") -> None:
+async def _watch(db: "Database", retention: float | None) -> None:
     import asyncio
 
     from postbus._cli import serving
     from postbus.recovery._sweeper import Sweeper
 
-    sweeping = asyncio.create_task(Sweeper(db).run())
+    sweeping = asyncio.create_task(Sweeper(db, retention).run())
     serving.on_stop_signals(sweeping.cancel)
     serving.log_to_stderr()
     serving.log.info("Sweeping %s.", db.dsn.place)

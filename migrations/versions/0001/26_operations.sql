@@ -1,5 +1,8 @@
 -- What pruning, following, metrics and the doctor need, and the rights of each kind of role.
 
+-- Prune reads its old end, and tail its new one.
+CREATE INDEX IF NOT EXISTS outbox_by_position ON postbus.outbox (position);
+
 -- A publisher that adds to an existing task holds no row of it. This lock, shared and so no bar to any worker, is
 -- how prune learns of one whose transaction is still open. The buckets bound the locks of a large transaction.
 CREATE FUNCTION postbus._prune_bucket(p_task_id text) RETURNS integer LANGUAGE sql IMMUTABLE
@@ -26,6 +29,10 @@ CREATE TRIGGER hold_off_prune BEFORE INSERT ON postbus._signals
 
 -- The agents that have called ctx.history. Prune spares the history of their mailboxes that are still in use.
 CREATE TABLE postbus._history_readers (agent text COLLATE "C" PRIMARY KEY);
+
+-- How prune finds what belongs to no task.
+CREATE INDEX usage_without_task ON postbus._usage (at) WHERE task_id IS NULL;
+CREATE INDEX said_without_task ON postbus._said (message_id, said_at) WHERE task_id IS NULL;
 
 -- One row, by which the sweepers take turns at retention.
 CREATE TABLE postbus._retention (
@@ -89,9 +96,9 @@ BEGIN
     IF access = 'publisher' THEN
         EXECUTE format($f$
             GRANT INSERT ON postbus.outbox, postbus._deliveries, postbus._unrouted, postbus._withdrawn, postbus._tasks,
-                postbus._signals, postbus._wakeups TO %1$I;
+                postbus._signals, postbus._wakeups, postbus._stall_checks TO %1$I;
             GRANT SELECT ON postbus._agents, postbus._subscriptions, postbus.alembic_version TO %1$I;
-            GRANT SELECT (task_id) ON postbus._tasks TO %1$I;
+            GRANT SELECT (task_id) ON postbus._tasks, postbus._withdrawn TO %1$I;
             GRANT SELECT (id, agent, state) ON postbus._deliveries TO %1$I;
             GRANT SELECT (%2$s) ON postbus.outbox TO %1$I$f$,
             role, (SELECT string_agg(quote_ident(attname), ', ') FROM pg_attribute
