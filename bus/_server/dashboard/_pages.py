@@ -1,0 +1,30 @@
+"""The one document behind every page, and its scripts and styles."""
+
+from pathlib import Path
+
+from fastapi import APIRouter, Request, Response
+from starlette.responses import FileResponse
+from starlette.staticfiles import StaticFiles
+
+# All at one level, so that the document's relative addresses hold for each. assets/main.js has the same list.
+PAGES = ("", "tasks", "task", "dead-letters", "approvals", "map", "workers")
+
+_FOLDER = Path(__file__).parent
+_ASSETS = StaticFiles(directory=_FOLDER / "assets")
+
+router = APIRouter()
+
+
+async def page() -> Response:
+    return FileResponse(_FOLDER / "index.html")
+
+
+for _name in PAGES:
+    router.add_api_route(f"/{_name}", page, methods=["GET", "HEAD"])
+
+
+@router.get("/assets/{name}")
+async def asset(request: Request, name: str) -> Response:
+    response = await _ASSETS.get_response(name, request.scope)
+    response.headers["Cache-Control"] = "private, no-cache"  # kept, but asked about, so an upgrade shows at once
+    return response

@@ -1,0 +1,95 @@
+// The frame: the bar, the theme and moving between pages.
+
+import { approvals } from "./approvals.js";
+import { deadLetters } from "./dead-letters.js";
+import { h, show } from "./dom.js";
+import { compact, setClock } from "./format.js";
+import { get } from "./http.js";
+import { bus, open } from "./live.js";
+import { map } from "./map.js";
+import { overview } from "./overview.js";
+import { task } from "./task.js";
+import { tasks } from "./tasks.js";
+import { forgetValues } from "./values.js";
+import { workers } from "./workers.js";
+
+const PAGES = { "": overview, tasks, task, "dead-letters": deadLetters, approvals, map, workers };
+const THEMES = ["auto", "light", "dark"];
+
+const nameOf = (url) => url.pathname.split("/").at(-1);
+
+function drawBar() {
+  const here = nameOf(location) === "task" ? "tasks" : nameOf(location);
+  const link = (name, label, count, tone) =>
+    h(
+      "a",
+      { href: name || "./", "aria-current": name === here && "page" },
+      label,
+      count > 0 && h("span.count", { class: tone }, compact(count)),
+    );
+  const theme = document.documentElement.dataset.theme;
+  show(
+    document.getElementById("bar"),
+    h("a.brand", { href: "./" }, h("img", { src: "assets/icon.svg", alt: "", width: 24, height: 24 }), "Postbus"),
+    h(
+      "nav",
+      { "aria-label": "Pages" },
+      link("", "Overview"),
+      link("tasks", "Tasks"),
+      link("dead-letters", "Dead letters", bus.dead_letters, "bad"),
+      link("approvals", "Approvals", bus.approvals, "warn"),
+      link("map", "Map"),
+      link("workers", "Workers", bus.workers, "plain"),
+    ),
+    h(
+      "div.tools",
+      bus.now && !bus.may_write && h("span.badge.plain", "Read-only"),
+      bus.is_guarded && h("button.quiet", { key: "out", onclick: signOut }, "Sign out"),
+      h("button.quiet", { onclick: () => setTheme(THEMES[(THEMES.indexOf(theme) + 1) % 3]) }, `Theme: ${theme}`),
+    ),
+  );
+}
+
+function setTheme(theme) {
+  localStorage.setItem("postbus-theme", theme);
+  document.documentElement.dataset.theme = theme;
+  drawBar();
+}
+
+const signOut = () => fetch("api/session", { method: "DELETE" }).then(() => location.reload());
+
+async function loadBus() {
+  Object.assign(bus, await get("dashboard/bus"));
+  setClock(bus.now);
+  drawBar();
+}
+
+function visit() {
+  document.querySelector("dialog")?.close();
+  forgetValues();
+  drawBar();
+  return open(PAGES[nameOf(location)](), loadBus);
+}
+
+document.addEventListener("click", (event) => {
+  const link = event.target.closest("a[href]");
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey || event.altKey) return;
+  if (!Object.hasOwn(PAGES, nameOf(link)) || link.origin !== location.origin) return;
+  event.preventDefault();
+  if (!link.hash) {
+    history.pushState(null, "", link.href);
+    scrollTo(0, 0);
+    visit();
+  }
+  document.getElementById("page").focus({ preventScroll: true });
+});
+
+document.addEventListener("keydown", (event) => {
+  const search = document.querySelector("input[type=search]");
+  if (event.key !== "/" || !search || event.target.matches("input, textarea, select")) return;
+  event.preventDefault();
+  search.focus();
+});
+
+addEventListener("popstate", visit);
+visit();

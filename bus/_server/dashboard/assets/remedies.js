@@ -1,0 +1,109 @@
+// The dialogs that change something.
+
+import { checkedJson, confirm, field, jsonField } from "./dialog.js";
+import { h } from "./dom.js";
+import { clipped, counted, indented, number } from "./format.js";
+import { get, post, taskApi } from "./http.js";
+
+const deliveries = (count) => counted(count, "delivery", "deliveries");
+const notes = (lines) => lines.slice(0, 5).map((line) => h("p.note", line));
+
+function listed(rows) {
+  const kinds = [...Map.groupBy(rows, ({ type, agent }) => `${type} for ${agent}`)];
+  return h("ul", kinds.slice(0, 8).map(([kind, alike]) => h("li", `${number(alike.length)} × ${kind}`)), kinds.length > 8 && h("li", "and others"));
+}
+
+function foreseen({ deliveries: rows, reopened, notes: lines }) {
+  const reused = rows.reduce((sum, row) => sum + row.reused_steps.length, 0);
+  const dropped = [...new Set(rows.flatMap((row) => row.dropped_steps))];
+  return [
+    h("p", rows.length ? `${deliveries(rows.length)} would run again:` : "Nothing would run again."),
+    listed(rows),
+    reused > 0 && h("p", `${counted(reused, "stored step")} would be reused.`),
+    dropped.length > 0 && h("p", `These steps would happen again: ${clipped(dropped.join(", "), 400)}.`),
+    reopened.length > 0 && h("p", `${counted(reopened.length, "task")} would reopen.`),
+    notes(lines),
+  ];
+}
+
+const replayed = ({ deliveries: rows, notes: lines }) =>
+  [rows.length ? `Replayed ${deliveries(rows.length)}.` : "Nothing was replayed.", ...lines.slice(0, 2)].join(" ");
+
+const DEADLINES = [[3600, "In an hour"], [86400, "In a day"], [604800, "In a week"]];
+const deadlineField = () =>
+  field("Its deadline has passed. The new one:", h("select", { name: "deadline" }, DEADLINES.map(([value, label]) => h("option", { value }, label))));
+
+/** `selection` is the body for `url`, which is the API's unless a group of dead letters is meant. */
+export function replay(title, selection, { isLate = false, url = "api/replay", payload } = {}) {
+  const send = async (values, dry_run) => {
+    const body = JSON.stringify({ ...selection, dry_run, deadline: values.deadline && Number(values.deadline) });
+    return post(url, payload === undefined ? body : `{"payload":${checkedJson(values.payload)},${body.slice(1)}`);
+  };
+  confirm({
+    title,
+    body: [payload !== undefined && jsonField("The corrected payload", "payload", payload), isLate && deadlineField()],
+    verb: "Replay",
+    preview: async (values) => foreseen(await send(values, true)),
+    act: async (values) => replayed(await send(values, false)),
+  });
+}
+
+export async function correct(selection, options) {
+  const value = await get("dashboard/value", { kind: "payload", id: selection.message_id }).catch(() => null);
+  replay("Correct the payload and replay", selection, { ...options, payload: value && !value.is_cut ? indented(value.text) : "" });
+}
+
+export function discard(title, selection, url = "api/discard") {
+  const send = async (dry_run) => (await post(url, { ...selection, dry_run })).deliveries;
+  confirm({
+    title,
+    body: h("p", "They will never be handled, and this cannot be undone. Their messages stay stored."),
+    verb: "Discard",
+    kind: "danger",
+    preview: () => send(true).then((rows) => [h("p", `${deliveries(rows.length)} would be given up:`), listed(rows)]),
+    act: async () => `Discarded ${deliveries((await send(false)).length)}.`,
+  });
+}
+
+const CONTROLS = {
+  pause: ["Pause", "Nothing more of it starts until it is resumed."],
+  resume: ["Resume", "Its deliveries run again."],
+  cancel: ["Cancel", "Its unfinished deliveries are withdrawn. This is final: a cancelled task cannot be replayed."],
+};
+
+export function control(id, name) {
+  const [verb, effect] = CONTROLS[name];
+  confirm({
+    title: `${verb} ${clipped(id, 80)}?`,
+    body: h("p", effect),
+    verb: `${verb} the task`,
+    kind: name === "cancel" ? "danger" : "primary",
+    act: async () => `The task's status is now: ${(await post(taskApi(id, name))).status}.`,
+  });
+}
+
+export function setBudget({ task_id, budget }) {
+  const part = (name, label, step) =>
+    budget[name] && field(`${label} (${number(budget[name].spent)} spent)`, h("input", { name, type: "number", min: step, step, value: budget[name].limit, required: true }));
+  confirm({
+    title: `Change the budget of ${clipped(task_id, 80)}`,
+    body: [part("messages", "Messages", 1), part("tokens", "Tokens", 1), part("cost", "Cost", "any")],
+    verb: "Set the budget",
+    act: async (values) => {
+      await post(taskApi(task_id, "budget"), Object.fromEntries(Object.entries(values).map(([name, value]) => [name, Number(value)])));
+      return "The budget is set.";
+    },
+  });
+}
+
+export function settle({ message_id, agent, key }, step, tookEffect) {
+  confirm({
+    title: tookEffect ? `Step ${step} took effect` : `Step ${step} took no effect`,
+    body: tookEffect
+      ? jsonField("What it would have returned, as JSON", "result", "null", `${agent} goes on with this result.`)
+      : h("p", `${agent} runs the step again. If it did take effect, that effect happens twice.`),
+    verb: tookEffect ? "Store the result" : "Run it again",
+    act: async ({ result }) =>
+      replayed(await post("dashboard/settle", { message_id, agent, key, step, result: tookEffect ? checkedJson(result) : null })),
+  });
+}

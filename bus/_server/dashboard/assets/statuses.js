@@ -1,0 +1,23 @@
+// What the statuses of tasks, deliveries and steps mean to someone on call.
+
+export const STATUSES = ["running", "waiting", "paused", "stalled", "failed", "timed_out", "cancelled", "completed"];
+
+export const REASONS = {
+  stalled: "Nothing is left to run, and no handler ended it.",
+  paused: "Someone paused it, or its budget is spent.",
+};
+
+// The most urgent first.
+const TONES = {
+  bad: ["failed", "dead", "timed_out", "outcome unknown"],
+  warn: ["stalled", "paused", "retrying", "blocked", "unrouted"],
+  busy: ["running", "ready", "parked"],
+  wait: ["waiting", "delayed"],
+  good: ["completed", "handled", "done"],
+};
+
+export const tone = (status) => Object.keys(TONES).find((name) => TONES[name].includes(status)) ?? "plain";
+
+export const urgency = (status) => [...Object.keys(TONES), "plain"].indexOf(tone(status));
+
+export const spoken = (status) => status.replace("_", " ");

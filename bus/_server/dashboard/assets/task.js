@@ -1,0 +1,94 @@
+// One task: why it is where it is, and all that happened in it.
+
+import { h } from "./dom.js";
+import { clipped, duration, money, now, number } from "./format.js";
+import { get } from "./http.js";
+import { parameter, redraw, refresh, setParameters } from "./live.js";
+import { outline } from "./outline.js";
+import { control } from "./remedies.js";
+import { stream } from "./stream.js";
+import { cost, interventions, states, transcript } from "./task-tabs.js";
+import { timeline } from "./timeline.js";
+import { verdict } from "./verdict.js";
+import { action, badge, choice, empty, facts, heading, pager, when } from "./widgets.js";
+
+const TABS = [["timeline", "Timeline"], ["states", "State"], ["transcript", "Transcript"], ["cost", "Cost"], ["log", "What people did"]];
+const PAGED = { states, transcript };
+
+function header(task) {
+  const { task_id: id, status, finished_at, created_at } = task;
+  const took = ((finished_at ? Date.parse(finished_at) : now()) - Date.parse(created_at)) / 1000;
+  return [
+    heading(
+      [h("span.id", clipped(id, 200)), " ", badge(status)],
+      null,
+      !task.has_ended && status !== "paused" && action("Pause…", () => control(id, "pause")),
+      !task.has_ended && action("Cancel…", () => control(id, "cancel")),
+    ),
+    facts(
+      ["Began with", task.messages[0]?.type],
+      ["Started", when(created_at)],
+      [finished_at ? "Took" : "Open for", duration(took)],
+      ["Deadline", when(task.deadline)],
+      ["Messages", number(task.messages.length)],
+      ["Tokens", task.tokens && number(task.tokens)],
+      ["Cost", Number(task.cost) && money(task.cost)],
+    ),
+  ];
+}
+
+export function task() {
+  const id = parameter("id") ?? "";
+  const events = stream(id);
+  const deliveries = timeline();
+  const tab = () => TABS.find(([name]) => name === parameter("tab"))?.[0] ?? "timeline";
+  let offset = 0;
+
+  async function load() {
+    const name = tab();
+    const [found, page] = await Promise.all([
+      get("dashboard/task", { id }),
+      name in PAGED && get(`dashboard/${name}`, { id, offset }),
+    ]);
+    events.follow(["running", "waiting"].includes(found.task?.status));
+    return { task: found.task && { ...found.task, outline: outline(found.task.messages) }, page: { ...page, name } };
+  }
+
+  function open(name) {
+    offset = 0;
+    setParameters({ tab: name === "timeline" ? null : name });
+    redraw();
+    if (name in PAGED) refresh();
+  }
+
+  function reveal(row) {
+    open("timeline");
+    deliveries.reveal(row);
+    document.querySelector(".delivery[aria-expanded=true]")?.focus();
+    document.querySelector(".inspector")?.scrollIntoView({ block: "nearest" });
+  }
+
+  function body({ task: found, page }) {
+    const name = tab();
+    if (name === "timeline") return deliveries.view(found);
+    const card = (content) => h("section.card.list", { key: name }, content);
+    if (!(name in PAGED)) return card(name === "cost" ? cost(found) : interventions(found));
+    if (page.name !== name) return h("p.loading", "Loading…");
+    return [card(PAGED[name](page, id)), pager(offset, page.size, page.total, (to) => ((offset = to), refresh()))];
+  }
+
+  const missing = () => [
+    heading("No such task"),
+    h("section.card", empty(["There is no task ", h("span.id", clipped(id, 200))], h("p", "It may have been pruned. ", h("a", { href: "tasks" }, "Search the tasks")))),
+  ];
+
+  return {
+    title: clipped(id, 60),
+    load,
+    close: events.close,
+    view: (data) =>
+      data.task
+        ? [header(data.task), verdict(data.task, reveal), events.view(), h("div.tabs", choice("Views of the task", TABS, tab(), open)), body(data)]
+        : missing(),
+  };
+}

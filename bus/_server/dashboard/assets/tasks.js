@@ -1,0 +1,78 @@
+// The list of tasks, with search and filters.
+
+import { h } from "./dom.js";
+import { clipped, duration, money, now } from "./format.js";
+import { getExactly } from "./http.js";
+import { parameter, refresh, setParameters } from "./live.js";
+import { REASONS, STATUSES, spoken } from "./statuses.js";
+import { badge, choice, command, empty, heading, search, table, taskLink, when } from "./widgets.js";
+
+const AGES = [["", "Any time"], ["1", "Last hour"], ["24", "Last 24 hours"], ["168", "Last 7 days"]];
+
+function outcome({ status, error, result, result_bytes }) {
+  if (error) return h("span.reason", clipped(error, 300));
+  if (result !== null) return h("span.reason.id", clipped(JSON.stringify(result), 300));
+  return h("span.faint", result_bytes > 4 ? "A large result" : REASONS[status]);
+}
+
+function row(task) {
+  const took = ((task.finished_at ? Date.parse(task.finished_at) : now()) - Date.parse(task.created_at)) / 1000;
+  const cost = Number(task.cost) > 0 && money(task.cost);
+  return {
+    key: task.task_id,
+    cells: [taskLink(task.task_id), task.type, badge(task.status), outcome(task), when(task.created_at), duration(took), cost],
+  };
+}
+
+export function tasks() {
+  const earlier = []; // the cursors of the pages before this one
+  const go = (changes) => (setParameters(changes), refresh());
+  const filter = (changes) => ((earlier.length = 0), go({ ...changes, cursor: null }));
+  const given = (name, options) => options.find(([value]) => value === parameter(name))?.[0] ?? "";
+  const statuses = [["", "all"], ...STATUSES.map((status) => [status, spoken(status)])];
+
+  function load() {
+    const hours = given("hours", AGES);
+    const since = hours && new Date(now() - hours * 3600e3).toISOString();
+    return getExactly("api/tasks", { status: given("status", statuses), q: parameter("q"), since, cursor: parameter("cursor"), limit: 50 });
+  }
+
+  const filters = () =>
+    h(
+      "div.filters",
+      search("Search ids, results and errors", parameter("q"), (q) => filter({ q })),
+      choice("Status", statuses, given("status", statuses), (status) => filter({ status })),
+      h(
+        "select",
+        { "aria-label": "Started", onchange: ({ target }) => filter({ hours: target.value }) },
+        AGES.map(([value, label]) => h("option", { value, selected: value === given("hours", AGES) }, label)),
+      ),
+    );
+
+  const nothing = () =>
+    ["q", "status", "hours", "cursor"].some(parameter)
+      ? empty("No task matches", h("p", h("a", { href: "tasks" }, "Clear the search and filters")))
+      : empty("There are no tasks yet", h("p", "A task is one job, with all the messages that follow from it."), command("postbus publish TYPE JSON --start"));
+
+  function pages(next) {
+    const cursor = parameter("cursor");
+    if (!next && !cursor) return null;
+    return h(
+      "div.pager",
+      h("button", { disabled: !cursor, onclick: () => go({ cursor: earlier.pop() }) }, "Newer"),
+      h("button", { disabled: !next, onclick: () => next === parameter("cursor") || (earlier.push(cursor), go({ cursor: next })) }, "Older"),
+    );
+  }
+
+  const columns = ["Task", "Began with", "Status", "Result or error", "Started", "#Duration", "#Cost"];
+  return {
+    title: "Tasks",
+    load,
+    view: ({ items, next_cursor }) => [
+      heading("Tasks"),
+      filters(),
+      h("section.card", items.length ? table("Tasks", columns, items.map(row)) : nothing()),
+      pages(next_cursor),
+    ],
+  };
+}

@@ -1,0 +1,80 @@
+// What `postbus explain` says of a task, with a button for each remedy that needs no shell.
+
+import { waitCard } from "./approvals.js";
+import { settling } from "./delivery.js";
+import { h } from "./dom.js";
+import { control, discard, replay, setBudget } from "./remedies.js";
+import { tone } from "./statuses.js";
+import { previewed } from "./values.js";
+import { action, command } from "./widgets.js";
+
+const TITLES = {
+  completed: "It completed",
+  cancelled: "It was cancelled",
+  timed_out: "It ran out of time",
+  failed: "A handler ended it",
+  overdue: "It is past its deadline",
+  paused: "It is paused",
+  budget: "Its budget is spent",
+  outcome_unknown: "A step may or may not have happened",
+  dead_letter: "A handler failed for good",
+  unrouted: "No agent takes a message",
+  worker_lost: "A worker stopped answering",
+  no_worker: "No worker takes a message",
+  signal: "It waits for an answer",
+  idle: "Nothing is left to run",
+  mailbox: "It waits for a mailbox",
+  concurrency: "An agent is at its limit",
+  rate: "An agent is at its rate limit",
+  retry: "It will try again",
+  reply: "It waits for a reply",
+  timer: "It sleeps",
+  delay: "A message is delayed",
+  running: "It is running",
+  queued: "It is queued",
+};
+const QUOTED = "  | ";
+
+/** Explain sets off errors and states with a bar, so that no line of them passes for its own. */
+function paragraphs(text) {
+  const blocks = [];
+  for (const line of text.split("\n")) {
+    const isQuoted = line.startsWith(QUOTED);
+    if (blocks.at(-1)?.isQuoted !== isQuoted) blocks.push({ isQuoted, lines: [] });
+    blocks.at(-1).lines.push(isQuoted ? line.slice(QUOTED.length) : line);
+  }
+  return blocks.map(({ isQuoted, lines }) => h(isQuoted ? "pre" : "p", lines.join("\n")));
+}
+
+const finding = ({ kind, text, commands }) =>
+  h("div.finding", h("h2", TITLES[kind] ?? kind), paragraphs(text), h("div.commands", commands.map(command)));
+
+function remedies(task, reveal) {
+  const { task_id: id, status, findings } = task;
+  if (status === "cancelled") return [];
+  const has = (kind) => findings.some((each) => each.kind === kind);
+  const dead = task.outline.rows.filter((row) => row.status === "dead");
+  const unknown = dead.flatMap((row) => row.delivery.steps.filter((step) => step.status === "outcome unknown").map((step) => [row, step]));
+  const selection = { task_ids: [id] };
+  return [
+    (has("dead_letter") || has("timed_out")) && action("Replay…", () => replay(`Replay ${id}`, selection, { isLate: task.is_late }), "primary"),
+    unknown.length > 0 && settling(...unknown[0]),
+    has("paused") && action("Resume…", () => control(id, "resume"), "primary"),
+    has("budget") && action("Raise the budget…", () => setBudget(task), "primary"),
+    dead.length > 0 && [
+      h("button", { onclick: () => reveal(dead[0]) }, "Show the failure"),
+      action("Discard dead letters…", () => discard(`Discard the dead letters of ${id}`, selection)),
+    ],
+  ];
+}
+
+export const verdict = (task, reveal) => [
+  h(
+    "section.card.verdict",
+    { class: tone(task.status), "aria-label": "Verdict" },
+    task.findings.map(finding),
+    task.result_preview !== null && [h("h3", "Result"), previewed(task.result_preview, { kind: "result", id: task.task_id }, task.finished_at)],
+    h("div.buttons", remedies(task, reveal)),
+  ),
+  task.waits.length > 0 && h("section.card.list", { key: "waits" }, task.waits.map(waitCard)),
+];
