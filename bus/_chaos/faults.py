@@ -28,9 +28,11 @@ KINDS = (
     "postgres_crashes",
 )
 
+# The eldest is spared while it is young. Were all killed within seconds, none would live to take over.
 _AT_WORK = """
 SELECT pid, EXISTS (SELECT FROM postbus._deliveries d WHERE d.state = 'running' AND d.worker = w.worker)
 FROM postbus.workers w
+WHERE started_at > (SELECT min(started_at) FROM postbus.workers) OR started_at < now() - interval '10s'
 """
 _IS_LISTED = "SELECT EXISTS (SELECT FROM postbus._workers WHERE pid = $1)"
 # The name of the database is what keeps this away from everyone else on the server.

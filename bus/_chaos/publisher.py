@@ -1,7 +1,7 @@
 """Publishes the workload in every way there is, and writes down what it tried and what it was told."""
 
 import asyncio
-import os
+from collections.abc import Awaitable, Callable
 from itertools import count
 from pathlib import Path
 from random import Random
@@ -14,10 +14,11 @@ from postbus._chaos.workload import Add, Job
 from postbus._storage.database import Database
 from postbus._storage.dsn import Dsn
 
-_LANES = 3
+Way = Callable[[str, Random], Awaitable[str]]  # publishes under a name, and returns what it was told
+
 _MEAN_REST = 0.25
-_KEYS = [f"k{n}" for n in range(24)]
-_KEY_WEIGHTS = range(4, 28)
+_KEYS = [f"k{n}" for n in range(40)]
+_KEY_WEIGHTS = range(5, 45)
 
 
 class Publisher:
@@ -30,19 +31,21 @@ class Publisher:
         self._names = (f"{seed}-{n}" for n in count())
 
     async def run(self, stopping: asyncio.Event) -> None:
+        firsts = enumerate((self._job, self._batch, self._in_transaction))  # so that the shortest run has these
         async with self._own:
-            await asyncio.gather(*(self._lane(Random(f"{self._seed}/{n}"), stopping) for n in range(_LANES)))
+            await asyncio.gather(*(self._lane(way, Random(f"{self._seed}/{n}"), stopping) for n, way in firsts))
 
-    async def _lane(self, chance: Random, stopping: asyncio.Event) -> None:
+    async def _lane(self, first: Way, chance: Random, stopping: asyncio.Event) -> None:
         ways = (self._one, self._batch, self._delayed, self._in_transaction, self._job)
+        way = first
         while not stopping.is_set():
-            if not os.path.exists(self._hold):
-                (way,) = chance.choices(ways, weights=(55, 15, 5, 15, 10))
+            if not self._hold.exists():
                 name = next(self._names)
                 try:
                     self._journal.write(await way(name, chance), publish=name)
                 except DatabaseUnavailable:
                     self._journal.write("unknown", publish=name)
+                (way,) = chance.choices(ways, weights=(55, 15, 5, 15, 10))
             await asyncio.sleep(chance.uniform(0, 2 * _MEAN_REST))
 
     async def _one(self, name: str, chance: Random) -> str:

@@ -1,6 +1,7 @@
 """One run, from the scratch database to the verdict."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from itertools import count
@@ -20,7 +21,7 @@ from postbus._storage.dsn import Dsn
 _PUBLISHERS = 2
 _CONNECTIONS_PER_WORKER = 10
 _OTHER_CONNECTIONS = 10
-_MAX_BACKLOG = 400
+_MAX_BACKLOG = 250
 _PATIENCE = 60.0  # with nothing handled. A frozen worker's deliveries are taken over within half of that.
 _ABSENCE_EVERY = 60.0
 
@@ -57,8 +58,13 @@ def run(server: str | None, plan: Plan, show: Callable[[Status], None]) -> Repor
     """With no `server`, it uses a private one."""
     site = Site.on(server)
     show(Status("Setting up"))
-    with kept(site) as keeper:
-        return asyncio.run(_run(site, keeper, plan, show))
+    log, quiet = logging.getLogger("postbus"), logging.NullHandler()
+    log.addHandler(quiet)  # or this process would warn of each outage that it causes
+    try:
+        with kept(site) as keeper:
+            return asyncio.run(_run(site, keeper, plan, show))
+    finally:
+        log.removeHandler(quiet)
 
 
 async def _run(site: Site, keeper: KeeperLine, plan: Plan, show: Callable[[Status], None]) -> Report:
