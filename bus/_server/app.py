@@ -10,7 +10,7 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp
 
 from postbus._errors import PostbusError
-from postbus._server import dashboard, health, messages, metrics, sign_in, tasks
+from postbus._server import agents, dashboard, events, health, messages, metrics, sign_in, tasks
 from postbus._server.guard import Guard
 from postbus._server.resources import ServingDatabase
 from postbus._server.responses import handle_errors
@@ -58,7 +58,7 @@ def create_app(dsn: Dsn, settings: Settings, stopping: asyncio.Event) -> ASGIApp
     )
     app.state.settings, app.state.stopping = settings, stopping
     handle_errors(app)
-    for module in (messages, tasks, health, sign_in):
+    for module in (messages, tasks, events, agents, health, sign_in):
         app.include_router(module.router)
     for module in (metrics, dashboard):
         app.include_router(module.router, include_in_schema=False)

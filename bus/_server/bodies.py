@@ -18,8 +18,13 @@ M = TypeVar("M", bound=BaseModel)
 
 _EXACT = ("payload", "value", "state", "reply", "result")
 
-AnyJson = Annotated[Raw, PlainValidator(lambda value: value), WithJsonSchema({})]
-JsonObject = Annotated[Raw, PlainValidator(lambda value: value), WithJsonSchema({"type": "object"})]
+
+def _exact(value: Raw | None) -> Raw:
+    return value or Raw("null")
+
+
+AnyJson = Annotated[Raw, PlainValidator(_exact), WithJsonSchema({})]
+JsonObject = Annotated[Raw, PlainValidator(_exact), WithJsonSchema({"type": "object"})]
 
 
 async def json_text(request: Request) -> str:
@@ -35,7 +40,7 @@ def fields(text: str, *, is_nested: bool = False) -> dict[str, Any]:
         raise InvalidInput(f"{'Each of the messages' if is_nested else 'The body'} must be a JSON object.")
     found: dict[str, Any] = {}
     for name, value in members(text).items():
-        if name in _EXACT:
+        if name in _EXACT and value != "null":
             found[name] = Raw(value)
         elif name == "messages" and value.startswith("[") and not is_nested:
             found[name] = [fields(element, is_nested=True) for element in elements(value)]

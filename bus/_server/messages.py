@@ -81,7 +81,7 @@ async def list_messages(
     limit: Limit = 50,
     cursor: Cursor = None,
 ) -> Json:
-    """Lists messages, the newest first. With key, sender or q a page may be short and yet not the last."""
+    """Lists messages, the newest first. With a filter, a page may be short and yet not the last."""
     page = await message_list.list_messages(
         db,
         task_id=task_id,

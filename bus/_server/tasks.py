@@ -114,7 +114,7 @@ async def replay(db: Db, body: requests.ReplaySelected) -> Json:
     result = await _replay.replay(
         db,
         from_step=body.from_step,
-        payload=body.payload.text if body.payload and body.payload.text != "null" else None,
+        payload=body.payload.text if body.payload else None,
         deadline=body.deadline,
         dry_run=body.dry_run,
         **body.selectors(),

@@ -1,0 +1,229 @@
+-- What the HTTP API needs: paging, leases for agents in other languages, and numbers for a task's events.
+
+-- Positions only grow, so an insert touches the last leaf alone.
+CREATE INDEX outbox_by_position ON postbus.outbox (position);
+
+-- A claim made over HTTP. It belongs to no connection and no server, and lasts until its time is up.
+-- Lock order: mailboxes, leases, deliveries.
+CREATE TABLE postbus._leases (
+    delivery_id bigint,
+    token bigint,
+    expires_at timestamptz NOT NULL,        -- once it has ended, when to forget it
+    seconds float8 NOT NULL,
+    mailbox integer,
+    ended text,                             -- done, retry, dead or release: the answer to a repeated call
+    worker text COLLATE "C" NOT NULL,
+    PRIMARY KEY (delivery_id, token)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 2000, vacuum_truncate = false);
+CREATE INDEX leases_by_expiry ON postbus._leases (expires_at);
+CREATE INDEX leases_by_worker ON postbus._leases (worker) WHERE ended IS NULL;
+
+-- Only for people to see. These are never evicted: their leases expire one by one.
+CREATE TABLE postbus._http_workers (
+    name text COLLATE "C" PRIMARY KEY,
+    host text NOT NULL,
+    handles jsonb NOT NULL,
+    started_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    last_seen timestamptz NOT NULL DEFAULT clock_timestamp()
+) WITH (fillfactor = 30, vacuum_truncate = false);
+
+CREATE VIEW postbus._live_http_workers AS
+SELECT * FROM postbus._http_workers w
+WHERE last_seen > statement_timestamp() - interval '20s'
+    OR EXISTS (SELECT FROM postbus._leases l
+        WHERE l.worker = w.name AND ended IS NULL AND expires_at > statement_timestamp() + postbus._skipped());
+
+CREATE OR REPLACE VIEW postbus.workers AS
+SELECT name AS worker, host, pid, last_seen, started_at, array(SELECT jsonb_object_keys(handles)) AS agents
+FROM postbus._workers
+WHERE last_seen > statement_timestamp() - CASE WHEN postbus._is_connected(name) THEN interval '20s' ELSE '2s' END
+UNION ALL
+SELECT name, host, NULL, last_seen, started_at, array(SELECT jsonb_object_keys(handles)) FROM postbus._live_http_workers;
+
+-- Running workers of both kinds, each with {agent: [type, ...]}.
+CREATE VIEW postbus._hosting AS
+SELECT name AS worker, handles FROM postbus._workers WHERE name IN (SELECT worker FROM postbus.workers)
+UNION ALL
+SELECT name, handles FROM postbus._live_http_workers;
+
+CREATE FUNCTION postbus._see_http_worker(p_worker text, p_host text, p_handles jsonb) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    -- Most claims so write nothing, and do not queue for one row.
+    IF EXISTS (SELECT FROM postbus._http_workers
+        WHERE name = p_worker AND handles @> p_handles AND last_seen > clock_timestamp() - interval '2s')
+    THEN
+        RETURN;
+    END IF;
+    INSERT INTO postbus._http_workers AS old (name, host, handles) VALUES (p_worker, p_host, p_handles)
+    ON CONFLICT (name) DO UPDATE
+    SET host = excluded.host, handles = old.handles || excluded.handles, last_seen = excluded.last_seen;
+    DELETE FROM postbus._http_workers WHERE name IN (
+        SELECT name FROM postbus._http_workers w WHERE last_seen < clock_timestamp() - interval '1h'
+            AND NOT EXISTS (SELECT FROM postbus._leases l WHERE l.worker = w.name AND ended IS NULL)
+        FOR UPDATE SKIP LOCKED);
+END $$;
+
+CREATE FUNCTION postbus._lease(
+    p_worker text, p_agent text, p_types text[], p_token bigint, p_want integer, p_seconds float8,
+    OUT claimed postbus._claimed[], OUT next_in float8, OUT expires_at timestamptz
+) LANGUAGE plpgsql SET lock_timeout = '200ms' AS $$
+BEGIN
+    SELECT c.claimed, c.next_in INTO claimed, next_in
+    FROM postbus._claim(p_worker, jsonb_build_object(p_agent, p_types), p_token, p_want, ARRAY[p_agent], NULL, array(
+        SELECT name FROM postbus._agents WHERE name = p_agent AND num_nonnulls(concurrency, rate_count) > 0), 1) c;
+    expires_at := postbus._now() + make_interval(secs => p_seconds);
+    INSERT INTO postbus._leases (delivery_id, token, expires_at, seconds, mailbox, worker)
+    SELECT c.id, c.token, _lease.expires_at, p_seconds, c.mailbox, p_worker FROM unnest(claimed) c;
+END $$;
+
+-- Returns the new expiry, or null if the lease is lost.
+CREATE FUNCTION postbus._extend_lease(p_id bigint, p_token bigint, p_seconds float8) RETURNS timestamptz
+LANGUAGE plpgsql SET lock_timeout = '200ms' AS $$
+DECLARE
+    v_expires_at timestamptz;
+BEGIN
+    UPDATE postbus._leases SET expires_at = postbus._now() + make_interval(secs => coalesce(p_seconds, seconds))
+    WHERE delivery_id = p_id AND token = p_token AND ended || '' IS NULL AND expires_at > postbus._now()
+        AND EXISTS (SELECT FROM postbus._deliveries WHERE id = p_id AND token = p_token)
+    RETURNING expires_at INTO v_expires_at;
+    RETURN v_expires_at;
+END $$;
+
+-- Commits one of p_done and p_undone, if the lease still holds. Returns how the lease ended, now or
+-- before, or null if it is lost.
+CREATE FUNCTION postbus._end_lease(p_id bigint, p_token bigint, p_done postbus._done[], p_undone postbus._undone[])
+RETURNS text LANGUAGE plpgsql SET lock_timeout = '200ms' AS $$
+DECLARE
+    u postbus._undone := p_undone[1];
+    l postbus._leases;
+    d postbus._deliveries;
+    v record;
+BEGIN
+    PERFORM postbus._require_primary();
+    PERFORM postbus._lock_mailboxes(array(
+        SELECT mailbox FROM postbus._leases WHERE delivery_id = p_id AND token = p_token));
+    SELECT * INTO l FROM postbus._leases WHERE delivery_id = p_id AND token = p_token FOR UPDATE;
+    IF NOT FOUND OR l.ended IS NOT NULL OR l.expires_at <= postbus._now() THEN
+        RETURN l.ended;
+    END IF;
+    SELECT * INTO d FROM postbus._deliveries WHERE id = p_id AND token = p_token FOR UPDATE;
+    IF FOUND AND p_done IS NOT NULL THEN
+        SELECT * INTO v FROM postbus._finish(p_done);
+        PERFORM postbus._announce(v.fresh);
+        l.ended := CASE WHEN v.accepted IS NOT NULL THEN 'done' END;
+    ELSIF FOUND AND p_undone IS NOT NULL THEN
+        PERFORM postbus._announce(postbus._set_back(d, u.kind, u.delay, u.error, u.traceback));
+        IF u.tokens IS NOT NULL OR u.cost IS NOT NULL THEN
+            PERFORM postbus._charge(ARRAY[d.task_id], ARRAY[d.agent], ARRAY[0], ARRAY[u.tokens], ARRAY[u.cost]);
+        END IF;
+        l.ended := u.kind;
+    END IF;
+    IF l.ended IS NULL THEN
+        DELETE FROM postbus._leases WHERE delivery_id = p_id AND token = p_token;
+    ELSE
+        -- To the minute, so that the sweeper forgets them in batches.
+        UPDATE postbus._leases SET ended = l.ended, expires_at = date_trunc('minute', postbus._now()) + interval '16m'
+        WHERE delivery_id = p_id AND token = p_token;
+    END IF;
+    RETURN l.ended;
+END $$;
+
+-- A chore of the sweeper. An expiry counts as a crash.
+CREATE FUNCTION postbus._expire_leases() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms' AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_due postbus._leases[] := array(
+        SELECT l FROM postbus._leases l WHERE expires_at <= v_now ORDER BY expires_at LIMIT 500);
+    l postbus._leases;
+    d postbus._deliveries;
+BEGIN
+    PERFORM postbus._lock_mailboxes(array(SELECT mailbox FROM unnest(v_due) WHERE ended IS NULL));
+    FOREACH l IN ARRAY v_due LOOP
+        -- It may have been extended or ended since.
+        DELETE FROM postbus._leases
+        WHERE delivery_id = l.delivery_id AND token = l.token AND expires_at + interval '0' <= v_now;
+        CONTINUE WHEN NOT FOUND OR l.ended IS NOT NULL;
+        SELECT * INTO d FROM postbus._deliveries WHERE id = l.delivery_id AND token = l.token FOR UPDATE;
+        CONTINUE WHEN NOT FOUND;
+        PERFORM postbus._announce(postbus._set_back(d, 'crash', 0,
+            format('Worker %s let its lease expire: it stopped, or did not extend it in time', l.worker), NULL));
+    END LOOP;
+    RETURN cardinality(v_due);
+END $$;
+
+-- Numbers a task's events in the order in which they became visible. Positions cannot serve as event ids,
+-- since a transaction may commit after one with a higher position. Only watched tasks have rows here.
+CREATE TABLE postbus._task_events (
+    task_id text COLLATE "C",
+    number bigint,
+    kind text COLLATE "C" NOT NULL,
+    source bigint NOT NULL,                 -- tells its row from the others of that kind
+    data json NOT NULL,                     -- of a message, only its id
+    PRIMARY KEY (task_id, number)
+);
+
+-- Numbers what is new, and returns the last number. With the lock held until commit, a reader that sees a
+-- number has all before it.
+CREATE FUNCTION postbus._number_events(p_task_id text) RETURNS bigint
+LANGUAGE plpgsql SET jit = off SET enable_seqscan = off SET work_mem = '64MB' AS $$
+DECLARE
+    v_last bigint;
+    v_status text;
+    v_added bigint;
+BEGIN
+    PERFORM pg_advisory_xact_lock(hashtext('postbus.events'), hashtext(p_task_id));
+    SELECT coalesce(max(number), 0) INTO v_last FROM postbus._task_events WHERE task_id = p_task_id;
+    SELECT data ->> 'status' INTO v_status FROM postbus._task_events
+    WHERE task_id = p_task_id AND kind = 'status' ORDER BY number DESC LIMIT 1;
+    -- One statement, so the status comes with all that led to it.
+    WITH known AS MATERIALIZED (
+        SELECT kind, source FROM postbus._task_events WHERE task_id = p_task_id
+    ), fresh (at, rank, kind, source, data) AS (
+        SELECT finished_at, 1, 'step', position, json_build_object(
+            'message_id', message_id, 'agent', agent, 'key', key, 'name', name, 'kind', kind, 'status', status,
+            'error', error, 'finished_at', finished_at)
+        FROM postbus._steps WHERE task_id = p_task_id AND status IN ('done', 'failed', 'timed_out')
+            AND position NOT IN (SELECT source FROM known WHERE kind = 'step')
+        UNION ALL
+        SELECT failed_at, 2, 'failure', id, json_build_object(
+            'message_id', message_id, 'agent', agent, 'key', key, 'attempt', attempt, 'crashed', crashed,
+            'error', error, 'failed_at', failed_at)
+        FROM postbus._failures WHERE task_id = p_task_id AND id NOT IN (SELECT source FROM known WHERE kind = 'failure')
+        UNION ALL
+        SELECT handled_at, 3, 'handled', position, json_build_object(
+            'message_id', message_id, 'agent', agent, 'key', key, 'attempts', attempts, 'worker', worker,
+            'started_at', started_at, 'handled_at', handled_at)
+        FROM postbus.inbox WHERE task_id = p_task_id
+            AND position NOT IN (SELECT source FROM known WHERE kind = 'handled')
+        UNION ALL
+        SELECT published_at, 4, 'message', position, json_build_object('message_id', message_id)
+        FROM postbus.outbox WHERE task_id = p_task_id
+            AND position NOT IN (SELECT source FROM known WHERE kind = 'message')
+        UNION ALL
+        SELECT withdrawn_at, 5, 'withdrawn', source, json_build_object(
+            'message_id', message_id, 'agent', agent, 'key', key, 'reason', reason, 'withdrawn_at', withdrawn_at)
+        -- A replay brings a delivery back, and it may be withdrawn again.
+        FROM postbus._withdrawn,
+            hashtextextended(concat_ws('/', delivery_id, agent, key, extract(epoch FROM withdrawn_at)), 0) source
+        WHERE task_id = p_task_id AND source NOT IN (SELECT k.source FROM known k WHERE kind = 'withdrawn')
+        UNION ALL
+        SELECT 'infinity', 6, 'status', 0, json_build_object('task_id', task_id, 'status', status, 'error', error)
+        FROM postbus.tasks WHERE task_id = p_task_id AND status IS DISTINCT FROM v_status
+    )
+    INSERT INTO postbus._task_events (task_id, number, kind, source, data)
+    SELECT p_task_id, v_last + row_number() OVER (ORDER BY at, rank, source), kind, source, data FROM fresh;
+    GET DIAGNOSTICS v_added = ROW_COUNT;
+    RETURN v_last + v_added;
+END $$;
+
+-- As in 13_plans.sql.
+DO $$
+DECLARE
+    v_function text;
+BEGIN
+    FOREACH v_function IN ARRAY ARRAY['_lease', '_extend_lease', '_end_lease', '_expire_leases'] LOOP
+        EXECUTE format('ALTER FUNCTION postbus.%I SET plan_cache_mode = force_generic_plan SET enable_seqscan = off '
+            'SET enable_bitmapscan = off SET jit = off', v_function);
+    END LOOP;
+END $$;
