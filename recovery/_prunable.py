@@ -18,6 +18,7 @@ TASK_TABLES = (
     "_usage",
     "_said",  # and with it _heard
     "_hubs",
+    "_task_events",
     "_tasks",
 )
 SPARED_TABLES = (
@@ -67,6 +68,8 @@ _PER_TASK_AGENTS = "array(SELECT name FROM postbus._agents WHERE per = 'task')"
 _PARENT = """(SELECT (SELECT cause.task_id FROM postbus.outbox cause WHERE cause.message_id = first.caused_by)
     FROM postbus.outbox first WHERE first.message_id = 'postbus.start:' || t.task_id)"""
 _OF_TASK = "WHERE task_id = t.task_id"
+_OF_MESSAGE = "WHERE message_id = m.message_id"
+_IS_UNROUTED = _any(f"postbus._unrouted {_OF_MESSAGE}")
 # Mail with no task, or of a subscription that names the instance, can reach the mailbox of a task that has ended.
 _OWN_STATE_IN_USE = _any(f"""postbus._states s WHERE s.agent = ANY ({_PER_TASK_AGENTS}) AND s.key = t.task_id
     AND ({_mailbox_in_use("s")} OR NOT $3 AND (s.agent, s.key) IN (
@@ -83,15 +86,13 @@ SELECT t.task_id AS id, CASE
         OR {_any(f"postbus._signals {_OF_TASK} AND sent_at >= $2")} THEN 'recent'
     WHEN NOT $4 AND t.outcome = 'timed_out' THEN 'timed_out'
     WHEN NOT $3 AND {_any(f"postbus._deliveries {_OF_TASK}")} THEN 'dead_letters'
-    WHEN NOT $5 AND {_any(f"postbus.outbox m {_OF_TASK} AND {_any('postbus._unrouted WHERE message_id = m.message_id')}")}
-        THEN 'unrouted'
+    WHEN NOT $5 AND {_any(f"postbus.outbox m {_OF_TASK} AND {_IS_UNROUTED}")} THEN 'unrouted'
     WHEN {_may_go_on(_PARENT)} OR {_any(f"postbus.inbox i {_OF_TASK} AND {_IS_LIVE_HISTORY}")} OR {_OWN_STATE_IN_USE}
         OR {_any(f"postbus._said said {_OF_TASK} AND {_IS_LIVE_TALK}")} THEN 'in_use'
     END AS kept
 FROM postbus._tasks t WHERE t.task_id = ANY ($1)
 """
 
-_OF_MESSAGE = "WHERE message_id = m.message_id"
 # Deliveries have no index by message, which would cost every turn. So a batch takes one pass over them.
 MESSAGE_VERDICTS = f"""
 WITH live AS MATERIALIZED (
@@ -110,7 +111,7 @@ SELECT m.message_id AS id, CASE
         OR {_any(f"postbus.inbox {_OF_MESSAGE} AND handled_at >= $2")}
         OR {_any(f"postbus._withdrawn {_OF_MESSAGE} AND withdrawn_at >= $2")} THEN 'recent'
     WHEN NOT $3 AND m.message_id IN (SELECT message_id FROM failed) THEN 'dead_letters'
-    WHEN NOT $5 AND {_any(f"postbus._unrouted {_OF_MESSAGE}")} THEN 'unrouted'
+    WHEN NOT $5 AND {_IS_UNROUTED} THEN 'unrouted'
     WHEN m.wants_reply AND m.message_id IN (SELECT message_id FROM awaited)
         OR {_any(f"postbus.inbox i {_OF_MESSAGE} AND {_IS_LIVE_HISTORY}")}
         OR {_any(f"postbus._said said {_OF_MESSAGE} AND task_id IS NULL AND {_IS_LIVE_TALK}")} THEN 'in_use'

@@ -42,10 +42,11 @@ SELECT (SELECT count(*) FROM postbus._tasks WHERE created_at < $1)
 """
 # A backfill or a new subscription could deliver a message that is being removed.
 _HOLD_OFF_ROUTING = "SELECT pg_advisory_xact_lock_shared(hashtext('postbus.routing'), 0)"
-# What is locked is skipped: a publisher, a replay or another prune has it.
+# What is locked is skipped: a publisher, a replay, a stream of its events or another prune has it.
 _LOCK_TASKS = """
 SELECT task_id FROM (SELECT task_id FROM postbus._tasks WHERE task_id = ANY ($1) FOR UPDATE SKIP LOCKED) locked
 WHERE pg_try_advisory_xact_lock(hashtext('postbus.prune'), postbus._prune_bucket(task_id))
+    AND pg_try_advisory_xact_lock(hashtext('postbus.events'), hashtext(task_id))
 """
 _LOCK_MESSAGES = "SELECT message_id FROM postbus.outbox WHERE message_id = ANY ($1) FOR UPDATE SKIP LOCKED"
 _DEAD = "FROM postbus._deliveries WHERE {} = ANY ($1) AND state = 'dead'"

@@ -21,8 +21,10 @@ _ABANDONED_AFTER = timedelta(seconds=30)
 _TAKE_TURN = """
 INSERT INTO postbus._retention AS last (active_at, finished_at)
 SELECT now, '-infinity' FROM postbus._now() now
-WHERE NOT EXISTS (SELECT FROM postbus._retention WHERE finished_at > now - $1::interval OR active_at > now - $2::interval)
-ON CONFLICT (only_row) DO UPDATE SET active_at = excluded.active_at WHERE last.active_at <= excluded.active_at - $2::interval
+WHERE NOT EXISTS (
+    SELECT FROM postbus._retention WHERE finished_at > now - $1::interval OR active_at > now - $2::interval)
+ON CONFLICT (only_row) DO UPDATE SET active_at = excluded.active_at
+WHERE last.active_at <= excluded.active_at - $2::interval
 RETURNING true
 """
 _STILL_AT_IT = "UPDATE postbus._retention SET active_at = postbus._now()"

@@ -147,7 +147,7 @@ async def unsubscribe(
         agents = sorted({each.agent for each in removed})
         for agent in agents:
             await connection.execute(_TRIM_TYPES, agent, [s.type for s in removed if s.agent == agent and s.type])
-        left_behind = {agent: count for agent, count in await connection.fetch(_LEFT_BEHIND, agents)}
+        left_behind = {row["agent"]: row["count"] for row in await connection.fetch(_LEFT_BEHIND, agents)}
         if dry_run:
             await connection.execute("ROLLBACK TO preview")
         return Unsubscribed(removed, [each for each in stale if each.kept], left_behind)

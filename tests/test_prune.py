@@ -25,12 +25,14 @@ WHERE relnamespace = 'postbus'::regnamespace AND relkind IN ('r', 'p') AND attna
 """
 # Finished tasks and handled messages with no task, $1 of each, from $2 ago.
 HISTORY = """
-WITH ids AS (SELECT $3::text || n AS id, n % 2 = 0 AS is_task, now() - $2::interval AS at FROM generate_series(1, 2 * $1) n),
-tasks AS (
+WITH ids AS (
+    SELECT $3::text || n AS id, n % 2 = 0 AS is_task, now() - $2::interval AS at FROM generate_series(1, 2 * $1) n
+), tasks AS (
     INSERT INTO postbus._tasks (task_id, key, created_at, finished_at, outcome)
     SELECT id, id, at + random() * interval '1 min', at, 'completed' FROM ids WHERE is_task
 ), messages AS (
-    INSERT INTO postbus.outbox (published_at, depth, priority, wants_reply, aftermath, message_id, task_id, topic, key, type, payload)
+    INSERT INTO postbus.outbox (
+        published_at, depth, priority, wants_reply, aftermath, message_id, task_id, topic, key, type, payload)
     SELECT at, 0, 0, false, false, id, CASE WHEN is_task THEN id END, 'Case', id, 'Case', '{}' FROM ids
 )
 INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, attempts, message_id, agent, key, task_id, worker)

@@ -100,7 +100,7 @@ async def metrics(request: Request, db: Db) -> Response:
         async with db.connection() as connection, connection.transaction(readonly=True):
             await connection.execute("SET LOCAL jit = off")  # compiling would take longer than these reads
             (totals,) = await connection.fetch(_TOTALS)
-            open_tasks = {status: count for status, count in await connection.fetch(_OPEN_TASKS)}
+            open_tasks = {row["status"]: row["count"] for row in await connection.fetch(_OPEN_TASKS)}
             return _Reading(totals, open_tasks, await connection.fetch(_AGENTS))
 
     registry = CollectorRegistry()

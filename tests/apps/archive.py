@@ -36,7 +36,7 @@ class Lawyer(Agent):
     async def on_case(self, message: Case, ctx: Context):
         words = message.script.split()
         await ctx.step("read", lambda: "read")
-        if "stumble" in words and ctx.attempt == 1 or "die" in words:
+        if ("stumble" in words and ctx.attempt == 1) or "die" in words:
             raise RuntimeError("objection")
         if "ask" in words:
             await ctx.ask(Query(), to=Witness)

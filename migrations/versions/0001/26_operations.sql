@@ -1,8 +1,5 @@
 -- What pruning, following, metrics and the doctor need, and the rights of each kind of role.
 
--- Prune reads its old end, and tail its new one.
-CREATE INDEX IF NOT EXISTS outbox_by_position ON postbus.outbox (position);
-
 -- A publisher that adds to an existing task holds no row of it. This lock, shared and so no bar to any worker, is
 -- how prune learns of one whose transaction is still open. The buckets bound the locks of a large transaction.
 CREATE FUNCTION postbus._prune_bucket(p_task_id text) RETURNS integer LANGUAGE sql IMMUTABLE
@@ -90,9 +87,14 @@ BEGIN
             'postbus: there is no access %L; pass ''worker'', ''publisher'' or ''reader''.', access);
     ELSIF NOT pg_has_role(v_owner, 'USAGE') THEN    -- GRANT would only warn
         RAISE insufficient_privilege USING MESSAGE = format('postbus: only %s may grant access.', v_owner);
+    ELSIF quote_ident(role)::regrole = v_owner THEN
+        RETURN;
     END IF;
     EXECUTE format('GRANT USAGE ON SCHEMA postbus TO %I', role);
-    EXECUTE format('GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA postbus TO %I', role);
+    -- For a database where PUBLIC may not call routines. Those that change anything run with their caller's rights.
+    EXECUTE format('GRANT EXECUTE ON ALL ROUTINES IN SCHEMA postbus TO %I', role);
+    EXECUTE format(
+        'ALTER DEFAULT PRIVILEGES FOR ROLE %s IN SCHEMA postbus GRANT EXECUTE ON ROUTINES TO %I', v_owner, role);
     IF access = 'publisher' THEN
         EXECUTE format($f$
             GRANT INSERT ON postbus.outbox, postbus._deliveries, postbus._unrouted, postbus._withdrawn, postbus._tasks,
@@ -108,7 +110,8 @@ BEGIN
             GRANT %2$s ON ALL TABLES IN SCHEMA postbus TO %1$I;
             GRANT %3$s ON ALL SEQUENCES IN SCHEMA postbus TO %1$I;
             ALTER DEFAULT PRIVILEGES FOR ROLE %4$s IN SCHEMA postbus GRANT %2$s ON TABLES TO %1$I;
-            ALTER DEFAULT PRIVILEGES FOR ROLE %4$s IN SCHEMA postbus GRANT %3$s ON SEQUENCES TO %1$I$f$,
+            ALTER DEFAULT PRIVILEGES FOR ROLE %4$s IN SCHEMA postbus GRANT %3$s ON SEQUENCES TO %1$I;
+            REVOKE INSERT, UPDATE, DELETE ON postbus.alembic_version FROM %1$I$f$,
             role, v_rights, CASE access WHEN 'worker' THEN 'USAGE, SELECT' ELSE 'SELECT' END, v_owner);
     END IF;
 END $$;
