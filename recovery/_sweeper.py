@@ -5,12 +5,16 @@ import logging
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import timedelta
 from time import monotonic
 
 import asyncpg
 
 from postbus._errors import DatabaseUnavailable
 from postbus._storage.database import Database, is_transient
+from postbus.recovery._prune import Pruned, prune
+from postbus.recovery._retention import keep_pruning
+from postbus.recovery._samples import keep_sampling
 
 log = logging.getLogger("postbus")
 
@@ -35,6 +39,7 @@ class _Sighting:
 class Swept:
     evicted: dict[str, int] = field(default_factory=dict)  # how many deliveries each worker held
     chores: Counter[str] = field(default_factory=Counter)  # how many rows each chore took
+    pruned: Pruned | None = None
 
 
 class Sweeper:
@@ -46,7 +51,7 @@ class Sweeper:
 
     def __init__(self, db: Database, retention_seconds: float | None = None) -> None:
         self._db = db
-        self._retention = retention_seconds
+        self._retention = None if retention_seconds is None else timedelta(seconds=retention_seconds)
         self._sightings: dict[str, _Sighting] = {}
         self._looked_at = monotonic()
         self._chores_due = asyncio.Event()
@@ -57,7 +62,10 @@ class Sweeper:
 
     async def run(self) -> None:
         # Apart, so that a long chore delays no takeover.
-        tasks = [asyncio.create_task(loop()) for loop in (self._watch_workers, self._do_chores)]
+        loops = [self._watch_workers(), self._do_chores(), keep_sampling(self._db)]
+        if self._retention is not None:
+            loops.append(keep_pruning(self._db, self._retention))
+        tasks = [asyncio.create_task(loop) for loop in loops]
         try:
             await asyncio.gather(*tasks)
         finally:
@@ -66,7 +74,7 @@ class Sweeper:
             await asyncio.wait(tasks)
 
     async def once(self) -> Swept:
-        """Watches until each worker present has shown life or is evicted, then does all due chores."""
+        """Watches until each worker present has shown life or is evicted, then does all due chores and prunes."""
         swept = Swept()
         self._evictions = swept.evicted
         await self._db.retrying(self._look)
@@ -75,6 +83,8 @@ class Sweeper:
             await asyncio.sleep(_INTERVAL)
             await self._db.retrying(self._look)
         await self.finish_chores(swept.chores)
+        if self._retention is not None:
+            swept.pruned = await prune(self._db, self._retention)
         return swept
 
     async def finish_chores(self, counts: Counter[str] | None = None) -> bool:
