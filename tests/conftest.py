@@ -20,6 +20,7 @@ def pytest_sessionstart(session):
     if not hasattr(session.config, "workerinput"):
         os.environ["POSTBUS_TEST_DSN"] = _resources.enter_context(postgres_server())
     os.environ.pop("POSTBUS_DSN", None)
+    os.environ["PYDANTIC_AI_NO_VERSION_CHECK"] = "1"
 
 
 def pytest_unconfigure():

@@ -1,4 +1,4 @@
-"""A mock of OpenAI's chat completions on loopback, for the real client."""
+"""A mock of OpenAI's Chat Completions, and of its streamed Responses, on loopback, for the real client."""
 
 import asyncio
 import json
@@ -35,7 +35,7 @@ class ModelServer:
                 if isinstance(answer, int):
                     _send_json(writer, answer, {"error": {"message": f"mock {answer}"}})
                 elif request.get("stream"):
-                    await _send_stream(writer, answer)
+                    await _send_stream(writer, answer, _response_events if "/responses" in lines[0] else _chunks)
                 else:
                     _send_json(writer, 200, _completion("chat.completion", "message", *_message(answer), usage=USAGE))
         writer.close()
@@ -47,7 +47,8 @@ async def model_server(answer):
     async with await asyncio.start_server(mock.serve, "127.0.0.1", 0) as server:
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
         mock.env = {"OPENAI_BASE_URL": url, "OPENAI_API_KEY": "mock", "NO_PROXY": "*", "no_proxy": "*"}
-        mock.env["PYDANTIC_AI_NO_VERSION_CHECK"] = "1"
+        # For tests of a missing key: unlike OpenAI's provider, this one demands a key whatever its URL.
+        mock.env |= {"AZURE_OPENAI_ENDPOINT": url, "AZURE_OPENAI_API_KEY": ""}
         try:
             yield mock
         finally:
@@ -74,24 +75,35 @@ def _send_json(writer, status, value):
     writer.write(f"{head}content-length: {len(body)}\r\n\r\n".encode() + body)
 
 
-async def _send_stream(writer, answer):
-    def send(data):
-        event = f"data: {data}\n\n".encode()
-        writer.write(b"%x\r\n%s\r\n" % (len(event), event))
-
-    def delta(message, finish=None, **more):
-        send(json.dumps(_completion("chat.completion.chunk", "delta", message, finish, **more)))
-
+async def _send_stream(writer, answer, events):
     writer.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n")
     is_broken = isinstance(answer, Broken)
-    message, finish = _message(answer.text if is_broken else answer)
-    for piece in [{"content": character} for character in message.get("content", "")] or [message]:
-        delta(piece)
-    if not is_broken:
-        delta({}, finish, usage=USAGE)
-        send("[DONE]")
+    *body, last = map(json.dumps, events(answer.text if is_broken else answer))
+    for data in body if is_broken else [*body, last, "[DONE]"]:
+        event = f"data: {data}\n\n".encode()
+        writer.write(b"%x\r\n%s\r\n" % (len(event), event))
     if is_broken and not answer.politely:
         writer.close()
     else:
         writer.write(b"0\r\n\r\n")
         await writer.drain()
+
+
+def _chunks(answer):
+    message, finish = _message(answer)
+    for piece in [{"content": character} for character in message.get("content", "")] or [message]:
+        yield _completion("chat.completion.chunk", "delta", piece)
+    yield _completion("chat.completion.chunk", "delta", {}, finish, usage=USAGE)
+
+
+def _response_events(answer):
+    response = {"id": "r", "object": "response", "created_at": 1_700_000_000, "model": "gpt-4o", "output": []}
+    yield {"type": "response.created", "response": response | {"status": "in_progress"}}
+    if isinstance(answer, str):
+        place = {"item_id": "m", "output_index": 0, "content_index": 0}
+        yield from ({"type": "response.output_text.delta", "delta": character, **place} for character in answer)
+    else:
+        call = {"id": "f", "call_id": "call_1", "name": answer[0], "arguments": json.dumps(answer[1])}
+        yield {"type": "response.output_item.added", "output_index": 0, "item": {"type": "function_call", **call}}
+    usage = {"input_tokens": 1000, "output_tokens": 100, "total_tokens": 1100}
+    yield {"type": "response.completed", "response": response | {"status": "completed", "usage": usage}}

@@ -1,12 +1,9 @@
-"""Scripted models. Importing this keeps pydantic-ai off the network, here and in child processes."""
+"""Scripted models."""
 
 import json
-import os
 
 from pydantic_ai import ModelResponse, RequestUsage, TextPart, ToolCallPart, ToolReturnPart
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
-
-os.environ["PYDANTIC_AI_NO_VERSION_CHECK"] = "1"
 
 
 def call(tool, /, **arguments):

@@ -11,6 +11,7 @@ from pydantic_ai import ThinkingPart, ToolCallPart, ToolReturnPart
 from postbus import Agent, AskFailed, Bus, Context, DeclarationError, handler
 from postbus.agents.assistant import Assistant, choose_speaker
 from postbus.agents.chat import ChatMessage
+from tests.model_server import model_server
 from tests.models import Script, call, model, results
 from tests.support import running
 
@@ -189,20 +190,20 @@ async def test_an_mcp_tool_waits_for_approval_and_its_server_is_shared(dsn, sql)
 
 
 async def test_a_misspelt_guard_or_a_missing_model_or_key_is_a_dead_letter_with_a_remedy(dsn, sql, monkeypatch):
-    for variable in ("OPENAI_API_KEY", "OPENAI_BASE_URL"):
-        monkeypatch.delenv(variable, raising=False)
     remedies = {
         Assistant.declare("Typo", model=Script().model, tools=[weather], approval=["wether"]): "tools are: weather",
         Assistant.named("Bare"): "has no model",
-        Assistant.declare("Keyless", model="openai:gpt-4o"): "OPENAI_API_KEY",
+        Assistant.declare("Keyless", model="azure:gpt-4o"): "AZURE_OPENAI_API_KEY",
         Assistant.declare("Unknown", model="nonsense"): "Unknown model",
     }
-    async with running(Bus(dsn, agents=list(remedies))) as bus:
+    async with model_server(lambda request: 401) as server, running(Bus(dsn, agents=list(remedies))) as bus:
+        for variable, value in server.env.items():
+            monkeypatch.setenv(variable, value)
         for agent, remedy in remedies.items():
             with pytest.raises(AskFailed, match=remedy) as failure:
                 await ask(bus, "go", to=agent)
             assert "\n" not in str(failure.value)
-    assert await sql.count("failures") == len(remedies)
+    assert await sql.count("failures") == len(remedies) and server.requests == []
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ from pydantic_ai.durable_exec.conformance import DurableEngineSuite, EngineRun
 
 from postbus import Agent, Bus, Context, Message, Reject, handler
 from postbus.agents.assistant import Durability, durably
-from tests import models  # noqa: F401
 from tests.support import running
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from postbus import Bus
-from tests.apps.forecaster import Forecast
+from tests.apps.forecaster import Desk, Forecast, Forecaster
 from tests.kills import Kills
 
 CALLS = ["model 1", "weather Oslo", "weather Rome", "model 2", "model 3"]
@@ -24,7 +24,7 @@ async def assert_whole(task, sql):
 @pytest.mark.slow
 async def test_a_turn_ends_the_same_when_every_commit_is_followed_by_a_kill(dsn, sql, tmp_path):
     kills = Kills(dsn, tmp_path, "tests.apps.forecaster:bus")
-    async with Bus(dsn) as bus:
+    async with Bus(dsn, agents=[Desk, Forecaster]) as bus:
         task = await bus.start(Forecast())
         assert await kills.chain(task) >= 8
         await assert_whole(task, sql)
@@ -36,7 +36,7 @@ async def test_a_turn_ends_the_same_when_every_commit_is_followed_by_a_kill(dsn,
 @pytest.mark.timeout(300)
 async def test_a_kill_at_any_commit_repeats_only_what_that_commit_held(dsn, sql, tmp_path):
     kills, points, repeated = Kills(dsn, tmp_path, "tests.apps.forecaster:bus"), 0, set()
-    async with Bus(dsn) as bus:
+    async with Bus(dsn, agents=[Desk, Forecaster]) as bus:
         async for point in kills.each_point(lambda name: bus.start(Forecast(), task_id=name)):
             await assert_whole(point.job, sql)
             again = set(Counter(point.calls) - Counter(CALLS))

@@ -32,12 +32,12 @@ class Bot(Assistant):
 @pytest.fixture
 def served(dsn, monkeypatch):
     @asynccontextmanager
-    async def serve(*answers, stream=False):
+    async def serve(*answers, **settings):
         answers = list(answers)
         async with model_server(lambda request: answers.pop(0)) as server:
             for variable, value in server.env.items():
                 monkeypatch.setenv(variable, value)
-            async with running(Bus(dsn, agents=[Bot.named("Bot", stream=stream)])) as bus:
+            async with running(Bus(dsn, agents=[Bot.named("Bot", **settings)])) as bus:
                 yield bus, server
         assert answers == []
 
@@ -58,11 +58,10 @@ async def test_rate_limits_and_server_errors_are_retried_on_one_connection(serve
 
 
 @pytest.mark.parametrize("politely", [False, True])
-async def test_a_stream_that_breaks_is_asked_again_and_its_text_shows_once(served, sql, politely):
-    async with served(("weather", {"city": "Oslo"}), Broken("It is su", politely), "It rains.", stream=True) as (
-        bus,
-        _,
-    ):
+@pytest.mark.parametrize("api", ["openai-chat", "openai-responses"])
+async def test_a_stream_that_breaks_is_asked_again_and_its_text_shows_once(served, sql, api, politely):
+    answers = [("weather", {"city": "Oslo"}), Broken("It is su", politely), "It rains."]
+    async with served(*answers, stream=True, model=f"{api}:gpt-4o") as (bus, _):
         task, shown = await bus.start(Question()), ""
         async for chunk in task.stream():
             shown = chunk.text if chunk.restarts else shown + chunk.text

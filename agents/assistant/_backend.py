@@ -23,7 +23,7 @@ from pydantic_ai.durable_exec import (
 )
 
 from postbus.agents.assistant._open_step import OpenStep
-from postbus.agents.assistant._requests import charge
+from postbus.agents.assistant._requests import accept
 from postbus.agents.assistant._scope import Call, Run, Scope, current, entered, word
 
 Params = TypeVar("Params")
@@ -47,12 +47,12 @@ class StepBackend(JournalCallableOperationBackend[None]):
         self._stores_events = stores_events
 
     def bind(self, operation: DurableOperation[Params, Wire, Result]) -> BoundDurableOperation[Params, Wire, Result]:
-        async def charged(params: Params) -> Result:
+        async def accepted(params: Params) -> Result:
             result = await operation.handler(params)
-            charge(current().ctx, result)
+            accept(current().ctx, result)
             return result
 
-        handler = charged if operation.config_role == "model" else operation.handler
+        handler = accepted if operation.config_role == "model" else operation.handler
         return super().bind(replace(operation, handler=handler, cache_identity=_Parameters()))
 
     def execution_attempt(self) -> int:
