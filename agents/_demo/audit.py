@@ -37,7 +37,7 @@ async def audit(query: Query, story: Story) -> list[Check]:
     articles = await count("messages", "topic = 'demo.path.article'")
     drafts = articles + await count("messages", "type = 'demo.SentBack'")
     unfinished = sum([await count(view) for view in ("pending", "dead_letters", "withdrawn", "unrouted")])
-    interrupted = "task_id = $2 AND agent = 'demo.Indexer'"
+    indexer = "task_id = $2 AND agent = 'demo.Indexer'"
     return [
         Check("tasks completed", await count("tasks", "status = 'completed'"), tasks),
         Check(
@@ -60,7 +60,7 @@ async def audit(query: Query, story: Story) -> list[Check]:
         Check(
             "hung delivery taken from the killed worker",
             await count(
-                "failures", f"{interrupted} AND crashed AND worker = $3", story.interrupted_task, story.killed_worker
+                "failures", f"{indexer} AND crashed AND worker = $3", story.interrupted_task, story.killed_worker
             ),
             1,
         ),
@@ -68,7 +68,7 @@ async def audit(query: Query, story: Story) -> list[Check]:
             "finished by the other worker, with the step that the killed one stored",
             await count(
                 "handled h",
-                f"""{interrupted} AND worker <> $3 AND EXISTS (
+                f"""{indexer} AND worker <> $3 AND EXISTS (
                     SELECT FROM postbus.messages m WHERE m.task_id = h.task_id AND type = 'demo.Keywords'
                         AND payload ->> 'picked_by' = $4)""",
                 *(story.interrupted_task, story.killed_worker, str(story.killed_pid)),
@@ -77,7 +77,7 @@ async def audit(query: Query, story: Story) -> list[Check]:
         ),
         Check(
             "failed attempts still on record after the replay",
-            await count("failures", "task_id = $2 AND NOT crashed", story.replayed_task),
+            await count("failures", f"{indexer} AND NOT crashed", story.replayed_task),
             INDEXER_ATTEMPTS,
         ),
     ]

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import IO, Self
 
 from postbus import PostbusError
-from postbus.agents._demo import faults, workshop
+from postbus.agents._demo import faults
+
+MODEL_VARIABLE = "POSTBUS_DEMO_MODEL"
 
 _STOP_TIME = 5
 
@@ -17,13 +19,17 @@ _STOP_TIME = 5
 class Crew:
     """None of its processes outlives `async with`."""
 
-    def __init__(self, url: str, folder: Path) -> None:
+    def __init__(self, url: str, folder: Path, model: str | None) -> None:
         self.workers: dict[int, Process] = {}  # by process id, less those killed on purpose
         self._started: list[Process] = []
         self._folder = folder
         self._log = folder / "workers.log"
         # In the environment, because other users can read a process's arguments.
         self._environment = os.environ | {"POSTBUS_DSN": url, faults.FOLDER_VARIABLE: str(folder)}
+        self._app = "postbus.agents._demo.workshop:bus"
+        if model:
+            self._app = "postbus.agents._demo.model_workshop:bus"
+            self._environment |= {MODEL_VARIABLE: model, "PYDANTIC_AI_NO_VERSION_CHECK": "1"}
 
     async def __aenter__(self) -> Self:
         return self
@@ -43,7 +49,7 @@ class Crew:
 
     async def start_worker(self) -> None:
         with self._log.open("ab") as log:
-            process = await self._start(log, "worker", f"{workshop.__name__}:bus", "--drain-timeout=0")
+            process = await self._start(log, "worker", self._app, "--drain-timeout=0")
         self.workers[process.pid] = process
 
     async def kill_worker(self, pid: int) -> None:

@@ -19,6 +19,7 @@ from postbus.agents._demo.workshop import Parts
 
 _WORKERS = 2
 _PATIENCE = 60  # seconds with no event
+_MODEL_PATIENCE = 600
 
 _OUR_WORKERS = "SELECT FROM postbus.workers WHERE pid = ANY ($1) HAVING count(*) = cardinality($1)"
 _OTHER_WORKERS = "SELECT worker FROM postbus.workers WHERE 'demo.Indexer' = ANY (agents) AND pid <> ALL ($1)"
@@ -29,17 +30,24 @@ WHERE task_id = $1 AND agent = 'demo.Indexer' AND status = 'running'
 """
 _FAILED = "SELECT FROM postbus.tasks WHERE task_id = $1 AND status = 'failed'"
 _CRASHED = "SELECT FROM postbus.failures WHERE task_id = $1 AND agent = 'demo.Indexer' AND crashed"
+_WRITER_FAILED = "SELECT error FROM postbus.dead_letters WHERE task_id = ANY ($1) AND agent = 'demo.Writer' LIMIT 1"
+_USAGE = "SELECT sum(tokens), sum(cost) FROM postbus.usage WHERE task_id = ANY ($1)"
+_DRAFTS = "SELECT count(*) FROM postbus.messages WHERE task_id = ANY ($1) AND type = 'demo.Draft'"
 _SETTLED = "SELECT WHERE NOT EXISTS (SELECT FROM postbus.tasks WHERE task_id = ANY ($1) AND status = 'running')"
 
 
 class Director:
-    def __init__(self, url: str, query: Query, submissions: Sequence[Submitted], screen: Screen) -> None:
+    def __init__(
+        self, url: str, query: Query, submissions: Sequence[Submitted], screen: Screen, model: str | None
+    ) -> None:
         self.prefix = f"demo-{secrets.token_hex(3)}-"
         self._submissions = {f"{self.prefix}{n}": submission for n, submission in enumerate(submissions, 1)}
         self._task_ids = list(self._submissions)
         self._url = url
         self._query = query
         self._screen = screen
+        self._model = model
+        self._patience = _MODEL_PATIENCE if model else _PATIENCE
         self._events = Events(query, self._task_ids)
 
     async def run(self) -> bool:
@@ -47,7 +55,7 @@ class Director:
         async with Bus(self._url) as bus:
             await bus.migrate()
             with tempfile.TemporaryDirectory(prefix="postbus-demo-") as folder, self._screen.live(len(self._task_ids)):
-                async with Crew(self._url, Path(folder)) as crew:
+                async with Crew(self._url, Path(folder), self._model) as crew:
                     story = await self._stage(bus, crew, Path(folder))
 
             self._screen.heading("Digests")
@@ -55,11 +63,19 @@ class Director:
                 if await (task := bus.task(task_id)).status() == "completed":
                     self._screen.digest(submission.name, await task.result(returns=Parts))
 
+        if self._model:
+            await self._show_usage(self._model)
         self._screen.heading("Counted in SQL")
         checks = await audit(self._query, story)
         for check in checks:
             self._screen.check(check)
         return all(check.holds for check in checks)
+
+    async def _show_usage(self, model: str) -> None:
+        ((drafts,),) = await self._query(_DRAFTS, self._task_ids)
+        ((tokens, cost),) = await self._query(_USAGE, self._task_ids)
+        self._screen.heading("Model")
+        self._screen.usage(model, drafts, tokens or 0, cost or 0)
 
     async def _stage(self, bus: Bus, crew: Crew, folder: Path) -> Story:
         interrupted, replayed = self._task_ids[0], self._task_ids[-1]
@@ -102,18 +118,20 @@ class Director:
 
     async def _until(self, crew: Crew, awaited: str, sql: str, *arguments: object) -> Any:
         """Shows events until the query has a row, and returns that row."""
-        deadline = monotonic() + _PATIENCE
+        deadline = monotonic() + self._patience
         while monotonic() < deadline:
             rows = await self._query(sql, *arguments)
             for event in await self._events.new():
                 self._screen.event(event.text, event.style, about=self._submissions[event.task_id].name)
-                deadline = monotonic() + _PATIENCE
+                deadline = monotonic() + self._patience
             self._screen.progress(self._events.completed, awaited)
+            if dead := await self._query(_WRITER_FAILED, self._task_ids):
+                raise PostbusError(f"The Writer cannot go on. {dead[0]['error']}")
             if rows:
                 return rows[0]
             crew.check_workers()
             await asyncio.sleep(0.05)
         raise PostbusError(
-            f"Nothing happened in {_PATIENCE} s of waiting for {awaited}. "
+            f"Nothing happened in {self._patience} s of waiting for {awaited}. "
             f"`postbus tasks` and `postbus explain` show where the tasks {self.prefix}* stand."
         )

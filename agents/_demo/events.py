@@ -4,6 +4,8 @@ import json
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from postbus.agents._demo.files import printable
+
 Query: TypeAlias = Callable[..., Awaitable[Sequence[Any]]]
 
 _EVENTS = """
@@ -53,7 +55,8 @@ def _in_words(kind: str, detail: Any) -> tuple[str, str]:
         case "failure" if detail["crashed"]:
             return f"The sweeper frees {_agent(detail)}'s delivery for the worker that is left", "cyan"
         case "failure":
-            return f"{_agent(detail)} fails attempt {detail['attempt']}: {detail['error']}", "yellow"
+            error = " ".join(printable(detail["error"]).split())  # it may quote a model's server
+            return f"{_agent(detail)} fails attempt {detail['attempt']}: {error}", "yellow"
         case "DeliveryFailed":
             return f"{_agent(detail)}'s delivery is now a dead letter", "red"
         case _:

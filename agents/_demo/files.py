@@ -28,7 +28,7 @@ def submissions(paths: Sequence[Path]) -> list[Submitted]:
 
 
 def _submission(name: str, path: Path) -> Submitted:
-    name = " ".join(_printable(name).split())
+    name = " ".join(printable(name).split())
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -43,8 +43,8 @@ def _submission(name: str, path: Path) -> Submitted:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InvalidInput(f"{name} is not UTF-8, at line {line}. Save it as UTF-8 text.") from None
-    return Submitted(name=name, text=_printable("\n".join(text.splitlines())))
+    return Submitted(name=name, text=printable("\n".join(text.splitlines())))
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return unicodedata.normalize("NFC", _UNPRINTABLE.sub("", text).replace("\u00a0", " "))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from decimal import Decimal
 from time import monotonic
 
 from rich.console import Console
@@ -51,6 +52,11 @@ class Screen:
             for line in text.wrap(self._console, min(self._console.width, 100) - 2):
                 line.rstrip()
                 self._line(Text("  ") + line)
+
+    def usage(self, model: str, drafts: int, tokens: int, cost: Decimal | int) -> None:
+        price = f"about ${cost:.4f}" if cost else "no known price"
+        spent = f"drafts: {drafts}; tokens: {tokens:,}; {price}" if drafts else "not asked, as no text is an article"
+        self._line(Text(f"  {model}: {spent}"))
 
     def check(self, check: Check) -> None:
         verdict = ("  ok   ", "green") if check.holds else ("  WRONG", "bold red")

@@ -9,6 +9,7 @@ Handlers that compute are a plain `def`, and so run in a thread.
 """
 
 import os
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -100,4 +101,6 @@ class Coordinator(Agent[Parts], name="demo.Coordinator", per="task"):
             ctx.complete(self.state)
 
 
-bus = Bus(agents=[Router, Writer, Reviewer, Copyist, Indexer, Coordinator])
+STAFF: list[type[Agent[Any]]] = [Router, Reviewer, Copyist, Indexer, Coordinator]
+
+bus = Bus(agents=[Writer, *STAFF])

@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 import typer
 
 from postbus._cli.common import DsnOption, note, resolve_dsn
-from postbus._errors import PostbusError
+from postbus._errors import PostbusError, Reject
 
 if TYPE_CHECKING:
     from postbus.agents._demo.messages import Submitted
@@ -30,6 +30,13 @@ def demo(
             metavar="[FILE]...", help="UTF-8 text or Markdown, up to 256 KiB each. By default Postbus's docs."
         ),
     ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Let this model, such as openai:gpt-5, write the digests of articles. It is sent their text.",
+        ),
+    ] = None,
     dsn: DsnOption = None,
 ) -> None:
     """Watch agents digest text files through a kill -9, an outage and a replay.
@@ -41,16 +48,32 @@ def demo(
     from postbus.agents._demo.files import submissions
 
     texts = submissions(files or [])
+    if model is not None:
+        _check_model(model)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # the texts may hold what the terminal's encoding lacks
     try:
-        asyncio.run(_run(resolve_dsn(dsn), texts, is_embedded=not dsn))
+        asyncio.run(_run(resolve_dsn(dsn), texts, model, is_embedded=not dsn))
     except (KeyboardInterrupt, asyncio.CancelledError):
         note("Interrupted. The workers are stopped, and the next run finishes what they left.")
         raise typer.Exit(1) from None
 
 
-async def _run(url: str, texts: list["Submitted"], *, is_embedded: bool) -> None:
+def _check_model(name: str) -> None:
+    """Finds a missing extra or key before anything starts. It sends no request."""
+    if not name.strip():
+        raise typer.BadParameter("it is empty. Pass a name such as openai:gpt-5.", param_hint="--model")
+    try:
+        from postbus.agents.assistant._models import by_name
+    except ModuleNotFoundError as error:
+        raise PostbusError(str(error)) from None
+    try:
+        by_name(name)
+    except Reject as error:
+        raise PostbusError(str(error)) from None
+
+
+async def _run(url: str, texts: list["Submitted"], model: str | None, *, is_embedded: bool) -> None:
     import asyncio
 
     from postbus._storage.database import Database
@@ -62,7 +85,7 @@ async def _run(url: str, texts: list["Submitted"], *, is_embedded: bool) -> None
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     screen, dsn = Screen(), Dsn.resolve(url)
     async with Database(dsn, 1) as db:
-        director = Director(url, db.fetch, texts, screen)
+        director = Director(url, db.fetch, texts, screen, model)
         is_right = await director.run()
 
     screen.heading("Try next")
