@@ -51,7 +51,7 @@ def test_several_hosts_mean_the_primary_and_security_options_are_kept():
     assert "p%40ss" not in repr(dsn)
 
 
-@pytest.mark.parametrize("option", ["channel_binding=require", "pgbouncer=true", "sslmode=always", "connect_timeout=x"])
+@pytest.mark.parametrize("option", ["channel_binding=require", "pooler=yes", "sslmode=always", "connect_timeout=x"])
 async def test_a_parameter_that_cannot_be_honoured_is_named(option, dsn):
     with pytest.raises(InvalidInput, match=option.partition("=")[0]):
         await Bus(with_options(dsn, option)).migrate()

@@ -11,6 +11,7 @@ import tenacity
 
 from postbus._errors import DatabaseUnavailable, DeclarationError, PostbusError
 from postbus._storage.dsn import Connection, Dsn
+from postbus._storage.pooler import check_for_pooler
 
 T = TypeVar("T")
 log = logging.getLogger("postbus")
@@ -165,6 +166,7 @@ class Database:
                 reusable = not is_new and not connection.is_in_transaction()
                 if ours := _RAISED_BY_US.get(sqlstate(error)):
                     raise ours(str(error)) from None
+                check_for_pooler(error)
                 raise
             finally:
                 timer.cancel()
@@ -176,6 +178,12 @@ class Database:
     async def _prepare(self, connection: Connection) -> None:
         # Each statement of a turn must see what was committed before it.
         if await connection.fetchval("SHOW transaction_isolation") != "read committed":
+            if self.dsn.pooled:
+                raise PostbusError(
+                    "Postbus needs READ COMMITTED, and cannot set it through a transaction pooler. Run "
+                    "ALTER ROLE ... SET default_transaction_isolation = 'read committed' for its role, "
+                    "and have the pooler reconnect."
+                )
             await connection.execute("SET default_transaction_isolation = 'read committed'")
         if self._on_connect:
             await self._on_connect(connection)

@@ -1,18 +1,18 @@
 """Reads a database URL as hosting providers write it, and connects without ever showing the password."""
 
 import os
+import ssl
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Self, TypeAlias
-from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
+from typing import Self
+from urllib.parse import SplitResult, parse_qsl, unquote, urlencode, urlsplit
 
 import asyncpg
+from asyncpg import ClientConfigurationError
 
 from postbus._errors import DatabaseUnavailable, InvalidInput
-
-if TYPE_CHECKING:
-    Connection: TypeAlias = asyncpg.Connection[asyncpg.Record]
-else:
-    Connection = asyncpg.Connection
+from postbus._storage.hosts import first_to_connect
+from postbus._storage.pooler import Connection as Connection
+from postbus._storage.pooler import PooledConnection
 
 _FORM = "Write it as postgresql://user:password@host:5432/database, with the password percent-encoded."
 # libpq settings that asyncpg lacks, with the values that ask for nothing more than asyncpg does.
@@ -24,6 +24,8 @@ class Dsn:
     url: str = field(repr=False)
     place: str  # host and database, safe to print
     timeout: float
+    candidates: tuple[str, ...] = field(repr=False)  # a URL for each host
+    pooled: bool  # behind a transaction pooler
 
     @classmethod
     def resolve(cls, url: str | None) -> Self:
@@ -43,7 +45,8 @@ class Dsn:
     @classmethod
     def _parse(cls, url: str) -> Self:
         parts = urlsplit(url)
-        options = dict(parse_qsl(parts.query, strict_parsing=True))
+        pairs = parse_qsl(parts.query, strict_parsing=True)
+        options = dict(pairs)
         stray_at = parts.netloc.count("@") > 1 or "@" in "".join([parts.path, parts.fragment, *options])
         if parts.scheme.partition("+")[0] not in ("postgres", "postgresql") or stray_at:
             raise ValueError
@@ -51,19 +54,14 @@ class Dsn:
         for host in hosts.split(","):
             urlsplit(f"//{host}").port  # noqa: B018 - raises on a port that is no number
 
-        for name, harmless in _HARMLESS.items():
-            if (value := options.pop(name, "disable")) not in harmless:
-                raise InvalidInput(
-                    f"The database URL has {name}={value}, which the asyncpg driver cannot honour. "
-                    "Remove it, and use sslmode=verify-full to be sure of the server."
-                )
-        if "ssl" in options:  # as SQLAlchemy's asyncpg URLs and JDBC spell it
-            mode = options.pop("ssl")
-            options.setdefault("sslmode", {"true": "verify-full", "false": "disable"}.get(mode.lower(), mode))
+        if named := [value for name, value in pairs if name == "host"]:  # SQLAlchemy repeats the parameter
+            options["host"] = ",".join(named)
+        _settle_tls(options)
+        pooled = _is_pooled(options)
         timeout = options.pop("connect_timeout", "0")
         if not timeout.isdigit():
             raise InvalidInput("In the database URL, connect_timeout must be a whole number of seconds.")
-        shown_hosts = unquote(hosts) or options.get("host", "the default host")
+        shown_hosts = options.get("host") or unquote(hosts) or "the default host"
         if "," in shown_hosts:
             options.setdefault("target_session_attrs", "read-write")
         options.setdefault("application_name", "postbus")
@@ -71,18 +69,82 @@ class Dsn:
             url=f"postgresql://{parts.netloc}{parts.path}?{urlencode(options)}",
             place=f"{shown_hosts} (database {unquote(parts.path[1:]) or 'unnamed'})",
             timeout=int(timeout) or 10,
+            candidates=_one_url_a_host(parts, options),
+            pooled=pooled,
         )
 
     async def connect(self) -> Connection:
         try:
-            return await asyncpg.connect(self.url, timeout=self.timeout)
-        except (asyncpg.UndefinedObjectError, asyncpg.ClientConfigurationError) as error:
+            if len(self.candidates) == 1:
+                return await self._connect_to(self.candidates[0])
+            return await first_to_connect(self.candidates, self._connect_to)
+        except DatabaseUnavailable as error:
+            raise DatabaseUnavailable(
+                f"Cannot connect to Postgres at {self.place}: {error}. "
+                "Check that the server runs and that the URL (dsn, --dsn or POSTBUS_DSN) is right."
+            ) from None
+
+    async def _connect_to(self, url: str) -> Connection:
+        try:
+            if self.pooled:
+                return await asyncpg.connect(
+                    url, timeout=self.timeout, statement_cache_size=0, connection_class=PooledConnection
+                )
+            return await asyncpg.connect(url, timeout=self.timeout)
+        except (asyncpg.UndefinedObjectError, asyncpg.InvalidParameterValueError, ClientConfigurationError) as error:
             raise InvalidInput(
                 f"The database URL has a parameter that cannot be honoured: {error}. Correct or remove it."
             ) from None
         except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError) as error:
-            reason = str(error) or f"no answer in {self.timeout} s"
-            raise DatabaseUnavailable(
-                f"Cannot connect to Postgres at {self.place}: {reason}. "
-                "Check that the server runs and that the URL (dsn, --dsn or POSTBUS_DSN) is right."
-            ) from None
+            if "unsupported startup parameter" in str(error):
+                raise InvalidInput(
+                    f"The pooler at {self.place} refuses a parameter of the database URL: {error}. "
+                    "Remove it, and set it with ALTER ROLE ... SET instead."
+                ) from None
+            if isinstance(error, asyncpg.TargetServerAttributeNotMatched):
+                raise DatabaseUnavailable("it is not the kind of server that target_session_attrs asks for") from None
+            raise DatabaseUnavailable(str(error) or f"no answer in {self.timeout} s") from None
+
+
+def _settle_tls(options: dict[str, str]) -> None:
+    for name, harmless in _HARMLESS.items():
+        if (value := options.pop(name, "disable")) not in harmless:
+            raise InvalidInput(
+                f"The database URL has {name}={value}, which the asyncpg driver cannot honour. "
+                "Remove it, and use sslmode=verify-full to be sure of the server."
+            )
+    if "ssl" in options:  # as SQLAlchemy's asyncpg URLs and JDBC spell it
+        mode = options.pop("ssl")
+        options.setdefault("sslmode", {"true": "verify-full", "false": "disable"}.get(mode.lower(), mode))
+    if options.get("sslrootcert") == "system":
+        # Anyone can get a certificate from a public authority, so only the name in it proves something.
+        if options.setdefault("sslmode", "verify-full") != "verify-full":
+            raise InvalidInput("In the database URL, sslrootcert=system needs sslmode=verify-full.")
+        options["sslrootcert"] = ssl.get_default_verify_paths().cafile or "system"
+    for name in ("sslrootcert", "sslcert", "sslkey", "sslcrl"):
+        if name in options and options.get("sslmode") != "disable" and not os.access(options[name], os.R_OK):
+            raise InvalidInput(f"The database URL has {name}={options[name]}, which is no readable file. Correct it.")
+
+
+def _is_pooled(options: dict[str, str]) -> bool:
+    as_prisma_says_it = options.pop("pgbouncer", "false") == "true"
+    mode = options.pop("pooler", "transaction" if as_prisma_says_it else "session")
+    if mode not in ("transaction", "session"):
+        raise InvalidInput(f"The database URL has pooler={mode}. Write pooler=transaction, or remove it.")
+    return mode == "transaction"
+
+
+def _one_url_a_host(parts: SplitResult, options: dict[str, str]) -> tuple[str, ...]:
+    user, at, hosts = parts.netloc.rpartition("@")
+    if "host" not in options and "port" not in options:
+        return tuple(f"postgresql://{user}{at}{host}{parts.path}?{urlencode(options)}" for host in hosts.split(","))
+    # As in libpq, these parameters beat what stands before the path. asyncpg would ignore them.
+    names = options.get("host", unquote(hosts)).split(",")
+    ports = options.get("port", "" if "," in hosts else str(parts.port or "")).split(",")
+    addresses = zip(names, ports * len(names) if len(ports) == 1 else ports, strict=True)
+    if not all(port.isdigit() for port in ports if port):
+        raise ValueError
+    return tuple(
+        f"postgresql://{user}{at}{parts.path}?{urlencode(options | {'host': name, 'port': port})}"
+        for name, port in addresses
+    )

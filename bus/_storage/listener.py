@@ -16,6 +16,8 @@ log = logging.getLogger("postbus")
 MAIL = "postbus"  # the payload is the agent that has mail
 ANSWERS = "postbus_answers"  # a request was answered, or a signal sent
 
+_POOLED_POLL = 0.1
+
 # Gets the channel and the payload, which is None after a reconnect: anything may have been missed.
 Hearer = Callable[[str, str | None], None]
 
@@ -31,7 +33,8 @@ class Listener:
     def add(self, hearer: Hearer) -> None:
         self._hearers.add(hearer)
         if self._task is None:
-            self._task = asyncio.create_task(self._keep_listening(), name="postbus listener")
+            work = self._keep_prompting() if self._dsn.pooled else self._keep_listening()
+            self._task = asyncio.create_task(work, name="postbus listener")
 
     def remove(self, hearer: Hearer) -> None:
         self._hearers.discard(hearer)
@@ -44,6 +47,12 @@ class Listener:
     def _tell(self, channel: str, payload: str | None) -> None:
         for hearer in self._hearers:
             hearer(channel, payload)
+
+    async def _keep_prompting(self) -> None:
+        """A transaction pooler passes no notifications on. Those who wait for answers poll often enough anyway."""
+        while True:
+            await asyncio.sleep(_POOLED_POLL)
+            self._tell(MAIL, None)
 
     async def _keep_listening(self) -> None:
         while True:

@@ -26,7 +26,8 @@ _BLOCKED = 1.0
 # Postgres frees this lock the moment the process dies, which tells a killed worker from a slow one.
 _HOLD_LOCK = "SELECT pg_advisory_lock_shared(hashtext('postbus.alive'), hashtext($1))"
 _JOIN = """
-INSERT INTO postbus._workers (name, host, pid, handles, declares) VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING
+INSERT INTO postbus._workers (name, host, pid, handles, declares, pooled) VALUES ($1, $2, $3, $4, $5, $6)
+ON CONFLICT DO NOTHING
 """
 # A beat that a database crash loses harms nothing, so it does not wait for the disk.
 _BEAT = """
@@ -61,12 +62,13 @@ class Heartbeat:
             await connection.execute(_HOLD_LOCK, self.name)
 
         recalls = 0
-        async with Database(self._worker.connections.dsn, 1, on_connect=hold_lock) as db:
+        dsn = self._worker.connections.dsn
+        async with Database(dsn, 1, on_connect=None if dsn.pooled else hold_lock) as db:
             while not self._stopped.is_set() and not self._loop.is_closed():
                 try:
                     if not self._joined.done():
                         code = json.dumps(self._worker.handles), json.dumps(self._worker.declares)
-                        await db.fetch_once(_JOIN, self.name, socket.gethostname(), os.getpid(), *code)
+                        await db.fetch_once(_JOIN, self.name, socket.gethostname(), os.getpid(), *code, dsn.pooled)
                         self._joined.set_result(None)
                     if not self._loop_is_hung():
                         rows = await db.fetch_once(_BEAT, self.name, deadline=5)

@@ -11,6 +11,7 @@ from postbus._errors import DatabaseUnavailable, Reject
 from postbus._storage.database import DEADLINE, PATIENCE, is_outage, riding_out
 from postbus._storage.dsn import Connection, Dsn
 from postbus._storage.engine import make_engine
+from postbus._storage.pooler import check_for_pooler
 from postbus._storage.rows import Done, deadline_for, weight
 
 
@@ -86,6 +87,7 @@ class Session:
                 )
         except Exception as error:
             if not (isinstance(error, TimeoutError) or is_outage(error) or self.is_lost):
+                check_for_pooler(error)
                 raise
             await self._discard()
             reason = getattr(error, "orig", error)

@@ -1,24 +1,40 @@
 -- Workers coming and going.
 
+-- It connects through a transaction pooler, so no server connection is its own.
+ALTER TABLE postbus._workers ADD COLUMN pooled boolean NOT NULL DEFAULT false;
+
 CREATE VIEW postbus._advisory_locks AS
-SELECT pid, classid, objid, objsubid, mode FROM pg_locks
+SELECT pid, virtualtransaction, classid, objid, objsubid, mode FROM pg_locks
 WHERE locktype = 'advisory' AND granted AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
 
--- A worker's heartbeat connection holds this lock for as long as it lives.
+-- A worker's heartbeat connection holds this lock for as long as it lives. A pooled worker can hold
+-- none, and gets the benefit of the doubt.
 CREATE FUNCTION postbus._is_connected(p_worker text) RETURNS boolean LANGUAGE sql STABLE AS $$
-    SELECT EXISTS (SELECT FROM postbus._advisory_locks
+    SELECT EXISTS (SELECT FROM postbus._workers WHERE name = p_worker AND pooled)
+    OR EXISTS (SELECT FROM postbus._advisory_locks
         WHERE classid = hashtext('postbus.alive')::oid AND objid = hashtext(p_worker)::oid AND objsubid = 2)
 $$;
 
 -- Ends the transactions that a worker's lost connections left open: its turns, and the SQL sessions of
 -- the given claims. They would keep their locks until TCP gave up, and block whoever takes over.
 CREATE FUNCTION postbus._end_transactions(p_worker text, p_tokens bigint[]) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM pg_terminate_backend(pid) FROM (
-        SELECT DISTINCT pid FROM postbus._advisory_locks
+DECLARE
+    v_open text[] := array(
+        SELECT virtualtransaction FROM postbus._advisory_locks
         WHERE mode = 'ShareLock' AND pid <> pg_backend_pid() AND CASE objsubid
             WHEN 2 THEN classid = hashtext('postbus.worker')::oid AND objid = hashtext(p_worker)::oid
-            ELSE classid::bigint << 32 | objid::bigint = ANY (p_tokens) END) holders;
+            ELSE classid::bigint << 32 | objid::bigint = ANY (p_tokens) END);
+BEGIN
+    -- A pooler lends a connection to someone else the moment its transaction ends, and a signal meant
+    -- for the one would hit the other. So only a transaction that shows no sign of ending gets it.
+    IF EXISTS (SELECT FROM postbus._workers WHERE name = coalesce(p_worker, name) AND pooled) THEN
+        FOR i IN 1..20 LOOP
+            EXIT WHEN NOT EXISTS (SELECT FROM postbus._advisory_locks WHERE virtualtransaction = ANY (v_open));
+            PERFORM pg_sleep(0.05);
+        END LOOP;
+    END IF;
+    PERFORM pg_terminate_backend(pid) FROM (
+        SELECT DISTINCT pid FROM postbus._advisory_locks WHERE virtualtransaction = ANY (v_open)) holders;
 EXCEPTION WHEN insufficient_privilege THEN
     RAISE WARNING 'postbus: cannot end the transactions of a lost worker. Run workers and sweepers as one role.';
 END $$;
@@ -57,12 +73,13 @@ DECLARE
     v_count integer := 0;
     d postbus._deliveries;
 BEGIN
-    DELETE FROM postbus._workers WHERE name = p_worker AND beats = coalesce(p_beats, beats);
+    PERFORM FROM postbus._workers WHERE name = p_worker AND beats = coalesce(p_beats, beats) FOR UPDATE;
     IF NOT FOUND THEN
         RETURN NULL;
     END IF;
     PERFORM postbus._end_transactions(p_worker, array(
         SELECT token FROM postbus._deliveries WHERE state = 'running' AND worker = p_worker));
+    DELETE FROM postbus._workers WHERE name = p_worker;
     PERFORM pg_advisory_xact_lock(hashtext('postbus.worker'), hashtext(p_worker));
     PERFORM postbus._lock_mailboxes(array(
         SELECT mailbox FROM postbus._deliveries WHERE state = 'running' AND worker = p_worker AND crashes >= 4));
