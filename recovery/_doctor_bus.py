@@ -16,7 +16,8 @@ FROM (
     SELECT agent, type, count(*), min(run_at) <= postbus._now() AS is_due FROM postbus._deliveries
     WHERE state NOT IN ('dead', 'paused') GROUP BY agent, type
 ) mail
-WHERE NOT EXISTS (SELECT FROM postbus._hosting h WHERE h.handles -> mail.agent ? mail.type) ORDER BY agent, type
+WHERE NOT EXISTS (SELECT FROM postbus._hosting h WHERE h.handles -> mail.agent ?| ARRAY[mail.type, '*'])
+ORDER BY agent, type
 """
 _UNROUTED = """
 SELECT type, count(*), count(DISTINCT topic) AS topics, min(topic) AS topic,

@@ -72,6 +72,9 @@ async def pooler(patient: Patient) -> AsyncIterator[Verdict]:
     async def backend(of: Patient) -> int:
         return int(await of.value("SELECT pg_backend_pid()"))
 
+    if patient.dsn.pooled:
+        yield Verdict("ok", "The URL declares a pooler in transaction mode.")
+        return
     # A pooler greets its client with a made-up process id.
     if await backend(patient) == patient.connection.get_server_pid():
         return
@@ -83,15 +86,16 @@ async def pooler(patient: Patient) -> AsyncIterator[Verdict]:
     if len(pairs) > 1 or any(ours == theirs for ours, theirs in pairs):
         yield Verdict(
             "error",
-            "A pooler in transaction mode, such as PgBouncer, is in the way. It keeps no prepared statement, LISTEN "
-            "or session lock for its client.",
-            "Point Postbus at Postgres itself, or at a pool with pool_mode = session.",
+            "A pooler in transaction mode, such as PgBouncer, is in the way, and the URL does not say so. It keeps no "
+            "prepared statement, LISTEN or session lock for its client.",
+            "Add pooler=transaction to the database URL's parameters, or connect to Postgres itself.",
         )
     else:
         yield Verdict(
             "warning",
             "A pooler or proxy is in the way. It seems to give each client a session of its own, which works.",
-            "Check that its pool mode is session, with room for all the workers' connections, or connect directly.",
+            "Check that its pool mode is session, with room for all the workers' connections. "
+            "If it is transaction, add pooler=transaction to the database URL's parameters.",
         )
 
 

@@ -119,13 +119,18 @@ SELECT m.message_id AS id, CASE
 FROM postbus.outbox m WHERE m.message_id = ANY ($1) AND m.task_id IS NULL AND m.published_at < $2
 """
 
+_SERVES_OTHERS = _any("""postbus.inbox
+    WHERE agent = s.agent AND key = s.key AND turn IS NOT NULL AND (task_id = ANY ($1)) IS NOT TRUE""")
 # A run-time subscription that names the instance means that someone still counts on its state.
+# A key is the task's id by default, so each task leaves a row for each per-key agent. Only an empty one may go.
 FORGET_TASKS = f"""
 WITH unrouted AS (
     DELETE FROM postbus._unrouted WHERE message_id = ANY (array(
         SELECT message_id FROM postbus.outbox WHERE task_id = ANY ($1)))
 ), states AS (
-    DELETE FROM postbus._states s WHERE agent = ANY ({_PER_TASK_AGENTS}) AND key = ANY ($1)
+    DELETE FROM postbus._states s
+    WHERE agent = ANY (array(SELECT name FROM postbus._agents WHERE per IS NOT NULL)) AND key = ANY ($1)
+        AND (agent = ANY ({_PER_TASK_AGENTS}) OR coalesce(state, '{{}}') = '{{}}' AND {_SERVES_OTHERS} IS NULL)
         AND (agent, key) NOT IN (SELECT agent, key FROM postbus._subscriptions WHERE key IS NOT NULL)
 ), {", ".join(f"gone_{t} AS (DELETE FROM postbus.{t} WHERE task_id = ANY ($1) RETURNING 1)" for t in TASK_TABLES)}
 SELECT count(*) FROM gone_outbox

@@ -41,7 +41,7 @@ WHERE name = $1
 """
 _LEFT_BEHIND = """
 SELECT agent, count(*) FROM postbus._deliveries d JOIN postbus._agents a ON a.name = d.agent
-WHERE agent = ANY ($1) AND state <> 'dead' AND type <> ALL (a.types) GROUP BY agent ORDER BY agent
+WHERE agent = ANY ($1) AND state <> 'dead' AND NOT ARRAY[type, '*'] && a.types GROUP BY agent ORDER BY agent
 """
 
 

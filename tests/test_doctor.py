@@ -122,6 +122,15 @@ async def test_mail_of_a_type_that_only_absent_code_handles_is_unattended(dsn, c
     assert "discard" not in finding["remedy"]
 
 
+async def test_an_agent_that_takes_every_type_attends_to_all_its_mail(dsn, cli, sql):
+    await sql.execute("""SELECT postbus._register('[{"name": "Sorter", "types": ["*"], "holds": false}]')""")
+    async with Bus(dsn) as bus:
+        await bus.send(Fax(), to="Sorter")
+    assert "Sorter has 1 unfinished delivery" in (await examined(cli))["workers"][0]["text"]
+    await sql.execute("""SELECT postbus._see_http_worker('w', 'host', '{"Sorter": ["*"]}')""")
+    assert await examined(cli) == {}
+
+
 async def test_the_remedies_for_settings_transactions_and_bloat_work(dsn, cli, sql):
     name = urlsplit(dsn).path[1:]
     await sql.execute(f"ALTER DATABASE {name} SET synchronous_commit = off")
@@ -231,11 +240,16 @@ async def pgbouncer(dsn, mode):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("mode", "level"), [("transaction", "error"), ("session", "warning")])
-async def test_a_pooler_is_found_and_the_other_checks_still_run(dsn, mode, level):
+async def test_a_pooler_is_found_and_the_other_checks_still_run(dsn, sql, mode, level):
     async with pgbouncer(dsn, mode) as pooled:
         for _ in range(2):  # the second meets whatever the first left on the pool's connections
             found = await examined(Cli(pooled))
             assert {check: own[0]["level"] for check, own in found.items()} == {"pooler": level}
-        if mode == "session":
-            async with running(Bus(pooled, agents=AGENTS)) as bus:
-                assert await (await bus.start(Case(script="ask"))).result(timeout=30) == "won"
+        if mode == "transaction":
+            pooled += "?" + re.search(r"Add (\S+) to", found["pooler"][0]["remedy"])[1]
+            assert await examined(Cli(pooled)) == {}
+        async with running(Bus(pooled, agents=AGENTS)) as bus:
+            assert await (await bus.start(Case(script="ask"))).result(timeout=30) == "won"
+            await sql.until_count("pending", 0)
+        assert "Case" in await Cli(pooled).ok("tail", "--no-follow")
+        assert (await Cli(pooled).json("prune", "--older-than", "0s"))["tasks"] == 1

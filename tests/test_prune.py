@@ -11,10 +11,12 @@ import pytest
 from postbus import Bus
 from postbus._storage.database import Database
 from postbus._storage.dsn import Dsn
+from postbus.agents.hub import Hub
 from postbus.recovery import _prunable, _prune
 from postbus.recovery._sweeper import Sweeper
-from tests.apps.archive import AGENTS, Case, Entry, Line, Stray
+from tests.apps.archive import AGENTS, JURY, Case, Entry, Line, Stray, deliberate, serve_over_http
 from tests.cli import cli_fixture  # noqa: F401
+from tests.serving import served
 from tests.support import running, until
 
 DAY = 86400
@@ -98,6 +100,42 @@ async def test_finished_work_goes_without_a_trace_and_its_ids_are_free_again(bus
     assert await sql.count("handled WHERE agent = 'Lawyer'") == 2
     assert await bus.export_state("Folder") == {"shared": {"texts": ["closed"] * 2}, "won": {"texts": ["closed"]}}
     assert "history was pruned" in (await cli.run("rebuild", "tests.apps.archive:bus", "Register")).out
+
+
+async def test_conversations_leases_and_events_leave_no_orphans(dsn, sql, cli):
+    async with served(dsn) as api, running(Bus(dsn, agents=[*AGENTS, *JURY])) as bus:
+        assert "event: handled" in await serve_over_http(api, "parcel")
+        trial = await bus.start(Case(script="wait"), task_id="trial")
+        assert await deliberate(bus, "trial") == await deliberate(bus, None) == ["I heard 1", "I heard 2"]
+        await Hub(bus, "never left", JURY, task_id="trial").__aenter__()
+        await trial.signal("verdict")
+        await trial.result(timeout=30)
+        await sql.until_count("pending", 0)
+    assert {"_said", "_heard", "_hubs", "_leases", "_task_events"} <= set(await row_counts(sql))
+
+    await sql.skip(31 * DAY)
+    await cli.ok("sweep", "--retention", "30d")
+    settings = {"alembic_version", "_agents", "_subscriptions", "_versions", "_samples", "_http_workers"}
+    assert set(await row_counts(sql)) - settings == {"_states"}
+    assert await sql.count("agent_states WHERE key IN ('parcel', 'trial')") == 0
+
+
+async def test_a_per_key_state_outlives_the_task_whose_id_is_its_key(bus, sql, cli):
+    await bus.start(Case(), task_id="acme")
+    await bus.publish(Entry(text="kept"), task_id="acme")
+    await bus.run_until_idle()
+    assert (await cli.json("prune", "--older-than", "0s"))["tasks"] == 1
+    assert (await bus.export_state("Register"))["acme"] == {"texts": ["kept"]}
+
+
+async def test_a_task_whose_events_are_being_numbered_waits_for_the_next_prune(bus, sql, cli):
+    await bus.start(Case(), task_id="watched")
+    await bus.run_until_idle()
+    async with sql.connection.transaction():
+        assert await sql.value("SELECT postbus._number_events('watched')")
+        assert (await cli.json("prune", "--older-than", "0s"))["kept_tasks"] == {"busy": 1}
+    await cli.ok("prune", "--older-than", "0s")
+    assert await sql.count("_task_events") == 0
 
 
 async def test_what_can_still_run_stays_until_it_is_named(bus, sql, cli):

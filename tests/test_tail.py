@@ -85,13 +85,16 @@ async def test_filters_and_the_exact_payload(sql, cli):
     assert "only a prefix" in await cli.fails("tail", "--topic", "*.b")
 
 
-async def test_the_command_prints_as_messages_come_and_stops_on_ctrl_c(dsn, sql):
+async def test_the_command_prints_as_messages_come_and_stops_on_ctrl_c(dsn, sql, other):
     process = await forks.python("-m", "postbus", "tail", "--dsn", dsn, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     try:
         async with asyncio.timeout(60):
             assert b"Following" in await process.stderr.readline()
-            await sql.execute(PUBLISH, "live")
-            assert (await process.stdout.readline()).endswith(b"Z  Note  {}\n")
+            async with other.transaction():
+                await other.execute("SELECT postbus.publish('Late', '{}')")
+                await sql.execute(PUBLISH, "live")
+                assert (await process.stdout.readline()).endswith(b"Z  Note  {}\n")
+            assert (await process.stdout.readline()).endswith(b"Z  Late  {}\n")
             process.send_signal(signal.SIGINT)
             assert await process.wait() == 0
     finally:

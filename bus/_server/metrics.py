@@ -68,7 +68,7 @@ _AGENT_GAUGES = {
 }
 
 
-@dataclass
+@dataclass(eq=False)  # the registry hashes it
 class _Reading(Collector):
     totals: asyncpg.Record
     open_tasks: dict[str, int]

@@ -3,6 +3,8 @@
 from pydantic import BaseModel
 
 from postbus import Agent, Bus, Context, Message, Retry, handler
+from postbus.agents.chat import Participant
+from postbus.agents.hub import Hub
 
 ONCE = Retry(attempts=1)
 
@@ -79,6 +81,32 @@ class Diarist(Agent[Entries]):
     @handler
     async def on_line(self, message: Line, ctx: Context):
         self.state.texts = [f"{len(await ctx.history(Line))} before"]
+
+
+class Juror(Participant):
+    async def reply(self, history, ctx):
+        return f"I heard {len(history)}"
+
+
+JURY = [Juror.named("Ann"), Juror.named("Ben")]
+
+
+async def deliberate(bus, task_id):
+    """Needs a running worker that hosts the JURY."""
+    async with Hub(bus, "jury", JURY, announcement="Well?", task_id=task_id) as hub:
+        replies = [(await hub.ask(juror, timeout=60)).text for juror in JURY]
+        await hub.until_observed(timeout=60)
+        return replies
+
+
+async def serve_over_http(api, task_id):
+    """Has an agent over HTTP complete a task, and reads the task's events."""
+    await api.put("/api/agents/Courier", json={"subscriptions": [{"type": "Parcel"}], "per": "task"})
+    (await api.post("/api/tasks", json={"type": "Parcel", "payload": {}, "task_id": task_id})).raise_for_status()
+    (delivery,) = (await api.post("/api/agents/Courier/claim")).json()["deliveries"]
+    done = await api.post(f"/api/leases/{delivery['lease']}/complete", json={"state": {}, "outcome": "completed"})
+    done.raise_for_status()
+    return (await api.get(f"/api/tasks/{task_id}/events")).text
 
 
 AGENTS = [Lawyer, Witness, Folder, Register, Diarist]
