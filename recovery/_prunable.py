@@ -119,6 +119,8 @@ SELECT m.message_id AS id, CASE
 FROM postbus.outbox m WHERE m.message_id = ANY ($1) AND m.task_id IS NULL AND m.published_at < $2
 """
 
+# As hub_topic in agents/chat has it. A hub whose program died still has its members' subscriptions.
+_HUB_TOPIC = "'postbus.hub:' || left(encode(sha256(convert_to(key, 'UTF8')), 'hex'), 16) || '/' || name"
 _SERVES_OTHERS = _any("""postbus.inbox
     WHERE agent = s.agent AND key = s.key AND turn IS NOT NULL AND (task_id = ANY ($1)) IS NOT TRUE""")
 # A run-time subscription that names the instance means that someone still counts on its state.
@@ -127,11 +129,16 @@ FORGET_TASKS = f"""
 WITH unrouted AS (
     DELETE FROM postbus._unrouted WHERE message_id = ANY (array(
         SELECT message_id FROM postbus.outbox WHERE task_id = ANY ($1)))
+), hub_topics AS (
+    SELECT {_HUB_TOPIC} AS topic FROM postbus._hubs WHERE task_id = ANY ($1)
+), hub_subscriptions AS (
+    DELETE FROM postbus._subscriptions WHERE topic = ANY (array(SELECT topic FROM hub_topics))
 ), states AS (
     DELETE FROM postbus._states s
     WHERE agent = ANY (array(SELECT name FROM postbus._agents WHERE per IS NOT NULL)) AND key = ANY ($1)
         AND (agent = ANY ({_PER_TASK_AGENTS}) OR coalesce(state, '{{}}') = '{{}}' AND {_SERVES_OTHERS} IS NULL)
-        AND (agent, key) NOT IN (SELECT agent, key FROM postbus._subscriptions WHERE key IS NOT NULL)
+        AND (agent, key) NOT IN (SELECT agent, key FROM postbus._subscriptions
+            WHERE key IS NOT NULL AND topic NOT IN (SELECT topic FROM hub_topics))
 ), {", ".join(f"gone_{t} AS (DELETE FROM postbus.{t} WHERE task_id = ANY ($1) RETURNING 1)" for t in TASK_TABLES)}
 SELECT count(*) FROM gone_outbox
 """

@@ -9,7 +9,7 @@ import pytest
 from postbus import Agent, Bus, Context, Message, PostbusError, handler
 from tests.apps.archive import AGENTS, JURY, Case, Entry, deliberate
 from tests.cli import Cli
-from tests.deploying import GRANT_ACCESS, PAGE, prepared_site_fixture, site_fixture  # noqa: F401
+from tests.roles import GRANT_ACCESS, PAGE, prepared_site_fixture, site_fixture  # noqa: F401
 from tests.support import running
 
 

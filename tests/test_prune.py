@@ -118,6 +118,7 @@ async def test_conversations_leases_and_events_leave_no_orphans(dsn, sql, cli):
     settings = {"alembic_version", "_agents", "_subscriptions", "_versions", "_samples", "_http_workers"}
     assert set(await row_counts(sql)) - settings == {"_states"}
     assert await sql.count("agent_states WHERE key IN ('parcel', 'trial')") == 0
+    assert await sql.count("subscriptions WHERE key IS NOT NULL") == 0
 
 
 async def test_a_per_key_state_outlives_the_task_whose_id_is_its_key(bus, sql, cli):
@@ -324,6 +325,7 @@ async def test_workers_apply_their_retention_beside_live_traffic(dsn, sql):
         await sql.until_count("outbox WHERE message_id LIKE 'old%'", 0)
         await sql.until_count("pending", 0)
         assert await tasks_left(sql) == {task.id}
+        await sql.until_count("_retention WHERE isfinite(finished_at)", 1)  # or this pass would end after the skip
         await sql.skip(31 * DAY)
         await sql.until_count("outbox", 0)
 

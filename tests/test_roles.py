@@ -8,7 +8,7 @@ import pytest
 from postbus import Bus
 from tests.apps.archive import AGENTS, JURY, Case, Entry, Query, Stray, deliberate, serve_over_http
 from tests.cli import Cli
-from tests.deploying import GRANT_ACCESS, prepared_site_fixture, site_fixture  # noqa: F401
+from tests.roles import GRANT_ACCESS, prepared_site_fixture, site_fixture  # noqa: F401
 from tests.serving import served
 from tests.support import running
 
