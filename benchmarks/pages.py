@@ -32,7 +32,9 @@ STATUSES = ("running", "waiting", "stalled", "failed", "paused", "completed", "c
 async def fill(dsn: str, tasks: int, unfinished: int) -> None:
     connection = await asyncpg.connect(dsn)
     try:
-        await connection.execute(f"CREATE TEMPORARY TABLE wanted AS SELECT {tasks} AS tasks, {unfinished} AS unfinished")
+        await connection.execute(
+            f"CREATE TEMPORARY TABLE wanted AS SELECT {tasks} AS tasks, {unfinished} AS unfinished"
+        )
         await connection.execute("ANALYZE wanted; SET jit = off")
         await connection.execute(Path(__file__).with_suffix(".sql").read_text())
         await connection.execute("VACUUM ANALYZE")  # as autovacuum would have, over the week

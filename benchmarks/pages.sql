@@ -30,8 +30,10 @@ FROM job j, generate_series(0, CASE n WHEN (SELECT tasks FROM wanted) THEN 10005
     LATERAL (SELECT CASE WHEN i = 0 THEN 1 WHEN i = 9 THEN 4 WHEN i BETWEEN 5 AND 8 THEN 3 ELSE 2 END AS stage) s;
 
 INSERT INTO postbus._tasks (
-    task_id, key, created_at, finished_at, outcome, result, error, stall_reported, paused_by_hand, spent_tokens, spent_cost)
-SELECT task_id, task_id, at, CASE WHEN has_ended THEN at + interval '20 seconds' END, CASE WHEN has_ended THEN fate END,
+    task_id, key, created_at, deadline, finished_at, outcome, result, error, stall_reported, paused_by_hand, spent_tokens,
+    spent_cost)
+SELECT task_id, task_id, at, CASE fate WHEN 'timed_out' THEN at + interval '20 seconds' END,
+    CASE WHEN has_ended THEN at + interval '20 seconds' END, CASE WHEN has_ended THEN fate END,
     CASE fate WHEN 'completed' THEN format('{"url": "https://example.com/reports/%s", "words": %s}', n, 900 + n % 700) END,
     CASE fate WHEN 'failed' THEN 'The sources contradict each other.' WHEN 'timed_out' THEN 'The deadline passed.' END,
     fate = 'unrouted', fate = 'paused', 5200, 0.04

@@ -8,12 +8,11 @@ _MOST_FLOWS = 100
 _RECENT = 20_000  # messages
 
 # The due mail that no live worker has a handler for.
-UNSERVED = """
-SELECT agent, sum(count)::bigint AS count, min(since) AS since
-FROM (SELECT agent, type, count(*), min(run_at) AS since FROM postbus._backlog GROUP BY agent, type OFFSET 0) b
+UNSERVED_TYPES = """
+SELECT * FROM (SELECT agent, type, count(*), min(run_at) AS since FROM postbus._backlog GROUP BY agent, type OFFSET 0) b
 WHERE NOT EXISTS (SELECT FROM postbus._hosting h WHERE h.handles -> b.agent ?| ARRAY[b.type, '*'])
-GROUP BY agent
 """
+UNSERVED = f"SELECT agent, sum(count)::bigint AS count, min(since) AS since FROM ({UNSERVED_TYPES}) u GROUP BY agent"
 _WORKERS = """
 WITH live AS MATERIALIZED (SELECT worker, host, pid, agents, started_at, last_seen FROM postbus.workers)
 SELECT w.*, coalesce(r.running, 0) AS running FROM (
@@ -29,7 +28,8 @@ ORDER BY started_at, worker
 _AGENTS = f"""
 SELECT agent, a.concurrency, a.rate_count, extract(epoch FROM a.rate_period)::float8 AS rate_seconds,
     coalesce(w.workers, 0) AS workers, coalesce(b.backlog, 0) AS backlog, b.since, coalesce(u.count, 0) AS unserved,
-    coalesce(d.running, 0) AS running, coalesce(d.dead, 0) AS dead, coalesce(d.idle, 0) - coalesce(b.backlog, 0) AS later
+    coalesce(d.running, 0) AS running, coalesce(d.dead, 0) AS dead,
+    coalesce(d.idle, 0) - coalesce(b.backlog, 0) AS later
 FROM (SELECT name AS agent, * FROM postbus._agents) a
 FULL JOIN (
     SELECT agent, count(*) FILTER (WHERE state = 'running') AS running, count(*) FILTER (WHERE state = 'dead') AS dead,
@@ -49,7 +49,8 @@ GROUP BY 1, 2, 3, 4 ORDER BY count(*) DESC, 1, 2, 3, 4 LIMIT {_MOST_FLOWS + 1}
 # `types` is null for an agent that takes any. Participants subscribe to a topic that nobody publishes to.
 _SUBSCRIPTIONS = f"""
 SELECT s.topic, s.agent, CASE
-    WHEN bool_and(s.type IS NOT NULL) THEN array_agg(DISTINCT s.type) WHEN '*' <> ALL (a.types) THEN a.types END AS types
+    WHEN bool_and(s.type IS NOT NULL) THEN array_agg(DISTINCT s.type)
+    WHEN '*' <> ALL (a.types) THEN a.types END AS types
 FROM postbus._subscriptions s JOIN postbus._agents a ON a.name = s.agent WHERE s.topic <> 'postbus.sent-only'
 GROUP BY s.topic, s.agent, a.name
 ORDER BY s.topic = ANY ($1) OR right(s.topic, 1) = '*' DESC, s.topic, s.agent LIMIT {2 * _MOST_FLOWS + 1}

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from postbus._server.dashboard._agents import UNSERVED
+from postbus._server.dashboard._agents import UNSERVED, UNSERVED_TYPES
 from postbus._server.dashboard._waits import OPEN_WAITS
 from postbus._storage.dsn import Connection
 
@@ -12,17 +12,21 @@ SELECT postbus._now() AS now, (SELECT count(*) FROM postbus._deliveries WHERE st
     (SELECT count(*) FROM {OPEN_WAITS}) AS approvals, (SELECT count(*) FROM postbus.workers) AS workers
 """
 # A task that ctx.fail or its deadline ended stays so for ever, and needs attention only while that is news.
-_TASKS = """
+# One whose mail has no worker counts as running, yet gets nowhere.
+_TASKS = f"""
 WITH open AS MATERIALIZED (SELECT * FROM postbus._open_tasks),
 stuck AS MATERIALIZED (
     SELECT task_id, created_at, status = 'paused' AS is_mild FROM open WHERE status IN ('failed', 'stalled', 'paused')
     UNION ALL
+    SELECT task_id, created_at, false FROM open WHERE status IN ('running', 'waiting') AND task_id IN (
+        SELECT task_id FROM postbus._backlog JOIN ({UNSERVED_TYPES}) u USING (agent, type))
+    UNION ALL
     SELECT task_id, created_at, false FROM postbus._tasks
     WHERE outcome IN ('failed', 'timed_out') AND finished_at > (SELECT postbus._now() - interval '1 day')
 )
-SELECT array(SELECT task_id FROM stuck ORDER BY is_mild, created_at DESC, task_id DESC LIMIT 6) AS newest,
+SELECT array(SELECT task_id FROM stuck ORDER BY is_mild, created_at DESC, task_id DESC LIMIT 8) AS newest,
     (SELECT count(*) FROM stuck) AS stuck_count,
-    (SELECT coalesce(json_object_agg(status, count), '{}') FROM (
+    (SELECT coalesce(json_object_agg(status, count), '{{}}') FROM (
         SELECT status, sum(count) AS count FROM (
             SELECT status, count(*) FROM open GROUP BY status
             UNION ALL
@@ -31,8 +35,15 @@ SELECT array(SELECT task_id FROM stuck ORDER BY is_mild, created_at DESC, task_i
 """
 _STUCK = """
 SELECT t.task_id, t.status, left(t.error, 300) AS error, t.created_at,
-    (SELECT over_budget FROM postbus._tasks WHERE task_id = c.id) AS over_budget
-FROM unnest($1::text[]) WITH ORDINALITY c (id, place), LATERAL (SELECT * FROM postbus.tasks WHERE task_id = c.id OFFSET 0) t
+    (SELECT over_budget FROM postbus._tasks WHERE task_id = c.id) AS over_budget,
+    CASE WHEN t.status = 'stalled' THEN (
+        SELECT min(type) FROM postbus.unrouted WHERE task_id = c.id) END AS unrouted_type,
+    CASE WHEN t.status IN ('running', 'waiting') THEN (
+        SELECT min(agent) FROM (SELECT DISTINCT agent, type FROM postbus._backlog WHERE task_id = c.id OFFSET 0) b
+        WHERE NOT EXISTS (SELECT FROM postbus._hosting h WHERE h.handles -> b.agent ?| ARRAY[b.type, '*'])
+    ) END AS unserved_agent
+FROM unnest($1::text[]) WITH ORDINALITY c (id, place),
+    LATERAL (SELECT * FROM postbus.tasks WHERE task_id = c.id OFFSET 0) t
 ORDER BY c.place
 """
 _MESSAGES = """

@@ -95,7 +95,9 @@ async def value(db: Db, request: Request, whole: bool = False) -> Response:
 
 @router.get("/approvals")
 async def approvals(db: Db, q: str = "", offset: Offset = 0) -> Json:
-    return Json(await in_snapshot(db, partial(_waits.listed, search=q and _checks.text("The search", q), offset=offset)))
+    return Json(
+        await in_snapshot(db, partial(_waits.listed, search=q and _checks.text("The search", q), offset=offset))
+    )
 
 
 @router.post("/answer", status_code=204)
@@ -123,4 +125,6 @@ async def discard(db: Db, body: Group) -> Json:
 
 @router.post("/settle")
 async def settle(db: Db, body: Settlement) -> Json:
-    return Json(await _settle.settle(db, body.message_id, body.step, result=body.result, agent=body.agent, key=body.key))
+    return Json(
+        await _settle.settle(db, body.message_id, body.step, result=body.result, agent=body.agent, key=body.key)
+    )

@@ -16,7 +16,8 @@ _TURNS_A_PAGE = 50
 _TURN_LENGTH = 8000
 
 _TASK = """
-SELECT outcome IS NOT NULL AS has_ended, (outcome IS DISTINCT FROM 'completed' AND deadline <= postbus._now()) AS is_late,
+SELECT outcome IS NOT NULL AS has_ended,
+    (outcome IS DISTINCT FROM 'completed' AND deadline <= postbus._now()) AS is_late,
     max_messages, spent_messages, max_tokens, spent_tokens, max_cost, spent_cost
 FROM postbus._tasks WHERE task_id = $1
 """

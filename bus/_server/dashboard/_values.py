@@ -25,7 +25,8 @@ _KINDS = {
     ),
     "arguments": ("SELECT arguments::text FROM postbus.approvals WHERE task_id = $1 AND signal = $2", "id name"),
     "traceback": (
-        """SELECT coalesce(f.traceback, f.error) FROM postbus._failures f JOIN postbus._deliveries d ON d.id = f.delivery_id
+        """SELECT coalesce(f.traceback, f.error) FROM postbus._failures f
+        JOIN postbus._deliveries d ON d.id = f.delivery_id
         WHERE d.state = 'dead' AND d.message_id = $1 AND d.agent = $2 AND d.key = $3 ORDER BY f.id DESC""",
         "message_id agent key",
     ),

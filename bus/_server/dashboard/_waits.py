@@ -17,15 +17,17 @@ OPEN_WAITS = """
 postbus._steps w JOIN postbus._deliveries d ON d.id = w.delivery_id AND d.state <> 'dead'
 WHERE w.status = 'waiting' AND w.awaits IS NOT NULL AND w.kind = 'signal' AND w.task_id IS NOT NULL
     AND coalesce(w.wake_at, 'infinity') > (SELECT postbus._now())
-    AND NOT EXISTS (SELECT FROM postbus._signals s WHERE s.task_id = w.task_id AND s.name = w.awaits AND s.taken_at IS NULL)
+    AND NOT EXISTS (
+        SELECT FROM postbus._signals s WHERE s.task_id = w.task_id AND s.name = w.awaits AND s.taken_at IS NULL)
 """
 _SEARCH = "strpos(lower(w.task_id || ' ' || w.agent || ' ' || w.awaits), lower($1 COLLATE \"C\")) > 0 OR $1 = ''"
 _CHOSEN = f"""
 SELECT w.position, w.delivery_id, w.name FROM {OPEN_WAITS} AND ({{}}) ORDER BY w.position LIMIT $2 OFFSET $3
 """
 _DESCRIBED = """
-SELECT w.delivery_id, w.name AS step, w.task_id, w.agent, w.key, w.awaits AS signal, w.started_at AS asked_at, w.wake_at,
-    d.message_id, d.type, (SELECT left(payload, 200) FROM postbus.outbox WHERE message_id = d.message_id) AS payload_preview,
+SELECT w.delivery_id, w.name AS step, w.task_id, w.agent, w.key, w.awaits AS signal,
+    w.started_at AS asked_at, w.wake_at, d.message_id, d.type,
+    (SELECT left(payload, 200) FROM postbus.outbox WHERE message_id = d.message_id) AS payload_preview,
     a.tool, CASE WHEN octet_length(a.arguments) <= 4000 THEN a.arguments END AS arguments,
     (SELECT left(prompt, 4000) FROM postbus.questions q
      WHERE (q.task_id, q.person, q.key, q.message_id) = (w.task_id, w.agent, w.key, w.message_id) LIMIT 1) AS prompt,
@@ -41,7 +43,9 @@ LEFT JOIN LATERAL (
 ORDER BY c.position
 """
 _LOCK = "SELECT pg_advisory_xact_lock(hashtext('postbus.answer'), hashtext($1::bigint::text))"
-_ANSWER = f"SELECT postbus._signal(w.task_id, w.awaits, $3, $4) FROM {OPEN_WAITS} AND w.delivery_id = $1 AND w.name = $2"
+_ANSWER = (
+    f"SELECT postbus._signal(w.task_id, w.awaits, $3, $4) FROM {OPEN_WAITS} AND w.delivery_id = $1 AND w.name = $2"
+)
 
 
 async def listed(connection: Connection, search: str, offset: int) -> dict[str, Any]:

@@ -26,10 +26,10 @@ WHERE t.outcome IS NULL;
 
 -- The deliveries that are due and not running. Each half reads a partial index, and so skips the long waits.
 CREATE VIEW postbus._backlog AS
-SELECT agent, type, run_at FROM postbus._deliveries
+SELECT agent, type, run_at, task_id FROM postbus._deliveries
 WHERE state IN ('ready', 'waiting') AND run_at <= (SELECT statement_timestamp() + postbus._skipped())
 UNION ALL
-SELECT agent, type, run_at FROM postbus._deliveries WHERE state = 'parked' AND mailbox IS NOT NULL AND NOT held;
+SELECT agent, type, run_at, task_id FROM postbus._deliveries WHERE state = 'parked' AND mailbox IS NOT NULL AND NOT held;
 
 -- A reading every ten seconds, kept for a week. The three totals are the tables' identity counters, which
 -- take no scan to read and outlast pruning. They also count duplicates, and writes that were rolled back.

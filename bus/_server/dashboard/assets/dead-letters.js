@@ -45,7 +45,9 @@ function group(each, until) {
         h(
           "p.faint",
           h("b", agent),
-          ` on ${clipped(each.types.join(", "), 120)} · ${each.tasks ? counted(each.tasks, "task") : "no task"} · last `,
+          ` on ${clipped(each.types.join(", "), 120)} · `,
+          count > 1 && each.tasks ? counted(each.tasks, "task") : taskLink(latest[0].task_id),
+          count > 1 ? " · last " : " · ",
           when(latest[0].failed_at),
           count > 1 && [", first ", when(each.first_at)],
           each.held > 0 && h("span.badge.warn", `holds ${counted(each.held, "mailbox", "mailboxes")}`),
@@ -53,7 +55,7 @@ function group(each, until) {
       ),
       h(
         "div.buttons",
-        action(`Replay ${number(count)}…`, () => replay(`Replay these dead letters of ${agent}`, selection, { url: "dashboard/replay" }), "primary"),
+        action(count > 1 ? `Replay ${number(count)}…` : "Replay…", () => replay(`Replay these dead letters of ${agent}`, selection, { url: "dashboard/replay" }), "primary"),
         action("Discard…", () => discard(`Discard these dead letters of ${agent}`, selection, "dashboard/discard")),
       ),
     ),

@@ -1,7 +1,7 @@
 // One delivery, opened in the timeline: its payload, steps, failures and reply, and what can be done about it.
 
 import { h } from "./dom.js";
-import { counted, duration, now, number } from "./format.js";
+import { clipped, counted, duration, now, number } from "./format.js";
 import { correct, discard, replay, settle } from "./remedies.js";
 import { folded, previewed, stored, text } from "./values.js";
 import { action, badge, facts, when } from "./widgets.js";
@@ -11,8 +11,8 @@ const MOST = 50;
 export const selectionOf = ({ message, delivery }) => ({ message_id: message.message_id, agent: delivery.agent, key: delivery.key });
 
 export const settling = (row, { name }) => [
-  action(`${name} took effect…`, () => settle(selectionOf(row), name, true)),
-  action(`${name} took no effect…`, () => settle(selectionOf(row), name, false)),
+  action(`“${clipped(name, 40)}” took effect…`, () => settle(selectionOf(row), name, true)),
+  action(`“${clipped(name, 40)}” took no effect…`, () => settle(selectionOf(row), name, false)),
 ];
 
 /** The latest are what matters. The earlier ones unfold, a page at a time. */

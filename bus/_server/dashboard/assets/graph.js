@@ -9,19 +9,46 @@ const MOST_NODES = 300;
 
 export const curve = (x1, y1, x2, y2) => `M${x1},${y1}C${(x1 + x2) / 2},${y1} ${(x1 + x2) / 2},${y2} ${x2},${y2}`;
 
-/** Each leaf gets a lane, and a parent shares its first child's. Parents come first, so it needs no recursion. */
+/** The longest chain from a box shares its lane, and the others hang below, so a long conversation stays level. */
 function place(nodes) {
-  const lanes = new Map();
+  const shown = new Set(nodes);
+  const children = Map.groupBy(nodes, (node) => (shown.has(node.parent) ? node.parent : null));
+  const reach = new Map();
   for (const node of nodes.toReversed()) {
-    if (!lanes.has(node)) lanes.set(node, 1);
-    lanes.set(node.parent, (lanes.get(node.parent) ?? 0) + lanes.get(node));
+    reach.set(node, 1 + Math.max(0, ...(children.get(node) ?? []).map((child) => reach.get(child))));
   }
-  const free = new Map([[undefined, 0]]);
-  for (const node of nodes) {
-    const lane = free.get(node.parent);
-    free.set(node.parent, lane + lanes.get(node)).set(node, lane);
-    Object.assign(node, { x: MARGIN + node.depth * COLUMN, y: MARGIN + lane * ROW });
+  const longestFirst = (node) => (children.get(node) ?? []).toSorted((a, b) => reach.get(b) - reach.get(a));
+  const left = Math.min(...nodes.map(({ depth }) => depth));
+  const free = []; // the next lane in each column
+  const heads = longestFirst(null).reverse();
+  while (heads.length) {
+    const chain = [];
+    for (let node = heads.pop(); node; node = longestFirst(node)[0]) chain.push(node);
+    const lane = Math.max(shown.has(chain[0].parent) ? chain[0].parent.lane : 0, ...chain.map(({ depth }) => free[depth] ?? 0));
+    for (const node of chain) {
+      free[node.depth] = lane + 1;
+      Object.assign(node, { lane, x: MARGIN + (node.depth - left) * COLUMN, y: MARGIN + lane * ROW });
+      heads.push(...longestFirst(node).slice(1).reverse());
+    }
   }
+}
+
+/** The box that an operator looks for: the first of the most urgent, unless all is well. */
+function focusOf(nodes) {
+  const worst = (node) => Math.min(...[...node.statuses.keys()].map(urgency));
+  const found = nodes.reduce((best, node) => (worst(node) < worst(best) ? node : best));
+  return worst(found) < urgency("handled") ? found : nodes[0];
+}
+
+/** Scrolls to a box when the graph appears or the box is chosen, and otherwise leaves the scrolling to the user. */
+function aim({ x, y }, chosen) {
+  const frame = document.querySelector(".graph");
+  if (!frame || frame.aimedAt === chosen) return;
+  const isWanted = frame.aimedAt === undefined || chosen !== null;
+  frame.aimedAt = chosen;
+  const { scrollLeft, scrollTop, clientWidth, clientHeight } = frame;
+  if (isWanted && (x < scrollLeft || x + BOX > scrollLeft + clientWidth)) frame.scrollLeft = x - (clientWidth - BOX) / 2;
+  if (isWanted && (y < scrollTop || y + TALL > scrollTop + clientHeight)) frame.scrollTop = y - (clientHeight - TALL) / 2;
 }
 
 function box(node, isChosen, choose) {
@@ -41,11 +68,15 @@ function box(node, isChosen, choose) {
 }
 
 export function graph(all, chosen, choose) {
-  const nodes = all.slice(0, MOST_NODES);
+  const focus = all.find((node) => node.key === chosen) ?? focusOf(all);
+  const skipped = Math.max(0, Math.min(focus.number - MOST_NODES / 2, all.length - MOST_NODES));
+  const nodes = all.slice(skipped, skipped + MOST_NODES);
   place(nodes);
+  queueMicrotask(() => aim(focus, chosen));
   const width = Math.max(...nodes.map(({ x }) => x)) + BOX + 2 * MARGIN;
   const height = Math.max(...nodes.map(({ y }) => y)) + TALL + 2 * MARGIN;
-  const edge = ({ parent, x, y }) => parent && svg("path.edge", { d: curve(parent.x + BOX, parent.y + TALL / 2, x, y + TALL / 2) });
+  const edge = ({ parent, x, y }) =>
+    parent?.number >= skipped && svg("path.edge", { d: curve(parent.x + BOX, parent.y + TALL / 2, x, y + TALL / 2) });
   return [
     h(
       "div.scroll.graph",
@@ -56,6 +87,6 @@ export function graph(all, chosen, choose) {
         nodes.map((node) => box(node, node.key === chosen, () => choose(node.key === chosen ? null : node.key))),
       ),
     ),
-    all.length > nodes.length && h("p.faint", `The graph shows the first ${MOST_NODES} of ${number(all.length)} boxes. The timeline has all.`),
+    all.length > nodes.length && h("p.faint", `The graph shows ${MOST_NODES} of ${number(all.length)} boxes. The timeline has all.`),
   ];
 }

@@ -33,7 +33,8 @@ function model({ flows, subscriptions, agents, unrouted }) {
   for (const { sender, topic: name, type, recipient } of flows) {
     const label = sender === null ? "Outside" : sender === "postbus" ? "The bus" : sender;
     const from = node(0, JSON.stringify(sender), { label, note: sender === null && "your code, SQL or HTTP" });
-    const to = recipient ? node(1, `direct ${type} ${recipient}`, { label: type, note: "sent directly" }) : topic(name);
+    const to = recipient ? node(1, `direct ${recipient}`, { label: `Straight to ${recipient}`, types: new Set() }) : topic(name);
+    if (recipient) to.note = clipped([...to.types.add(type.replace(/^postbus\./, ""))].join(", "), 36);
     link(from, to, Boolean(recipient));
     if (recipient) link(to, agent(recipient), true);
     for (const each of recipient ? [] : subscriptions) {

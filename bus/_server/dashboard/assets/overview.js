@@ -29,7 +29,9 @@ function alerts({ unserved, unrouted }) {
   ].filter(Boolean);
 }
 
-function reason({ status, over_budget }) {
+function reason({ status, over_budget, unrouted_type, unserved_agent }) {
+  if (unserved_agent) return `No running worker takes its message for ${unserved_agent}.`;
+  if (unrouted_type) return `No agent takes its message ${unrouted_type}.`;
   if (status !== "paused") return REASONS[status];
   return over_budget ? "Its budget is spent." : "Someone paused it.";
 }
@@ -38,7 +40,7 @@ function attention(data) {
   const items = alerts(data);
   const rows = data.stuck.map((task) => ({
     key: task.task_id,
-    cells: [taskLink(task.task_id), badge(task.status), h("span.reason", task.error ?? reason(task)), when(task.created_at)],
+    cells: [taskLink(task.task_id), badge(task.unserved_agent ? "no worker" : task.status), h("span.reason", task.error ?? reason(task)), when(task.created_at)],
   }));
   if (!items.length && !rows.length) {
     if (data.has_messages) return h("section.card.calm", h("h2", "Nothing needs you"), h("p.faint", "No task is stuck, and no mail lacks a worker."));
@@ -51,7 +53,7 @@ function attention(data) {
     h("h2", "Needs attention"),
     items.length > 0 && h("ul.alerts", items),
     rows.length > 0 && table("Stuck tasks", ["Task", "Status", "Why", "Started"], rows),
-    more > 0 && h("p.faint", `And ${number(more)} more. The counts above lead to them.`),
+    more > 0 && h("p.faint", `And ${number(more)} more. The counts and links above lead to them.`),
   );
 }
 

@@ -9,7 +9,7 @@ export const REASONS = {
 
 // The most urgent first.
 const TONES = {
-  bad: ["failed", "dead", "timed_out", "outcome unknown"],
+  bad: ["failed", "dead", "timed_out", "outcome unknown", "no worker"],
   warn: ["stalled", "paused", "retrying", "blocked", "unrouted"],
   busy: ["running", "ready", "parked"],
   wait: ["waiting", "delayed"],

@@ -22,6 +22,12 @@ export function stream(taskId) {
     timer ??= setTimeout(() => ((timer = null), redraw()), 150);
   }
 
+  function onHandled({ data }) {
+    const { message_id, agent, key } = JSON.parse(data);
+    const start = JSON.stringify([message_id, agent, key]).slice(0, -1);
+    for (const id of writing.keys()) if (id.startsWith(start)) writing.delete(id);
+  }
+
   function stop() {
     source?.close();
     source = null;
@@ -40,6 +46,7 @@ export function stream(taskId) {
       source = new EventSource(taskApi(taskId, "events"));
       for (const name of CHANGES) source.addEventListener(name, nudge);
       source.addEventListener("chunk", onChunk);
+      source.addEventListener("handled", onHandled);
     },
     close() {
       isClosed = true;
@@ -52,7 +59,7 @@ export function stream(taskId) {
         "section.card.list",
         { key: "writing" },
         [...writing].map(([key, { agent, name, text }]) =>
-          h("article", { key }, h("h2", `${agent} writes `, h("span.faint.id", name)), h("div.tail", h("p.prose", text))),
+          h("article", { key }, h("h2", `${agent} is writing `, h("span.faint.id", name)), h("div.tail", h("p.prose", text))),
         ),
       ),
   };

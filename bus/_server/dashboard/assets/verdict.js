@@ -19,6 +19,7 @@ const TITLES = {
   outcome_unknown: "A step may or may not have happened",
   dead_letter: "A handler failed for good",
   unrouted: "No agent takes a message",
+  dropped: "An intervention dropped a message",
   worker_lost: "A worker stopped answering",
   no_worker: "No worker takes a message",
   signal: "It waits for an answer",
@@ -33,6 +34,8 @@ const TITLES = {
   running: "It is running",
   queued: "It is queued",
 };
+// With one of these a task may count as running, and still need a person.
+const GRAVE = ["outcome_unknown", "dead_letter", "worker_lost", "no_worker"];
 const QUOTED = "  | ";
 
 /** Explain sets off errors and states with a bar, so that no line of them passes for its own. */
@@ -71,7 +74,7 @@ function remedies(task, reveal) {
 export const verdict = (task, reveal) => [
   h(
     "section.card.verdict",
-    { class: tone(task.status), "aria-label": "Verdict" },
+    { class: task.findings.some(({ kind }) => GRAVE.includes(kind)) ? "bad" : tone(task.status), "aria-label": "Verdict" },
     task.findings.map(finding),
     task.result_preview !== null && [h("h3", "Result"), previewed(task.result_preview, { kind: "result", id: task.task_id }, task.finished_at)],
     h("div.buttons", remedies(task, reveal)),
