@@ -1,5 +1,6 @@
 """Assistant as a chat participant, and the model that picks speakers."""
 
+import asyncio
 import subprocess
 import sys
 from pathlib import Path
@@ -7,9 +8,11 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 from pydantic_ai import ThinkingPart, ToolCallPart, ToolReturnPart
+from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.providers import missing_api_key_error
 
-from postbus import Agent, AskFailed, Bus, Context, DeclarationError, handler
-from postbus.agents.assistant import Assistant, choose_speaker
+from postbus import Agent, AskFailed, Budget, Bus, Context, DeclarationError, Reject, handler
+from postbus.agents.assistant import Assistant, _models, choose_speaker
 from postbus.agents.chat import ChatMessage
 from tests.model_server import model_server
 from tests.models import Script, call, model, results
@@ -169,6 +172,41 @@ class Asker(Agent):
         ctx.complete((await ctx.ask(message, to="Bot", returns=ChatMessage)).text)
 
 
+async def test_a_watcher_gets_the_text_while_the_model_still_writes(dsn, sql):
+    was_seen = asyncio.Event()
+
+    async def write(messages, info):
+        yield "It "
+        await was_seen.wait()
+        yield "rains."
+
+    bot = Assistant.declare("Bot", model=FunctionModel(stream_function=write), stream=True)
+    async with running(Bus(dsn, agents=[bot, Asker])) as bus, Bus(dsn) as watcher:
+        task, chunks = await bus.start(ChatMessage(text="Weather?"), topic="ask"), []
+        async for chunk in watcher.task(task.id).stream():
+            chunks.append((chunk.agent, chunk.name, chunk.attempt, chunk.text))
+            was_seen.set()
+    assert chunks == [("Bot", "Bot/1/model", 1, "It "), ("Bot", "Bot/1/model", 1, "rains.")]
+
+
+async def test_a_rounds_tools_run_side_by_side_and_the_tasks_budget_bounds_the_turn(dsn, sql):
+    both = asyncio.Barrier(2)
+
+    async def meet(name: str) -> str:
+        await both.wait()
+        return name
+
+    script = Script([call("meet", name="a"), call("meet", name="b")], lambda m: "+".join(results(m)))
+    bot = Assistant.declare("Bot", model=script.model, tools=[meet])
+    async with running(Bus(dsn, agents=[bot, Asker])) as bus:
+        task = await bus.start(ChatMessage(text="Go"), topic="ask", budget=Budget(tokens=15))
+        await sql.until_count("pending WHERE agent = 'Bot' AND status = 'paused'", 1)
+        assert len(script.requests) == 1
+        await task.set_budget(Budget(tokens=100))
+        assert await task.result(30) == "a+b"
+    assert await sql.rows("SELECT task_id, agent, tokens FROM postbus.usage") == [(task.id, "Bot", 30)]
+
+
 @pytest.mark.slow
 async def test_an_mcp_tool_waits_for_approval_and_its_server_is_shared(dsn, sql):
     server = {"command": sys.executable, "args": [Path(__file__).parent / "apps/mcp_server.py"]}
@@ -216,12 +254,21 @@ async def test_a_misspelt_guard_or_a_missing_model_or_key_is_a_dead_letter_with_
         ({"approval": "pay"}, "a list of tool names"),
         ({"max_tool_rounds": 0}, "above 0"),
         ({"output": "builtins:int", "reflect": False}, "Drop reflect"),
-        ({"mcp": {"files": "server.py"}}, "Give a URL, or command"),
+        pytest.param({"mcp": {"files": "server.py"}}, "Give a URL, or command", marks=pytest.mark.slow),
     ],
 )
 def test_a_bad_declaration_says_what_to_write(settings, text):
     with pytest.raises(DeclarationError, match=text):
         Assistant.declare("Bot", **{"model": "test"} | settings)
+
+
+def test_the_remedy_for_a_missing_key_leaves_out_advice_that_is_not_for_assistants(monkeypatch):
+    def keyless(name):
+        raise missing_api_key_error("Set the `KEY`\nvariable.")
+
+    monkeypatch.setattr(_models, "infer_model", keyless)
+    with pytest.raises(Reject, match=r"^The model 'm' cannot be used: Set the `KEY` variable\.$"):
+        _models.by_name("m")
 
 
 def test_a_missing_extra_gets_one_line():

@@ -13,6 +13,8 @@ from postbus import DeclarationError
 
 Test = Callable[[Any], bool]
 
+_START_TIME = 60  # seconds for an MCP server's command, which may first have to download the server
+
 
 def _is(*kinds: type) -> Test:
     return lambda value: isinstance(value, kinds)
@@ -101,11 +103,11 @@ def _mcp_toolsets(name: str, servers: object) -> list[AbstractToolset[Any]]:
             case str() if server.startswith(("http://", "https://")):
                 return MCPToolset(server, id=str(id_))
             case {"command": str(command), **rest} if rest.keys() <= {"args", "env", "cwd"}:
-                arguments, env = rest.get("args", []), rest.get("env")
-                if isinstance(arguments, list) and isinstance(env, dict | None):
+                arguments, env, cwd = rest.get("args", []), rest.get("env"), rest.get("cwd")
+                if isinstance(arguments, list) and isinstance(env, dict | None) and isinstance(cwd, str | None):
                     env = env and {str(key): str(value) for key, value in env.items()}
-                    transport = StdioTransport(command, list(map(str, arguments)), env=env, cwd=rest.get("cwd"))
-                    return MCPToolset(transport, id=str(id_))
+                    transport = StdioTransport(command, list(map(str, arguments)), env=env, cwd=cwd)
+                    return MCPToolset(transport, id=str(id_), init_timeout=_START_TIME)
         raise DeclarationError(
             f"Assistant {name} cannot read its MCP server {id_!r}. Give a URL, or command, args, env and cwd."
         )
