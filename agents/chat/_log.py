@@ -10,7 +10,7 @@ _LATEST = "SELECT coalesce(max(seq), 0) FROM postbus._heard WHERE agent = $1 AND
 _HISTORY = """
 SELECT h.own, coalesce(h.body, s.body) AS body
 FROM postbus._heard h CROSS JOIN LATERAL (SELECT body FROM postbus._spoken WHERE id = h.said OFFSET 0) s
-WHERE h.agent = $1 AND h.key = $2 AND h.seq <= $3 ORDER BY h.seq DESC LIMIT $4
+WHERE h.agent = $1 AND h.key = $2 AND h.seq <= $3 AND ($5 OR NOT h.own) ORDER BY h.seq DESC LIMIT $4
 """
 _SAID = "SELECT body FROM postbus._spoken WHERE id = $1"
 _SAY = "CALL postbus._say(:id, :conversation, :task_id, :message_id, :replier, :replier_key, :body)"
@@ -30,8 +30,8 @@ class Log:
         """Where this instance's history ends now."""
         return int((await self._ctx.fetch(_LATEST, self._ctx.agent, self._ctx.key))[0][0])
 
-    async def history(self, until: int, limit: int | None) -> list[ChatMessage]:
-        rows = await self._ctx.fetch(_HISTORY, self._ctx.agent, self._ctx.key, until, limit)
+    async def history(self, until: int, limit: int | None, *, with_own: bool = True) -> list[ChatMessage]:
+        rows = await self._ctx.fetch(_HISTORY, self._ctx.agent, self._ctx.key, until, limit, with_own)
         return [decoded(row["body"], own=row["own"]) for row in reversed(rows)]
 
     async def said(self, said: str) -> ChatMessage | None:

@@ -1,17 +1,20 @@
 """The names of participants, hubs and teams."""
 
+import asyncio
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
-from postbus import InvalidInput
+from postbus import Bus, InvalidInput, NotFound
 from postbus.agents.chat._participant import Participant
 
 # A class, a factory as Bus(agents=) takes it, or the name of an agent that is declared elsewhere.
 Member: TypeAlias = str | Callable[[], Any]
 
 _MAX_NAME_BYTES = 150  # under the bus's limit by enough for the prefixes of topics and wire names
+_PATIENCE = 10.0  # for an agent's first worker, which may be starting beside this program
+_KNOWN = "SELECT agent FROM postbus.subscriptions WHERE topic = 'postbus.sent-only' AND type = 'postbus.Turn'"
 
 
 def checked_name(what: str, name: object) -> str:
@@ -39,3 +42,14 @@ def class_of(member: object) -> type[Participant[Any]]:
 
 def name_of(member: object) -> str:
     return checked_name("A participant's name", member if isinstance(member, str) else class_of(member).agent_name)
+
+
+async def require_known(bus: Bus, names: Iterable[str], remedy: str) -> None:
+    """Mail for an agent that the database has never heard of is unrouted, and its sender would wait for ever."""
+    wanted, deadline = set(names), asyncio.get_running_loop().time() + _PATIENCE
+    while unknown := wanted - {row[0] for row in await bus.fetch(_KNOWN)}:
+        if asyncio.get_running_loop().time() > deadline:
+            raise NotFound(
+                f"No bus on this database has ever declared a participant or team {min(unknown)!r}. {remedy}"
+            )
+        await asyncio.sleep(0.1)

@@ -1,0 +1,152 @@
+"""What the program that drives a hub calls."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Self
+
+from postbus import Bus, InvalidInput, PostbusError
+from postbus.agents.chat._log import decoded
+from postbus.agents.chat._message import ChatMessage, as_message, for_others, with_thinking_apart
+from postbus.agents.chat._names import Member, checked_name, name_of, require_known
+from postbus.agents.chat._protocol import CatchUp, Turn, conversation_of
+from postbus.agents.hub._membership import Membership
+
+_MAX_KEY_BYTES = 1000
+_REMEDY = "Check the name, or list it in Bus(agents=[...]) here or in a worker."
+_TRANSCRIPT = "SELECT body FROM postbus._spoken WHERE conversation = $1 ORDER BY position"
+
+
+class Hub:
+    """Inside `async with`, whatever a member replies, to whomever, the other members observe.
+
+        async with Hub(bus, "standup", [Alice, Bob], announcement="What did you do yesterday?") as hub:
+            await hub.ask(Alice)
+            await hub.ask(Bob)  # has observed Alice
+
+    Leaving removes the hub. A crash does not: a program that enters it again and makes the same calls gets the
+    stored replies, and goes on from the first new call.
+
+    key      the members' instances, and so their histories; by default the task's id, else "default"
+    task_id  the task of its messages. Within one, a hub's calls stay stored even after it is left.
+    """
+
+    def __init__(
+        self,
+        bus: Bus,
+        name: str,
+        members: Iterable[Member] = (),
+        *,
+        announcement: ChatMessage | str | None = None,
+        auto_broadcast: bool = True,
+        key: str | None = None,
+        task_id: str | None = None,
+    ) -> None:
+        if isinstance(members, str) or not isinstance(members, Iterable):
+            raise InvalidInput(f"members is {members!r}; pass a list, as in [Alice, Bob].")
+        self.name = checked_name("A hub's name", name)
+        self.task_id = None if task_id is None else bus.task(task_id).id
+        self.key = _checked_key((task_id or "default") if key is None else key)
+        self._bus = bus
+        self._first_members = [name_of(member) for member in members]
+        self._announcement = None if announcement is None else as_message("announcement", announcement)
+        self._auto_broadcast = bool(auto_broadcast)
+        self._membership = Membership(bus, self.key, self.name)
+        self._session: str | None = None
+        self._calls: Counter[str] = Counter()
+
+    async def __aenter__(self) -> Self:
+        if self._session is not None:
+            raise PostbusError(f"The hub {self.name!r} is already entered. Make another Hub for a second one.")
+        await require_known(self._bus, self._first_members, _REMEDY)
+        self._session = await self._membership.open(self.task_id, self._auto_broadcast)
+        self._calls.clear()
+        try:
+            await self._change(add=self._first_members)
+            if self._announcement is not None:
+                await self.broadcast(self._announcement)
+        except BaseException as error:
+            await self.__aexit__(type(error), error, None)
+            raise
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._session = None
+        # Ctrl-C and cancellation stop the program as a crash does, and it may be started again.
+        if error is None or isinstance(error, Exception):
+            await self._membership.close()
+
+    async def ask(
+        self, member: Member, message: ChatMessage | str | None = None, *, timeout: float | timedelta | None = None
+    ) -> ChatMessage:
+        """Gives a participant a turn, and returns its reply. Only that one gets `message`."""
+        name = name_of(member)
+        request = Turn() if message is None else as_message("message", message)
+        call = self._call("ask", name, request)
+        await require_known(self._bus, [name], _REMEDY)
+        return await self._bus.ask(
+            request,
+            to=name,
+            key=self.key,
+            task_id=self.task_id,
+            id=call,
+            timeout=timeout,
+            returns=ChatMessage,
+        )
+
+    async def broadcast(self, message: ChatMessage | str) -> None:
+        """Has every member but its speaker observe it, without its thinking and notes."""
+        said = for_others(with_thinking_apart(as_message("message", message)))
+        call = self._call("broadcast", said)
+        if await self.members():
+            await self._bus.publish(said, topic=self._membership.topic, key=self.key, task_id=self.task_id, id=call)
+
+    async def add(self, *members: Member) -> None:
+        """They hear what is said from now on."""
+        names = [name_of(member) for member in members]
+        await require_known(self._bus, names, _REMEDY)
+        await self._change(add=names)
+
+    async def delete(self, *members: Member) -> None:
+        """They neither hear nor are heard from now on, even in a turn that has begun."""
+        await self._change(delete=[name_of(member) for member in members])
+
+    async def set_auto_broadcast(self, enabled: bool) -> None:
+        await self._change(auto_broadcast=bool(enabled))
+
+    async def members(self) -> list[str]:
+        return await self._membership.members()
+
+    async def until_observed(self, *, timeout: float | timedelta | None = None) -> None:
+        """Waits until each member has observed all that was said so far."""
+        for name in await self.members():
+            call = self._call("until_observed", name)
+            await self._bus.ask(CatchUp(), to=name, key=self.key, task_id=self.task_id, id=call, timeout=timeout)
+
+    async def transcript(self) -> list[ChatMessage]:
+        """All that was said under this name and key. A broadcast joins it when its first member takes it."""
+        rows = await self._bus.fetch(_TRANSCRIPT, conversation_of(self.key, self.name))
+        return [decoded(row["body"]) for row in rows]
+
+    async def _change(
+        self, *, add: Iterable[str] = (), delete: Iterable[str] = (), auto_broadcast: bool | None = None
+    ) -> None:
+        change = (list(add), list(delete), auto_broadcast)
+        await self._membership.change(self._call("change", *change), *change)
+
+    def _call(self, *content: object) -> str:
+        """Names a call by its arguments, then by its order, as the bus names a handler's waits."""
+        if self._session is None:
+            raise PostbusError(f"The hub {self.name!r} is not entered. Use it inside `async with hub:`.")
+        digest = hashlib.sha256(ascii(content).encode()).hexdigest()[:16]
+        self._calls[digest] += 1
+        return f"postbus.hub:{self._session}:{digest}:{self._calls[digest]}"
+
+
+def _checked_key(key: object) -> str:
+    if not isinstance(key, str) or not key or "\0" in key or any("\ud800" <= letter <= "\udfff" for letter in key):
+        raise InvalidInput(f"key is {key!r}; pass text that is not empty, without U+0000 or a lone surrogate.")
+    if len(key.encode()) > _MAX_KEY_BYTES:
+        raise InvalidInput(f"key has over {_MAX_KEY_BYTES:,} bytes; pass a shorter one or a hash.")
+    return key

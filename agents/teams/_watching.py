@@ -1,0 +1,144 @@
+"""Following a team's task from any process."""
+
+import asyncio
+import shlex
+from collections.abc import AsyncGenerator, Iterator
+from dataclasses import dataclass
+
+from postbus import Bus, Chunk, PostbusError, Task
+from postbus.agents.chat._log import decoded
+from postbus.agents.chat._message import ChatMessage
+
+_SHORTEST_PAUSE = 0.04
+_LONGEST_PAUSE = 0.25
+
+_MESSAGES = "SELECT body FROM postbus._spoken WHERE task_id = $1 AND conversation = $2 ORDER BY position"
+# Inner teams' rows come too, with no text: they say whose chunks are over.
+_NEWS = """
+SELECT s.seq, (SELECT caused_by FROM postbus.messages WHERE message_id = s.message_id) AS turn,
+    (SELECT body FROM postbus._spoken WHERE id = s.id AND conversation = $2) AS body
+FROM postbus._said s WHERE task_id = $1 AND seq > $3 ORDER BY seq
+"""
+_QUESTIONS = "SELECT message_id, person, prompt FROM postbus.questions WHERE task_id = $1 ORDER BY asked_at"
+_STUCK = """
+SELECT reason FROM postbus.withdrawn
+WHERE task_id = $1 AND (SELECT status FROM postbus.tasks WHERE task_id = $1) = 'stalled'
+    AND NOT EXISTS (SELECT FROM postbus.unrouted WHERE task_id = $1)
+ORDER BY withdrawn_at DESC LIMIT 1
+"""
+_BLOCKED = """
+SELECT d.task_id FROM postbus.pending p JOIN postbus.dead_letters d USING (agent, key)
+WHERE p.task_id = $1 AND p.status = 'blocked' AND p.key || '/' || p.agent = $2 AND d.task_id <> $1 LIMIT 1
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    """It is a person's turn. Answer with `bus.task(task_id).signal(person, "text")`."""
+
+    task_id: str
+    person: str
+    prompt: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeamResult:
+    """`messages` are those of this task, the opening one first, without thinking and notes."""
+
+    task_id: str
+    messages: list[ChatMessage]
+    stop_reason: str
+    turns: int
+    tokens: int
+
+
+class Watcher:
+    def __init__(self, bus: Bus, task: Task, conversation: str) -> None:
+        self.task = task
+        self._bus = bus
+        self._conversation = conversation
+
+    async def result(self) -> TeamResult:
+        while True:
+            try:
+                stored = await self.task.result(timeout=1)
+                break
+            except TimeoutError:
+                await self._require_a_way_on()
+        if not isinstance(stored, dict) or not stored.keys() >= {"stop_reason", "turns", "tokens"}:
+            stored = {"stop_reason": "another agent completed the task", "turns": 0, "tokens": 0}
+        rows = await self._bus.fetch(_MESSAGES, self.task.id, self._conversation)
+        return TeamResult(
+            task_id=self.task.id,
+            messages=[decoded(row["body"]) for row in rows],
+            stop_reason=stored["stop_reason"],
+            turns=stored["turns"],
+            tokens=stored["tokens"],
+        )
+
+    async def events(self, after: int) -> AsyncGenerator[ChatMessage | Chunk | Question | TeamResult]:
+        """Each look takes the chunks first, so the message before a chunk is always in the same look or an earlier."""
+        merger, asked, pause = _Merger(after), set(), _SHORTEST_PAUSE
+        pump = asyncio.create_task(self._pump(merger.arrived))
+        try:
+            while True:
+                has_ended = pump.done()
+                chunks, merger.arrived[:] = list(merger.arrived), []
+                # Before the messages too: the one that a question follows is then among them.
+                questions = await self._bus.fetch(_QUESTIONS, self.task.id)
+                rows = await self._bus.fetch(_NEWS, self.task.id, self._conversation, merger.cursor)
+                pause = min(pause * 1.2, _LONGEST_PAUSE)
+                for event in merger.merged(chunks, [tuple(row) for row in rows]):
+                    pause = _SHORTEST_PAUSE
+                    yield event
+                if has_ended:
+                    pump.result()
+                    yield await self.result()
+                    return
+                for row in questions:
+                    if row["message_id"] not in asked | merger.over:
+                        asked.add(row["message_id"])
+                        yield Question(task_id=self.task.id, person=row["person"], prompt=row["prompt"])
+                if pause == _LONGEST_PAUSE and not questions:
+                    await self._require_a_way_on()
+                await asyncio.wait([pump], timeout=pause)
+        finally:
+            pump.cancel()
+            await asyncio.wait([pump])
+
+    async def _pump(self, arrived: list[Chunk]) -> None:
+        async for chunk in self.task.stream():
+            arrived.append(chunk)
+
+    async def _require_a_way_on(self) -> None:
+        if rows := await self._bus.fetch(_STUCK, self.task.id):
+            raise PostbusError(
+                f"Task {self.task.id!r} cannot go on, for a message was withdrawn: {rows[0]['reason']}. "
+                "Cancel it, and start another."
+            )
+        if rows := await self._bus.fetch(_BLOCKED, self.task.id, self._conversation):
+            raise PostbusError(
+                f"Task {self.task.id!r} waits, for its team failed in the conversation's earlier task. To give that "
+                f"one up: {shlex.join(['postbus', 'discard', rows[0][0]])}. Then run this one again by its id."
+            )
+
+
+class _Merger:
+    """Puts a turn's chunks ahead of its message, and leaves out those that come after it."""
+
+    def __init__(self, skip: int) -> None:
+        self.arrived: list[Chunk] = []
+        self.cursor = 0  # moved by the team's own conversation alone, whose rows commit in order
+        self.over: set[str] = set()
+        self._skip = skip
+
+    def merged(self, chunks: list[Chunk], rows: list[tuple[int, str, str | None]]) -> Iterator[ChatMessage | Chunk]:
+        for seq, turn, body in rows:
+            if turn not in self.over and self._skip <= 0:
+                yield from (chunk for chunk in chunks if chunk.message_id == turn)
+            self.over.add(turn)
+            if body is not None:
+                self.cursor, self._skip = seq, self._skip - 1
+                if self._skip < 0:
+                    yield decoded(body)
+        yield from (chunk for chunk in chunks if chunk.message_id not in self.over)
