@@ -20,6 +20,7 @@ from postbus._chaos.faults import Faults
 from postbus._chaos.site import changed
 from postbus._embedded import Server
 from tests.cli import Cli
+from tests.flaws import rewritten
 from tests.support import drop_database, until
 
 pytestmark = pytest.mark.timeout(400)
@@ -174,14 +175,6 @@ async def test_however_it_is_ended_it_leaves_nothing_behind(victim, number, is_p
     assert ("nothing was checked" in said) == (victim == "keeper")
     assert list(scratch.iterdir()) == []
     assert has_ended(remains) if is_private else not await exists(sql, remains)
-
-
-def rewritten(function, old, new):
-    """SQL that changes a piece of one of the engine's functions, and fails if that piece is gone."""
-    return f"""DO $do$ DECLARE source text := pg_get_functiondef('postbus.{function}'::regproc); BEGIN
-        ASSERT strpos(source, $old${old}$old$) > 0, 'postbus.{function} has changed';
-        EXECUTE replace(source, $old${old}$old$, $new${new}$new$);
-    END $do$;"""
 
 
 def after_setup(monkeypatch, statements):

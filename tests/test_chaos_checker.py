@@ -117,6 +117,7 @@ async def test_each_kind_of_damage_is_named_and_a_run_with_no_fault_proves_nothi
         "failed_attempts": 7,
         "runs_cut_short": 0,
         "dead_letters": 1,
+        "dead_after_five_crashes": 0,
     }
 
     for kind, words, damage in SPOILT:

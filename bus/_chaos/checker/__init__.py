@@ -39,4 +39,5 @@ def _work(e: Evidence) -> dict[str, int]:
         "failed_attempts": sum(map(len, e.failures.values())) - crashes,
         "runs_cut_short": crashes,
         "dead_letters": len(e.dead),
+        "dead_after_five_crashes": sum(map(e.crashed_out, e.dead)),
     }
