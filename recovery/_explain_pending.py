@@ -33,7 +33,7 @@ FROM (
 ) m, postbus._head(m.agent, m.key, $2) head JOIN postbus._deliveries h USING (id)
 """
 _HOSTED = """
-SELECT w.name, h.agent, h.type FROM postbus.workers live JOIN postbus._workers w ON w.name = live.worker
+SELECT w.worker AS name, h.agent, h.type FROM postbus._hosting w
 LEFT JOIN LATERAL (SELECT agent, jsonb_array_elements_text(types) AS type FROM jsonb_each(w.handles) e (agent, types)) h
     ON true
 """
