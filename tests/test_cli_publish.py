@@ -1,8 +1,14 @@
 """`postbus publish`: all or nothing, exact text, and errors that name the line."""
 
+import asyncio
+import os
+import pty
+from contextlib import suppress
+
 import pytest
 
 from postbus import _checks
+from tests import forks
 from tests.cli import bus_fixture, cli_fixture, finished  # noqa: F401
 
 EXACT = '{"z": 1.10,  "name": "\\u0000é", "big": 1e999, "payload": {"}": ","}}'
@@ -50,6 +56,35 @@ async def test_a_file_as_windows_saves_it_is_published_in_order(bus, cli, sql, t
         (EXACT, "Part", "given", None),
         ('{"name": "a\u2028b"}', "t", "own", "job"),
     ]
+
+
+async def test_joined_files_and_empty_ones_read_like_clean_ones(cli, tmp_path):
+    file, mark = tmp_path / "f.jsonl", "\ufeff".encode()
+    file.write_bytes(mark + GOOD + mark + b"\r\n" + mark + GOOD.replace(b"\n", b"\r") + GOOD)
+    assert await cli.ok("publish", "--file", file) == "Published 3 messages.\n"
+
+    file.write_bytes(mark + b"\r\n")
+    assert await cli.ok("publish", "--file", file) == "Published nothing: the file is empty.\n"
+
+
+async def test_a_terminal_gets_a_progress_bar_that_fills(dsn, tmp_path):
+    (tmp_path / "f.jsonl").write_bytes(GOOD * 10)
+    screen, terminal = pty.openpty()
+    command = ("-m", "postbus", "publish", "--dsn", dsn, "--file", str(tmp_path / "f.jsonl"))
+    with open(terminal, "wb") as stderr:
+        process = await forks.python(*command, env={"TERM": "xterm"}, stderr=stderr)
+
+    def read():
+        shown = b""
+        with suppress(OSError):  # how a terminal ends
+            while data := os.read(screen, 4096):
+                shown += data
+        os.close(screen)
+        return shown.decode()
+
+    shown = await asyncio.to_thread(read)
+    assert await process.wait() == 0
+    assert "100%" in shown.rpartition("Publishing")[2]
 
 
 async def test_bare_payloads_start_a_task_each(bus, cli, sql, tmp_path):

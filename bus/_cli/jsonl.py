@@ -18,10 +18,10 @@ def read_rows(name: str, lines: Iterable[str], defaults: Draft) -> list[MessageR
     rows: list[MessageRow] = []
     size = 0
     for number, line in enumerate(lines, 1):
-        if line.isspace():
+        line = line.removeprefix("\ufeff").rstrip("\n")  # files that were joined each bring their mark
+        if not line or line.isspace():
             continue
         try:
-            line = line.rstrip("\n")
             if not rows and (line.startswith("[") or line.strip() == "{"):
                 raise InvalidInput(
                     "This is not one object a line. Convert it, as with jq -c, or jq -c '.[]' for an array."
