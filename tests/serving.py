@@ -38,3 +38,21 @@ async def served(dsn, **options):
 async def api_fixture(dsn):
     async with served(dsn) as api:
         yield api
+
+
+def ok(response, status=200):
+    assert response.status_code == status, response.text
+    return response.json()
+
+
+def refused(response, status=422):
+    """Returns the reason."""
+    return ok(response, status)["detail"]
+
+
+async def publish(api, kind, payload=None, **fields):
+    return ok(await api.post("/api/messages", json={"type": kind, "payload": payload or {}, **fields}), 201)
+
+
+async def start(api, kind, payload=None, **fields):
+    return ok(await api.post("/api/tasks", json={"type": kind, "payload": payload or {}, **fields}), 201)

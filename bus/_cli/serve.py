@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from postbus._cli.common import DsnOption, note, resolve_dsn
+from postbus._cli.logs import LogFormatOption, LogLevelOption, LogSettings
 from postbus._errors import PostbusError
 
 _SHORTEST_GOOD_TOKEN = 16
@@ -19,6 +20,8 @@ def serve(
     ] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
     max_body: Annotated[int, typer.Option(min=1, max=64, metavar="MIB", help="The largest request body.")] = 16,
+    log_format: LogFormatOption = None,
+    log_level: LogLevelOption = None,
     dsn: DsnOption = None,
 ) -> None:
     """Serve the HTTP API, the dashboard and metrics.
@@ -28,7 +31,7 @@ def serve(
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise PostbusError("`postbus serve` needs an extra: pip install '/path/to/clone[server]'")
 
-    from postbus._cli.serving import STOP_SIGNALS, log_to_stderr
+    from postbus._cli.serving import STOP_SIGNALS
     from postbus._server.running import Server, listen, url_of
     from postbus._server.settings import Settings
     from postbus._storage.dsn import Dsn
@@ -38,7 +41,7 @@ def serve(
     )
     with listen(host, port, settings) as listening:
         server = Server(Dsn.resolve(resolve_dsn(dsn)), settings)
-        log_to_stderr()
+        LogSettings(log_format, log_level).apply()
         # Uvicorn raises the signal again once it has stopped, which would make a clean stop look like a crash.
         for number in STOP_SIGNALS:
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))

@@ -19,7 +19,7 @@ from postbus._storage.database import Database
 from postbus._storage.dsn import Connection
 from postbus._storage.rows import Claimed, Done, MessageRow, Undone, deadline_for, weight
 
-_LEASE = "SELECT * FROM postbus._lease($1, $2, $3, $4, $5, $6)"
+_LEASE = "SELECT * FROM postbus._lease($1, $2, $3, $4, $5, $6, $7)"
 _LARGE_VALUES = """
 SELECT (SELECT payload FROM postbus.outbox WHERE message_id = $1),
     (SELECT state FROM postbus._states WHERE agent = $2 AND key = $3)
@@ -56,6 +56,7 @@ class Spent(NamedTuple):
 class Claim(NamedTuple):
     deliveries: list[dict[str, Any]]
     next_in: float | None  # seconds until another may be due
+    is_repeat: bool
 
 
 async def appear(db: Database, worker: str, host: str, agent: str, types: Sequence[str] | None) -> list[str]:
@@ -71,14 +72,18 @@ async def appear(db: Database, worker: str, host: str, agent: str, types: Sequen
     return taken
 
 
-async def claim(db: Database, worker: str, agent: str, types: list[str], limit: int, seconds: float) -> Claim:
+async def claim(
+    db: Database, worker: str, agent: str, types: list[str], limit: int, seconds: float, key: str | None
+) -> Claim:
+    """With the `key` of an earlier claim, it returns those of its leases that still hold."""
+
     async def take(connection: Connection) -> list[asyncpg.Record]:
-        return await connection.fetch(_LEASE, worker, agent, types, secrets.randbits(63), limit, seconds)
+        return await connection.fetch(_LEASE, worker, agent, types, secrets.randbits(63), limit, seconds, key)
 
     # As a transaction, so that a claim whose answer from Postgres was lost is not left to expire.
-    ((rows, next_in, expires_at),) = await db.transact(take, deadline=30)
+    ((rows, next_in, expires_at, is_repeat),) = await db.transact(take, deadline=30)
     claims = sorted((Claimed(*row) for row in rows or ()), key=lambda each: (-each.priority, each.run_at, each.id))
-    return Claim([await _delivery(db, each, expires_at) for each in claims], next_in)
+    return Claim([await _delivery(db, each, expires_at) for each in claims], next_in, is_repeat)
 
 
 async def _delivery(db: Database, claim: Claimed, expires_at: datetime) -> dict[str, Any]:

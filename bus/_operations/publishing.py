@@ -11,7 +11,7 @@ from postbus._errors import InvalidInput
 from postbus._policies import Budget
 from postbus._storage.database import Database
 from postbus._storage.dsn import Connection
-from postbus._storage.rows import MessageRow
+from postbus._storage.rows import MessageRow, deadline_for, weight
 from postbus.recovery._json_text import json_object
 
 _BATCH = 2000
@@ -111,4 +111,4 @@ async def publish(db: Database, rows: list[MessageRow], on_progress: Callable[[i
             on_progress(len(receipts))
         return receipts
 
-    return await db.transact(relay)
+    return await db.transact(relay, deadline_for(10 * weight(rows)))  # with room for a wide fan-out

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from postbus import _checks
 from postbus._operations.leases import Spent
@@ -12,6 +12,13 @@ from postbus._policies import money
 from postbus._server.bodies import AnyJson
 from postbus._server.requests import Body, Id, Name, Seconds, Start
 
+
+def _storable(value: object) -> object:
+    """JavaScript may cut a text inside a surrogate pair, which is no reason to lose the failure."""
+    return _checks.storable(value, 100_000) if isinstance(value, str) else value
+
+
+Reason = Annotated[str, Field(min_length=1), BeforeValidator(_storable)]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 LeaseSeconds = Annotated[float, Field(ge=0.1, le=86_400)]
 
@@ -80,12 +87,12 @@ class Outgoing(Start):
 
 class Completion(Spending):
     state: AnyJson | None = Field(None, description="The new state. Left out or null, it stays as it is.")
-    messages: list[Outgoing] = []
+    messages: list[Outgoing] = Field([], description="Published in this order.")
     reply: AnyJson | None = Field(None, description="For an asker, if the delivery has wants_reply.")
     reply_type: Name | None = Field(None, description="A wire name, if the reply is a message.")
     outcome: Literal["completed", "failed"] | None = Field(None, description="Ends the task.")
     result: AnyJson | None = Field(None, description="Of a completed task.")
-    error: Annotated[str, Field(min_length=1)] | None = Field(None, description="Why the task failed.")
+    error: Reason | None = Field(None, description="Why the task failed.")
     max_depth: Count | None = Field(1000, description="The longest chain of messages. Null lifts the limit.")
 
     @model_validator(mode="after")
@@ -98,12 +105,12 @@ class Completion(Spending):
 
     def ending(self) -> tuple[str, str] | None:
         if self.error is not None:
-            return "failed", _checks.storable(self.error, 100_000)
+            return "failed", self.error
         return ("completed", self.result.text if self.result else "null") if self.outcome else None
 
 
 class Failure(Spending):
-    error: str = Field(min_length=1)
+    error: Reason
     traceback: str | None = None
     attempts: Count = Field(5, description="How many it gets in all. With 1 it is a dead letter at once.")
     delay: Seconds | None = Field(None, description="Until the next attempt. By default 1 s, doubling.")

@@ -13,7 +13,7 @@ from postbus._operations.publishing import type_name
 from postbus._policies import Rate, Retry
 from postbus._server import agent_bodies as bodies
 from postbus._server.bodies import api_router
-from postbus._server.headers import TraceParent
+from postbus._server.headers import IdempotencyKey, TraceParent
 from postbus._server.resources import Db
 from postbus._server.responses import Json
 from postbus._storage.listener import MAIL
@@ -52,8 +52,8 @@ async def unsubscribe(db: Db, name: str, topic: str, type: str | None = None) ->
 
 
 @router.post("/agents/{name:id}/claim", response_model=bodies.Claimed)
-async def claim(request: Request, db: Db, name: str, body: bodies.Claim | None = None) -> Json:
-    """Leases deliveries that are due, at most one for each mailbox."""
+async def claim(request: Request, db: Db, name: str, key: IdempotencyKey, body: bodies.Claim | None = None) -> Json:
+    """Leases deliveries that are due, at most one for each mailbox. With Idempotency-Key it is safe to repeat."""
     asked, state = body or bodies.Claim.model_validate({}), request.app.state
     worker = "http:" + _checks.text("The worker's name", asked.worker or name, _checks.MAX_NAME_BYTES)
     host = request.client.host if request.client else ""
@@ -69,14 +69,15 @@ async def claim(request: Request, db: Db, name: str, body: bodies.Claim | None =
         while not await request.is_disconnected():
             has_mail.clear()
             types = await leases.appear(db, worker, host, name, asked.types)
-            deliveries, next_in = await leases.claim(db, worker, name, types, asked.limit, asked.lease)
-            if deliveries and await request.is_disconnected():  # or they would idle until their leases expire
+            deliveries, next_in, is_repeat = await leases.claim(db, worker, name, types, asked.limit, asked.lease, key)
+            if deliveries and not is_repeat and await request.is_disconnected():  # or they would idle until they expire
                 for delivery in deliveries:
                     await leases.release(db, Lease.named(delivery["lease"]))
                 break
             left = give_up_at - monotonic()
             # A claim may come back empty only because it had to put a long line in order.
-            if deliveries or state.stopping.is_set() or (left <= 0 and (next_in is None or next_in > 0 or left < -1)):
+            is_over = left <= 0 and (next_in is None or next_in > 0 or left < -1)
+            if deliveries or is_repeat or is_over or state.stopping.is_set():
                 return Json({"deliveries": deliveries})
             with suppress(TimeoutError):
                 async with asyncio.timeout(min(left, _POLL, _POLL if next_in is None else next_in)):

@@ -1,6 +1,8 @@
 """Stands in front of every route: the token, other sites, and what a body may be."""
 
+import asyncio
 import re
+from contextlib import suppress
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
@@ -13,6 +15,7 @@ from postbus._server.settings import Settings, is_loopback
 
 HEALTH_PATHS = ("/healthz", "/readyz")
 
+_LINGER = 5.0
 _READS = ("GET", "HEAD")
 _HOST = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([^:]+))(?::[0-9]+)?")
 _JSON = re.compile(r"application/([\w.-]+\+)?json")
@@ -46,11 +49,19 @@ class Guard:
             await self._app(scope, receive, send)
             return
 
+        hangs_up = False
+
         async def send_guarded(message: Message) -> None:
+            nonlocal hangs_up
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 for name, value in _HEADERS.items():
                     headers.setdefault(name, value)
+                hangs_up = headers.get("connection") == "close"
+            elif hangs_up and not message.get("more_body"):
+                await send({**message, "more_body": True})
+                await _linger(receive)
+                message = {"type": "http.response.body"}
             await send(message)
 
         # Routes match the path as it was sent, and decode their ids themselves.
@@ -82,6 +93,14 @@ class Guard:
         if not reads and (_has_body(request) if content_type is None else not is_json(content_type)):
             return error(415, "Send JSON, with the header `Content-Type: application/json`.")
         return None
+
+
+async def _linger(receive: Receive) -> None:
+    """Closing on a client that is still sending resets the connection, and it would never read the refusal."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_LINGER):
+            while (await receive()).get("more_body"):
+                pass
 
 
 def _has_body(request: Request) -> bool:

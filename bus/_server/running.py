@@ -22,10 +22,13 @@ def listen(host: str, port: int, settings: Settings) -> socket.socket:
         )
     address = "127.0.0.1" if host.lower().removesuffix(".") == "localhost" else host
     try:
-        return socket.create_server((address, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listening = socket.create_server((address, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, TypeError) as error:
         reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
         raise PostbusError(f"Cannot listen on {host} port {port}: {reason}. Choose another --host or --port.") from None
+    # Connections inherit it. Without it, each answer on a reused one waits 40 ms for a delayed ACK.
+    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listening
 
 
 def url_of(listening: socket.socket) -> str:

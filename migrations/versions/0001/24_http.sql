@@ -10,12 +10,14 @@ CREATE TABLE postbus._leases (
     token bigint,
     expires_at timestamptz NOT NULL,        -- once it has ended, when to forget it
     seconds float8 NOT NULL,
+    request bigint,                         -- a hash of the agent and the claim's Idempotency-Key
     mailbox integer,
     ended text,                             -- done, retry, dead or release: the answer to a repeated call
     worker text COLLATE "C" NOT NULL,
     PRIMARY KEY (delivery_id, token)
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 2000, vacuum_truncate = false);
 CREATE INDEX leases_by_expiry ON postbus._leases (expires_at);
+CREATE INDEX leases_by_request ON postbus._leases (request) WHERE request IS NOT NULL;
 CREATE INDEX leases_by_worker ON postbus._leases (worker) WHERE ended IS NULL;
 
 -- Only for people to see. These are never evicted: their leases expire one by one.
@@ -64,17 +66,40 @@ BEGIN
         FOR UPDATE SKIP LOCKED);
 END $$;
 
+-- A repeat of a p_key that got leases takes nothing new. It renews and returns those that still hold.
 CREATE FUNCTION postbus._lease(
-    p_worker text, p_agent text, p_types text[], p_token bigint, p_want integer, p_seconds float8,
-    OUT claimed postbus._claimed[], OUT next_in float8, OUT expires_at timestamptz
+    p_worker text, p_agent text, p_types text[], p_token bigint, p_want integer, p_seconds float8, p_key text,
+    OUT claimed postbus._claimed[], OUT next_in float8, OUT expires_at timestamptz, OUT is_repeat boolean
 ) LANGUAGE plpgsql SET lock_timeout = '200ms' AS $$
+DECLARE
+    v_request bigint := hashtextextended(p_key, hashtextextended(p_agent, 0));
 BEGIN
+    IF v_request IS NOT NULL THEN
+        PERFORM pg_advisory_xact_lock(hashtext('postbus.request'), hashint8(v_request));
+    END IF;
+    expires_at := postbus._now() + make_interval(secs => p_seconds);
+    is_repeat := EXISTS (SELECT FROM postbus._leases WHERE request = v_request);
+    IF is_repeat THEN
+        WITH renewed AS (
+            UPDATE postbus._leases l SET expires_at = _lease.expires_at
+            WHERE request = v_request AND ended || '' IS NULL AND l.expires_at > postbus._now()
+            RETURNING delivery_id, token
+        )
+        -- The payload and the state are left out, as large ones are.
+        SELECT array_agg(ROW(
+            d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs,
+            d.crashes, d.priority, d.wants_reply, d.aftermath, m.topic, m.key, m.sender, m.depth, NULL,
+            NULL, NULL, true, d.run_at, m.trace)::postbus._claimed)
+        INTO claimed FROM renewed r,
+            LATERAL (SELECT * FROM postbus._deliveries WHERE id = r.delivery_id AND token = r.token LIMIT 1) d
+            LEFT JOIN LATERAL (SELECT * FROM postbus.outbox WHERE message_id = d.message_id LIMIT 1) m ON true;
+        RETURN;
+    END IF;
     SELECT c.claimed, c.next_in INTO claimed, next_in
     FROM postbus._claim(p_worker, jsonb_build_object(p_agent, p_types), p_token, p_want, ARRAY[p_agent], NULL, array(
         SELECT name FROM postbus._agents WHERE name = p_agent AND num_nonnulls(concurrency, rate_count) > 0), 1) c;
-    expires_at := postbus._now() + make_interval(secs => p_seconds);
-    INSERT INTO postbus._leases (delivery_id, token, expires_at, seconds, mailbox, worker)
-    SELECT c.id, c.token, _lease.expires_at, p_seconds, c.mailbox, p_worker FROM unnest(claimed) c;
+    INSERT INTO postbus._leases (delivery_id, token, expires_at, seconds, request, mailbox, worker)
+    SELECT c.id, c.token, _lease.expires_at, p_seconds, v_request, c.mailbox, p_worker FROM unnest(claimed) c;
 END $$;
 
 -- Returns the new expiry, or null if the lease is lost.
