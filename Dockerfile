@@ -1,7 +1,7 @@
 FROM python:3.13-slim AS build
 COPY . /src
 RUN python -m venv /opt/postbus \
-    && /opt/postbus/bin/pip install --no-cache-dir -c /src/constraints.txt /src
+    && /opt/postbus/bin/pip install --no-cache-dir -c /src/constraints.txt '/src[server]'
 
 FROM python:3.13-slim
 COPY --from=build /opt/postbus /opt/postbus

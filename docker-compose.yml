@@ -3,7 +3,7 @@ name: postbus
 x-postbus: &postbus
   build: .
   init: true
-  environment:
+  environment: &database
     POSTBUS_DSN: postgresql://postgres@postgres:5432/postbus
     # Apart from the URL, where some characters would need escaping.
     PGPASSWORD: ${POSTGRES_PASSWORD:-postbus}
@@ -46,6 +46,37 @@ services:
     stop_grace_period: 15s
     deploy:
       replicas: 2
+    depends_on:
+      migrate:
+        condition: service_completed_successfully
+
+  serve:
+    <<: *postbus
+    # A token written here would be known to everyone. Without POSTBUS_TOKEN it makes one, and logs it.
+    entrypoint:
+      - sh
+      - -ec
+      - |
+        if [ -z "$$POSTBUS_TOKEN" ]; then
+          POSTBUS_TOKEN=$$(python -c 'import secrets; print(secrets.token_hex(32))')
+          echo "The token until the next restart: $$POSTBUS_TOKEN"
+        fi
+        exec postbus "$$@"
+      - sh
+    command: [serve, --host, 0.0.0.0, --port, "8000"]
+    restart: unless-stopped
+    stop_grace_period: 15s
+    environment:
+      <<: *database
+      POSTBUS_TOKEN: ${POSTBUS_TOKEN:-}
+      POSTBUS_READ_TOKEN: ${POSTBUS_READ_TOKEN:-}
+    ports:
+      - 127.0.0.1:${POSTBUS_PORT:-8000}:8000
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/readyz')"]
+      interval: 10s
+      timeout: 8s
+      start_period: 30s
     depends_on:
       migrate:
         condition: service_completed_successfully
