@@ -1,5 +1,6 @@
 """Database URLs as providers write them, and errors that never show a password."""
 
+import asyncio
 import socket
 import traceback
 from urllib.parse import parse_qs, urlsplit
@@ -10,6 +11,8 @@ from sqlalchemy import text
 
 from postbus import Agent, Bus, DatabaseUnavailable, InvalidInput, Message, handler
 from postbus._storage.dsn import Dsn
+from tests.proxy import Proxy
+from tests.support import running
 
 
 class Hello(Message):
@@ -51,7 +54,58 @@ def test_several_hosts_mean_the_primary_and_security_options_are_kept():
     assert "p%40ss" not in repr(dsn)
 
 
-@pytest.mark.parametrize("option", ["channel_binding=require", "pooler=yes", "sslmode=always", "connect_timeout=x"])
+@pytest.mark.parametrize("option", ["pooler=transaction", "pgbouncer=true"])
+async def test_the_setting_for_poolers_also_works_without_one(option, dsn, sql):
+    class Greeter(Agent):
+        @handler
+        async def on_hello(self, message: Hello, ctx):
+            prepared = "SELECT count(*) FROM pg_prepared_statements"
+            ctx.complete(await (await ctx.session()).scalar(text(prepared)))
+
+    async with running(Bus(with_options(dsn, option), agents=[Greeter])) as bus:
+        assert await (await bus.start(Hello())).result(timeout=30) == 0
+        assert await sql.value("SELECT pooled FROM postbus._workers")
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "127.0.0.1:{bad},127.0.0.1:{good}/{name}?",
+        "/{name}?host=127.0.0.1,127.0.0.1&port={bad},{good}&",
+        "/{name}?host=127.0.0.1:{good}&host=127.0.0.1:{bad}&",
+        "127.0.0.1:{bad}/{name}?port={good}&",
+    ],
+)
+async def test_a_silent_host_does_not_hide_the_others(form, dsn):
+    async with Proxy(dsn) as bad, Proxy(dsn) as good:
+        bad.freeze()
+        parts = urlsplit(good.url)
+        place = form.format(bad=urlsplit(bad.url).port, good=parts.port, name=parts.path[1:])
+        user = parts.netloc.rpartition("@")[0]
+        async with asyncio.timeout(60), Bus(f"postgresql://{user}@{place}connect_timeout=100") as bus:
+            await bus.publish(Hello())
+
+
+async def test_when_no_host_will_do_each_ones_reason_is_given(dsn, closed_port):
+    async with Proxy(dsn) as proxy:
+        url = proxy.url.replace(proxy.address, f"127.0.0.1:{closed_port},{proxy.address}")
+        with pytest.raises(DatabaseUnavailable, match=r"host 1: .*failed.*; host 2: .*target_session_attrs"):
+            await Bus(f"{url}&target_session_attrs=standby").migrate()
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "channel_binding=require",
+        "require_auth=scram-sha-256",
+        "sslmode=always",
+        "sslrootcert=missing.crt&sslmode=verify-full",
+        "sslrootcert=system&sslmode=require",
+        "connect_timeout=x",
+        "statement_timeout=soon",
+        "pooler=yes",
+    ],
+)
 async def test_a_parameter_that_cannot_be_honoured_is_named(option, dsn):
     with pytest.raises(InvalidInput, match=option.partition("=")[0]):
         await Bus(with_options(dsn, option)).migrate()

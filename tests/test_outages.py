@@ -145,6 +145,7 @@ async def test_after_a_failover_a_worker_leaves_the_read_only_primary_and_charge
         Proxy(new.dsn) as to_new,
     ):
         both = to_old.url.replace(to_old.address, f"{to_old.address},{to_new.address}")
+        await set_read_only(new, "on")
         worker = await old.worker(dsn=both)
         for n in range(8):  # fills the pool of sessions with connections to the old primary
             await old.errand(f"before{n}", "insert pause")
@@ -153,6 +154,7 @@ async def test_after_a_failover_a_worker_leaves_the_read_only_primary_and_charge
         await old.settled()
         # The new primary has the worker's row, as a promoted standby would.
         row = await old.sql.value("SELECT to_jsonb(w) FROM postbus._workers w")
+        await set_read_only(new, "off")
         await new.sql.execute(
             "INSERT INTO postbus._workers SELECT * FROM jsonb_populate_record(NULL::postbus._workers, $1)", row
         )

@@ -75,14 +75,17 @@ def riding_out(patience: float | None) -> tenacity.AsyncRetrying:
     )
 
 
-async def _has_committed(connection: Connection, transaction_id: str | None) -> bool:
+async def _has_committed(connection: Connection, mark: asyncpg.Record | None) -> bool:
+    if mark is None:  # it wrote nothing
+        return False
+    await connection.execute("SELECT postbus._require_primary()")
     try:
-        status = await connection.fetchval("SELECT pg_xact_status($1::text::xid8)", transaction_id)
+        status = await connection.fetchval("SELECT pg_xact_status($1)", mark["xid"])
     except asyncpg.InvalidParameterValueError:  # a crash or failover lost it
         return False
     if status == "in progress":
         raise DatabaseUnavailable("the last COMMIT has no outcome yet")
-    return bool(status == "committed")
+    return bool(await connection.fetch("SELECT FROM postbus._commits WHERE marked_at = $1 AND xid = $2", *mark))
 
 
 class _Deadline:
@@ -203,7 +206,7 @@ class Database:
 
     async def transact(self, work: Callable[[Connection], Awaitable[T]], deadline: float = LONG_DEADLINE) -> T:
         """Runs `work` in one transaction. After an outage or a deadlock it starts again, unless it had committed."""
-        sent: tuple[str | None, T] | None = None  # the transaction whose COMMIT was sent, and its result
+        sent: tuple[asyncpg.Record | None, T] | None = None  # the transaction whose COMMIT was sent, and its result
 
         async def attempt() -> T:
             nonlocal sent
@@ -214,7 +217,7 @@ class Database:
                     # Should this process freeze, its locks must not outlast it.
                     await connection.execute("SET LOCAL idle_in_transaction_session_timeout = '30s'")
                     result = await work(connection)
-                    sent = await connection.fetchval("SELECT pg_current_xact_id_if_assigned()::text"), result
+                    sent = await connection.fetchrow("SELECT * FROM postbus._mark_commit()"), result
                 return result
 
         return await self.retrying(attempt)
