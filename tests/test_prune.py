@@ -21,6 +21,7 @@ from tests.support import running, until
 
 DAY = 86400
 EVERYTHING = ("--dead-letters", "--timed-out", "--unrouted")
+NOT_WORK = {"alembic_version", "_agents", "_subscriptions", "_versions", "_samples", "_http_workers", "_commits"}
 WITH_TASK_ID = """
 SELECT relname FROM pg_class c JOIN pg_attribute a ON attrelid = c.oid
 WHERE relnamespace = 'postbus'::regnamespace AND relkind IN ('r', 'p') AND attname = 'task_id'
@@ -84,8 +85,7 @@ async def test_finished_work_goes_without_a_trace_and_its_ids_are_free_again(bus
     done = await cli.json("prune", "--older-than", "30d")
 
     assert (preview["tasks"], preview["messages"]) == (done["tasks"], done["messages"]) == (3, messages)
-    settings = {"alembic_version", "_agents", "_subscriptions", "_versions", "_samples"}
-    assert set(await row_counts(sql)) - settings == {"_states"}
+    assert set(await row_counts(sql)) - NOT_WORK == {"_states"}
     # The message with no task made an instance of Folder that belongs to no task either.
     assert await sql.rows("SELECT agent, key FROM postbus.agent_states ORDER BY 1") == [
         ("Folder", "shared"),
@@ -115,8 +115,7 @@ async def test_conversations_leases_and_events_leave_no_orphans(dsn, sql, cli):
 
     await sql.skip(31 * DAY)
     await cli.ok("sweep", "--retention", "30d")
-    settings = {"alembic_version", "_agents", "_subscriptions", "_versions", "_samples", "_http_workers"}
-    assert set(await row_counts(sql)) - settings == {"_states"}
+    assert set(await row_counts(sql)) - NOT_WORK == {"_states"}
     assert await sql.count("agent_states WHERE key IN ('parcel', 'trial')") == 0
     assert await sql.count("subscriptions WHERE key IS NOT NULL") == 0
 

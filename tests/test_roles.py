@@ -1,6 +1,7 @@
 """Each role of docs/deploy.md can do its job and no more, with no superuser and no extension."""
 
 import json
+import re
 
 import asyncpg
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from postbus import Bus
 from tests.apps.archive import AGENTS, JURY, Case, Entry, Query, Stray, deliberate, serve_over_http
 from tests.cli import Cli
-from tests.roles import GRANT_ACCESS, prepared_site_fixture, site_fixture  # noqa: F401
+from tests.roles import GRANT_ACCESS, PAGE, prepared_site_fixture, site_fixture  # noqa: F401
 from tests.serving import served
 from tests.support import running
 
@@ -90,6 +91,7 @@ async def test_a_publisher_publishes_and_reads_no_content(site):
         async with Bus(site.url("bus_publisher")) as bus:
             assert await (await bus.start(Case())).result(timeout=30) == "won"
             assert await bus.ask(Query(), to="Witness", timeout=30) == "yes"
+        await Cli(site.url("bus_publisher")).ok("publish", "Entry", "{}", "--key", "shell")
 
 
 async def test_a_reader_sees_everything_and_changes_nothing(site):
@@ -109,6 +111,9 @@ async def test_a_reader_sees_everything_and_changes_nothing(site):
 
     unprivileged = json.loads((await Cli(site.url("bus_publisher")).run("doctor", "--json")).out)["findings"]
     assert any(each["level"] == "skipped" and "grant_access" in each["remedy"] for each in unprivileged)
+
+    await site.execute("bus_owner", re.search("`(REVOKE .+?)`", PAGE)[1])
+    await refused(site, "bus_reader", "SELECT FROM postbus.tasks")
 
 
 async def test_grants_cover_every_table_and_routine_and_those_of_later_revisions(site):

@@ -18,6 +18,7 @@ _CHORES = {
     "route_unrouted": "Looked again at unrouted messages",
     "time_out_tasks": "Timed out tasks",
     "withdraw_ended": "Passes over cancelled and timed-out tasks",
+    "expire_leases": "Cleared expired leases",
     "report_stalls": "Checks for stalled tasks",
 }
 
