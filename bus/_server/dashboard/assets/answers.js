@@ -10,7 +10,10 @@ function answer(wait, verb, body, valueOf, kind) {
   const others = counted(wait.rivals, "other handler of this task waits", "other handlers of this task wait");
   confirm({
     title: `${verb}: ${clipped(wait.tool ?? wait.signal, 80)} in ${clipped(wait.task_id, 80)}`,
-    body: [body, wait.rivals > 0 && h("p.note", `${others} for the same signal. Any one of them may take this answer.`)],
+    body: [
+      body,
+      wait.rivals > 0 && h("p.note", `${others} for the same signal. Any one of them may take this answer.`),
+    ],
     verb,
     kind,
     act: async (values) => {

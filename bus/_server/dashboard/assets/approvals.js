@@ -15,14 +15,20 @@ function question({ agent, signal, tool, prompt }) {
 function subject(wait) {
   if (wait.prompt !== null) return h("pre", wait.prompt);
   if (wait.tool === null) return h("p.reason.id", `${wait.type} ${wait.payload_preview}`);
-  return wait.arguments === null ? stored({ kind: "arguments", id: wait.task_id, name: wait.signal }) : json(wait.arguments);
+  return wait.arguments === null
+    ? stored({ kind: "arguments", id: wait.task_id, name: wait.signal })
+    : json(wait.arguments);
 }
 
 export function waitCard(wait) {
   const key = `${wait.delivery_id} ${wait.step}`;
   const place = { kind: "step", id: wait.task_id, message_id: wait.message_id, agent: wait.agent, key: wait.key };
   const step = (name) => [h("h3", `Step ${name}`), stored({ ...place, name })];
-  const context = () => [h("h3", wait.type), stored({ kind: "payload", id: wait.message_id }), wait.steps_before.map(step)];
+  const context = () => [
+    h("h3", wait.type),
+    stored({ kind: "payload", id: wait.message_id }),
+    wait.steps_before.map(step),
+  ];
   return h(
     "article.wait",
     { key },
@@ -31,7 +37,13 @@ export function waitCard(wait) {
       h(
         "div",
         h("h2", question(wait)),
-        h("p.faint", taskLink(wait.task_id), " · asked ", when(wait.asked_at), wait.wake_at && [" · times out ", when(wait.wake_at)]),
+        h(
+          "p.faint",
+          taskLink(wait.task_id),
+          " · asked ",
+          when(wait.asked_at),
+          wait.wake_at && [" · times out ", when(wait.wake_at)],
+        ),
       ),
       h(
         "div.buttons",
@@ -67,7 +79,14 @@ export function approvals() {
     load,
     view: ({ items, total, size }) => [
       heading("Approvals", "Handlers that wait for a signal, the longest first."),
-      h("div.filters", search("Search tasks, agents and signals", parameter("q"), (q) => ((offset = 0), setParameters({ q }), refresh()))),
+      h(
+        "div.filters",
+        search(
+          "Search tasks, agents and signals",
+          parameter("q"),
+          (q) => ((offset = 0), setParameters({ q }), refresh()),
+        ),
+      ),
       h("section.card.list", items.length ? items.map(waitCard) : nothing()),
       pager(offset, size, total, (to) => ((offset = to), refresh())),
     ],

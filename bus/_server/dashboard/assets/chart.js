@@ -66,14 +66,28 @@ export function chart({ title, lines, format, unit = "", round = roundTop, timeA
   return h(
     "section.card.chart",
     h("header", h("h2", title), h("span.faint", moment)),
-    h("p.readout", lines.map((each) => h("span", { class: each.tone }, h("b", said(each)), ` ${each.name}`))),
+    h(
+      "p.readout",
+      lines.map((each) => h("span", { class: each.tone }, h("b", said(each)), ` ${each.name}`)),
+    ),
     h(
       "div.plot",
-      h("div.levels", { "aria-hidden": "true" }, [top, top / 2, 0].map((level) => h("span", format(level)))),
+      h(
+        "div.levels",
+        { "aria-hidden": "true" },
+        [top, top / 2, 0].map((level) => h("span", format(level))),
+      ),
       svg(
         "svg",
-        { viewBox: `0 0 ${last} ${HEIGHT}`, preserveAspectRatio: "none", ...slider, onpointermove, onkeydown,
-          onpointerleave: leave, onblur: leave },
+        {
+          viewBox: `0 0 ${last} ${HEIGHT}`,
+          preserveAspectRatio: "none",
+          ...slider,
+          onpointermove,
+          onkeydown,
+          onpointerleave: leave,
+          onblur: leave,
+        },
         svg("path.grid", { d: [0, HEIGHT / 2, HEIGHT].map((y) => `M0,${y}H${last}`).join("") }),
         lines.toReversed().map((each) => line(each, top)),
         cursor !== null && svg("path.cursor", { d: `M${cursor},0V${HEIGHT}` }),

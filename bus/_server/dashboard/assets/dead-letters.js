@@ -42,6 +42,7 @@ function group(each, until) {
       h(
         "div",
         h("h2.id", clipped(each.error, 300)),
+        each.error !== latest[0].error && h("p.reason.faint", "The latest: ", h("span.id", latest[0].error)),
         h(
           "p.faint",
           h("b", agent),
@@ -55,11 +56,20 @@ function group(each, until) {
       ),
       h(
         "div.buttons",
-        action(count > 1 ? `Replay ${number(count)}…` : "Replay…", () => replay(`Replay these dead letters of ${agent}`, selection, { url: "dashboard/replay" }), "primary"),
+        action(
+          count > 1 ? `Replay ${number(count)}…` : "Replay…",
+          () => replay(`Replay these dead letters of ${agent}`, selection, { url: "dashboard/replay" }),
+          "primary",
+        ),
         action("Discard…", () => discard(`Discard these dead letters of ${agent}`, selection, "dashboard/discard")),
       ),
     ),
-    folded(`group ${id}`, label, () => h("ul.letters", latest.map((row) => letter(agent, row)))),
+    folded(`group ${id}`, label, () =>
+      h(
+        "ul.letters",
+        latest.map((row) => letter(agent, row)),
+      ),
+    ),
   );
 }
 
@@ -68,7 +78,8 @@ export const deadLetters = () => ({
   load: () => get("dashboard/dead-letters"),
   view: ({ groups, total, until }) => {
     const shown = groups.reduce((sum, each) => sum + each.count, 0);
-    const nothing = () => empty("There are no dead letters", h("p", "A message whose handler fails for good shows here, to be replayed."));
+    const nothing = () =>
+      empty("There are no dead letters", h("p", "A message whose handler fails for good shows here, to be replayed."));
     return [
       heading(
         "Dead letters",
@@ -76,7 +87,8 @@ export const deadLetters = () => ({
         total > 0 && action("Replay all…", () => replay("Replay every dead letter", { failed: true, until })),
       ),
       h("section.card.list", total ? groups.map((each) => group(each, until)) : nothing()),
-      shown < total && h("p.faint", `These are ${number(shown)} of ${number(total)}. The others show as these are dealt with.`),
+      shown < total &&
+        h("p.faint", `These are ${number(shown)} of ${number(total)}. The others show as these are dealt with.`),
     ];
   },
 });

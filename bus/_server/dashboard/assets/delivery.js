@@ -8,7 +8,11 @@ import { action, badge, facts, when } from "./widgets.js";
 
 const MOST = 50;
 
-export const selectionOf = ({ message, delivery }) => ({ message_id: message.message_id, agent: delivery.agent, key: delivery.key });
+export const selectionOf = ({ message, delivery }) => ({
+  message_id: message.message_id,
+  agent: delivery.agent,
+  key: delivery.key,
+});
 
 export const settling = (row, { name }) => [
   action(`“${clipped(name, 40)}” took effect…`, () => settle(selectionOf(row), name, true)),
@@ -19,7 +23,8 @@ export const settling = (row, { name }) => [
 function latest(key, items, draw) {
   const earlier = items.slice(0, -MOST);
   return [
-    earlier.length > 0 && folded(`${key} ${earlier.length}`, `${number(earlier.length)} earlier`, () => latest(key, earlier, draw)),
+    earlier.length > 0 &&
+      folded(`${key} ${earlier.length}`, `${number(earlier.length)} earlier`, () => latest(key, earlier, draw)),
     items.slice(-MOST).map(draw),
   ];
 }
@@ -28,20 +33,42 @@ function stepLine(task, row, step) {
   const one = selectionOf(row);
   const took = ((Date.parse(step.finished_at) || (row.ended ?? now())) - Date.parse(step.started_at)) / 1000;
   const place = { kind: "step", id: task.task_id, ...one, name: step.name };
-  const again = () => replay(`Replay from step ${step.name}`, { ...one, from_step: step.name }, { isLate: task.is_late });
+  const again = () =>
+    replay(`Replay from step ${step.name}`, { ...one, from_step: step.name }, { isLate: task.is_late });
   const more = () => [
     step.result_preview !== null && previewed(step.result_preview, place, step.finished_at),
     step.error && text(step.error),
-    step.status === "waiting" && h("p.faint", step.wake_at ? ["It waits until ", when(step.wake_at), " at most."] : "It waits with no time limit."),
-    h("div.buttons", step.status === "outcome unknown" ? settling(row, step) : row.status === "dead" && action("Replay from this step…", again)),
+    step.status === "waiting" &&
+      h(
+        "p.faint",
+        step.wake_at ? ["It waits until ", when(step.wake_at), " at most."] : "It waits with no time limit.",
+      ),
+    h(
+      "div.buttons",
+      step.status === "outcome unknown"
+        ? settling(row, step)
+        : row.status === "dead" && action("Replay from this step…", again),
+    ),
   ];
-  const label = [h("span.id", step.name), badge(step.status), h("span.faint", `${step.kind} · ${duration(took)}`), h("span.reason.faint.id", step.result_preview)];
+  const label = [
+    h("span.id", step.name),
+    badge(step.status),
+    h("span.faint", `${step.kind} · ${duration(took)}`),
+    h("span.reason.faint.id", step.result_preview),
+  ];
   return folded(`step ${row.key} ${step.name}`, label, more);
 }
 
 function failureLine(row, failure) {
-  const label = [h("b", failure.crashed ? "Crash" : `Attempt ${failure.attempt}`), h("span.reason", failure.error.slice(0, 300)), when(failure.failed_at)];
-  const more = () => [text(failure.traceback ?? failure.error), failure.worker && h("p.faint", `On worker ${failure.worker}.`)];
+  const label = [
+    h("b", failure.crashed ? "Crash" : `Attempt ${failure.attempt}`),
+    h("span.reason", failure.error.slice(0, 300)),
+    when(failure.failed_at),
+  ];
+  const more = () => [
+    text(failure.traceback ?? failure.error),
+    failure.worker && h("p.faint", `On worker ${failure.worker}.`),
+  ];
   return folded(`failure ${row.key} ${failure.failed_at}`, label, more);
 }
 
@@ -78,8 +105,14 @@ export function inspector(task, row) {
     ),
     h("h3", "Payload"),
     previewed(message.payload_preview, { kind: "payload", id: message.message_id }),
-    steps.length > 0 && [h("h3", counted(steps.length, "step")), latest(`steps ${row.key}`, steps, (step) => stepLine(task, row, step))],
-    failures.length > 0 && [h("h3", counted(failures.length, "failure")), latest(`failures ${row.key}`, failures, (each) => failureLine(row, each))],
+    steps.length > 0 && [
+      h("h3", counted(steps.length, "step")),
+      latest(`steps ${row.key}`, steps, (step) => stepLine(task, row, step)),
+    ],
+    failures.length > 0 && [
+      h("h3", counted(failures.length, "failure")),
+      latest(`failures ${row.key}`, failures, (each) => failureLine(row, each)),
+    ],
     row.status === "handled" && message.recipient && [h("h3", "Reply"), stored({ kind: "reply", ...selectionOf(row) })],
     h("div.buttons", remedies(task, row)),
   );

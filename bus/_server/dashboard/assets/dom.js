@@ -75,5 +75,12 @@ export function pressable(label, isPressed, press) {
     event.preventDefault();
     press();
   };
-  return { role: "button", tabindex: 0, "aria-label": label, "aria-pressed": `${isPressed}`, onclick: press, onkeydown };
+  return {
+    role: "button",
+    tabindex: 0,
+    "aria-label": label,
+    "aria-pressed": `${isPressed}`,
+    onclick: press,
+    onkeydown,
+  };
 }

@@ -47,8 +47,8 @@ export function indented(json) {
   let depth = 0;
   const line = () => `\n${"  ".repeat(Math.max(0, Math.min(depth, DEEPEST_INDENT)))}`;
   const laidOut = (token) => {
-    if (token === "{" || token === "[") return depth++, token + line();
-    if (token === "}" || token === "]") return depth--, line() + token;
+    if (token === "{" || token === "[") return (depth++, token + line());
+    if (token === "}" || token === "]") return (depth--, line() + token);
     return token === "," ? `,${line()}` : token === ":" ? ": " : token;
   };
   return (json.match(TOKEN) ?? []).map(laidOut).join("");

@@ -24,7 +24,10 @@ function place(nodes) {
   while (heads.length) {
     const chain = [];
     for (let node = heads.pop(); node; node = longestFirst(node)[0]) chain.push(node);
-    const lane = Math.max(shown.has(chain[0].parent) ? chain[0].parent.lane : 0, ...chain.map(({ depth }) => free[depth] ?? 0));
+    const lane = Math.max(
+      shown.has(chain[0].parent) ? chain[0].parent.lane : 0,
+      ...chain.map(({ depth }) => free[depth] ?? 0),
+    );
     for (const node of chain) {
       free[node.depth] = lane + 1;
       Object.assign(node, { lane, x: MARGIN + (node.depth - left) * COLUMN, y: MARGIN + lane * ROW });
@@ -47,17 +50,26 @@ function aim({ x, y }, chosen) {
   const isWanted = frame.aimedAt === undefined || chosen !== null;
   frame.aimedAt = chosen;
   const { scrollLeft, scrollTop, clientWidth, clientHeight } = frame;
-  if (isWanted && (x < scrollLeft || x + BOX > scrollLeft + clientWidth)) frame.scrollLeft = x - (clientWidth - BOX) / 2;
-  if (isWanted && (y < scrollTop || y + TALL > scrollTop + clientHeight)) frame.scrollTop = y - (clientHeight - TALL) / 2;
+  if (isWanted && (x < scrollLeft || x + BOX > scrollLeft + clientWidth))
+    frame.scrollLeft = x - (clientWidth - BOX) / 2;
+  if (isWanted && (y < scrollTop || y + TALL > scrollTop + clientHeight))
+    frame.scrollTop = y - (clientHeight - TALL) / 2;
 }
 
 function box(node, isChosen, choose) {
   const statuses = [...node.statuses].sort(([a], [b]) => urgency(a) - urgency(b));
-  const summary = statuses.map(([status, count]) => (node.count > 1 ? `${number(count)} ` : "") + spoken(status)).join(", ");
+  const summary = statuses
+    .map(([status, count]) => (node.count > 1 ? `${number(count)} ` : "") + spoken(status))
+    .join(", ");
   const label = `${node.type} to ${node.agent ?? "no agent"}: ${summary}`;
   return svg(
     "g.node",
-    { key: node.key, class: tone(statuses[0][0]), transform: `translate(${node.x},${node.y})`, ...pressable(label, isChosen, choose) },
+    {
+      key: node.key,
+      class: tone(statuses[0][0]),
+      transform: `translate(${node.x},${node.y})`,
+      ...pressable(label, isChosen, choose),
+    },
     svg("title", label),
     node.count > 1 && svg("rect", { x: 4, y: 4, width: BOX, height: TALL, rx: 8 }),
     svg("rect", { width: BOX, height: TALL, rx: 8 }),
@@ -87,6 +99,7 @@ export function graph(all, chosen, choose) {
         nodes.map((node) => box(node, node.key === chosen, () => choose(node.key === chosen ? null : node.key))),
       ),
     ),
-    all.length > nodes.length && h("p.faint", `The graph shows ${MOST_NODES} of ${number(all.length)} boxes. The timeline has all.`),
+    all.length > nodes.length &&
+      h("p.faint", `The graph shows ${MOST_NODES} of ${number(all.length)} boxes. The timeline has all.`),
   ];
 }

@@ -16,7 +16,9 @@ export const taskApi = (id, action) => `api/tasks/${encodeURIComponent(id)}${act
 
 // A list shows results as text, so a number that JavaScript would round keeps its digits.
 const exactly = (_, value, context) =>
-  typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER && context ? JSON.rawJSON(context.source) : value;
+  typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER && context
+    ? JSON.rawJSON(context.source)
+    : value;
 
 async function call(url, options, reviver) {
   const response = await fetch(url, options).catch(() => {

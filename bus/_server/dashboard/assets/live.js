@@ -82,7 +82,9 @@ function report(failure, hasData) {
     banner,
     h(
       "p",
-      isSignedOut ? ["You are signed out. ", h("button", { onclick: () => location.reload() }, "Sign in")] : failure.message,
+      isSignedOut
+        ? ["You are signed out. ", h("button", { onclick: () => location.reload() }, "Sign in")]
+        : failure.message,
       hasData && " What you see may be out of date.",
       again,
     ),

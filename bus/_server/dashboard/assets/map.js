@@ -11,17 +11,23 @@ const [WIDTH, BOX, TALL, ROW, TOP] = [1140, 250, 44, 54, 32];
 const LEFTS = [2, (WIDTH - BOX) / 2, WIDTH - BOX - 2];
 const TITLES = ["Publishers", "Topics", "Agents that take them"];
 
-const matches = (pattern, topic) => (pattern.endsWith("*") ? topic.startsWith(pattern.slice(0, -1)) : pattern === topic);
+const matches = (pattern, topic) =>
+  pattern.endsWith("*") ? topic.startsWith(pattern.slice(0, -1)) : pattern === topic;
 
 function describe({ workers, backlog, unserved, dead }) {
-  const parts = [workers ? counted(workers, "worker") : "no worker", backlog && `${number(backlog)} due`, dead && `${number(dead)} dead`];
+  const parts = [
+    workers ? counted(workers, "worker") : "no worker",
+    backlog && `${number(backlog)} due`,
+    dead && `${number(dead)} dead`,
+  ];
   return { note: parts.filter(Boolean).join(" · "), tone: dead || unserved ? "bad" : workers ? "good" : "plain" };
 }
 
 function model({ flows, subscriptions, agents, unrouted }) {
   const columns = [new Map(), new Map(), new Map()];
   const node = (column, id, properties) => {
-    if (!columns[column].has(id)) columns[column].set(id, { id: `${column} ${id}`, column, label: id, tone: "plain", ...properties });
+    if (!columns[column].has(id))
+      columns[column].set(id, { id: `${column} ${id}`, column, label: id, tone: "plain", ...properties });
     return columns[column].get(id);
   };
   const edges = new Map();
@@ -33,7 +39,9 @@ function model({ flows, subscriptions, agents, unrouted }) {
   for (const { sender, topic: name, type, recipient } of flows) {
     const label = sender === null ? "Outside" : sender === "postbus" ? "The bus" : sender;
     const from = node(0, JSON.stringify(sender), { label, note: sender === null && "your code, SQL or HTTP" });
-    const to = recipient ? node(1, `direct ${recipient}`, { label: `Straight to ${recipient}`, types: new Set() }) : topic(name);
+    const to = recipient
+      ? node(1, `direct ${recipient}`, { label: `Straight to ${recipient}`, types: new Set() })
+      : topic(name);
     if (recipient) to.note = clipped([...to.types.add(type.replace(/^postbus\./, ""))].join(", "), 36);
     link(from, to, Boolean(recipient));
     if (recipient) link(to, agent(recipient), true);
@@ -43,7 +51,8 @@ function model({ flows, subscriptions, agents, unrouted }) {
   }
   const seen = [...columns[1].values()].filter((each) => each.topic);
   for (const each of subscriptions) {
-    if (!each.topic.endsWith("*") || !seen.some((other) => matches(each.topic, other.topic))) link(topic(each.topic), agent(each.agent));
+    if (!each.topic.endsWith("*") || !seen.some((other) => matches(each.topic, other.topic)))
+      link(topic(each.topic), agent(each.agent));
   }
   for (const [name, rows] of Map.groupBy(unrouted, (row) => row.topic)) {
     const count = rows.reduce((sum, row) => sum + row.count, 0);
@@ -56,7 +65,8 @@ function model({ flows, subscriptions, agents, unrouted }) {
 function place({ columns, edges }) {
   const height = Math.max(...columns.map((column) => column.length)) * ROW;
   const into = Map.groupBy(edges, (edge) => edge.to);
-  const pull = (node) => into.get(node)?.reduce((sum, edge, _, all) => sum + edge.from.y / all.length, 0) ?? height + TOP;
+  const pull = (node) =>
+    into.get(node)?.reduce((sum, edge, _, all) => sum + edge.from.y / all.length, 0) ?? height + TOP;
   for (const column of columns) {
     column.sort((a, b) => pull(a) - pull(b));
     column.forEach((node, row) => {
@@ -86,7 +96,9 @@ function diagram(data, chosen, choose) {
         key: node.id,
         class: `${node.tone}${chosen && node.id !== chosen && !near.has(node) ? " dim" : ""}`,
         transform: `translate(${node.x},${node.y})`,
-        ...pressable(`${TITLES[node.column]}: ${node.label}. ${node.note || ""}`, node.id === chosen, () => choose(node.id)),
+        ...pressable(`${TITLES[node.column]}: ${node.label}. ${node.note || ""}`, node.id === chosen, () =>
+          choose(node.id),
+        ),
       },
       svg("title", node.label),
       svg("rect", { width: BOX, height: TALL, rx: node.column === 1 ? TALL / 2 : 8 }),
@@ -105,8 +117,22 @@ function diagram(data, chosen, choose) {
 function unroutedTable(rows) {
   const cells = (row) => [h("span.id", row.topic), row.type, number(row.count), taskLink(row.task_id)];
   return [
-    h("div.heading", h("div", h("h2", "Messages that reached no agent"), h("p.faint", "They are kept, and delivered when an agent that takes them starts."))),
-    h("section.card", table("Unrouted messages", ["Topic", "Type", "#Messages", "For example in"], rows.map((row) => ({ cells: cells(row) })))),
+    h(
+      "div.heading",
+      h(
+        "div",
+        h("h2", "Messages that reached no agent"),
+        h("p.faint", "They are kept, and delivered when an agent that takes them starts."),
+      ),
+    ),
+    h(
+      "section.card",
+      table(
+        "Unrouted messages",
+        ["Topic", "Type", "#Messages", "For example in"],
+        rows.map((row) => ({ cells: cells(row) })),
+      ),
+    ),
   ];
 }
 
@@ -114,13 +140,20 @@ export function map() {
   let chosen = null;
   const choose = (id) => ((chosen = id === chosen ? null : id), redraw());
   const nothing = () =>
-    empty("No agent has started yet", h("p", "A worker stores its agents' subscriptions when it starts."), command("postbus worker MODULE:BUS"));
+    empty(
+      "No agent has started yet",
+      h("p", "A worker stores its agents' subscriptions when it starts."),
+      command("postbus worker MODULE:BUS"),
+    );
   return {
     title: "Map",
     load: () => get("dashboard/map"),
     view: (data) => [
       heading("Topics and agents", "Publishers are those seen in recent messages. Choose a box to follow its lines."),
-      h("section.card", data.agents.length || data.flows.length ? h("div.scroll", diagram(data, chosen, choose)) : nothing()),
+      h(
+        "section.card",
+        data.agents.length || data.flows.length ? h("div.scroll", diagram(data, chosen, choose)) : nothing(),
+      ),
       data.is_cut && h("p.faint", "There are more topics than fit. These are the busiest."),
       data.unrouted.length > 0 && unroutedTable(data.unrouted),
     ],

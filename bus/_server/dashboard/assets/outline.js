@@ -40,7 +40,16 @@ export function outline(messages) {
     const likeness = rows.length > MOST_APART ? JSON.stringify([parent?.number, type, row.delivery.agent]) : row.key;
     if (!nodes.has(likeness)) {
       const depth = parent ? parent.depth + 1 : 0;
-      nodes.set(likeness, { key: row.key, number: nodes.size, parent, depth, type, agent: row.delivery.agent, statuses: new Map(), count: 0 });
+      nodes.set(likeness, {
+        key: row.key,
+        number: nodes.size,
+        parent,
+        depth,
+        type,
+        agent: row.delivery.agent,
+        statuses: new Map(),
+        count: 0,
+      });
     }
     const node = (row.node = nodes.get(likeness));
     node.count++;

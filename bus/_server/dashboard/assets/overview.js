@@ -8,7 +8,13 @@ import { bus, parameter, redraw, refresh, setParameters } from "./live.js";
 import { REASONS, STATUSES, spoken, tone } from "./statuses.js";
 import { badge, choice, command, empty, heading, table, taskLink, when } from "./widgets.js";
 
-const SPANS = [["15m", "15 min"], ["1h", "1 hour"], ["6h", "6 hours"], ["24h", "24 hours"], ["7d", "7 days"]];
+const SPANS = [
+  ["15m", "15 min"],
+  ["1h", "1 hour"],
+  ["6h", "6 hours"],
+  ["24h", "24 hours"],
+  ["7d", "7 days"],
+];
 
 function alerts({ unserved, unrouted }) {
   const alert = (level, text, href, label) => h("li", { class: level }, h("span", text), h("a", { href }, label));
@@ -16,16 +22,34 @@ function alerts({ unserved, unrouted }) {
     ...unserved.map(({ agent, count, since }) =>
       alert(
         "bad",
-        ["No running worker takes ", counted(count, "message"), " for ", h("b", agent), ". The oldest was due ", when(since), "."],
+        [
+          "No running worker takes ",
+          counted(count, "message"),
+          " for ",
+          h("b", agent),
+          ". The oldest was due ",
+          when(since),
+          ".",
+        ],
         "workers",
         "See workers",
       ),
     ),
     bus.dead_letters > 0 &&
-      alert("bad", `${counted(bus.dead_letters, "delivery", "deliveries")} failed for good.`, "dead-letters", "See why, and replay"),
+      alert(
+        "bad",
+        `${counted(bus.dead_letters, "delivery", "deliveries")} failed for good.`,
+        "dead-letters",
+        "See why, and replay",
+      ),
     unrouted > 0 && alert("warn", `${counted(unrouted, "message")} reached no agent.`, "map", "See the topics"),
     bus.approvals > 0 &&
-      alert("warn", `${counted(bus.approvals, "handler waits", "handlers wait")} for an answer.`, "approvals", "Answer"),
+      alert(
+        "warn",
+        `${counted(bus.approvals, "handler waits", "handlers wait")} for an answer.`,
+        "approvals",
+        "Answer",
+      ),
   ].filter(Boolean);
 }
 
@@ -40,11 +64,25 @@ function attention(data) {
   const items = alerts(data);
   const rows = data.stuck.map((task) => ({
     key: task.task_id,
-    cells: [taskLink(task.task_id), badge(task.unserved_agent ? "no worker" : task.status), h("span.reason", task.error ?? reason(task)), when(task.created_at)],
+    cells: [
+      taskLink(task.task_id),
+      badge(task.unserved_agent ? "no worker" : task.status),
+      h("span.reason", task.error ?? reason(task)),
+      when(task.created_at),
+    ],
   }));
   if (!items.length && !rows.length) {
-    if (data.has_messages) return h("section.card.calm", h("h2", "Nothing needs you"), h("p.faint", "No task is stuck, and no mail lacks a worker."));
-    const advice = [h("p", "Start a worker and a task, and they show here at once."), command("postbus worker MODULE:BUS"), command("postbus publish TYPE JSON --start")];
+    if (data.has_messages)
+      return h(
+        "section.card.calm",
+        h("h2", "Nothing needs you"),
+        h("p.faint", "No task is stuck, and no mail lacks a worker."),
+      );
+    const advice = [
+      h("p", "Start a worker and a task, and they show here at once."),
+      command("postbus worker MODULE:BUS"),
+      command("postbus publish TYPE JSON --start"),
+    ];
     return h("section.card", empty("Nothing has been published yet", advice));
   }
   const more = data.stuck_count - rows.length;
@@ -76,7 +114,12 @@ export function overview() {
   const span = () => SPANS.find(([value]) => value === parameter("span"))?.[0] ?? "1h";
 
   function charts(series) {
-    const style = { hour: "2-digit", minute: "2-digit", hourCycle: "h23", weekday: series.step > 600 ? "short" : undefined };
+    const style = {
+      hour: "2-digit",
+      minute: "2-digit",
+      hourCycle: "h23",
+      weekday: series.step > 600 ? "short" : undefined,
+    };
     const shared = {
       cursor,
       point: (index) => index === cursor || ((cursor = index), redraw()),
@@ -87,7 +130,12 @@ export function overview() {
     return [
       { title: "Throughput", lines: flow, unit: "/min" },
       { title: "Backlog", lines: [line("due and not started", series.backlog, "wait")] },
-      { title: "Oldest wait", lines: [line("since it was due", series.oldest_wait, "warn")], format: duration, round: roundTimeTop },
+      {
+        title: "Oldest wait",
+        lines: [line("since it was due", series.oldest_wait, "warn")],
+        format: duration,
+        round: roundTimeTop,
+      },
       { title: "Failures", lines: [line("failed attempts", series.failed, "bad")], unit: "/min" },
     ].map((own) => chart({ format: compact, ...shared, ...own }));
   }

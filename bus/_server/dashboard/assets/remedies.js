@@ -10,7 +10,11 @@ const notes = (lines) => lines.slice(0, 5).map((line) => h("p.note", line));
 
 function listed(rows) {
   const kinds = [...Map.groupBy(rows, ({ type, agent }) => `${type} for ${agent}`)];
-  return h("ul", kinds.slice(0, 8).map(([kind, alike]) => h("li", `${number(alike.length)} × ${kind}`)), kinds.length > 8 && h("li", "and others"));
+  return h(
+    "ul",
+    kinds.slice(0, 8).map(([kind, alike]) => h("li", `${number(alike.length)} × ${kind}`)),
+    kinds.length > 8 && h("li", "and others"),
+  );
 }
 
 function foreseen({ deliveries: rows, reopened, notes: lines }) {
@@ -29,9 +33,20 @@ function foreseen({ deliveries: rows, reopened, notes: lines }) {
 const replayed = ({ deliveries: rows, notes: lines }) =>
   [rows.length ? `Replayed ${deliveries(rows.length)}.` : "Nothing was replayed.", ...lines.slice(0, 2)].join(" ");
 
-const DEADLINES = [[3600, "In an hour"], [86400, "In a day"], [604800, "In a week"]];
+const DEADLINES = [
+  [3600, "In an hour"],
+  [86400, "In a day"],
+  [604800, "In a week"],
+];
 const deadlineField = () =>
-  field("Its deadline has passed. The new one:", h("select", { name: "deadline" }, DEADLINES.map(([value, label]) => h("option", { value }, label))));
+  field(
+    "Its deadline has passed. The new one:",
+    h(
+      "select",
+      { name: "deadline" },
+      DEADLINES.map(([value, label]) => h("option", { value }, label)),
+    ),
+  );
 
 /** `selection` is the body for `url`, which is the API's unless a group of dead letters is meant. */
 export function replay(title, selection, { isLate = false, url = "api/replay", payload } = {}) {
@@ -50,7 +65,10 @@ export function replay(title, selection, { isLate = false, url = "api/replay", p
 
 export async function correct(selection, options) {
   const value = await get("dashboard/value", { kind: "payload", id: selection.message_id }).catch(() => null);
-  replay("Correct the payload and replay", selection, { ...options, payload: value && !value.is_cut ? indented(value.text) : "" });
+  replay("Correct the payload and replay", selection, {
+    ...options,
+    payload: value && !value.is_cut ? indented(value.text) : "",
+  });
 }
 
 export function discard(title, selection, url = "api/discard") {
@@ -84,13 +102,20 @@ export function control(id, name) {
 
 export function setBudget({ task_id, budget }) {
   const part = (name, label, step) =>
-    budget[name] && field(`${label} (${number(budget[name].spent)} spent)`, h("input", { name, type: "number", min: step, step, value: budget[name].limit, required: true }));
+    budget[name] &&
+    field(
+      `${label} (${number(budget[name].spent)} spent)`,
+      h("input", { name, type: "number", min: step, step, value: budget[name].limit, required: true }),
+    );
   confirm({
     title: `Change the budget of ${clipped(task_id, 80)}`,
     body: [part("messages", "Messages", 1), part("tokens", "Tokens", 1), part("cost", "Cost", "any")],
     verb: "Set the budget",
     act: async (values) => {
-      await post(taskApi(task_id, "budget"), Object.fromEntries(Object.entries(values).map(([name, value]) => [name, Number(value)])));
+      await post(
+        taskApi(task_id, "budget"),
+        Object.fromEntries(Object.entries(values).map(([name, value]) => [name, Number(value)])),
+      );
       return "The budget is set.";
     },
   });
@@ -104,6 +129,14 @@ export function settle({ message_id, agent, key }, step, tookEffect) {
       : h("p", `${agent} runs the step again. If it did take effect, that effect happens twice.`),
     verb: tookEffect ? "Store the result" : "Run it again",
     act: async ({ result }) =>
-      replayed(await post("dashboard/settle", { message_id, agent, key, step, result: tookEffect ? checkedJson(result) : null })),
+      replayed(
+        await post("dashboard/settle", {
+          message_id,
+          agent,
+          key,
+          step,
+          result: tookEffect ? checkedJson(result) : null,
+        }),
+      ),
   });
 }

@@ -59,7 +59,12 @@ export function stream(taskId) {
         "section.card.list",
         { key: "writing" },
         [...writing].map(([key, { agent, name, text }]) =>
-          h("article", { key }, h("h2", `${agent} is writing `, h("span.faint.id", name)), h("div.tail", h("p.prose", text))),
+          h(
+            "article",
+            { key },
+            h("h2", `${agent} is writing `, h("span.faint.id", name)),
+            h("div.tail", h("p.prose", text)),
+          ),
         ),
       ),
   };

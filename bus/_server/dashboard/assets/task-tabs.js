@@ -8,7 +8,11 @@ import { folded, json, stored } from "./values.js";
 import { action, command, empty, table, when } from "./widgets.js";
 
 export function states({ items }) {
-  if (!items.length) return empty("No agent keeps state for this task", h("p", "An agent with state shows here once it has handled one of the task's messages."));
+  if (!items.length)
+    return empty(
+      "No agent keeps state for this task",
+      h("p", "An agent with state shows here once it has handled one of the task's messages."),
+    );
   return items.map(({ agent, key, updated_at, is_shared }) => {
     const value = () => stored({ kind: "state", agent, key }, updated_at);
     return h(
@@ -22,8 +26,10 @@ export function states({ items }) {
 }
 
 export function transcript({ items }, taskId) {
-  if (!items.length) return empty("This task has no conversation", h("p", "The turns of a team's conversation show here."));
-  const whole = ({ conversation, position }) => `${address("dashboard/value", { kind: "turn", id: taskId, key: conversation, name: position })}&whole=true`;
+  if (!items.length)
+    return empty("This task has no conversation", h("p", "The turns of a team's conversation show here."));
+  const whole = ({ conversation, position }) =>
+    `${address("dashboard/value", { kind: "turn", id: taskId, key: conversation, name: position })}&whole=true`;
   const turn = (each) =>
     h(
       "li",
@@ -31,30 +37,57 @@ export function transcript({ items }, taskId) {
       h("div", h("b", each.speaker), h("p.faint", when(each.said_at))),
       h(
         "div",
-        h("p.prose", each.text, each.is_cut && [`… (${bytes(each.bytes)}) `, h("a", { href: whole(each), download: true }, "Download it whole")]),
+        h(
+          "p.prose",
+          each.text,
+          each.is_cut && [
+            `… (${bytes(each.bytes)}) `,
+            h("a", { href: whole(each), download: true }, "Download it whole"),
+          ],
+        ),
         each.data !== null && json(each.data),
         each.handoff && h("p.faint", `Hands off to ${each.handoff}.`),
       ),
     );
   const conversations = [...Map.groupBy(items, (each) => each.conversation)];
-  return conversations.map(([name, turns]) => h("article", { key: name }, h("h2.id.faint", name), h("ol.turns", turns.map(turn))));
+  return conversations.map(([name, turns]) =>
+    h("article", { key: name }, h("h2.id.faint", name), h("ol.turns", turns.map(turn))),
+  );
 }
 
 export function cost(task) {
   const limits = Object.entries(task.budget).map(([name, { spent, limit }]) =>
-    h("label.budget", h("span", `${name}: ${number(spent)} of ${number(limit)}`), h("progress", { max: limit, value: spent })),
+    h(
+      "label.budget",
+      h("span", `${name}: ${number(spent)} of ${number(limit)}`),
+      h("progress", { max: limit, value: spent }),
+    ),
   );
   const rows = task.usage.map((row) => ({ key: row.agent, cells: [row.agent, number(row.tokens), money(row.cost)] }));
   const total = { cells: [h("b", "Total"), h("b", number(task.tokens)), h("b", money(task.cost))] };
   return [
     rows.length || task.tokens || Number(task.cost)
       ? table("Cost by agent", ["Agent", "#Tokens", "#Cost"], [...rows, total])
-      : empty("Nothing was spent", h("p", "Assistants report what they use, and any handler can:"), command("ctx.spend(tokens=1200, cost=0.03)")),
-    limits.length > 0 && h("article", h("h2", "Budget"), limits, action("Change the budget…", () => setBudget(task))),
+      : empty(
+          "Nothing was spent",
+          h("p", "Assistants report what they use, and any handler can:"),
+          command("ctx.spend(tokens=1200, cost=0.03)"),
+        ),
+    limits.length > 0 &&
+      h(
+        "article",
+        h("h2", "Budget"),
+        limits,
+        action("Change the budget…", () => setBudget(task)),
+      ),
   ];
 }
 
 export const interventions = ({ log }) =>
   log.length
-    ? table("What people did", ["When", "What", "Detail"], log.map(({ at, event, detail }) => ({ cells: [when(at), event, detail] })))
+    ? table(
+        "What people did",
+        ["When", "What", "Detail"],
+        log.map(({ at, event, detail }) => ({ cells: [when(at), event, detail] })),
+      )
     : empty("Nobody has stepped in", h("p", "Replays, pauses and changes to the budget show here."));

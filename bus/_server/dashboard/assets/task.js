@@ -12,7 +12,13 @@ import { timeline } from "./timeline.js";
 import { verdict } from "./verdict.js";
 import { action, badge, choice, empty, facts, heading, pager, when } from "./widgets.js";
 
-const TABS = [["timeline", "Timeline"], ["states", "State"], ["transcript", "Transcript"], ["cost", "Cost"], ["log", "What people did"]];
+const TABS = [
+  ["timeline", "Timeline"],
+  ["states", "State"],
+  ["transcript", "Transcript"],
+  ["cost", "Cost"],
+  ["log", "What people did"],
+];
 const PAGED = { states, transcript };
 
 function header(task) {
@@ -79,7 +85,13 @@ export function task() {
 
   const missing = () => [
     heading("No such task"),
-    h("section.card", empty(["There is no task ", h("span.id", clipped(id, 200))], h("p", "It may have been pruned. ", h("a", { href: "tasks" }, "Search the tasks")))),
+    h(
+      "section.card",
+      empty(
+        ["There is no task ", h("span.id", clipped(id, 200))],
+        h("p", "It may have been pruned. ", h("a", { href: "tasks" }, "Search the tasks")),
+      ),
+    ),
   ];
 
   return {
@@ -88,7 +100,13 @@ export function task() {
     close: events.close,
     view: (data) =>
       data.task
-        ? [header(data.task), verdict(data.task, reveal), events.view(), h("div.tabs", choice("Views of the task", TABS, tab(), open)), body(data)]
+        ? [
+            header(data.task),
+            verdict(data.task, reveal),
+            events.view(),
+            h("div.tabs", choice("Views of the task", TABS, tab(), open)),
+            body(data),
+          ]
         : missing(),
   };
 }

@@ -7,7 +7,12 @@ import { parameter, refresh, setParameters } from "./live.js";
 import { REASONS, STATUSES, spoken } from "./statuses.js";
 import { badge, choice, command, empty, heading, search, table, taskLink, when } from "./widgets.js";
 
-const AGES = [["", "Any time"], ["1", "Last hour"], ["24", "Last 24 hours"], ["168", "Last 7 days"]];
+const AGES = [
+  ["", "Any time"],
+  ["1", "Last hour"],
+  ["24", "Last 24 hours"],
+  ["168", "Last 7 days"],
+];
 
 function outcome({ status, error, result, result_bytes }) {
   if (error) return h("span.reason", clipped(error, 300));
@@ -20,7 +25,15 @@ function row(task) {
   const cost = Number(task.cost) > 0 && money(task.cost);
   return {
     key: task.task_id,
-    cells: [taskLink(task.task_id), task.type, badge(task.status), outcome(task), when(task.created_at), duration(took), cost],
+    cells: [
+      taskLink(task.task_id),
+      task.type,
+      badge(task.status),
+      outcome(task),
+      when(task.created_at),
+      duration(took),
+      cost,
+    ],
   };
 }
 
@@ -34,7 +47,13 @@ export function tasks() {
   function load() {
     const hours = given("hours", AGES);
     const since = hours && new Date(now() - hours * 3600e3).toISOString();
-    return getExactly("api/tasks", { status: given("status", statuses), q: parameter("q"), since, cursor: parameter("cursor"), limit: 50 });
+    return getExactly("api/tasks", {
+      status: given("status", statuses),
+      q: parameter("q"),
+      since,
+      cursor: parameter("cursor"),
+      limit: 50,
+    });
   }
 
   const filters = () =>
@@ -52,7 +71,11 @@ export function tasks() {
   const nothing = () =>
     ["q", "status", "hours", "cursor"].some(parameter)
       ? empty("No task matches", h("p", h("a", { href: "tasks" }, "Clear the search and filters")))
-      : empty("There are no tasks yet", h("p", "A task is one job, with all the messages that follow from it."), command("postbus publish TYPE JSON --start"));
+      : empty(
+          "There are no tasks yet",
+          h("p", "A task is one job, with all the messages that follow from it."),
+          command("postbus publish TYPE JSON --start"),
+        );
 
   function pages(next) {
     const cursor = parameter("cursor");
@@ -60,7 +83,14 @@ export function tasks() {
     return h(
       "div.pager",
       h("button", { disabled: !cursor, onclick: () => go({ cursor: earlier.pop() }) }, "Newer"),
-      h("button", { disabled: !next, onclick: () => next === parameter("cursor") || (earlier.push(cursor), go({ cursor: next })) }, "Older"),
+      h(
+        "button",
+        {
+          disabled: !next,
+          onclick: () => next === parameter("cursor") || (earlier.push(cursor), go({ cursor: next })),
+        },
+        "Older",
+      ),
     );
   }
 

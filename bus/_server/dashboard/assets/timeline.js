@@ -18,7 +18,8 @@ const FILTERS = {
 
 function bar(row, first, last) {
   const at = (time) => Math.max(0, Math.min(99.5, (100 * (time - first)) / Math.max(last - first, 1)));
-  const span = (kind, from, to) => svg(`rect.${kind}`, { x: `${at(from)}%`, width: `${Math.max(at(to) - at(from), 0.5)}%` });
+  const span = (kind, from, to) =>
+    svg(`rect.${kind}`, { x: `${at(from)}%`, width: `${Math.max(at(to) - at(from), 0.5)}%` });
   const end = row.ended ?? last;
   const { steps = [], failures = [] } = row.delivery;
   const waits = steps.filter((step) => step.kind !== "step" && step.kind !== "flush").slice(-MOST_MARKS);
@@ -44,8 +45,16 @@ export function timeline() {
       { key: row.key },
       h(
         "button.delivery",
-        { "aria-expanded": `${isOpen}`, onclick: () => change({ open: isOpen ? null : row.key, offset: state.offset }) },
-        h("span.what", h("b", clipped(message.type, 80)), ` to ${delivery.agent ?? "no agent"} `, h("span.faint.id", message.payload_preview)),
+        {
+          "aria-expanded": `${isOpen}`,
+          onclick: () => change({ open: isOpen ? null : row.key, offset: state.offset }),
+        },
+        h(
+          "span.what",
+          h("b", clipped(message.type, 80)),
+          ` to ${delivery.agent ?? "no agent"} `,
+          h("span.faint.id", message.payload_preview),
+        ),
         badge(row.status),
         bar(row, first, last),
         h("span.number.faint", duration(((row.ended ?? now()) - row.published) / 1000)),
@@ -59,14 +68,23 @@ export function timeline() {
     if (!rows.length) return h("section.card", empty("Its messages are no longer stored"));
     const text = state.text.toLowerCase();
     const holds = ({ message, delivery }) =>
-      [message.message_id, message.type, message.payload_preview, delivery.agent, delivery.key, delivery.failures?.at(-1)?.error]
-        .some((part) => part?.toLowerCase().includes(text));
+      [
+        message.message_id,
+        message.type,
+        message.payload_preview,
+        delivery.agent,
+        delivery.key,
+        delivery.failures?.at(-1)?.error,
+      ].some((part) => part?.toLowerCase().includes(text));
     const near = rows.filter((row) => (!state.node || row.node.key === state.node) && (!text || holds(row)));
     const found = near.filter(FILTERS[state.filter]);
     if (state.offset >= found.length) state.offset = 0;
     const first = rows[0].published;
     const last = rows.reduce((most, row) => Math.max(most, row.ended ?? now()), first);
-    const options = Object.entries(FILTERS).map(([name, test]) => [name, `${name} ${number(near.filter(test).length)}`]);
+    const options = Object.entries(FILTERS).map(([name, test]) => [
+      name,
+      `${name} ${number(near.filter(test).length)}`,
+    ]);
 
     function chooseNode(node) {
       const inside = rows.filter((row) => row.node.key === node);
@@ -83,14 +101,26 @@ export function timeline() {
       ),
       h(
         "section.card.timeline",
-        h("div.axis.faint", h("span", "Message"), h("span", "Status"), h("span.ends", h("span", "start"), h("span", `+${duration((last - first) / 1000)}`)), h("span.number", "Took")),
+        h(
+          "div.axis.faint",
+          h("span", "Message"),
+          h("span", "Status"),
+          h("span.ends", h("span", "start"), h("span", `+${duration((last - first) / 1000)}`)),
+          h("span.number", "Took"),
+        ),
         found.length
-          ? h("ol", found.slice(state.offset, state.offset + PAGE).map((row) => line(task, row, first, last)))
+          ? h(
+              "ol",
+              found.slice(state.offset, state.offset + PAGE).map((row) => line(task, row, first, last)),
+            )
           : empty("No delivery matches"),
       ),
       pager(state.offset, PAGE, found.length, (offset) => change({ offset })),
     ];
   }
 
-  return { view, reveal: (row) => change({ node: row.node.key, filter: row.isTroubled ? "with trouble" : "all", open: row.key }) };
+  return {
+    view,
+    reveal: (row) => change({ node: row.node.key, filter: row.isTroubled ? "with trouble" : "all", open: row.key }),
+  };
 }

@@ -37,7 +37,8 @@ export function stored(place, version = "") {
 }
 
 /** The history holds previews, and a longer value's is 200 characters that end in dots. */
-export const previewed = (preview, place, version) => (preview.endsWith("...") ? stored(place, version) : json(preview));
+export const previewed = (preview, place, version) =>
+  preview.endsWith("...") ? stored(place, version) : json(preview);
 
 const unfolded = new Set();
 
@@ -45,5 +46,10 @@ const unfolded = new Set();
 export function folded(key, label, content) {
   const isOpen = unfolded.has(key);
   const onclick = () => (isOpen ? unfolded.delete(key) : unfolded.add(key), redraw());
-  return h("div.fold", { key }, h("button.quiet", { "aria-expanded": `${isOpen}`, onclick }, label), isOpen && content());
+  return h(
+    "div.fold",
+    { key },
+    h("button.quiet", { "aria-expanded": `${isOpen}`, onclick }, label),
+    isOpen && content(),
+  );
 }

@@ -57,10 +57,13 @@ function remedies(task, reveal) {
   if (status === "cancelled") return [];
   const has = (kind) => findings.some((each) => each.kind === kind);
   const dead = task.outline.rows.filter((row) => row.status === "dead");
-  const unknown = dead.flatMap((row) => row.delivery.steps.filter((step) => step.status === "outcome unknown").map((step) => [row, step]));
+  const unknown = dead.flatMap((row) =>
+    row.delivery.steps.filter((step) => step.status === "outcome unknown").map((step) => [row, step]),
+  );
   const selection = { task_ids: [id] };
   return [
-    (has("dead_letter") || has("timed_out")) && action("Replay…", () => replay(`Replay ${id}`, selection, { isLate: task.is_late }), "primary"),
+    (has("dead_letter") || has("timed_out")) &&
+      action("Replay…", () => replay(`Replay ${id}`, selection, { isLate: task.is_late }), "primary"),
     unknown.length > 0 && settling(...unknown[0]),
     has("paused") && action("Resume…", () => control(id, "resume"), "primary"),
     has("budget") && action("Raise the budget…", () => setBudget(task), "primary"),
@@ -74,9 +77,15 @@ function remedies(task, reveal) {
 export const verdict = (task, reveal) => [
   h(
     "section.card.verdict",
-    { class: task.findings.some(({ kind }) => GRAVE.includes(kind)) ? "bad" : tone(task.status), "aria-label": "Verdict" },
+    {
+      class: task.findings.some(({ kind }) => GRAVE.includes(kind)) ? "bad" : tone(task.status),
+      "aria-label": "Verdict",
+    },
     task.findings.map(finding),
-    task.result_preview !== null && [h("h3", "Result"), previewed(task.result_preview, { kind: "result", id: task.task_id }, task.finished_at)],
+    task.result_preview !== null && [
+      h("h3", "Result"),
+      previewed(task.result_preview, { kind: "result", id: task.task_id }, task.finished_at),
+    ],
     h("div.buttons", remedies(task, reveal)),
   ),
   task.waits.length > 0 && h("section.card.list", { key: "waits" }, task.waits.map(waitCard)),

@@ -25,7 +25,12 @@ export const empty = (title, ...advice) => h("div.empty", h("h2", title), advice
 export function table(label, columns, rows) {
   const kind = (index) => columns[index].startsWith("#") && "number";
   const head = columns.map((name, index) => h("th", { scope: "col", class: kind(index) }, name.replace("#", "")));
-  const line = ({ key, cells }) => h("tr", { key }, cells.map((cell, index) => h("td", { class: kind(index) }, cell)));
+  const line = ({ key, cells }) =>
+    h(
+      "tr",
+      { key },
+      cells.map((cell, index) => h("td", { class: kind(index) }, cell)),
+    );
   return h("div.scroll", h("table", { "aria-label": label }, h("thead", h("tr", head)), h("tbody", rows.map(line))));
 }
 
@@ -50,7 +55,10 @@ export const action = (label, onclick, kind) =>
 export const command = (line) => h("code.command", line);
 
 export const facts = (...pairs) =>
-  h("dl.facts", pairs.filter(([, value]) => value).map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+  h(
+    "dl.facts",
+    pairs.filter(([, value]) => value).map(([name, value]) => h("div", h("dt", name), h("dd", value))),
+  );
 
 export function pager(offset, size, total, go) {
   if (total <= size) return null;

@@ -5,11 +5,16 @@ import { duration, now } from "./format.js";
 import { get } from "./http.js";
 import { amount, command, empty, heading, table, when } from "./widgets.js";
 
-const health = ({ is_live }) => h("span.badge", { class: is_live ? "good" : "bad" }, is_live ? "alive" : "not answering");
+const health = ({ is_live }) =>
+  h("span.badge", { class: is_live ? "good" : "bad" }, is_live ? "alive" : "not answering");
 
 function workerTable(rows) {
   if (!rows.length) {
-    return empty("No worker is running", h("p", "Messages are kept until one starts."), command("postbus worker MODULE:BUS"));
+    return empty(
+      "No worker is running",
+      h("p", "Messages are kept until one starts."),
+      command("postbus worker MODULE:BUS"),
+    );
   }
   const cells = (row) => [
     h("span.id", row.worker),
@@ -22,9 +27,18 @@ function workerTable(rows) {
   ];
   const columns = ["Worker", "Health", "Process", "Agents", "#Running", "Started", "Last seen"];
   return [
-    table("Workers", columns, rows.map((row) => ({ key: row.worker, cells: cells(row) }))),
+    table(
+      "Workers",
+      columns,
+      rows.map((row) => ({ key: row.worker, cells: cells(row) })),
+    ),
     rows.some((row) => !row.is_live) &&
-      h("p.faint", "Any live worker takes over from one that does not answer. So does ", h("code", "postbus sweep"), "."),
+      h(
+        "p.faint",
+        "Any live worker takes over from one that does not answer. So does ",
+        h("code", "postbus sweep"),
+        ".",
+      ),
   ];
 }
 
@@ -47,7 +61,11 @@ function agentTable(rows) {
     limits(row),
   ];
   const columns = ["Agent", "#Workers", "#Running", "#Backlog", "#Oldest wait", "#Not yet due", "#Dead", "Limits"];
-  return table("Agents", columns, rows.map((row) => ({ key: row.agent, cells: cells(row) })));
+  return table(
+    "Agents",
+    columns,
+    rows.map((row) => ({ key: row.agent, cells: cells(row) })),
+  );
 }
 
 export const workers = () => ({
