@@ -3,6 +3,8 @@
 Cost is counted in rows read, which does not depend on the machine.
 """
 
+import asyncio
+
 import pytest
 from pydantic import BaseModel
 
@@ -34,6 +36,23 @@ SELECT id, now(), 'signal:go#1', 'signal', 'waiting', message_id, task_id, agent
 INSERT INTO postbus._states SELECT now(), 1, 'Busy', 'past' || id, '{{}}' FROM postbus._deliveries;
 INSERT INTO postbus._signals (sent_at, task_id, name, signal_id, value)
 SELECT now(), task_id, 'other', 'x', 'null' FROM postbus._deliveries;
+"""
+_FLOOD = """
+SELECT postbus._relay(array(
+    SELECT json_populate_record(NULL::postbus._message, json_build_object('message_id', 'm' || n,
+        'topic', 'Work', 'type', 'Work', 'payload', json_build_object()::text, 'key', 'k' || n))
+    FROM generate_series(1, {rows}) n), false)
+"""
+# Tasks that completed long ago.
+_HISTORY = f"""
+SELECT postbus._relay(array(
+    SELECT json_populate_record(NULL::postbus._message, json_build_object('message_id', 'm' || n, 'task_id', 't' || n,
+        'topic', 'Work', 'type', 'Work', 'payload', '{{}}', 'key', 'k' || n, 'task_settings', '{{}}'))
+    FROM generate_series(1, {ROWS}) n), false);
+WITH done AS (DELETE FROM postbus._deliveries WHERE task_id LIKE 't%' RETURNING *)
+INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, turn, attempts, message_id, agent, key, task_id, worker)
+SELECT id, now(), now(), 1, 1, message_id, agent, key, task_id, 'gone' FROM done;
+UPDATE postbus._tasks SET outcome = 'completed', finished_at = now() WHERE task_id LIKE 't%';
 """
 
 
@@ -77,7 +96,9 @@ async def rows_read(sql):
     return dict(await sql.rows(_READ))
 
 
-@pytest.mark.parametrize("statistics", ["none", "of empty tables", "current"])
+@pytest.mark.parametrize(
+    "statistics", ["of empty tables", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("none", "current"))]
+)
 async def test_a_job_reads_none_of_the_crowd(statistics, dsn, sql):
     bus = Bus(dsn, agents=[Busy, Crowd], concurrency=4)
     await bus.run_until_idle()
@@ -106,3 +127,56 @@ async def test_a_job_reads_none_of_the_crowd(statistics, dsn, sql):
     read = {table: count - before[table] for table, count in (await rows_read(sql)).items()}
     assert read["_deliveries"] > TASKS
     assert {table: count for table, count in read.items() if count >= ROWS} == {}
+
+
+@pytest.mark.parametrize("rows", [ROWS, pytest.param(300_000, marks=pytest.mark.slow)])
+async def test_a_worker_that_polled_empty_tables_reads_little_of_a_flood(rows, dsn, sql):
+    """The worker's connection, and so its plans, date from when the tables were empty."""
+
+    class Sink(Agent):
+        @handler
+        async def on_work(self, message: Work, ctx):
+            if ctx.key == "gate":
+                await flooded.wait()
+            elif ctx.key != "warm-up":
+                seen.append(ctx.key)
+            if len(seen) == 40:
+                bus.stop()
+
+    seen, flooded = [], asyncio.Event()
+    await sql.execute("SELECT pg_advisory_lock(hashtext('postbus.sample'), 0)")  # a sample counts the backlog
+    for table in await rows_read(sql):
+        await sql.execute(f"ALTER TABLE postbus.{table} SET (autovacuum_enabled = false)")
+    await sql.execute("VACUUM ANALYZE")
+    async with Bus(dsn, agents=[Sink], concurrency=4) as bus:
+        worker = asyncio.create_task(bus.run())
+        for n in range(1, 11):  # Postgres settles on a plan after five calls
+            await bus.publish(Work(), key="warm-up")
+            await sql.until_count("handled", n)
+        # It is kept full meanwhile, because any poll must step over rows that are not yet committed.
+        await bus.publish_many([Work()] * 4, key="gate")
+        await sql.until_count("pending WHERE worker IS NOT NULL", 4)
+        await sql.execute(_FLOOD.format(rows=rows))
+        await sql.execute("SELECT pg_stat_force_next_flush()")
+        before = dict(await sql.rows(_READ))
+        flooded.set()
+        await worker
+    read = {table: count - before[table] for table, count in (await rows_read(sql)).items()}
+    assert read["_deliveries"] > 40
+    assert {table: count for table, count in read.items() if count >= ROWS} == {}
+
+
+async def test_the_views_of_live_work_read_none_of_the_history(dsn, sql):
+    async with Bus(dsn, agents=[Busy]) as bus:
+        await bus.start(Work(), task_id="live")
+        await bus.publish(Question(fails=True))
+        await bus.publish(Question(), topic="nowhere")
+        await bus.run_until_idle()
+    await sql.execute(_HISTORY)
+    await sql.execute("VACUUM ANALYZE")
+    before = await rows_read(sql)
+
+    for view in ("pending", "dead_letters", "unrouted", "tasks WHERE task_id = 'live'"):
+        assert await sql.rows(f"SELECT * FROM postbus.{view}")
+    read = {table: count - before[table] for table, count in (await rows_read(sql)).items()}
+    assert {table: count for table, count in read.items() if count >= ROWS / 10} == {}
