@@ -41,7 +41,8 @@ OR task_id IN (
     SELECT d.task_id FROM postbus._deliveries d JOIN postbus._failures f ON f.delivery_id = d.id
     WHERE d.state = 'dead' AND left(f.error, 200) COLLATE "C" ILIKE {0})
 """
-_STARTED_BY = "task_id IN (SELECT task_id FROM postbus.outbox WHERE type = {} AND message_id ^@ 'postbus.start:')"
+_STARTS = "SELECT task_id FROM postbus.outbox WHERE type = {} AND message_id ^@ 'postbus.start:'"
+_FEW = 2000
 
 
 async def list_tasks(
@@ -62,7 +63,12 @@ async def list_tasks(
     if search:
         query.where(_FOUND, containing(search), search)
     if type is not None:
-        query.where(_STARTED_BY, filter_text("type", type))
+        # The planner takes a type that is common among messages to be common among first messages too.
+        ids = await db.value(f"SELECT array({_STARTS.format('$1')} ORDER BY 1 LIMIT {_FEW})", filter_text("type", type))
+        if len(ids) < _FEW:
+            query.where("task_id = ANY ({})", ids)
+        else:
+            query.where(f"task_id IN ({_STARTS})", type)
     if since is not None:
         query.where("created_at >= {}", since)
     if until is not None:

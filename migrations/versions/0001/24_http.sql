@@ -2,6 +2,8 @@
 
 -- Positions only grow, so an insert touches the last leaf alone.
 CREATE INDEX outbox_by_position ON postbus.outbox (position);
+-- Finds tasks by their first message, and has no entry for any other.
+CREATE INDEX outbox_starts ON postbus.outbox (type, task_id) WHERE message_id ^@ 'postbus.start:';
 
 -- A claim made over HTTP. It belongs to no connection and no server, and lasts until its time is up.
 -- Lock order: mailboxes, leases, deliveries.
