@@ -1,8 +1,10 @@
 """The checker passes a sound history, and names each way of spoiling one."""
 
 import json
+import re
+from pathlib import Path
 
-from postbus._chaos import site
+from postbus._chaos import checker, site
 from postbus._chaos.checker import check
 from postbus._chaos.journal import Journal
 from postbus._chaos.report import Report
@@ -131,3 +133,10 @@ async def test_each_kind_of_damage_is_named_and_a_run_with_no_fault_proves_nothi
         report = Report(1, 1, "18", {"worker_kills": kills, "postgres_crashes": 0}, sound)
         report.doubt(kills=goal, crashes=0)
         assert (report.as_json()["passed"], "Inconclusive" in report.as_text()) == (passes, not passes)
+
+
+def test_the_checker_shares_no_code_with_the_engine():
+    source = "".join(path.read_text() for path in Path(checker.__file__).parent.glob("*.py"))
+    ours = re.findall(r"^\s*(?:from|import) (postbus\S*|\.\S*)", source, re.MULTILINE)
+    assert ours
+    assert [name for name in ours if not name.startswith("postbus._chaos.checker")] == []
