@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import secrets
 
 import asyncpg
 import httpx
@@ -9,6 +10,7 @@ import pytest
 
 from postbus import AskFailed, Bus
 from tests.apps.repair_shop import Asker, Question, Square
+from tests.cli import Cli
 from tests.proxy import Proxy
 from tests.serving import api_fixture, ok, publish, refused, served, start  # noqa: F401
 from tests.support import running, until
@@ -238,6 +240,31 @@ async def test_a_cancelled_or_timed_out_task_takes_the_lease_away(api, sql):
         refused(await end(api, delivery, "extend"), 409)
         refused(await end(api, delivery, **EFFECTS), 409)
     assert await effects(sql) == [0] * 5
+
+
+async def test_a_state_that_is_replaced_under_a_lease_is_not_overwritten(api, dsn, sql, tmp_path):
+    await declare(api, "Coordinator", "Job", per="task")
+    await start(api, "Job", task_id="job")
+    delivery = await claim_one(api, "Coordinator")
+    (tmp_path / "states.json").write_text('{"Coordinator": {"job": {"missing": ["bolt"]}}}')
+    await Cli(None).ok("state", "import", "tests.apps.repair_shop:bus", tmp_path / "states.json", "--dsn", dsn)
+
+    refused(await end(api, delivery, **EFFECTS), 409)
+    assert (await claim_one(api, "Coordinator"))["state"] == {"missing": ["bolt"]}
+    assert await sql.count("handled") == 0
+
+
+async def test_every_field_may_stand_at_its_limit(api, sql):
+    name, long, century = secrets.token_hex(100), secrets.token_hex(500), 100 * 365 * 86400
+    rate = {"count": 2**31 - 1, "per": century}
+    await declare(api, name, name, per="key", concurrency=2**31 - 1, rate=rate)
+    await start(api, name, task_id=long, key=long[::-1], deadline=century, budget={"cost": 1e17, "tokens": 2**53})
+    ok(await end(api, await claim_one(api, name, lease=86_400), "fail", error="x" * 10**6, delay=0, cost=1e-300))
+    child = {"type": name, "payload": {}, "start": True, "task_id": long[1:], "delay": century, "priority": -100}
+    budget = {"messages": 2**53, "cost": 1e-300}
+
+    ok(await end(api, await claim_one(api, name), messages=[child | {"budget": budget}] * 2, tokens=2**40, cost=9e17))
+    assert (await sql.count("tasks"), await sql.count("pending")) == (2, 1)
 
 
 async def test_failures_end_in_a_dead_letter_that_holds_its_mailbox_until_replay(api, sql):

@@ -77,6 +77,7 @@ async def test_bad_input_is_named_and_nothing_is_stored(api, sql):
         (422, "specversion 1.0", EVENT | {"specversion": "0.3"}, STRUCTURED),
         (422, "datacontenttype", EVENT | {"datacontenttype": "text/xml", "data": "<a/>"}, STRUCTURED),
         (422, "Event 2: ", [EVENT, EVENT | {"id": 2}], BATCH),
+        (422, "10,000 messages", [{}] * 10_001, BATCH),
         (415, "Content-Type", good, "text/plain"),
     ]
     for status, said, *request in faults:
@@ -84,6 +85,25 @@ async def test_bad_input_is_named_and_nothing_is_stored(api, sql):
 
     assert "lacks the header ce-specversion" in refused(await post(api, {}, **{"ce-id": "1"}))
     assert await sql.count("outbox") == 0
+
+
+async def test_nesting_near_the_limit_is_stored_or_refused_and_never_a_500(api):
+    async def is_stored(depth):
+        data = '{"a": %s}' % ("[" * depth + "]" * depth)
+        answers = [
+            await post(api, f'{{"type": "A", "payload": {data}}}'),
+            await post(api, f'[{json.dumps(EVENT)[:-1]}, "data": {data}}}]', BATCH),
+        ]
+        assert all(answer.status_code in (200, 201, 400, 422) for answer in answers), depth
+        return answers[0].is_success
+
+    deepest, too_deep = 100, 100_000
+    while too_deep - deepest > 1:
+        middle = (deepest + too_deep) // 2
+        deepest, too_deep = (middle, too_deep) if await is_stored(middle) else (deepest, middle)
+    for depth in range(deepest - 3, deepest + 6):
+        await is_stored(depth)
+    assert deepest > 100
 
 
 async def test_filtered_pages_hold_each_match_once_even_when_they_come_short(api, sql, monkeypatch):

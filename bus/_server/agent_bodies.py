@@ -9,7 +9,7 @@ from postbus import _checks
 from postbus._operations.leases import Spent
 from postbus._operations.publishing import Draft
 from postbus._policies import money
-from postbus._server.bodies import AnyJson
+from postbus._server.bodies import MAX_MESSAGES, AnyJson
 from postbus._server.requests import Body, Id, Name, Seconds, Start
 
 
@@ -87,7 +87,7 @@ class Outgoing(Start):
 
 class Completion(Spending):
     state: AnyJson | None = Field(None, description="The new state. Left out or null, it stays as it is.")
-    messages: list[Outgoing] = Field([], description="Published in this order.")
+    messages: list[Outgoing] = Field([], max_length=MAX_MESSAGES, description="Published in this order.")
     reply: AnyJson | None = Field(None, description="For an asker, if the delivery has wants_reply.")
     reply_type: Name | None = Field(None, description="A wire name, if the reply is a message.")
     outcome: Literal["completed", "failed"] | None = Field(None, description="Ends the task.")

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Coroutine
+from itertools import islice
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, HTTPException, Request, Response
@@ -15,6 +16,8 @@ from postbus._server.replies import Error
 from postbus.recovery._json_text import json_value
 
 M = TypeVar("M", bound=BaseModel)
+
+MAX_MESSAGES = 10_000  # in one request: reading more would keep the server from its other clients
 
 _EXACT = ("payload", "value", "state", "reply", "result")
 
@@ -35,6 +38,14 @@ async def json_text(request: Request) -> str:
         raise HTTPException(400, str(problem)) from None
 
 
+def listed(array: str) -> list[str]:
+    """The text of each message."""
+    texts = list(islice(elements(array), MAX_MESSAGES + 1))
+    if len(texts) > MAX_MESSAGES:
+        raise InvalidInput(f"One request may publish {MAX_MESSAGES:,} messages. Split them among several.")
+    return texts
+
+
 def fields(text: str, *, is_nested: bool = False) -> dict[str, Any]:
     if not text.startswith("{"):
         raise InvalidInput(f"{'Each of the messages' if is_nested else 'The body'} must be a JSON object.")
@@ -43,7 +54,7 @@ def fields(text: str, *, is_nested: bool = False) -> dict[str, Any]:
         if name in _EXACT and value != "null":
             found[name] = Raw(value)
         elif name == "messages" and value.startswith("[") and not is_nested:
-            found[name] = [fields(element, is_nested=True) for element in elements(value)]
+            found[name] = [fields(element, is_nested=True) for element in listed(value)]
         else:
             try:
                 found[name] = json.loads(value)

@@ -10,8 +10,9 @@ from starlette.datastructures import Headers
 
 from postbus import _checks
 from postbus._errors import InvalidInput
-from postbus._operations.exact_json import elements, members
+from postbus._operations.exact_json import members
 from postbus._operations.publishing import Draft
+from postbus._server.bodies import listed
 from postbus._server.guard import is_json
 
 STRUCTURED = "application/cloudevents+json"
@@ -81,7 +82,7 @@ def structured(text: str) -> Draft:
 def batch(text: str) -> list[str]:
     if not text.startswith("["):
         raise InvalidInput(f"A batch of CloudEvents is a JSON array. For one event, send Content-Type: {STRUCTURED}.")
-    return list(elements(text))
+    return listed(text)
 
 
 def _draft(attributes: Mapping[str, str], data: str | None, place: str) -> Draft:

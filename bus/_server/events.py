@@ -19,13 +19,21 @@ router = api_router("tasks")
 _SHORTEST_PAUSE = 0.05
 _LONGEST_PAUSE = 0.4
 _KEEP_ALIVE = 15.0
+_EVENT = {
+    "type": "object",
+    "properties": {
+        "id": {"type": "string", "description": "Counts from 1. A chunk has none."},
+        "event": {"enum": ["message", "step", "failure", "handled", "withdrawn", "status", "chunk"]},
+        "data": {"type": "string", "contentMediaType": "application/json"},
+    },
+}
 
 
 @router.get(
     "/tasks/{task_id:id}/events",
     response_class=Response,
     responses={
-        200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}, "description": "The events."},
+        200: {"content": {"text/event-stream": {"schema": _EVENT}}, "description": "The events."},
         204: {"description": "The task has ended, and you have all its events."},
     },
 )
@@ -36,10 +44,7 @@ async def events(
     after: Annotated[int | None, Query(ge=0, le=2**53, description="Stands in for a missing Last-Event-ID.")] = None,
     follow: Annotated[bool, Query(description="Go on after the task has ended.")] = False,
 ) -> Response:
-    """Streams the task's events from its start, or from after Last-Event-ID, until it ends.
-
-    The kinds are message, step, failure, handled, withdrawn, status and chunk.
-    """
+    """Streams the task's events from its start, or from after Last-Event-ID, until it ends."""
     watch = Watch(request.app.state.streams_db, task_id, after if last_event_id is None else last_event_id)
     await watch.look()
     if watch.has_ended and not watch.is_behind and not follow:
