@@ -4,7 +4,26 @@ from collections.abc import Sequence
 
 import typer
 
-from postbus._cli import control, db, demo, explain, migrate, publish, repair, show, state, sweep, tasks, worker
+from postbus._cli import (
+    chaos,
+    control,
+    db,
+    demo,
+    doctor,
+    explain,
+    migrate,
+    prune,
+    publish,
+    repair,
+    run,
+    serve,
+    show,
+    state,
+    sweep,
+    tail,
+    tasks,
+    worker,
+)
 from postbus._cli.common import reporting_errors
 
 app = typer.Typer(
@@ -21,10 +40,13 @@ for _command in (
     demo.demo,
     migrate.migrate,
     worker.worker,
+    serve.serve,
+    run.run,
     publish.publish,
     tasks.tasks,
     show.show,
     explain.explain,
+    tail.tail,
     repair.replay,
     repair.discard,
     repair.settle,
@@ -36,6 +58,10 @@ for _command in (
     state.rebuild,
     state.backfill,
     sweep.sweep,
+    doctor.doctor,
+    doctor.unsubscribe,
+    prune.prune,
+    chaos.chaos,
 ):
     app.command()(_command)
 app.add_typer(state.app, name="state")
