@@ -40,11 +40,15 @@ async def editorial(dsn, sql, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-async def test_a_team_with_tools_gives_the_same_transcript_when_killed_after_every_commit(editorial):
+async def test_a_team_with_tools_gives_the_same_transcript_when_killed_after_every_commit(editorial, dsn, tmp_path):
     kills, start, outcome, expected, calls = editorial
     assert await kills.chain(await start("chain")) >= 20
     assert await outcome("chain") == expected
     assert kills.calls() == calls * 2
+
+    side_by_side = Kills(dsn, tmp_path, "tests.apps.editorial:bus")  # a kill may now catch a call under way
+    assert await side_by_side.chain(await start("side by side")) >= 15
+    assert await outcome("side by side") == expected
 
 
 @pytest.mark.slow
@@ -61,7 +65,6 @@ async def test_a_kill_at_each_commit_in_turn_changes_nothing_and_repeats_no_stor
         lost |= set(again)
     assert min(points["before"], points["after"]) >= 20
     assert lost == set(calls)  # so the kills did reach each of them
-    print(dict(points))
 
 
 @pytest.mark.slow

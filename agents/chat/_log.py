@@ -3,6 +3,8 @@
 import hashlib
 from typing import Any
 
+from sqlalchemy import text
+
 from postbus import Context
 from postbus.agents.chat._message import ChatMessage, for_others
 
@@ -65,6 +67,4 @@ class Log:
         await self._execute(_HEAR, said=said, agent=agent, key=key, own=True, body=None)
 
     async def _execute(self, statement: str, **parameters: Any) -> None:
-        from sqlalchemy import text  # slow to import, and a process that only asks never needs it
-
         await (await self._ctx.session()).execute(text(statement), parameters)

@@ -123,7 +123,7 @@ class Participant(_WithOwnState[StateT], _WithMailbox):
         if not isinstance(reply, ChatMessage):
             raise Reject(f"{ctx.agent}.reply returned a {type(reply).__name__}. Return a string or a ChatMessage.")
         fields = {name: getattr(reply, name) for name in ChatMessage.model_fields} | {"speaker": ctx.agent}
-        return with_thinking_apart(ChatMessage(**fields))
+        return with_thinking_apart(ChatMessage.model_validate(fields))
 
     async def _answer(self, reply: ChatMessage, ctx: Context) -> ChatMessage:
         """The hubs' other members get their mail in the commit that answers, so ahead of any later turn."""

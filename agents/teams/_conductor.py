@@ -99,7 +99,7 @@ class Conductor(Agent[Progress], on_dead_letter="hold", max_depth=None):
         if ctx.topic == _SENT:
             self._current_run(ctx)
             return False
-        if self.state.run and await ctx.step("postbus.busy", earlier_is_under_way):
+        if self.state.run is not None and await ctx.step("postbus.busy", earlier_is_under_way):
             ctx.fail(f"The conversation {ctx.key!r} is busy with task {earlier!r}. Wait for that, or use another key.")
             return False
         if fault := self.team._fault_in_opening(message):

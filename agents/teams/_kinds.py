@@ -12,7 +12,7 @@ from postbus.agents.teams._progress import Progress, Run
 from postbus.agents.teams._stop import StopCondition, positive
 from postbus.agents.teams._team import Team
 
-Select: TypeAlias = Callable[[Sequence[ChatMessage], Mapping[str, str]], str | None | Awaitable[str | None]]
+Select: TypeAlias = Callable[[Sequence[ChatMessage], Mapping[str, str]], str | Awaitable[str | None] | None]
 
 
 class RoundRobinTeam(Team):

@@ -23,7 +23,7 @@ class _Loader(yaml.SafeLoader):
     """Builds only plain data. PyYAML alone would let the second of two equal keys win in silence."""
 
     def compose_document(self) -> yaml.Node | None:
-        """Counts an alias as all that it stands for: a few lines can stand for billions of values, or for themselves."""
+        """Counts all that an alias repeats: a few lines can stand for billions of values, or for themselves."""
         root = super().compose_document()
         waiting, count = [root], 0
         while waiting:
@@ -88,9 +88,8 @@ class Source:
         except (ValueError, RecursionError) as error:
             line, problem = 0, str(error)
         hint = "" if is_json else " Indent with spaces, use no !tags, and quote text that holds a colon."
-        raise InvalidInput(
-            f"{self._path}{f', line {line}' if line else ''}: not valid {'JSON' if is_json else 'YAML'}: {problem}.{hint}"
-        )
+        where = f"{self._path}, line {line}" if line else self._path
+        raise InvalidInput(f"{where}: not valid {'JSON' if is_json else 'YAML'}: {problem}.{hint}")
 
     def fault(self, place: Place, text: str) -> InvalidInput:
         path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).removeprefix(".")

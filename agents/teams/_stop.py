@@ -40,7 +40,7 @@ class _Combined(StopCondition):
         self._parts: list[StopCondition] = []
         for part in parts:
             self._parts += part._parts if isinstance(part, _Combined) and part._needs_both == needs_both else [part]
-        self._needs_both = needs_both
+        self._needs_both: bool = needs_both
 
     def _reason(self, run: Run) -> str | None:
         reasons = [part._reason(run) for part in self._parts]

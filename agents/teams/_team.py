@@ -120,7 +120,8 @@ class Team(ABC):
         async with bus:
             watcher = await self._watcher(bus, task, options)
             async with hosting(bus, watcher.task.id, host) as unless_stopped:
-                return await unless_stopped(watcher.result())
+                result: TeamResult = await unless_stopped(watcher.result())
+                return result
 
     async def run_stream(
         self,

@@ -78,7 +78,8 @@ class Watcher:
 
     async def events(self, after: int) -> AsyncGenerator[ChatMessage | Chunk | Question | TeamResult]:
         """Each look takes the chunks first, so the message before a chunk is always in the same look or an earlier."""
-        merger, asked, pause = _Merger(after), set(), _SHORTEST_PAUSE
+        merger, pause = _Merger(after), _SHORTEST_PAUSE
+        asked: set[str] = set()
         pump = asyncio.create_task(self._pump(merger.arrived))
         try:
             while True:

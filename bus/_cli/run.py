@@ -41,6 +41,7 @@ def run(
 
     if os.getcwd() not in sys.path:  # for the tools and classes that the file names
         sys.path.insert(0, os.getcwd())
+    os.environ.setdefault("PYDANTIC_AI_NO_BANNER", "1")  # it would land in the middle of the conversation
     team = load_team(file, model=model)
     again = ["postbus", "run", str(file), *(["--model", model] if model else [])]
     bus = Bus(resolve_dsn(dsn), agents=team.agents)
