@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint check schema install
+.PHONY: demo test test-slow lint check schema bench install
 
 demo: .venv/.installed
 	$(BIN)/postbus demo
@@ -25,6 +25,18 @@ check: lint test
 
 schema: install
 	$(BIN)/python -m tests.schema_dump
+
+# As in: make bench PARTS="peers growth" DSN=postgresql://... ARGS="--quick --json results.json"
+bench: .venv/bench/.installed
+	@.venv/bench/bin/python benchmarks/run.py $(PARTS) $(if $(DSN),--dsn '$(DSN)') $(ARGS)
+
+.venv/bench/.installed: pyproject.toml constraints.txt benchmarks/requirements.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12))' || \
+		{ echo "The peers need Python 3.12 or later. Name one, as in: make bench PYTHON=python3.13" >&2; exit 1; }
+	$(PYTHON) -m venv .venv/bench
+	.venv/bench/bin/pip install --quiet --disable-pip-version-check -c constraints.txt \
+		-r benchmarks/requirements.txt -e '.[assistant,embedded,server]' httpx
+	@touch $@
 
 install: .venv/.installed-dev
 

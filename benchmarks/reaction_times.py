@@ -1,21 +1,16 @@
-"""How long a takeover takes, and how soon a cancel, pause or deadline reaches a running handler.
+"""How long a takeover takes, and how soon a cancel, pause or deadline reaches a running handler."""
 
-python benchmarks/reaction_times.py postgresql://postgres@localhost/postgres [--runs 5]
-
-Workers are separate processes on default settings. Each run has a scratch database on that server.
-"""
-
-import argparse
 import asyncio
 import os
 import random
 import signal
 import statistics
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from time import monotonic
 
-from scratch import scratch_database, value, worker_process
+from report import Options, Table
+from scratch import scratch_database, until_started, value, worker_process
 
 from postbus import Agent, Bus, Context, Message, Task, handler
 
@@ -56,13 +51,11 @@ async def event(dsn: str, what: str, number: int) -> Event:
 async def reaction(server: str, act: Callable[[str, Task, int], Awaitable[float]], deadline: float | None) -> float:
     async with (
         scratch_database(server) as dsn,
-        worker_process(dsn, "reaction_times"),
-        worker_process(dsn, "reaction_times"),
+        worker_process(dsn, "reaction_times") as one,
+        worker_process(dsn, "reaction_times") as other,
         Bus(dsn) as client,
     ):
-        async with asyncio.timeout(60):
-            while await value(dsn, "SELECT count(*) FROM postbus.workers") < 2:
-                await asyncio.sleep(0.1)
+        await until_started(dsn, one, other)
         await asyncio.sleep(random.random())  # at no fixed point of the heartbeat
         started = monotonic()
         task = await client.start(Hang(), deadline=deadline)
@@ -81,22 +74,16 @@ async def interrupt(how: Callable[[Task], Awaitable[object]], dsn: str, task: Ta
     return (await event(dsn, "stopped", 1)).at
 
 
-async def measure(server: str, runs: int) -> None:
-    cases = (
+async def run(server: str, options: Options) -> AsyncIterator[Table]:
+    cases = [
         ("SIGKILL to the handler's start elsewhere", partial(take_over, signal.SIGKILL), None),
-        ("SIGSTOP to the handler's start elsewhere", partial(take_over, signal.SIGSTOP), None),
         ("cancel() to the handler's cancellation", partial(interrupt, Task.cancel), None),
         ("pause() to the handler's cancellation", partial(interrupt, Task.pause), None),
         ("deadline to the handler's cancellation", partial(interrupt, Task.status), DEADLINE),
-    )
-    for name, act, deadline in cases:
-        seconds = [await reaction(server, act, deadline) for _ in range(runs)]
-        print(f"{name}: median {statistics.median(seconds):.2f} s, slowest of {runs} {max(seconds):.2f} s", flush=True)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("dsn", help="a server on which this user may create databases")
-    parser.add_argument("--runs", type=int, default=5)
-    options = parser.parse_args()
-    asyncio.run(measure(options.dsn, options.runs))
+        ("SIGSTOP to the handler's start elsewhere", partial(take_over, signal.SIGSTOP), None),
+    ]
+    table = Table("Takeover and control", ["From, to", "Runs", "Median s", "Slowest s"])
+    for name, act, deadline in options.size(cases, cases[:2]):
+        seconds = [await reaction(server, act, deadline) for _ in range(options.repeats(5))]
+        table.add(name, len(seconds), statistics.median(seconds), max(seconds))
+    yield table

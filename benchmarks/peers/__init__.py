@@ -1,0 +1,1 @@
+"""Postbus beside other Postgres queues for Python. Each `peer_NAME.py` adapts one of them."""
