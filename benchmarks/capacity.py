@@ -28,7 +28,7 @@ class Unit(NamedTuple):
     name: str
     agents: Agents
     publish: Callable[[Bus, int], Awaitable[None]]
-    count: int
+    times: int
     deliveries: float = 1  # for each unit
 
 
@@ -83,16 +83,16 @@ async def measure(server: str, unit: Unit, table: Table) -> None:
         await bus.run_until_idle()  # so that imports and connections are not counted
         before = await stored(dsn)
         wal, theirs, ours = await value(dsn, WAL), cpu_seconds(postgres), process_time()
-        await unit.publish(bus, unit.count)
+        await unit.publish(bus, unit.times)
         await bus.run_until_idle()
         ours, theirs, wal = process_time() - ours, cpu_seconds(postgres) - theirs, await value(dsn, WAL) - wal
         handled = await value(dsn, "SELECT count(*) FROM postbus.handled")
-        check("Handled deliveries", handled, round(unit.count * unit.deliveries))
+        check("Handled deliveries", handled, round(unit.times * unit.deliveries))
         grown = [(rows - before[name][0], size - before[name][1]) for name, (rows, size) in (await stored(dsn)).items()]
         kept = [(rows, size) for rows, size in grown if rows > 0]  # a queue's space is used again
     totals = (wal, sum(rows for rows, _ in kept), sum(size for _, size in kept))
-    postgres_cpu = 1e6 * theirs / unit.count if postgres else None
-    table.add(unit.name, unit.count, *(total / unit.count for total in totals), postgres_cpu, 1e6 * ours / unit.count)
+    postgres_cpu = 1e6 * theirs / unit.times if postgres else None
+    table.add(unit.name, unit.times, *(total / unit.times for total in totals), postgres_cpu, 1e6 * ours / unit.times)
 
 
 async def run(server: str, options: Options) -> AsyncIterator[Table]:

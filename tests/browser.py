@@ -6,6 +6,8 @@ from contextlib import asynccontextmanager
 import pytest
 from playwright.async_api import async_playwright, expect
 
+from tests.deployments import lacking
+
 # Without these, Chromium calls its maker's servers at every start.
 _FLAGS = [
     "--disable-gpu",
@@ -21,7 +23,8 @@ _PATIENCE = 30_000  # milliseconds
 @asynccontextmanager
 async def launched():
     program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    assert program, "The dashboard's tests need Chromium on PATH. On Debian: apt-get install chromium"
+    if program is None:
+        lacking("Chromium on PATH. On Debian: apt-get install chromium")
     expect.set_options(timeout=_PATIENCE)
     async with async_playwright() as playwright:
         yield await playwright.chromium.launch(executable_path=program, args=_FLAGS)

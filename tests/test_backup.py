@@ -9,6 +9,7 @@ import pytest
 from postbus import Agent, Bus, Context, Message, PostbusError, handler
 from tests.apps.archive import AGENTS, JURY, Case, Entry, deliberate
 from tests.cli import Cli
+from tests.deployments import lacking
 from tests.roles import GRANT_ACCESS, PAGE, prepared_site_fixture, site_fixture  # noqa: F401
 from tests.support import running
 
@@ -33,7 +34,7 @@ async def run_documented(site, program, url, folder):
     try:
         path = site.program(program)
     except PostbusError as error:
-        pytest.skip(str(error))
+        lacking(f"{program}: {error}")
     arguments = [url if word == "$POSTBUS_DSN" else word for word in shlex.split(line)[1:]]
     process = await asyncio.create_subprocess_exec(path, *arguments, cwd=folder, stderr=asyncio.subprocess.PIPE)
     assert ((await process.communicate())[1], process.returncode) == (b"", 0)

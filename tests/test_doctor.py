@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import re
-import shutil
 import socket
 import sys
 import tempfile
@@ -18,6 +17,7 @@ import pytest
 from postbus import Agent, Bus, Context, Message, handler
 from tests.apps.archive import AGENTS, Case, Stray
 from tests.cli import Cli, cli_fixture  # noqa: F401
+from tests.deployments import tool
 from tests.support import running, until
 
 OLD, NEW = f"{__name__}:old", f"{__name__}:new"
@@ -208,9 +208,7 @@ async def test_an_agent_that_the_code_lacks_is_retired_only_by_name(dsn, cli, sq
 
 @asynccontextmanager
 async def pgbouncer(dsn, mode):
-    program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
-    if program is None:
-        pytest.skip("PgBouncer is not installed")
+    program = tool("pgbouncer")
     server = urlsplit(dsn)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import pytest
 
+from tests.deployments import tool
 from tests.serving import ok, publish, served, start
 from tests.support import ROOT, until
 
@@ -22,7 +23,7 @@ async def node(api):
 
     async def run(**env):
         env = os.environ | {"POSTBUS_URL": str(api.base_url), "POSTBUS_TOKEN": "secret"} | env
-        started.append(await asyncio.create_subprocess_exec("node", "examples/word_count.mjs", cwd=ROOT, env=env))
+        started.append(await asyncio.create_subprocess_exec(tool("node"), "examples/word_count.mjs", cwd=ROOT, env=env))
         return started[-1]
 
     yield run
