@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 from pydantic import BaseModel
-from pydantic_ai import ThinkingPart, ToolCallPart, ToolReturnPart
+from pydantic_ai import ModelResponse, TextPart, ThinkingPart, ToolCallPart, ToolReturnPart
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.providers import missing_api_key_error
 
-from postbus import Agent, AskFailed, Budget, Bus, Context, DeclarationError, Reject, handler
+from postbus import Agent, AskFailed, Budget, Bus, Context, DeclarationError, Message, Reject, Retry, handler
 from postbus.agents.assistant import Assistant, _models, choose_speaker
 from postbus.agents.chat import ChatMessage
 from tests.model_server import model_server
@@ -290,3 +290,45 @@ async def test_a_model_picks_one_speaker_and_is_asked_again_until_it_does(dsn, s
         assert await bus.ask(ChatMessage(text="2 + 2?"), to=Chair, timeout=30) == ("Ann Lee", 30)
     assert "Ann Lee: Counts." in seen(script.requests[0])[0] and "2 + 2?" in seen(script.requests[0])[0]
     assert await sql.rows("SELECT agent, tokens FROM postbus.usage") == [("Chair", 30)]
+
+
+async def test_a_model_that_goes_on_calling_tools_past_the_cap_is_stopped(dsn):
+    script = Script(*(call(f"tool_{n}") for n in range(30)), "At last.")
+    async with running(Bus(dsn, agents=[Assistant.declare("Bot", model=script.model, max_tool_rounds=2)])) as bus:
+        with pytest.raises(AskFailed, match="max_tool_rounds"):
+            await ask(bus, "go")
+    assert len(script.requests) == 6
+
+
+async def test_a_tool_named_like_a_handoff_is_remembered(dsn):
+    def transfer_to_savings() -> str:
+        return "moved"
+
+    script = Script(call("transfer_to_savings"), call("transfer_to_Ann"))
+    bot = Assistant.declare("Bot", model=script.model, tools=[transfer_to_savings], handoffs=["Ann"])
+    async with running(Bus(dsn, agents=[bot])) as bus:
+        reply = await ask(bus, "Save it.")
+    assert reply.notes == [[{"tool": "transfer_to_savings", "arguments": {}, "result": "moved"}]]
+
+
+async def test_replies_side_by_side_keep_their_own_answers_in_a_later_run(dsn):
+    runs = []
+
+    class Both(Message):
+        pass
+
+    class Bot(Assistant):
+        model = FunctionModel(lambda messages, info: ModelResponse([TextPart(messages[-1].parts[-1].content)]))
+        memory = True
+
+        @handler(retry=Retry(delay=0))
+        async def on_both(self, message: Both, ctx: Context) -> None:
+            order = "xy" if ctx.attempt == 1 else "yx"
+            replies = await asyncio.gather(*(self.reply([ChatMessage(text=text)], ctx) for text in order))
+            runs.append("".join(reply.text for reply in replies))
+            if ctx.attempt == 1:
+                raise ConnectionError
+
+    async with running(Bus(dsn, agents=[Bot])) as bus:
+        await bus.ask(Both(), to=Bot, timeout=30)
+    assert runs == ["xy", "yx"]

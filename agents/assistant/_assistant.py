@@ -1,6 +1,8 @@
 """A chat participant that a model speaks for."""
 
+import asyncio
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Self
 
@@ -15,8 +17,8 @@ from postbus import Context, DeclarationError, Reject
 from postbus.agents.assistant import _history, _models, _settings
 from postbus.agents.assistant._durability import Durability
 from postbus.agents.assistant._memory import Memory
-from postbus.agents.assistant._rules import Handoff, ToolRules, handoff_outputs
-from postbus.agents.assistant._scope import durably
+from postbus.agents.assistant._rules import CORRECTIONS, Handoff, ToolRules, handoff_outputs
+from postbus.agents.assistant._scope import digest, durably
 from postbus.agents.chat import ChatMessage, Participant
 
 StateT = TypeVar("StateT", default=None)
@@ -57,6 +59,15 @@ class Assistant(Participant[StateT]):
     model_settings: ModelSettings | None = None
     capabilities: Sequence[AbstractCapability[Any]] = ()
 
+    _handler_task: asyncio.Task[Any] | None = None
+
+    def __new__(cls, *args: Any, **keywords: Any) -> Self:
+        """The bus builds an agent in the task that runs its handler."""
+        made = super().__new__(cls)
+        with suppress(RuntimeError):
+            made._handler_task = asyncio.current_task()
+        return made
+
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         _settings.check(cls.agent_name, cls)
@@ -81,23 +92,27 @@ class Assistant(Participant[StateT]):
         start = _history.window_start(history, self.history_tokens, self.count_tokens)
         earlier, prompt = _history.conversation(history, start, ctx.agent)
         memory = self._memory(ctx)
-        with durably(ctx, name=""):
-            agent = self._agent(ctx, memory)
-            if memory and (facts := await memory.for_turn(prompt)):
+        own_tools = [_settings.tool_name(tool) for tool in self.tools]
+        rules = ToolRules(self.once, self.approval, self.max_tool_rounds, self.reflect, own_tools)
+        # Branches of a gather begin in no fixed order, so there a reply is known by what it answers.
+        in_order = asyncio.current_task() is self._handler_task
+        label = "" if in_order else digest([ascii(_history.labelled(message)) for message in history])
+        with durably(ctx, name=label):
+            agent = self._agent(ctx, memory, rules)
+            if memory and (facts := await memory.for_turn(prompt, label)):
                 prompt = "From your memory:\n" + "".join(f"- {fact}\n" for fact in facts) + f"\n{prompt}"
             # The cap on rounds bounds the requests.
             result = await agent.run(prompt, message_history=earlier, usage_limits=UsageLimits(request_limit=None))
-        return self._message(ctx.agent, result)
+        return self._message(ctx.agent, result, rules.offered)
 
     def _memory(self, ctx: Context) -> Memory | None:
         if not self.memory:
             return None
         return Memory(ctx.agent if self.memory is True else self.memory.replace("{key}", ctx.key), ctx)
 
-    def _agent(self, ctx: Context, memory: Memory | None) -> pydantic_ai.Agent[Any, Any]:
+    def _agent(self, ctx: Context, memory: Memory | None, rules: ToolRules) -> pydantic_ai.Agent[Any, Any]:
         if self.model is None:
             raise Reject(f'Assistant {ctx.agent} has no model. Set one, such as model = "openai:gpt-5", and replay.')
-        own_tools = [_settings.tool_name(tool) for tool in self.tools]
         return pydantic_ai.Agent(
             _models.resolved(self.model),
             name=ctx.agent,
@@ -106,15 +121,15 @@ class Assistant(Participant[StateT]):
             toolsets=[*self.toolsets, *([memory.toolset()] if memory else [])],
             output_type=[str if self.output is None else self.output, *handoff_outputs(self.handoffs)],
             model_settings=self.model_settings,
-            retries=3,
+            retries=CORRECTIONS,
             capabilities=[
                 *self.capabilities,
-                ToolRules(self.once, self.approval, self.max_tool_rounds, self.reflect, own_tools),
+                rules,
                 Durability(stream=self.stream, approval_timeout=self.approval_timeout),
             ],
         )
 
-    def _message(self, speaker: str, result: AgentRunResult[Any]) -> ChatMessage:
+    def _message(self, speaker: str, result: AgentRunResult[Any], tools: Collection[str]) -> ChatMessage:
         messages, output = result.new_messages(), result.output
         responses = [message for message in messages if isinstance(message, ModelResponse)]
         said: dict[str, Any]
@@ -129,6 +144,6 @@ class Assistant(Participant[StateT]):
             speaker=speaker,
             thinking="\n\n".join(response.thinking for response in responses if response.thinking) or None,
             tokens=sum(response.usage.total_tokens for response in responses),
-            notes=_history.tool_rounds(messages) or None,
+            notes=_history.tool_rounds(messages, tools) or None,
             **said,
         )

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -18,8 +18,6 @@ from pydantic_ai import (
 )
 
 from postbus.agents.chat import ChatMessage
-
-_OUTPUT_TOOLS = ("final_result", "transfer_to_")  # their calls are the reply itself
 
 
 def estimate_tokens(text: str) -> int:
@@ -57,8 +55,8 @@ def labelled(message: ChatMessage) -> str:
     return _said(message) if message.speaker == "user" else f"{message.speaker}: {_said(message)}"
 
 
-def tool_rounds(messages: Sequence[ModelMessage]) -> list[JsonValue]:
-    """The calls of each round. With no ids or times, so that a turn reads the same however often it ran."""
+def tool_rounds(messages: Sequence[ModelMessage], tools: Collection[str]) -> list[JsonValue]:
+    """Each round's calls to those tools. With no ids or times, so that a turn reads the same however often it ran."""
     rounds: list[JsonValue] = []
     for response, answer in pairwise(messages):
         if isinstance(response, ModelResponse):
@@ -66,7 +64,7 @@ def tool_rounds(messages: Sequence[ModelMessage]) -> list[JsonValue]:
             calls: list[JsonValue] = [
                 {"tool": call.tool_name, "arguments": call.args_as_dict(), "result": results[call.tool_call_id]}
                 for call in response.tool_calls
-                if call.tool_call_id in results and not call.tool_name.startswith(_OUTPUT_TOOLS)
+                if call.tool_call_id in results and call.tool_name in tools
             ]
             if calls:
                 rounds.append(calls)

@@ -29,8 +29,9 @@ class Memory:
     def toolset(self) -> FunctionToolset[Any]:
         return FunctionToolset([self.remember, self.recall, self.forget], id="memory")
 
-    async def for_turn(self, prompt: str) -> list[str]:
-        step = current().unique("step", f"{self._ctx.agent}/memory")
+    async def for_turn(self, prompt: str, label: str) -> list[str]:
+        run = f"{self._ctx.agent}@{label}" if label else self._ctx.agent
+        step = current().unique("step", f"{run}/memory")
         return await self._ctx.step(step, self.recall, prompt)
 
     async def remember(self, text: str) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic_ai import (
@@ -19,6 +19,8 @@ from pydantic_ai.capabilities import AbstractCapability
 
 from postbus import Reject
 
+CORRECTIONS = 3
+
 
 @dataclass
 class ToolRules(AbstractCapability[Any]):
@@ -27,11 +29,13 @@ class ToolRules(AbstractCapability[Any]):
     max_rounds: int
     reflect: bool
     own_tools: Collection[str]  # a `prepare` function may hide these for a round
+    offered: set[str] = field(default_factory=set)  # so far in this run, without outputs and handoffs
 
     async def prepare_tools(self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]) -> list[ToolDefinition]:
         names = {*self.own_tools, *(tool.name for tool in tool_defs)}
         if unknown := {*self.once, *self.approval} - names:  # else a misspelt name would leave its tool unguarded
             raise Reject(f"`once` or `approval` names {min(unknown)!r}, but the tools are: {', '.join(sorted(names))}.")
+        self.offered |= names
         return [] if ctx.run_step > self.max_rounds else [self._marked(tool) for tool in tool_defs]
 
     async def before_model_request(
@@ -41,6 +45,11 @@ class ToolRules(AbstractCapability[Any]):
         if results and not self.reflect and all(result.outcome == "success" for result in results):
             text = "\n".join(result.model_response_str() for result in results)
             raise SkipModelRequest(ModelResponse([TextPart(text or "(nothing)")]))
+        if ctx.run_step > self.max_rounds + 1 + CORRECTIONS:  # pydantic-ai's own count is for each tool's name
+            raise Reject(
+                f"The model gave no answer in {CORRECTIONS + 1} requests past max_tool_rounds={self.max_rounds}. "
+                "Its answers are stored: to ask again, replay with --from-step."
+            )
         return request_context
 
     def _marked(self, tool: ToolDefinition) -> ToolDefinition:
