@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from postbus import Agent, Bus, Message, Reject, TaskFailed, handler
-from postbus.agents.coordinator import Coordinator
+from postbus.agents.coordinator import Coordinator, _names
 from postbus.recovery._rebuild import rebuild
 from tests.apps import joins
 from tests.kills import Kills
@@ -157,3 +157,74 @@ async def test_a_routed_and_joined_job_survives_a_kill_at_every_commit(dsn, sql,
         assert await kills.chain(task) >= 7
         assert await task.result(0) == [["A"], ["Reject: spoilt"]]
     assert kills.calls() == ["assembled"]
+
+
+async def test_a_part_that_failed_twice_before_expect_is_retried_once(dsn):
+    async with shop(dsn) as bus:
+        bus.broken["a"] = 2
+        await bus.publish(Make(kind="a"), task_id="early")
+        await bus.run_until_idle()
+        await bus.task("early").replay()
+        await bus.run_until_idle()
+        task = await bus.brief("", ["a"], "early", on_failure="retry")
+        assert await task.result(0) == [["a"], [], [], False]
+
+
+async def test_replay_joins_a_failed_task_whose_parts_all_came_meanwhile(dsn):
+    broken = [True]
+
+    class Audit(Agent):
+        @handler
+        async def on_brief(self, message: Brief, ctx):
+            if broken and broken.pop():
+                raise Reject("it makes no part")
+
+    async with Bus(dsn, agents=[Audit]) as audit, shop(dsn) as bus:
+        task = await bus.brief("", ["a"])
+        await audit.run_until_idle()
+        await bus.publish(Make(kind="a"), task_id=task.id)
+        await bus.run_until_idle()
+        assert await task.status() == "failed"
+        await task.replay()
+        await audit.run_until_idle()
+        await bus.run_until_idle()
+        assert await task.result(0) == [["a"], [], [], False]
+
+
+async def test_what_its_own_handlers_take_is_no_part_even_if_of_that_type(dsn):
+    class Report(Coordinator[Section], topic="sections"):
+        @handler(topic="jobs")
+        async def on_job(self, message: Section, ctx):
+            await self.expect(ctx, 3)
+
+        @handler(topic="remarks")
+        def on_remark(self, message: "Section", ctx):
+            pass
+
+    class Heir(Report):
+        pass
+
+    async with Bus(dsn, agents=[Heir]) as bus:
+        topics = ["remarks", "remarks", "sections", "jobs", "sections", "remarks", "sections"]
+        for kind, topic in zip("wxaybzc", topics, strict=True):
+            await bus.publish(Section(kind=kind), topic=topic, task_id="t")
+        await bus.run_until_idle()
+        assert await bus.task("t").result(0) == [{"kind": kind} for kind in "abc"]
+
+
+async def test_the_state_that_each_part_rewrites_holds_neither_all_names_nor_errors(dsn, sql):
+    names = [f"chapter {n} of the long book" for n in range(120)]
+    async with shop(dsn) as bus:
+        bus.broken.update(names[:30])
+        task = await bus.brief(names[:-1], names, on_failure="skip")
+        assert await sql.value("SELECT length(state) FROM postbus._states") < 1600
+
+        _names._known.clear()  # as in another worker
+        await bus.publish_many([Make(kind=names[70]), Make(kind="stray")], task_id=task.id)
+        await bus.run_until_idle()
+        assert await sql.count("dead_letters WHERE error LIKE '%no part named ''stray''%'") == 1
+        await bus.publish(Make(kind=names[-1]), task_id=task.id)
+        await bus.run_until_idle()
+        kinds, missing, errors, _ = await task.result(0)
+        assert (kinds, missing) == (names[30:], names[:30])
+        assert sorted(errors) == sorted(f"Reject: {name} broke" for name in names[:30])

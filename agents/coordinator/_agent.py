@@ -1,14 +1,16 @@
 """The coordinator's handlers."""
 
+import functools
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, ClassVar, Generic, TypeVar
 
 from postbus import Agent, Context, DeclarationError, DeliveryFailed, Message, Reject, handler
 from postbus.agents._generics import message_type
-from postbus.agents.coordinator._join import Join, Policy, opened
+from postbus.agents.coordinator import _names
+from postbus.agents.coordinator._join import Join, Policy, mark, mark_of, opened
 
 M = TypeVar("M", bound=Message)
 
@@ -20,6 +22,10 @@ SELECT (SELECT status FROM postbus.tasks WHERE task_id = $1),
 
 
 class JoinTimedOut(Message, name="postbus.JoinTimedOut"):
+    pass
+
+
+class JoinDue(Message, name="postbus.JoinDue"):
     pass
 
 
@@ -53,6 +59,7 @@ class Coordinator(Agent[Join], Generic[M], per="task"):
 
     _kind: ClassVar[Any] = None
     _topic: ClassVar[str | Sequence[str] | None] = None
+    _has_noted = False
 
     def __init_subclass__(cls, *, topic: str | Sequence[str] | None = None, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -64,8 +71,12 @@ class Coordinator(Agent[Join], Generic[M], per="task"):
         cls._topic = cls._topic if topic is None else topic
 
         async def on_part(self: Coordinator[Any], message: Any, ctx: Context) -> None:
+            self._has_noted = True
             await self._on_part(message, ctx)
 
+        for name, member in inspect.getmembers_static(cls, inspect.isfunction):
+            if hasattr(member, "__handler__") and not hasattr(member, "_notes_others") and name != "collect":
+                setattr(cls, name, _noting(member))
         if cls._kind is not None:
             on_part.__annotations__["message"] = cls._kind
             cls.collect = handler(topic=cls._topic)(on_part)  # type: ignore[attr-defined]
@@ -95,12 +106,15 @@ class Coordinator(Agent[Join], Generic[M], per="task"):
             raise Reject(f"{ctx.agent} joins the parts of a task, and this message has none. Begin with bus.start.")
         if self.state.status != "unopened":
             raise Reject(f"{ctx.agent} joins once per task. For another round, use ctx.start or a second coordinator.")
-        has_early_mail, self.state = self.state.has_early_mail, opened(parts, quorum, on_failure, retries, by)
-        for message in await ctx.history(Message) if has_early_mail else ():
-            if isinstance(message, DeliveryFailed):
-                await self._note_failure(message, ctx)
-            elif self._is_part(message):
-                self.state.add(self._name(message))
+        before, join = self.state, opened(parts, quorum, on_failure, retries, by)
+        places = await _names.load(ctx, join.names)
+        join.names = await _names.store(ctx, list(places))
+        join.seen, join.others, self.state = before.seen, before.others, join
+        mail = await ctx.history(Message) if before.has_early_mail else []
+        for part in self._parts(mail):
+            join.add(self._name(part), places)
+        for failure in _latest_failures(mail).values():
+            await self._note_failure(failure, ctx)
         await self._review(ctx)
         if timeout is not None and self.state.status != "joined":
             ctx.send(JoinTimedOut(), to=ctx.agent, delay=timeout)
@@ -115,15 +129,17 @@ class Coordinator(Agent[Join], Generic[M], per="task"):
 
     async def _on_part(self, part: M, ctx: Context) -> None:
         join = self.state
+        join.seen += 1
         if join.status == "unopened":
             join.has_early_mail = True
         elif join.status != "joined":
-            if join.missing is not None and self._name(part) not in join.names:
+            places = await _names.load(ctx, join.names)
+            if places and self._name(part) not in places:
                 raise Reject(
-                    f"{ctx.agent} expects no part named {self._name(part)!r}, only {', '.join(join.names[:10])}. "
+                    f"{ctx.agent} expects no part named {self._name(part)!r}, only {', '.join(list(places)[:10])}. "
                     "Mend its name_of() and replay, or discard this."
                 )
-            join.add(self._name(part))
+            join.add(self._name(part), places)
             await self._review(ctx, part)
 
     @handler
@@ -132,7 +148,7 @@ class Coordinator(Agent[Join], Generic[M], per="task"):
         if self.state.status == "unopened":
             self.state.has_early_mail = True
         elif self.state.status != "joined" and await self._note_failure(message, ctx):
-            await self._review(ctx)
+            await self._review(ctx, message)
 
     @handler
     async def time_out(self, message: JoinTimedOut, ctx: Context) -> None:
@@ -141,74 +157,119 @@ class Coordinator(Agent[Join], Generic[M], per="task"):
         await self._check_standing(ctx)
         if self.state.status == "open" and self.state.on_failure == "skip":
             await self._join(ctx, None, timed_out=True)
+        elif self.state.status == "open" and self.state.is_complete:
+            await self._join(ctx, None, timed_out=False)
         elif self.state.status == "open":
             self._fail(ctx, "timed out.")
 
+    @handler
+    async def _on_replay(self, message: JoinDue, ctx: Context) -> None:
+        """A dead letter while the task is failed, so that the replay which reopens the task brings the join too."""
+        if self.state.status != "joined":
+            await self._check_standing(ctx, must_be_open=True)
+            await self._join(ctx, None, timed_out=False)
+
     async def _note_failure(self, failure: DeliveryFailed, ctx: Context) -> bool:
-        join = self.state
+        join, delivery = self.state, mark_of(failure)
         if failure.agent == ctx.agent or (join.by is not None and failure.agent not in join.by):
             return False
-        trouble = join.trouble(failure)
-        trouble.failure = failure.model_copy(update={"error": failure.error[:500]})
-        trouble.is_final = trouble.retries >= join.retries
-        if not trouble.is_final:
-            trouble.retries += 1
+        if (retried := join.retried.get(delivery, 0)) < join.retries:
+            join.retried[delivery] = retried + 1
             await ctx.replay(failure)
+        elif delivery not in join.lost:
+            join.lost.append(delivery)
         return True
 
-    async def _review(self, ctx: Context, part: M | None = None) -> None:
+    async def _review(self, ctx: Context, latest: Message | None = None) -> None:
         join = self.state
         skips = join.on_failure == "skip"
 
         def gives_up() -> bool:
             return not join.is_complete and (join.is_exhausted if skips else join.is_hopeless)
 
-        if gives_up() or (join.is_complete and (join.failures or join.status == "failed")):
+        if gives_up() or (join.is_complete and (join.lost or join.status == "failed")):
             await self._check_standing(ctx)
         if join.status != "open":
-            return
-        if join.is_complete or (gives_up() and skips):
-            await self._join(ctx, part, timed_out=False)
+            if join.is_complete and not join.awaits_replay:
+                join.awaits_replay = True
+                ctx.send(JoinDue(), to=ctx.agent)
+        elif join.is_complete or (gives_up() and skips):
+            await self._join(ctx, latest, timed_out=False)
         elif gives_up():
-            last = join.failures[-1]
-            self._fail(ctx, f"lost a part ({last.agent} failed with {last.error}).")
+            last = self._failures([*await ctx.history(DeliveryFailed), latest])[-1]
+            self._fail(ctx, f"lost a part ({last.agent} failed with {last.error[:500]}).")
 
-    async def _check_standing(self, ctx: Context) -> None:
+    async def _check_standing(self, ctx: Context, *, must_be_open: bool = False) -> None:
         """A person may have replayed a failed part since, which also reopens the task."""
         join = self.state
 
-        async def look() -> tuple[bool, list[int]]:
+        async def look() -> tuple[bool, list[str]]:
             ((status, dead),) = await ctx.fetch(_STANDING, ctx.task_id)
-            still = {tuple(delivery) for delivery in dead}
-            return status == "failed", [n for n, each in enumerate(join.troubles) if tuple(each.delivery) not in still]
+            if status == "failed" and must_be_open:
+                raise Reject(
+                    f"{ctx.agent} has its parts, but the task had failed by then. Replay the task to join them."
+                )
+            return status == "failed", sorted(set(join.lost) - {mark(*delivery) for delivery in dead})
 
         has_failed, revived = await ctx.step("join:standing", look)
         join.status = "failed" if has_failed else "open"
-        for n in revived:
-            join.troubles[n].is_final = False
+        join.lost = [delivery for delivery in join.lost if delivery not in revived]
 
     def _fail(self, ctx: Context, reason: str) -> None:
         self.state.status = "failed"
         ctx.fail(f"{ctx.agent} {reason} {self.state.progress()}")
 
-    async def _join(self, ctx: Context, last: M | None, *, timed_out: bool) -> None:
+    async def _join(self, ctx: Context, latest: Message | None, *, timed_out: bool) -> None:
         join = self.state
         join.status = "joined"
-        parts: list[Any] = [message for message in await ctx.history(Message) if self._is_part(message)]
-        parts += [] if last is None else [last]
-        firsts = {self._name(part): part for part in reversed(parts)} if join.names else {}
-        named = {name: firsts[name] for name in join.names if name in firsts}
+        mail = [*await ctx.history(Message), latest]
+        parts, names = self._parts(mail), await _names.load(ctx, join.names)
+        firsts = {self._name(part): part for part in reversed(parts)} if names else {}
+        named = {name: firsts[name] for name in names if name in firsts}
         result = Joined(
-            parts=list(named.values()) if join.names else parts[: join.total],
+            parts=list(named.values()) if names else parts[: join.total],
             named=named,
-            missing=list(join.missing or ()),
-            failures=join.failures,
+            missing=[name for name in names if name not in named],
+            failures=self._failures(mail),
             timed_out=timed_out,
         )
         await self.joined(result, ctx)
 
-    def _is_part(self, message: Message) -> bool:
-        return isinstance(message, self._kind)
+    def _parts(self, mail: Iterable[Message | None]) -> list[Any]:
+        others = set(self.state.others)
+        alike = (message for message in mail if isinstance(message, self._kind))
+        return [message for n, message in enumerate(alike) if n not in others]
+
+    def _failures(self, mail: Iterable[Message | None]) -> list[DeliveryFailed]:
+        latest = _latest_failures(mail)
+        return [latest[delivery] for delivery in self.state.lost]
 
     def _name(self, part: Any) -> str:
         return self.name_of(part) if self.state.names else ""
+
+    def _note_other(self, message: Message) -> None:
+        """The history does not say which handler took a message. Noted once, though handlers may call each other."""
+        if not self._has_noted and self._kind is not None and isinstance(message, self._kind):
+            self.state.others.append(self.state.seen)
+            self.state.seen += 1
+        self._has_noted = True
+
+
+def _latest_failures(mail: Iterable[Message | None]) -> dict[str, DeliveryFailed]:
+    return {mark_of(message): message for message in mail if isinstance(message, DeliveryFailed)}
+
+
+def _noting(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps one of the user's handlers, so that its messages are never taken for parts."""
+
+    def plain(self: Coordinator[Any], *args: Any, **keywords: Any) -> Any:
+        if args:
+            self._note_other(args[0])
+        return function(self, *args, **keywords)
+
+    async def awaited(self: Coordinator[Any], *args: Any, **keywords: Any) -> Any:
+        return await plain(self, *args, **keywords)
+
+    wrapper = functools.wraps(function)(awaited if inspect.iscoroutinefunction(function) else plain)
+    wrapper.__dict__["_notes_others"] = True
+    return wrapper

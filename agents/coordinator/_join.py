@@ -1,6 +1,8 @@
 """What a coordinator waits for, and how far it has got. The parts themselves stay in the outbox."""
 
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -9,37 +11,37 @@ from postbus import DeliveryFailed, Reject
 
 Policy = Literal["fail", "retry", "skip"]
 
+_SHOWN = 10
 
-class Trouble(BaseModel):
-    """A delivery that has been a dead letter."""
 
-    failure: DeliveryFailed
-    retries: int = 0
-    is_final: bool = False
+def mark(message_id: str, agent: str, key: str) -> str:
+    """Stands for a delivery in the state."""
+    return hashlib.sha256(ascii((message_id, agent, key)).encode()).hexdigest()[:16]
 
-    @property
-    def delivery(self) -> list[str]:
-        return [self.failure.message_id, self.failure.agent, self.failure.key]
+
+def mark_of(failure: DeliveryFailed) -> str:
+    return mark(failure.message_id, failure.agent, failure.key)
 
 
 class Join(BaseModel):
     """`postbus explain` prints this for an idle task, so the fields that say most come first."""
 
     status: Literal["unopened", "open", "failed", "joined"] = "unopened"
-    missing: list[str] | None = None  # None where parts are only counted
+    missing: list[str] | None = None  # the first few; None where parts are only counted
     received: int = 0
     needed: int = 0
     total: int = 0
-    names: list[str] = []
+    names: list[str] | str = []  # see _names.py
+    came: str = "0"  # in hex, a bit for each name
     on_failure: Policy = "fail"
     retries: int = 0
     by: list[str] | None = None
-    troubles: list[Trouble] = []
+    lost: list[str] = []  # the marks of the dead letters that count as failed parts
+    retried: dict[str, int] = {}  # by mark
     has_early_mail: bool = False
-
-    @property
-    def failures(self) -> list[DeliveryFailed]:
-        return [trouble.failure for trouble in self.troubles if trouble.is_final]
+    awaits_replay: bool = False
+    seen: int = 0  # messages of the parts' type
+    others: list[int] = []  # which of those went to other handlers
 
     @property
     def is_complete(self) -> bool:
@@ -47,29 +49,24 @@ class Join(BaseModel):
 
     @property
     def is_exhausted(self) -> bool:
-        return self.received + len(self.failures) >= self.total
+        return self.received + len(self.lost) >= self.total
 
     @property
     def is_hopeless(self) -> bool:
-        return self.total - len(self.failures) < self.needed
+        return self.total - len(self.lost) < self.needed
 
-    def add(self, name: str) -> None:
+    def add(self, name: str, places: Mapping[str, int]) -> None:
         """Of two parts with one name, the first counts."""
         if self.missing is None:
             self.received += 1
-        elif name in self.missing:
-            self.missing.remove(name)
-            self.received += 1
-
-    def trouble(self, failure: DeliveryFailed) -> Trouble:
-        new = Trouble(failure=failure)
-        known = next((trouble for trouble in self.troubles if trouble.delivery == new.delivery), None)
-        if known is None:
-            self.troubles.append(new)
-        return known or new
+        elif name in places:
+            came = int(self.came, 16) | 1 << places[name]
+            self.came, self.received = f"{came:x}", came.bit_count()
+            if name in self.missing:
+                self.missing = list(islice((name for name, n in places.items() if not came >> n & 1), _SHOWN))
 
     def progress(self) -> str:
-        missing = f", and lacks {', '.join(self.missing[:10])}" if self.missing else ""
+        missing = f", and lacks {', '.join(self.missing)}" if self.missing else ""
         return f"It has {self.received:,} of the {self.needed:,} parts that it needs{missing}."
 
 
@@ -96,7 +93,7 @@ def opened(parts: Any, quorum: Any, on_failure: Any, retries: Any, by: Any) -> J
             raise Reject(f"expect got by={by!r:.200}. Pass agents' classes or names.")
     return Join(
         status="open",
-        missing=names and list(names),
+        missing=names[:_SHOWN] if names else None,
         names=names or [],
         needed=quorum or total,
         total=total,
