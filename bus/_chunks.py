@@ -12,16 +12,26 @@ _SHORTEST_PAUSE = 0.04
 _LONGEST_PAUSE = 0.25
 # One snapshot: a handler's chunks are written before it commits, so an ended task has no more to come.
 # Only a delivery's own chunks commit in the order of their positions, so each has its own cursor.
+# It hops through the index from one delivery's last chunk to the next's, and reads only what is new.
 _LOOK = """
-WITH kept AS (
-    SELECT *, run = max(run) OVER (PARTITION BY delivery_id, name) AS is_current
-    FROM postbus._chunks WHERE task_id = $1
+WITH RECURSIVE ends AS (
+    (SELECT delivery_id, position FROM postbus._chunks WHERE task_id = $1
+     ORDER BY delivery_id DESC, position DESC LIMIT 1)
+    UNION ALL
+    SELECT c.* FROM ends e, LATERAL (
+        SELECT delivery_id, position FROM postbus._chunks WHERE task_id = $1 AND delivery_id < e.delivery_id
+        ORDER BY delivery_id DESC, position DESC LIMIT 1) c
+), fresh AS (
+    SELECT c.*, run = max(run) OVER (PARTITION BY c.delivery_id, name) AS is_current
+    FROM ends e, LATERAL (
+        SELECT * FROM postbus._chunks WHERE task_id = $1 AND delivery_id = e.delivery_id
+            AND position > coalesce(($2::jsonb ->> e.delivery_id::text)::bigint, 0) AND position <= e.position
+        OFFSET 0) c
 )
 SELECT (SELECT status FROM postbus.tasks WHERE task_id = $1),
-    (SELECT coalesce(jsonb_object_agg(delivery_id, last), '{}')
-     FROM (SELECT delivery_id, max(position) AS last FROM kept GROUP BY delivery_id) cursors),
-    array(SELECT ROW(delivery_id, message_id, agent, key, name, run, text) FROM kept
-        WHERE is_current AND position > coalesce(($2::jsonb ->> delivery_id::text)::bigint, 0) ORDER BY position)
+    (SELECT coalesce(jsonb_object_agg(delivery_id, position), '{}') FROM ends),
+    array(SELECT ROW(delivery_id, message_id, agent, key, name, run, text) FROM fresh
+        WHERE is_current ORDER BY position)
 """
 
 
@@ -58,7 +68,9 @@ class Follower:
             raise no_such_task(self._task_id)
         chunks = []
         for delivery_id, message_id, agent, key, name, run, text in rows:
-            restarts = self._runs.setdefault((delivery_id, name), run) != run
+            if run < self._runs.setdefault((delivery_id, name), run):
+                continue  # a last write of the worker that lost the delivery
+            restarts = self._runs[delivery_id, name] != run
             self._runs[delivery_id, name] = run
             place = {"message_id": message_id, "agent": agent, "key": key, "name": name}
             chunks.append(Chunk(**place, attempt=run, text=json.loads(text), restarts=restarts))

@@ -2,10 +2,15 @@
 
 import asyncio
 from decimal import Decimal
+from types import SimpleNamespace
 
 import pytest
 
 from postbus import Agent, AskFailed, Bus, InvalidInput, Message, NotFound, Retry, handler
+from postbus._chunks import Follower
+from postbus._storage.database import Database
+from postbus._storage.dsn import Dsn
+from postbus._worker.chunks import ChunkWriter
 from tests.apps import joins
 from tests.support import running, until
 
@@ -126,3 +131,43 @@ async def test_fetch_reads_allows_waits_and_writes_only_in_a_step(dsn, sql):
         assert await bus.fetch("SELECT n FROM notes") == [(8,)]
         assert await asyncio.to_thread(bus.blocking.fetch, "SELECT $1::text", "x") == [("x",)]
         await asyncio.to_thread(bus.blocking.close)
+
+
+async def test_a_look_reads_only_the_chunks_that_are_new(dsn, sql):
+    add = """
+    INSERT INTO postbus._chunks (written_at, delivery_id, batch, run, name, task_id, message_id, agent, key, text)
+    SELECT now(), n % 3, n, 1, '', 't', n % 3, 'Speaker', 'k', '"x"' FROM generate_series($1::int, $2) n
+    """
+    read = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = '_chunks'"
+    async with Bus(dsn) as bus:
+        await bus.start(Speak(), task_id="t")
+    follower = Follower(sql.connection, "t")
+    await sql.connection.reset_type_codec("jsonb", schema="pg_catalog")
+    await sql.execute(add, 1, 3000)
+    assert len((await follower.look())[1]) == 3000
+    await sql.execute(add, 3001, 3005)
+    async with sql.connection.transaction():
+        before = await sql.value(read)
+        assert len((await follower.look())[1]) == 5
+        assert await sql.value(read) - before < 50
+    assert (await follower.look())[1] == []
+
+
+async def test_a_flush_that_is_cancelled_lets_no_later_text_overtake_it(dsn, sql):
+    async with Bus(dsn, agents=[joins.Assembler]) as bus, Database(Dsn.resolve(dsn)) as db:
+        await bus.start(joins.Job(kinds=[]))
+        claim = SimpleNamespace(**await sql.row("UPDATE postbus._deliveries SET token = 1 RETURNING id, token"))
+        writer = ChunkWriter(db)
+        async with sql.connection.transaction():
+            await sql.execute("SELECT postbus._write_chunks($1, '{1}', '{a}', '{1}', 1)", [claim.id])  # holds it up
+            writer.add(claim, "a", "first")
+            cancelled = asyncio.create_task(writer.flush())
+            blocked = "SELECT count(*) FROM pg_locks WHERE pg_backend_pid() = ANY (pg_blocking_pids(pid))"
+            await until(lambda: sql.value(blocked))
+            cancelled.cancel()
+            writer.add(claim, "a", "second")
+            later = asyncio.create_task(writer.flush())
+            assert not (await asyncio.wait([later], timeout=0.5))[0]
+        await later
+    texts = await sql.column("SELECT text FROM postbus._chunks ORDER BY position")
+    assert texts[-1] == '"second"'

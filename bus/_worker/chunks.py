@@ -35,14 +35,17 @@ class ChunkWriter:
         self._added.set()
 
     async def flush(self) -> None:
+        """Shielded, lock and all: the batch holds other handlers' text too, and no later one may overtake it."""
+        await asyncio.shield(self._write())
+
+    async def _write(self) -> None:
         async with self._writing:
             texts, self._texts = self._texts, defaultdict(list)
             if texts:
                 self._batches += 1
                 columns = zip(*texts, strict=True)
-                # Shielded, as the batch holds other handlers' text too.
                 joined = [json.dumps("".join(parts)) for parts in texts.values()]
-                await asyncio.shield(self._execute(_WRITE, *columns, joined, self._batches))
+                await self._execute(_WRITE, *columns, joined, self._batches)
 
     async def run(self) -> None:
         """Also clears old chunks, anyone's, until a while after its own last one."""

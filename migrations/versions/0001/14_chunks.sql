@@ -15,7 +15,7 @@ CREATE UNLOGGED TABLE postbus._chunks (
     text text NOT NULL,                     -- a JSON string
     PRIMARY KEY (delivery_id, run, batch, name)
 ) WITH (vacuum_truncate = false);
-CREATE INDEX chunks_by_task ON postbus._chunks (task_id);
+CREATE INDEX chunks_by_task ON postbus._chunks (task_id, delivery_id, position);
 
 CREATE FUNCTION postbus._write_chunks(p_ids bigint[], p_tokens bigint[], p_names text[], p_texts text[], p_batch bigint)
 RETURNS void LANGUAGE plpgsql SET enable_seqscan = off AS $$
