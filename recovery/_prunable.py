@@ -45,13 +45,26 @@ def _may_go_on(task_id: str) -> str:
         FROM postbus._tasks o WHERE o.task_id = {task_id})"""
 
 
-def _mailbox_in_use(row: str) -> str:
+def _has_mail(row: str, dead_may_go: str = "$3") -> str:
+    """What is dead or paused has no index by mailbox, so it costs one pass for a whole batch."""
     mailbox = f"agent = {row}.agent AND key = {row}.key"
     in_line = "mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked')"
-    return f"""((SELECT handled_at >= $2 FROM postbus.inbox WHERE {mailbox} AND turn IS NOT NULL
-            ORDER BY position DESC LIMIT 1)
-        OR {_any(f"postbus._deliveries WHERE {mailbox} AND held AND (state <> 'dead' OR NOT $3)")}
-        OR {_any(f"postbus._deliveries WHERE {mailbox} AND {in_line}")})"""
+    return f"""({_any(f"postbus._deliveries WHERE {mailbox} AND held AND state <> 'dead'")}
+        OR {_any(f"postbus._deliveries WHERE {mailbox} AND {in_line}")}
+        OR ({row}.agent, {row}.key) IN (
+            SELECT agent, key FROM postbus._deliveries
+            WHERE state = 'paused' OR state = 'dead' AND NOT {dead_may_go}))"""
+
+
+def _mailbox_in_use(row: str) -> str:
+    return f"""((SELECT handled_at >= $2 FROM postbus.inbox
+            WHERE agent = {row}.agent AND key = {row}.key AND turn IS NOT NULL ORDER BY position DESC LIMIT 1)
+        OR {_has_mail(row)})"""
+
+
+def _is_awaited(said: str, dead_may_go: str = "$3") -> str:
+    """It is in the history of a participant with mail. A turn is part of its conversation only once it ends."""
+    return _any(f"postbus._heard h WHERE h.said = {said}.id AND {_has_mail('h', dead_may_go)}")
 
 
 # About an inbox row `i`: its mailbox is that of another task, which may go on, or holds a live conversation.
@@ -59,10 +72,10 @@ _IS_LIVE_HISTORY = f"""i.turn IS NOT NULL AND (
     i.key IS DISTINCT FROM i.task_id AND {_may_go_on("i.key")}
     OR i.agent = ANY (array(SELECT agent FROM postbus._history_readers)) AND {_mailbox_in_use("i")})"""
 
-# About a row `said`: its conversation went on since the cutoff, or stands at a task that may go on.
-_IS_LIVE_TALK = f"""(SELECT latest.said_at >= $2 OR {_may_go_on("latest.task_id")} FROM (
+# About a row `said`: its conversation went on since the cutoff, or stands at a task that may go on or a turn.
+_IS_LIVE_TALK = f"""((SELECT latest.said_at >= $2 OR {_may_go_on("latest.task_id")} FROM (
     SELECT said_at, task_id FROM postbus._said WHERE conversation = said.conversation ORDER BY position DESC LIMIT 1
-) latest)"""
+) latest) OR {_is_awaited("said")})"""
 
 _PER_TASK_AGENTS = "array(SELECT name FROM postbus._agents WHERE per = 'task')"
 _PARENT = """(SELECT (SELECT cause.task_id FROM postbus.outbox cause WHERE cause.message_id = first.caused_by)
@@ -72,8 +85,7 @@ _OF_MESSAGE = "WHERE message_id = m.message_id"
 _IS_UNROUTED = _any(f"postbus._unrouted {_OF_MESSAGE}")
 # Mail with no task, or of a subscription that names the instance, can reach the mailbox of a task that has ended.
 _OWN_STATE_IN_USE = _any(f"""postbus._states s WHERE s.agent = ANY ({_PER_TASK_AGENTS}) AND s.key = t.task_id
-    AND ({_mailbox_in_use("s")} OR NOT $3 AND (s.agent, s.key) IN (
-        SELECT agent, key FROM postbus._deliveries WHERE state = 'dead'))""")
+    AND {_mailbox_in_use("s")}""")
 
 TASK_VERDICTS = f"""
 SELECT t.task_id AS id, CASE
@@ -170,7 +182,7 @@ SELECT count(*) FROM messages
 """
 
 # A batch of the rows that belong to neither a task nor a message. Here $1 is the cutoff. No row: none was left.
-FORGET_LOOSE_ROWS = """
+FORGET_LOOSE_ROWS = f"""
 WITH usage AS (
     DELETE FROM postbus._usage WHERE id = ANY (array(
         SELECT id FROM postbus._usage WHERE task_id IS NULL AND at < $1 ORDER BY at LIMIT 2000 FOR UPDATE SKIP LOCKED))
@@ -180,6 +192,7 @@ WITH usage AS (
         SELECT id FROM postbus._said s WHERE task_id IS NULL AND message_id IS NULL AND said_at < $1
             AND (SELECT said_at < $1 AND task_id IS NULL FROM postbus._said
                 WHERE conversation = s.conversation ORDER BY position DESC LIMIT 1)
+            AND {_is_awaited("s", "false")} IS NULL
         LIMIT 2000 FOR UPDATE SKIP LOCKED))
     RETURNING 1
 )

@@ -8,9 +8,10 @@ from datetime import timedelta
 import asyncpg
 import pytest
 
-from postbus import Bus
+from postbus import Bus, Reject
 from postbus._storage.database import Database
 from postbus._storage.dsn import Dsn
+from postbus.agents.chat import ChatMessage, Participant
 from postbus.agents.hub import Hub
 from postbus.recovery import _prunable, _prune
 from postbus.recovery._sweeper import Sweeper
@@ -345,3 +346,48 @@ async def test_a_terminal_gets_a_progress_bar_apart_from_the_json(sql, cli, monk
     result = await cli.run("prune", "--older-than", "30d", "--json")
     assert re.search(r"Pruning.*10/10", result.err)
     assert json.loads(result.out)["messages"] == 10
+
+
+@pytest.mark.parametrize("task_id", [None, "earlier"])
+@pytest.mark.parametrize("setback", ["dead", "waiting"])
+async def test_a_turn_that_has_yet_to_end_keeps_its_history(dsn, sql, cli, task_id, setback):
+    stuck = []
+
+    class Slow(Participant):
+        async def reply(self, history, ctx):
+            if stuck:
+                if setback == "dead":
+                    raise Reject("not now")
+                await ctx.wait_for("go")
+            ctx.task_id and ctx.complete(len(history))
+            return "yes"
+
+    async with Bus(dsn, agents=[Slow]) as bus:
+        await bus.send(ChatMessage(text="first"), to=Slow, key="k", task_id=task_id)
+        await bus.run_until_idle()
+        stuck.append(True)
+        await bus.send(ChatMessage(text="second"), to=Slow, key="k", task_id="later")
+        await bus.run_until_idle()
+        before = await sql.count("_heard")
+        await cli.ok("prune", "--older-than", "0s")
+        assert await sql.count("_heard") == before > 0
+
+        await bus.task("later").cancel()
+        await bus.run_until_idle()
+        await cli.ok("prune", "--older-than", "0s")
+        assert await sql.count("_heard") == 0
+
+
+@pytest.mark.parametrize("setback", ["dead", "paused"])
+async def test_history_stays_for_a_dead_letter_or_a_paused_delivery_in_its_mailbox(bus, sql, cli, setback):
+    await bus.publish(Line(), key="k", id="first")
+    await bus.run_until_idle()
+    if setback == "dead":
+        await sql.execute("SELECT postbus.publish(type => 'Line', payload => '{\"text\": 1}', key => 'k')")
+    else:
+        await (await bus.start(Line(), key="k")).pause()
+    await bus.run_until_idle()
+    assert await sql.column("SELECT state FROM postbus._deliveries") == [setback]
+
+    await cli.ok("prune", "--older-than", "0s")
+    assert await sql.count("handled WHERE message_id = 'first'") == 1

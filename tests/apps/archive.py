@@ -26,7 +26,7 @@ class Stray(Message):
 
 
 class Line(Message):
-    pass
+    text: str = ""
 
 
 class Entries(BaseModel):
