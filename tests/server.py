@@ -1,6 +1,10 @@
 """Real Postgres servers for the tests."""
 
+import atexit
+import functools
 import os
+import shutil
+import subprocess
 import tempfile
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -43,11 +47,28 @@ def docker_answers():
         return False
 
 
+@functools.cache
+def _unused_data():
+    home = tempfile.mkdtemp(prefix="postbus-test-")
+    atexit.register(shutil.rmtree, home)
+    server = Server(Path(home))
+    server.start()
+    server.stop()
+    return server.data
+
+
+def skip_initdb(server):
+    """Gives a new server a copy of an empty data folder, at a fraction of the cost of making one."""
+    server.home.mkdir(parents=True, exist_ok=True)
+    subprocess.run(["cp", "-Rp", _unused_data(), server.data], check=True)
+    return server
+
+
 class PrivateServer:
     """A running server that one test may stop and crash. Its `url` stays the same across restarts."""
 
     def __init__(self, home):
-        self._server = Server(home)
+        self._server = skip_initdb(Server(home))
         self.url = self._server.start()
 
     def start(self):

@@ -29,7 +29,7 @@ async def _as_admin(statement):
 
 async def create_database(template="template0"):
     name = f"postbus_test_{uuid.uuid4().hex[:12]}"
-    await _as_admin(f"CREATE DATABASE {name} TEMPLATE {template}")
+    await _as_admin(f"CREATE DATABASE {name} TEMPLATE {template} STRATEGY FILE_COPY")
     return name, urlsplit(os.environ["POSTBUS_TEST_DSN"])._replace(path=f"/{name}").geturl()
 
 

@@ -1,6 +1,5 @@
 """`postbus worker`: finding the bus, stopping, and the supervisor."""
 
-import asyncio
 import os
 import signal
 import sys
@@ -64,7 +63,7 @@ async def test_a_worker_keeps_to_its_agents_and_concurrency_and_drains_on_ctrl_c
     bench.set("hang-slow")
     await bus.publish_many([Part(name="slow")] * 3)
     await bus.publish(Essay())
-    worker = await workers.start(APP, "--agent", "Maker", "--concurrency", "2")
+    worker = await workers.start(APP, "--agent", "Maker", "--concurrency", "2", fresh=True)
     await until(lambda: len(bench.calls()) == 2)
 
     worker.send_signal(signal.SIGINT)
@@ -122,12 +121,10 @@ async def test_the_supervisor_fails_if_its_children_cannot_start(workers, tmp_pa
     assert "before it had started" in workers.log()
 
 
-async def test_sweep_watch_enforces_deadlines_until_it_is_stopped(bus, sql, dsn):
+async def test_sweep_watch_enforces_deadlines_until_it_is_stopped(bus, sql, workers):
     task = await bus.start(Essay(), deadline=0)
-    sweeper = await asyncio.create_subprocess_exec(sys.executable, "-m", "postbus", "sweep", "--watch", "--dsn", dsn)
-    try:
-        await sql.until_status(task, "timed_out")
-    finally:
-        sweeper.terminate()
+    sweeper = await workers.python("-m", "postbus", "sweep", "--watch")
+    await sql.until_status(task, "timed_out")
+    sweeper.terminate()
 
     assert await sweeper.wait() == 0

@@ -20,9 +20,8 @@ from postbus._embedded import Server, binaries, download, folders
 from postbus._embedded.account import Account
 from postbus._embedded.processes import wait_until
 from postbus._errors import PostbusError
-from tests.server import private_server
-
-DB_COMMAND = [sys.executable, "-c", "from postbus._cli.db import app; app()"]
+from tests import forks
+from tests.server import private_server, skip_initdb
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root runs Postgres as another user")
 
@@ -56,6 +55,12 @@ def server(server_in, monkeypatch):
 
 
 @pytest.fixture
+def created(server):
+    """For tests of what happens after the data folder is made."""
+    skip_initdb(server)
+
+
+@pytest.fixture
 def install_fake(scratch, monkeypatch):
     """Hide the machine's Postgres, and install programs that only tell their version."""
     monkeypatch.setenv("PATH", str(scratch / "on-path" / "bin"))
@@ -80,8 +85,11 @@ def sql(url, statement):
         return cursor.fetchone()[0] if cursor.description else None
 
 
-def db(*arguments):
-    return subprocess.run([*DB_COMMAND, *arguments], capture_output=True, text=True)
+async def db(*arguments, status=0):
+    process = await forks.python("-m", "postbus", "db", *arguments, stdout=subprocess.PIPE)
+    out, _ = await process.communicate()
+    assert process.returncode == status
+    return out.decode()
 
 
 def postmaster_pid(server):
@@ -130,16 +138,14 @@ def test_server_is_durable_and_listens_only_on_a_private_socket(server, monkeypa
     assert first_tcp_address == ""
 
 
-def test_processes_that_start_at_once_share_one_server_that_outlives_them(server):
-    starters = [subprocess.Popen([*DB_COMMAND, "url"], stdout=subprocess.PIPE, text=True) for _ in range(4)]
-    printed = {starter.communicate()[0] for starter in starters}
+async def test_processes_that_start_at_once_share_one_server_that_outlives_them(server):
+    printed = await asyncio.gather(*(db("url") for _ in range(4)))
 
-    assert [starter.returncode for starter in starters] == [0] * 4
-    assert printed == {f"{server.url()}\n"}
+    assert set(printed) == {f"{server.url()}\n"}
     assert server.log.read_text().count("ready to accept connections") == 1
 
 
-def test_start_recovers_commits_after_kill_9_even_with_a_backend_still_busy(server):
+def test_start_recovers_commits_after_kill_9_even_with_a_backend_still_busy(server, created):
     url = server.start()
     sql(url, "create table kept as select 7 as n")
     with closing(psycopg.connect(url)) as busy:
@@ -152,9 +158,9 @@ def test_start_recovers_commits_after_kill_9_even_with_a_backend_still_busy(serv
     assert sql(url, "select n from kept") == 7
 
 
-def test_pid_file_that_names_another_live_server_is_stale(server, server_in):
+def test_pid_file_that_names_another_live_server_is_stale(server, created, server_in):
     url = server.start()
-    other = server_in("other")
+    other = skip_initdb(server_in("other"))
     other_url = other.start()
     kill_postmaster(server)
     pid_file = server.data / "postmaster.pid"
@@ -177,7 +183,7 @@ def test_start_recovers_from_an_interrupted_creation_and_an_empty_pid_file(serve
 
 @pytest.mark.parametrize("name", ["long" * 40, 'it\'s a "föl,der" $HOME & 100%'], ids=["long", "odd"])
 async def test_awkward_home_works_with_asyncpg_and_psql(server_in, name):
-    server = server_in(name)
+    server = server_in(name) if " " in name else skip_initdb(server_in(name))
     url = await asyncio.to_thread(server.start)
 
     connection = await asyncpg.connect(url)
@@ -204,7 +210,7 @@ def test_root_can_keep_data_under_a_closed_folder_without_opening_it(server_in, 
     assert (scratch / "closed").stat().st_mode & 0o777 == 0o700
 
 
-def test_socket_folder_that_others_can_enter_is_refused(server):
+def test_socket_folder_that_others_can_enter_is_refused(server, created):
     (server.home / "run").mkdir(parents=True)
     server.home.chmod(0o755)
     (server.home / "run").chmod(0o777)
@@ -214,7 +220,7 @@ def test_socket_folder_that_others_can_enter_is_refused(server):
     assert server.url() is None
 
 
-def test_failed_start_quotes_the_server(server):
+def test_failed_start_quotes_the_server(server, created):
     server.start()
     server.stop()
     (server.data / "postgresql.auto.conf").write_text("shared_buffers = 'plenty'\n")
@@ -276,13 +282,13 @@ def test_failed_download_gives_the_cause_and_is_not_taken_for_finished(install_f
             download.downloaded(18)
 
 
-def test_db_commands_start_query_and_stop(server):
-    assert json.loads(db("start", "--json").stdout) == {"url": server.url(), "home": str(server.home)}
-    assert db("url").stdout == f"{server.url()}\n"
-    assert db("shell", "-XAt", "-c", "select current_database()").stdout == "postbus\n"
-    assert db("shell", "-X", "--command=select nonsense").returncode == 1
-    assert json.loads(db("stop", "--json").stdout) == {"stopped": True}
-    assert "not running" in db("stop").stdout
+async def test_db_commands_start_query_and_stop(server, created):
+    assert json.loads(await db("start", "--json")) == {"url": server.url(), "home": str(server.home)}
+    assert await db("url") == f"{server.url()}\n"
+    assert await db("shell", "-XAt", "-c", "select current_database()") == "postbus\n"
+    await db("shell", "-X", "--command=select nonsense", status=1)
+    assert json.loads(await db("stop", "--json")) == {"stopped": True}
+    assert "not running" in await db("stop")
 
 
 def test_private_test_server_crashes_recovers_and_cleans_up():

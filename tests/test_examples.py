@@ -1,15 +1,12 @@
 """The examples, run as their docstrings say."""
 
-import asyncio
-import os
 import re
 import shlex
-import sys
 from asyncio.subprocess import PIPE
 
 import pytest
 
-from tests.support import ROOT
+from tests import forks
 
 
 @pytest.fixture
@@ -17,10 +14,7 @@ async def python(dsn):
     started = []
 
     async def start(*arguments):
-        environment = os.environ | {"POSTBUS_DSN": dsn}
-        process = await asyncio.create_subprocess_exec(
-            sys.executable, *arguments, cwd=ROOT, env=environment, stdout=PIPE
-        )
+        process = await forks.python(*arguments, env={"POSTBUS_DSN": dsn}, stdout=PIPE)
         started.append(process)
         return process
 

@@ -137,10 +137,10 @@ async def test_a_commit_that_waits_for_a_lock_holds_up_no_other_in_its_batch(sce
 
 
 async def test_a_long_line_for_one_key_does_not_hold_up_another(scene):
-    # One statement each, so that every row starts ready and a claim has to get past it.
+    # One statement each, so that every row starts ready and a claim has to get past it. One claim looks at about 2,000.
     await scene.sql.execute("""
         SELECT postbus.publish('Errand', '{"name": "busy", "script": "pause"}', key => 'busy')
-        FROM generate_series(1, 5000)
+        FROM generate_series(1, 3000)
     """)
     await scene.errand("other")
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import sys
 
 import pytest
 from sqlalchemy import text
@@ -14,7 +13,7 @@ from postbus._storage.dsn import Dsn
 from postbus.recovery._rebuild import rebuild
 from tests.apps.scores import Board, BuggyKeeper, Keeper, Latecomer, Score
 from tests.cli import Cli
-from tests.support import ROOT, running, until
+from tests.support import running, until
 
 APP = "tests.apps.scores:bus"
 
@@ -186,16 +185,13 @@ async def test_a_handler_in_mid_run_goes_on_from_the_rebuilt_state(killed, dsn, 
     assert await sql.count("failures WHERE NOT crashed") == 0
 
 
-async def test_a_rebuild_that_is_killed_changes_nothing(dsn, sql, tmp_path):
+async def test_a_rebuild_that_is_killed_changes_nothing(dsn, sql, workers, tmp_path):
     await score(dsn, BuggyKeeper, 1, 2)
     (tmp_path / "hold-2").touch()
-    command = (sys.executable, "-m", "postbus", "rebuild", APP, "Keeper", "--dsn", dsn)
-    process = await asyncio.create_subprocess_exec(*command, cwd=ROOT)
-    try:
-        await until((tmp_path / "hold-2.reached").exists)
-    finally:
-        process.kill()
-        await process.wait()
+    process = await workers.python("-m", "postbus", "rebuild", APP, "Keeper")
+    await until((tmp_path / "hold-2.reached").exists)
+    process.kill()
+    await process.wait()
     await score(dsn, Keeper, 3)
     assert await board(sql) == [1011, 1021, 31]
 

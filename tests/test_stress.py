@@ -15,7 +15,7 @@ from tests.support import until
 
 APP = "tests.apps.tallies:bus"
 SEED = int(os.environ.get("POSTBUS_STRESS_SEED", "1"))
-FAULTS = int(os.environ.get("POSTBUS_STRESS_FAULTS", "12"))
+FAULTS = int(os.environ.get("POSTBUS_STRESS_FAULTS", "6"))
 KEYS = [f"k{n}" for n in range(12)]
 BEATS_PER_FAULT = 40
 
@@ -66,8 +66,9 @@ async def publish_some(bus, chance, beats):
         beats[key].append(beat)
 
 
-@pytest.mark.timeout(120 + 5 * FAULTS)
-async def test_effects_commit_once_and_in_order_under_random_faults(dsn, sql, workers, tmp_path):
+@pytest.mark.timeout(180 + 5 * FAULTS)
+@pytest.mark.parametrize("faults", [FAULTS, pytest.param(24, marks=pytest.mark.slow)])
+async def test_effects_commit_once_and_in_order_under_random_faults(faults, dsn, sql, workers, tmp_path):
     chance, crew, beats = random.Random(SEED), Crew(workers, sql), defaultdict(list)
     await sql.execute("CREATE TABLE records (id serial, agent text, key text, n integer)")
     for place in range(3):
@@ -75,12 +76,12 @@ async def test_effects_commit_once_and_in_order_under_random_faults(dsn, sql, wo
 
     async with Bus(dsn, agents=[Counter, Bookkeeper, Follower, Auditor]) as bus:
         await sql.until_count("workers", 3, timeout=60)
-        for number in range(FAULTS):
+        for number in range(faults):
             goal = await sql.count("handled") + chance.randint(1, 3 * BEATS_PER_FAULT)
             await publish_some(bus, chance, beats)
             await until(lambda goal=goal: sql.value("SELECT count(*) >= $1 FROM postbus.handled", goal), 60)
             await crew.harm(chance.randrange(3), ("cut", "kill", "cut", "cut", "deploy", "cut")[number % 6], chance)
-    await sql.until_count("pending", 0, timeout=60 + FAULTS)
+    await sql.until_count("pending", 0, timeout=60 + faults)
 
     everything = {key: [beat.n for beat in line] for key, line in beats.items()}
     counted = {key: [beat.n for beat in line if not beat.is_rejected] for key, line in beats.items()}

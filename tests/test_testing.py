@@ -11,10 +11,17 @@ import psutil
 import psycopg
 import pytest
 
+from tests import forks
 from tests.support import ROOT
 
 pytest_plugins = ["pytester"]
 
+INI = """
+[pytest]
+asyncio_mode = auto
+asyncio_default_fixture_loop_scope = function
+addopts = -p no:hypothesispytest -p no:schemathesis -p no:xdist
+"""
 PLAIN_TEST = """
 import asyncio, pathlib, shop
 
@@ -36,23 +43,30 @@ def project(pytester):
     return pytester
 
 
-def run(project, *arguments):
-    project.makeini("[pytest]\nasyncio_mode = auto\nasyncio_default_fixture_loop_scope = function")
-    return project.runpytest_subprocess("-p", "no:hypothesispytest", *arguments, timeout=100)
+async def run(project, *arguments):
+    """In a forked process, where Postbus is imported before pytest starts."""
+    project.makeini(INI)
+    process = await forks.python(
+        "-m", "pytest", *arguments, cwd=project.path, stdout=subprocess.PIPE, preload=["pytest"]
+    )
+    out = (await process.communicate())[0].decode()
+    print(out)
+    return pytest.RunResult(process.returncode, out.splitlines(), [], 0)
 
 
 def test_a_users_tests_pass_and_leave_nothing_behind(project, dsn, monkeypatch):
     monkeypatch.setenv("POSTBUS_DSN", dsn)
     project.makepyfile(plain=PLAIN_TEST)
-    run(project, "passing.py", "plain.py", "-W", "error").assert_outcomes(passed=16)
+    project.makeini(INI)
+    project.runpytest_subprocess("passing.py", "plain.py", "-W", "error", timeout=100).assert_outcomes(passed=16)
     used = psycopg.conninfo.conninfo_to_dict((project.path / "used").read_text())["dbname"]
     with psycopg.connect(dsn) as sql:
         assert sql.execute("SELECT count(*) FROM postbus.messages").fetchone() == (0,)
         assert sql.execute("SELECT count(*) FROM pg_database WHERE datname = %s", [used]).fetchone() == (0,)
 
 
-def test_failures_say_what_was_found(project):
-    result = run(project, "failing.py")
+async def test_failures_say_what_was_found(project):
+    result = await run(project, "failing.py")
     result.assert_outcomes(failed=4, passed=1, errors=1)
     result.stdout.fnmatch_lines(
         [
@@ -71,22 +85,22 @@ def test_failures_say_what_was_found(project):
     )
 
 
-def test_it_needs_neither_a_server_nor_an_async_plugin(project, monkeypatch):
+async def test_it_needs_neither_a_server_nor_an_async_plugin(project, monkeypatch):
     project.makepyfile(PLAIN_TEST)
     monkeypatch.delenv("POSTBUS_TEST_DSN")
     monkeypatch.setenv("POSTBUS_HOME", str(project.path / "home"))
     with tempfile.TemporaryDirectory() as scratch:
         monkeypatch.setenv("TMPDIR", scratch)
-        run(project, "-p", "no:asyncio").assert_outcomes(passed=1)
+        (await run(project, "-p", "no:asyncio")).assert_outcomes(passed=1)
         assert list(Path(scratch).iterdir()) == []
     assert not (project.path / "home").exists()
     assert not [p for p in psutil.process_iter(["cwd"]) if (p.info["cwd"] or "").startswith(scratch)]
 
 
-def test_an_unreachable_server_is_reported_without_its_password(project, monkeypatch):
+async def test_an_unreachable_server_is_reported_without_its_password(project, monkeypatch):
     monkeypatch.setenv("POSTBUS_TEST_DSN", f"postgresql://me:hunter2@/db?host={project.path}")
     project.makepyfile(PLAIN_TEST)
-    result = run(project, "--showlocals")
+    result = await run(project, "--showlocals")
     result.assert_outcomes(errors=1)
     result.stdout.fnmatch_lines(["*POSTBUS_TEST_DSN*Cannot connect to Postgres*"])
     assert "hunter2" not in result.stdout.str()
@@ -98,7 +112,7 @@ def test_the_plugin_loads_nothing_heavy():
     assert not {"asyncpg", "pydantic", "sqlalchemy", "postbus._bus"} & set(loaded)
 
 
-def test_the_guides_examples_pass(pytester):
+async def test_the_guides_examples_pass(pytester):
     app, *tests = re.findall(r"```python\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.DOTALL)
     pytester.makepyfile(shop=app, test_shop="\n".join(tests))
-    run(pytester).assert_outcomes(passed=3)
+    (await run(pytester)).assert_outcomes(passed=3)

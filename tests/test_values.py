@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field, SecretStr, ValidationError, create_model
 
-from postbus import Agent, Bus, InvalidInput, Message, Retry, handler
+from postbus import Agent, Bus, InvalidInput, Message, Retry, _checks, handler
 from postbus._message import codec_of
 
 
@@ -169,10 +169,16 @@ async def test_sixteen_mebibytes_pass_and_the_limit_is_refused_at_once(dsn, sql)
         await bus.publish_many([large, Parcel(text="small")])
         with pytest.raises(InvalidInput, match="the limit is 64 MiB"):
             await bus.publish(Parcel(text="x" * 2**26))
-        with pytest.raises(InvalidInput, match="One commit may publish 256 MiB"):
-            await bus.publish_many([large] * 16)
         await bus.run_until_idle()
     assert seen == [(large, ""), (Parcel(text="small"), large.text)]
+
+
+@pytest.mark.parametrize("limit", [16, pytest.param(256, marks=pytest.mark.slow)])
+async def test_too_much_for_one_commit_is_refused_at_once(limit, monkeypatch):
+    if limit != 256:
+        monkeypatch.setattr(_checks, "MAX_COMMIT_BYTES", limit * 2**20)
+    with pytest.raises(InvalidInput, match=f"One commit may publish {limit} MiB"):
+        await Bus().publish_many([Parcel(text="é" * 2**19)] * limit)
 
 
 @pytest.mark.parametrize(
