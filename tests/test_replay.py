@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from pydantic import BaseModel
 
-from postbus import Agent, Bus, DeliveryFailed, InvalidInput, Message, Reject, TaskTimedOut, handler
+from postbus import Agent, Bus, DeliveryFailed, InvalidInput, Reject, TaskTimedOut, handler
 from postbus._storage.database import Database
 from postbus._storage.dsn import Dsn
 from postbus.recovery._replay import replay
@@ -115,7 +115,7 @@ async def test_a_corrected_payload_is_a_new_message_for_that_agent_alone(bus, cl
 
     class Audit(Agent):
         @handler
-        async def on_part(self, message: Message, ctx):
+        async def on_part(self, message: Part, ctx):
             heard.append(message)
 
     both = Bus(dsn, agents=[Maker, Audit])
