@@ -1,0 +1,234 @@
+"""The part of the AgentRuntime protocol that does not depend on where messages are kept."""
+
+import asyncio
+import inspect
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from autogen_core import (
+    Agent,
+    AgentId,
+    AgentInstantiationContext,
+    AgentMetadata,
+    AgentRuntime,
+    AgentType,
+    CancellationToken,
+    MessageSerializer,
+    Subscription,
+    TopicId,
+)
+from autogen_core.exceptions import MessageDroppedException
+from autogen_core.logging import AgentConstructionExceptionEvent
+
+from postbus import _envelope
+from postbus.agents.autogen._letters import Letter
+from postbus.agents.autogen._pipeline import Pipeline, events, log
+from postbus.agents.autogen._scope import current_scope, derived_id
+from postbus.agents.autogen._values import Codec
+
+T = TypeVar("T", bound=Agent)
+
+
+class BaseRuntime(AgentRuntime):
+    def __init__(self, codec: Codec, pipeline: Pipeline) -> None:
+        self._codec = codec
+        self._pipeline = pipeline
+        self._factories: dict[str, tuple[Callable[[], Any], type | None]] = {}
+        self._instance_classes: dict[str, type] = {}  # of the types that were registered as instances
+        self._agents: dict[AgentId, Agent] = {}
+        self._building: dict[AgentId, asyncio.Lock] = {}
+        self._subscriptions: list[Subscription] = []
+
+    @abstractmethod
+    async def _request(self, letter: Letter, key: str, token: CancellationToken) -> Any:
+        """Returns the reply. `key` is the same in every run of the sender's handler, and in no other letter."""
+
+    @abstractmethod
+    async def _post(self, letter: Letter, key: str, token: CancellationToken) -> None: ...
+
+    async def _dropped(self, letter: Letter, key: str, reason: str) -> None:
+        pass
+
+    async def _registered(self, agent_type: str) -> None:
+        pass
+
+    async def _adopt(self, agent: Agent) -> None:
+        """Sees each agent before its first message."""
+
+    async def _current(self, id: AgentId) -> Agent:
+        return await self._agent(id)
+
+    async def send_message(
+        self,
+        message: Any,
+        recipient: AgentId,
+        *,
+        sender: AgentId | None = None,
+        cancellation_token: CancellationToken | None = None,
+        message_id: str | None = None,
+    ) -> Any:
+        token = cancellation_token or CancellationToken()
+        letter, key = _letter(message, recipient, sender, message_id)
+        with self._pipeline.creating(letter):
+            await self._intercept(letter, key, token)
+            value = await token.link_future(asyncio.ensure_future(self._request(letter, key, token)))
+        return await self._pipeline.respond(value, recipient, sender)
+
+    async def publish_message(
+        self,
+        message: Any,
+        topic_id: TopicId,
+        *,
+        sender: AgentId | None = None,
+        cancellation_token: CancellationToken | None = None,
+        message_id: str | None = None,
+    ) -> None:
+        token = cancellation_token or CancellationToken()
+        letter, key = _letter(message, topic_id, sender, message_id)
+        with self._pipeline.creating(letter):
+            try:
+                await self._pipeline.intercept(letter, token)
+            except Exception as error:
+                if not isinstance(error, MessageDroppedException):
+                    log.error("An intervention handler raised on a published %s.", letter.type, exc_info=True)
+                await self._dropped(letter, key, _reason(error))
+            else:
+                await self._post(letter, key, token)
+
+    async def _intercept(self, letter: Letter, key: str, token: CancellationToken) -> None:
+        try:
+            await self._pipeline.intercept(letter, token)
+        except Exception as error:
+            await self._dropped(letter, key, _reason(error))
+            raise
+
+    async def register_factory(
+        self,
+        type: str | AgentType,
+        agent_factory: Callable[[], T | Awaitable[T]],
+        *,
+        expected_class: type[T] | None = None,
+    ) -> AgentType:
+        name = type if isinstance(type, str) else type.type
+        if self._knows(name):
+            raise ValueError(f"Agent with type {name} already exists.")
+        # Stored mail may be claimed before the caller gets to add these.
+        for _, serializers in getattr(expected_class, "_handles_types", list)():
+            self.add_message_serializer(serializers)
+        self._factories[name] = agent_factory, expected_class
+        try:
+            await self._registered(name)
+        except BaseException:
+            del self._factories[name]
+            raise
+        return AgentType(name)
+
+    async def register_agent_instance(self, agent_instance: Agent, agent_id: AgentId) -> AgentId:
+        if agent_id in self._agents:
+            raise ValueError(f"Agent with id {agent_id} already exists.")
+        if agent_id.type in self._factories:
+            raise ValueError("Agent factories and agent instances cannot be registered to the same type.")
+        if self._instance_classes.get(agent_id.type, type(agent_instance)) is not type(agent_instance):
+            raise ValueError("Agent instances must be the same object type.")
+        await agent_instance.bind_id_and_runtime(id=agent_id, runtime=self)
+        await self._adopt(agent_instance)
+        self._instance_classes[agent_id.type] = type(agent_instance)
+        self._agents[agent_id] = agent_instance
+        await self._registered(agent_id.type)
+        return agent_id
+
+    async def try_get_underlying_agent_instance(self, id: AgentId, type: type[T] = Agent) -> T:  # type: ignore[assignment]
+        agent = await self._current(id)
+        if not isinstance(agent, type):
+            raise TypeError(f"Agent {id} is a {agent.__class__.__name__}, not of type {type.__name__}.")
+        return agent
+
+    async def get(
+        self, id_or_type: AgentId | AgentType | str, /, key: str = "default", *, lazy: bool = True
+    ) -> AgentId:
+        id = id_or_type if isinstance(id_or_type, AgentId) else AgentId(id_or_type, key)
+        if not lazy:
+            await self._current(id)
+        return id
+
+    async def save_state(self) -> Mapping[str, Any]:
+        return {str(id): dict(await self.agent_save_state(id)) for id in list(self._agents)}
+
+    async def load_state(self, state: Mapping[str, Any]) -> None:
+        for name, saved in state.items():
+            if self._knows((id := AgentId.from_str(name)).type):
+                await self.agent_load_state(id, saved)
+
+    async def agent_metadata(self, agent: AgentId) -> AgentMetadata:
+        return (await self._agent(agent)).metadata
+
+    async def agent_save_state(self, agent: AgentId) -> Mapping[str, Any]:
+        return await (await self._current(agent)).save_state()
+
+    async def agent_load_state(self, agent: AgentId, state: Mapping[str, Any]) -> None:
+        await (await self._agent(agent)).load_state(state)
+
+    async def add_subscription(self, subscription: Subscription) -> None:
+        if subscription in self._subscriptions:
+            raise ValueError("Subscription already exists")
+        self._subscriptions.append(subscription)
+
+    async def remove_subscription(self, id: str) -> None:
+        self._subscriptions.remove(self._subscription(id))
+
+    def add_message_serializer(self, serializer: MessageSerializer[Any] | Sequence[MessageSerializer[Any]]) -> None:
+        self._codec.add_serializer(serializer)
+
+    def _subscription(self, id: str) -> Subscription:
+        for subscription in self._subscriptions:
+            if subscription.id == id:
+                return subscription
+        raise ValueError("Subscription does not exist")
+
+    def _knows(self, agent_type: str) -> bool:
+        return agent_type in self._factories or agent_type in self._instance_classes
+
+    async def _agent(self, id: AgentId) -> Agent:
+        if id not in self._agents:
+            if id.type in self._instance_classes:
+                raise RuntimeError(f"{id.type} is registered as instances, and none has the key {id.key!r}.")
+            if id.type not in self._factories:
+                raise LookupError(f"Agent with name {id.type} not found.")
+            async with self._building.setdefault(id, asyncio.Lock()):
+                if id not in self._agents:
+                    await self._adopt(agent := await self._build(id))
+                    self._agents[id] = agent
+                    del self._building[id]
+        return self._agents[id]
+
+    async def _build(self, id: AgentId) -> Agent:
+        factory, expected = self._factories[id.type]
+        try:
+            with AgentInstantiationContext.populate_context((self, id)):
+                made = factory()
+                agent: Agent = await made if inspect.isawaitable(made) else made
+            if expected and not isinstance(agent, expected):
+                raise ValueError(
+                    f"Factory registered using the wrong type: expected {expected.__name__}, got {type(agent).__name__}"
+                )
+        except Exception as error:
+            events.info(AgentConstructionExceptionEvent(agent_id=id, exception=error))
+            log.error("The factory of %s failed.", id, exc_info=True)
+            raise
+        return agent
+
+
+def _letter(message: Any, to: AgentId | TopicId, sender: AgentId | None, id: str | None) -> tuple[Letter, str]:
+    if scope := current_scope():
+        verb = "send" if isinstance(to, AgentId) else "publish"
+        key = derived_id(scope.origin, scope.name(f"{verb}:{to}:{type(message).__name__}", message))
+    else:
+        key = _envelope.new_id() if id is None else id
+    return Letter(id=key if id is None else id, message=message, to=to, sender=sender), key
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, MessageDroppedException):
+        return "dropped by an intervention handler"
+    return f"refused by an intervention handler: {type(error).__name__}: {error}"

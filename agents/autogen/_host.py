@@ -1,0 +1,236 @@
+"""A Postbus worker whose agents come and go while it runs, as AutoGen's registrations do."""
+
+import asyncio
+import contextvars
+import json
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, TypeVar, cast
+
+from postbus import Bus, Context, PostbusError, Retry, _wiring
+from postbus._agent import AgentOptions, HandlerOptions
+from postbus._declaration import Declaration
+from postbus._interventions import Chain
+from postbus._routing import Handler, Routing
+from postbus._schedules import Ticker
+from postbus._storage.connections import Connections
+from postbus._storage.database import LONG_DEADLINE
+from postbus._storage.rows import Claimed, MessageRow
+from postbus._worker.claims import Claims
+from postbus._worker.run import Run
+from postbus._worker.service import Service
+from postbus._worker.worker import Worker
+from postbus.agents.autogen._delivery import Delivery
+
+T = TypeVar("T")
+# Takes the delivery, its payload and the stored state. Returns the reply and the new state.
+Handle = Callable[[Delivery, Any, str | None], Awaitable[tuple[Any, str | None]]]
+
+_DRAIN = 8.0
+_OFFER = "UPDATE postbus._workers SET handles = $2 WHERE name = $1 RETURNING true"
+# What is parked waits for one of these. What no live worker can take would never end.
+_HAS_WORK = """
+SELECT EXISTS (
+    SELECT FROM postbus._workers w, jsonb_each(w.handles) h (agent, types)
+    WHERE h.agent ^@ ANY ($1::text[]) AND (
+        SELECT true FROM postbus._deliveries d
+        WHERE d.agent = h.agent AND h.types ?| ARRAY[d.type, '*'] AND d.state IN ('ready', 'running') LIMIT 1))
+"""
+
+
+class _AnyType(Routing):
+    def __init__(self, name: str) -> None:
+        self.types = {}
+        self.has_predicates = False
+        # As on AutoGen, a handler is neither retried nor timed.
+        self._handler = Handler(name, lambda: None, True, HandlerOptions((), Retry(attempts=1), None), {})
+
+    def handler_for(self, type_name: str, topic: str) -> Handler:
+        return self._handler
+
+
+class _Declared(Declaration):
+    """An agent that takes every type, with its payload and state as plain JSON."""
+
+    def __init__(self, name: str, handle: Handle, has_state: bool) -> None:
+        self.name = name
+        self.has_state = has_state
+        self.is_limited = False
+        self.chain = Chain()
+        self.options = AgentOptions(name, max_depth=None)
+        self.routing = _AnyType(name)
+        self._handle = handle
+
+    def registration(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "per": "key" if self.has_state else None,
+            "types": ["*"],
+            "holds": False,
+            "subscriptions": [],
+        }
+
+    async def receive(self, claim: Claimed, payload: str) -> tuple[Any, None]:
+        return json.loads(payload), None
+
+    async def invoke(
+        self,
+        handler: Handler,
+        message: Any,
+        stored_state: str | None,
+        context: Context,
+        before_close: Callable[[], Awaitable[None]] | None = None,
+    ) -> tuple[Any, str | None]:
+        delivery = Delivery(context)
+        try:
+            result = await self._handle(delivery, message, stored_state)
+        finally:
+            if before_close:
+                await before_close()
+        await delivery.finish()
+        return result
+
+
+class _Guest(Service):
+    def _draining_on_sigterm(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        """Were only the worker to stop, the program around it would wait for ever."""
+        return nullcontext()
+
+
+class Host:
+    def __init__(self, dsn: str | None, concurrency: int, wanted: Callable[[], dict[str, list[str]]]) -> None:
+        """`wanted` gives the message types to claim now, by agent."""
+        self.bus = Bus(dsn, concurrency=concurrency)
+        self._concurrency = concurrency
+        self._wanted = wanted
+        self._declared: dict[str, Declaration] = {}
+        self._opening = asyncio.Lock()
+        self._changing = asyncio.Lock()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._service: Service | None = None
+        self._serving: asyncio.Task[None] | None = None
+
+    async def open(self) -> None:
+        async with self._opening:
+            if self.bus._connections is None:
+                await self.bus.__aenter__()
+
+    async def connections(self) -> Connections:
+        await self.open()
+        return await self.bus._ready()
+
+    async def declare(self, name: str, handle: Handle, *, has_state: bool) -> None:
+        if name not in self._declared:
+            declared = _Declared(name, handle, has_state)
+            db = (await self.connections()).db
+            await db.fetch(
+                "SELECT postbus._register($1)", json.dumps([declared.registration()]), deadline=LONG_DEADLINE
+            )
+            self._declared.setdefault(name, declared)
+
+    async def store(self, *rows: MessageRow) -> None:
+        await self.connections()
+        await self.bus._store(list(rows), [], None)
+
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> None:
+        """For calls that cannot wait. Whatever makes them fail also fails the next call that can."""
+
+        async def quietly() -> None:
+            with suppress(PostbusError):
+                await work
+
+        self._tasks.add(task := asyncio.create_task(quietly(), context=contextvars.Context()))
+        task.add_done_callback(self._tasks.discard)
+
+    async def update(self) -> None:
+        """Claims what is wanted now, and nothing else. Running handlers go on."""
+        async with self._changing:
+            handles = self._wanted()
+            if self._service is None and not handles:
+                return
+            connections = await self.connections()
+            if self._service is None:
+                worker = Worker(connections, self._declared, {}, concurrency=self._concurrency, max_sessions=1)
+                self._service = _Guest(worker, _wiring.sweeper(connections.db, None), Ticker(connections.db, {}), 0.1)
+                self._serving = asyncio.create_task(self._service.run(None), context=contextvars.Context())
+            worker = self._service._worker
+            worker.handles = handles
+            worker._claims = Claims({name: self._declared[name] for name in handles})
+
+            async def offer() -> None:
+                while not await connections.db.fetch(_OFFER, worker.name, json.dumps(handles)):
+                    await asyncio.sleep(0.01)  # it has yet to join
+
+            await self.watching(offer())
+            worker.look()
+
+    async def ensure(self) -> None:
+        """Raises what kept `start`, which cannot wait, from starting the worker."""
+        if self._service is None:
+            await self.update()
+
+    async def watching(self, work: Awaitable[T]) -> T:
+        """Awaits it, unless the worker fails first: then nobody might ever do what it waits for."""
+        task, serving = asyncio.ensure_future(work), self._serving
+        try:
+            if serving:
+                await asyncio.wait([task, serving], return_when=asyncio.FIRST_COMPLETED)
+                if not task.done() and not serving.cancelled():
+                    serving.result()
+            return await task
+        finally:
+            task.cancel()
+
+    async def until_idle(self, prefixes: list[str]) -> None:
+        """Waits until no worker has anything to do for the agents whose names begin so."""
+        await self.update()
+        if (service := self._service) is None:
+            return
+        db = (await self.connections()).db
+        while await db.value(_HAS_WORK, prefixes) or await service._sweeper.finish_chores():
+            await self.watching(asyncio.sleep(0.03))
+
+    @contextmanager
+    def lending_slot(self, run: Run) -> Iterator[None]:
+        """A handler that waits for another must leave room for it."""
+        run.worker._concurrency += 1
+        run.worker.look()
+        try:
+            yield
+        finally:
+            run.worker._concurrency -= 1
+
+    async def hand_back(self, is_meant: Callable[[Claimed], bool], *, drain: bool, at_rest: bool = False) -> None:
+        """Ends those runs, for another worker or a later start.
+
+        With `drain` they get some time to finish or, `at_rest`, to finish just their running steps.
+        """
+
+        def runs() -> list[Run]:
+            active = self._service._worker._active.values() if self._service else ()
+            return [run for run in active if is_meant(run.claim) and run.task is not asyncio.current_task()]
+
+        if drain and runs():
+            for run in runs() if at_rest else ():
+                run.journal.yield_at_rest()
+            await asyncio.wait([run.task for run in runs()], timeout=_DRAIN)
+        for run in runs():
+            run.interrupt("release")
+
+    async def rest(self) -> None:
+        """Stops the worker, if nothing is wanted."""
+        async with self._changing:
+            if self._service and not self._wanted():
+                service, serving = self._service, cast(asyncio.Task[None], self._serving)
+                self._service = self._serving = None
+                service.stop()
+                await serving
+
+    async def close(self) -> None:
+        try:
+            if self._tasks:
+                await asyncio.wait(self._tasks, timeout=_DRAIN)
+            await self.rest()
+        finally:
+            if self.bus._connections:
+                await self.bus.__aexit__()

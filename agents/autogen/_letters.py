@@ -1,0 +1,52 @@
+"""An AutoGen message with its address, and its stored form."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from autogen_core import AgentId, CancellationToken, MessageContext, TopicId
+
+from postbus.agents.autogen._values import Codec
+
+BODY = "$autogen"  # the first key of every payload; postbus._end_autogen_job goes by it
+
+
+@dataclass(kw_only=True)
+class Letter:
+    id: str  # the handler's ctx.message_id
+    message: Any
+    to: AgentId | TopicId
+    sender: AgentId | None
+    trace: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def is_request(self) -> bool:
+        return isinstance(self.to, AgentId)
+
+    @property
+    def type(self) -> str:
+        return type(self.message).__name__
+
+    def context(self, token: CancellationToken) -> MessageContext:
+        topic = self.to if isinstance(self.to, TopicId) else None
+        return MessageContext(
+            sender=self.sender, topic_id=topic, is_rpc=topic is None, cancellation_token=token, message_id=self.id
+        )
+
+    def stored(self, codec: Codec) -> dict[str, Any]:
+        return {
+            BODY: codec.encode(self.message, f"The {self.type}"),
+            "id": self.id,
+            "to" if self.is_request else "topic": str(self.to),
+            **({"from": str(self.sender)} if self.sender else {}),
+            **({"trace": self.trace} if self.trace else {}),
+        }
+
+    @classmethod
+    def read(cls, codec: Codec, stored: dict[str, Any]) -> Self:
+        return cls(
+            id=stored["id"],
+            message=codec.decode(stored[BODY]),
+            to=AgentId.from_str(stored["to"]) if "to" in stored else TopicId.from_str(stored["topic"]),
+            sender=AgentId.from_str(stored["from"]) if "from" in stored else None,
+            trace=stored.get("trace", {}),
+        )

@@ -1,0 +1,85 @@
+"""What a team says, on its way to whoever runs the team."""
+
+import asyncio
+from contextvars import ContextVar
+from typing import Any
+
+from autogen_agentchat.messages import BaseChatMessage, ModelClientStreamingChunkEvent, StopMessage
+from autogen_agentchat.teams._group_chat._events import GroupChatTermination, SerializableException
+
+_LINGER = 0.05  # how long a chat message waits for its turn to end, and so to be stored before it is seen
+
+speech: ContextVar["Speech | None"] = ContextVar("postbus_autogen_speech", default=None)
+
+
+class Output(asyncio.Queue[Any]):
+    """Stands in for a team's output queue."""
+
+    def __init__(self, team_id: str, manager_name: str) -> None:
+        super().__init__()
+        self.team_id = team_id
+        self.has_begun = False
+        self.has_ended = False
+        self.load = 0  # the letters that the team has yet to handle
+        self.error: Exception | None = None
+        self._manager_name = manager_name
+
+    async def put(self, item: Any) -> None:
+        if current := speech.get():
+            current.say(self, item)
+        else:
+            self.show(item)
+
+    def show(self, item: Any) -> None:
+        self.has_ended |= isinstance(item, GroupChatTermination)
+        self.put_nowait(item)
+
+    def end_if_idle(self) -> None:
+        """A team that has nothing left to do, as after a dropped message, ends as it would on its own runtime."""
+        if self.has_begun and not self.has_ended and not self.load:
+            stop = StopMessage(content="The group chat is stopped.", source=self._manager_name)
+            error = SerializableException.from_exception(self.error) if self.error else None
+            self.show(GroupChatTermination(message=stop, error=error))
+
+    def clear(self) -> None:
+        """A nested team's run is over."""
+        self.has_begun = self.has_ended = False
+        while not self.empty():
+            self.get_nowait()
+
+
+class Speech:
+    """What one handler puts out. Events show at once, for someone may have to answer them before it can end."""
+
+    def __init__(self) -> None:
+        self.kept: list[Any] = []  # to be stored with the handler
+        self._held: list[tuple[Output, Any]] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._is_final = False
+
+    def say(self, output: Output, item: Any) -> None:
+        if not isinstance(item, ModelClientStreamingChunkEvent):
+            self.kept.append(item)
+        self._held.append((output, item))
+        if self._is_final or isinstance(item, GroupChatTermination):
+            self.hold()
+        elif not isinstance(item, BaseChatMessage):
+            self.release()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_LINGER, self.release)
+
+    def hold(self) -> None:
+        """Shows nothing more until `release`."""
+        self._is_final = True
+        self._stop_timer()
+
+    def release(self) -> None:
+        self._stop_timer()
+        held, self._held = self._held, []
+        for output, item in held:
+            output.show(item)
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None

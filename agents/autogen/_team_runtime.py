@@ -1,0 +1,307 @@
+"""The runtime of one team's run, in the one process that holds it.
+
+Each manager and member handles its letters one at a time. What a handler publishes is delivered only once the handler
+is stored, so a later process can load the states, deliver what is still owed, and run the team again.
+"""
+
+import asyncio
+import contextvars
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any
+
+from autogen_agentchat.base import TaskResult
+from autogen_agentchat.teams import BaseGroupChat
+from autogen_agentchat.teams._group_chat._base_group_chat_manager import BaseGroupChatManager
+from autogen_agentchat.teams._group_chat._chat_agent_container import ChatAgentContainer
+from autogen_agentchat.teams._group_chat._events import GroupChatMessage, GroupChatRequestPublish, GroupChatReset
+from autogen_core import AgentId, CancellationToken, TopicId
+
+from postbus import DatabaseUnavailable, DeclarationError, PostbusError
+from postbus.agents.autogen import _internals
+from postbus.agents.autogen._base import BaseRuntime
+from postbus.agents.autogen._changes import difference
+from postbus.agents.autogen._delivery import Delivery
+from postbus.agents.autogen._letters import Letter
+from postbus.agents.autogen._loss import LossCheck
+from postbus.agents.autogen._scope import Scope, current_scope, derived_id
+from postbus.agents.autogen._snapshots import ManagerSnapshots, MemberSnapshots, omits_context
+from postbus.agents.autogen._team_log import Post, TeamLog
+from postbus.agents.autogen._team_output import Output, Speech, speech
+
+_GRACE = 3.0  # how long cancelled handlers may take to stop
+
+
+@dataclass
+class _Handling:
+    post: Post
+    agent_type: str
+    token: CancellationToken
+    cause: tuple[str, str] | None = None
+    reply: asyncio.Future[Any] | None = None
+    sent: list[tuple[Post, CancellationToken]] = field(default_factory=list)
+
+
+@dataclass
+class _Seat:
+    """A manager or a member."""
+
+    agent: BaseGroupChatManager | ChatAgentContainer
+    output: Output
+    snapshots: ManagerSnapshots | MemberSnapshots
+    stored: Any = None
+    line: deque[_Handling] = field(default_factory=deque)
+    task: asyncio.Task[None] | None = None
+
+
+_handling: ContextVar[_Handling | None] = ContextVar("postbus_autogen_handling", default=None)
+
+
+class TeamRuntime(BaseRuntime):
+    _delivery: Delivery
+    _log: TeamLog
+    _context: contextvars.Context
+    _broken: asyncio.Future[None]
+
+    def __init__(self, outer: BaseRuntime, loss: LossCheck, prefix: str, run_id: str) -> None:
+        super().__init__(outer._codec, outer._pipeline)
+        self._outer = outer
+        self._loss = loss
+        self._prefix = prefix
+        self._run_id = run_id
+        self._teams: dict[str, BaseGroupChat] = {}
+        self._outputs: dict[str, Output] = {}
+        self._labels: dict[str, str] = {}
+        self._seats: dict[str, _Seat] = {}
+        self._replies: dict[str, Any] = {}
+        self._token = CancellationToken()
+        self._is_running = False
+        # A handler raised, so the team is about to fail. No more is stored, and a replay goes on from before it.
+        self._is_failing = False
+
+    # Setting up.
+
+    async def take_over(self, team: object, state: Mapping[str, Any] | None) -> None:
+        if not isinstance(team, BaseGroupChat):
+            raise DeclarationError(
+                f"make_team returned a {type(team).__name__}. Return a team, such as RoundRobinGroupChat([agent])."
+            )
+        self._team = team
+        await self._seat_team(team, "")
+        if state is not None:
+            await team.load_state(state)
+
+    async def _seat_team(self, team: BaseGroupChat, path: str) -> None:
+        _internals.check_attributes(team)
+        if team._initialized:
+            raise DeclarationError(
+                f"The team {team.name!r} has been used before. Build a new one, with new agents, in each call of "
+                "make_team. To begin from a saved state, pass state= to run_team."
+            )
+        _internals.rehome(team, self, id := derived_id(self._run_id, path))
+        output = self._outputs[id] = team._output_message_queue = Output(id, team._group_chat_manager_name)
+        self._teams[id] = team
+        await team._init(self)
+        names = dict(zip(team._participant_topic_types, team._participant_names, strict=True))
+        names[team._group_chat_manager_topic_type] = team._group_chat_manager_name
+        topics = {team._group_topic_type: "group", team._output_topic_type: "output"}
+        self._labels |= {topic: f"{self._prefix}{path}/{name}" for topic, name in (names | topics).items()}
+        for member in team._participants:
+            if isinstance(member, BaseGroupChat):
+                await self._seat_team(member, f"{path}/{member.name}")
+                continue
+            if not omits_context(member):
+                self._loss.inspect(member)
+            for part in _internals.parts_of(member):
+                if isinstance(part, BaseGroupChat) and part._runtime is self._outer and not part._initialized:
+                    _internals.embed(part)  # it runs within its holder's turn
+        for agent_type in names:
+            _internals.check_attributes(agent := await self._agent(AgentId(agent_type, id)))
+            if isinstance(agent, ChatAgentContainer):
+                self._seats[agent_type] = _Seat(agent, output, MemberSnapshots(self._codec, agent))
+            elif isinstance(agent, BaseGroupChatManager):
+                self._seats[agent_type] = _Seat(agent, output, ManagerSnapshots(self._codec, agent))
+            else:
+                raise DeclarationError(f"The manager {type(agent).__name__} must be a BaseGroupChatManager.")
+
+    async def _restore(self) -> None:
+        progress = await self._log.read()
+        if gone := (progress.states.keys() | {to for _, to in progress.owed}) - self._seats.keys():
+            names = ", ".join(sorted(agent_type.rpartition("_")[0] for agent_type in gone))
+            raise DeclarationError(
+                f"Run {self._run_id!r} began with a team that had {names}, and make_team now builds one without. "
+                "Build the same team and replay the run, or use a new run_id."
+            )
+        for agent_type, tree in progress.states.items():
+            await self._seats[agent_type].snapshots.restore(tree)
+            self._seats[agent_type].stored = tree
+        self._replies = progress.replies
+        for team_id, items in progress.outputs.items():
+            for item in self._codec.decode(items):
+                self._outputs[team_id].show(item)
+        for (key, to), stored in progress.owed.items():
+            self._enqueue(_Handling(Post(key, Letter.read(self._codec, stored), []), to, self._token))
+
+    # Running.
+
+    async def run(self, delivery: Delivery, show: Callable[[Any], None], **options: Any) -> TaskResult:
+        """Runs the team from where it stands. `show` gets all that it yields before its result, from the first."""
+        self._delivery, self._log = delivery, TeamLog(delivery, self._codec, self._labels)
+        self._context, self._broken = contextvars.copy_context(), asyncio.get_running_loop().create_future()
+        self._is_running = True
+        driver = asyncio.create_task(self._drive(show, options))
+        try:
+            endings: list[asyncio.Future[Any]] = [driver, self._broken]
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+            if self._broken.done():
+                self._broken.result()
+            return driver.result()
+        finally:
+            self._is_running = False
+            if tasks := [task for task in (driver, *self._tasks()) if task.cancel()]:
+                self._token.cancel()
+                await asyncio.wait(tasks, timeout=_GRACE)
+
+    async def _drive(self, show: Callable[[Any], None], options: dict[str, Any]) -> TaskResult:
+        await self._restore()
+        with Scope(delivery=self._delivery, codec=self._codec, origin=self._run_id).entered():
+            async for item in self._team.run_stream(cancellation_token=self._token, **options):
+                if isinstance(item, TaskResult):
+                    result = item
+                else:
+                    show(item)
+        while tasks := self._tasks():  # the members have yet to hear the last word
+            await asyncio.wait(tasks)
+        return result
+
+    async def final_state(self) -> Mapping[str, Any]:
+        return await self._team.save_state()
+
+    def _tasks(self) -> list[asyncio.Task[None]]:
+        return [seat.task for seat in self._seats.values() if seat.task and not seat.task.done()]
+
+    def _enqueue(self, handling: _Handling) -> None:
+        seat = self._seats[handling.agent_type]
+        seat.line.append(handling)
+        seat.output.load += 1
+        if seat.task is None or seat.task.done():
+            seat.task = asyncio.create_task(self._work(seat), context=self._context.copy())
+
+    async def _work(self, seat: _Seat) -> None:
+        try:
+            while seat.line and self._is_running:
+                await self._handle(seat, seat.line.popleft())
+                seat.output.load -= 1
+                seat.output.end_if_idle()
+        except Exception as error:  # of the storing, not of a handler
+            if not self._broken.done():
+                self._broken.set_exception(error)
+
+    async def _handle(self, seat: _Seat, handling: _Handling) -> None:
+        agent, post, began = seat.agent, handling.post, monotonic()
+        origin = derived_id(post.key, agent.id.type)
+        name = f"{self._labels[agent.id.type].rpartition('/')[2][:100]}:{origin[:13]}"
+        member = agent._agent if isinstance(agent, ChatAgentContainer) else None
+        has_worked = isinstance(post.letter.message, GroupChatRequestPublish | GroupChatReset)
+        nested = member._team_id if has_worked and isinstance(member, BaseGroupChat) else None
+        is_watched = has_worked and member and not nested
+        _handling.set(handling)
+        speech.set(said := Speech())
+        reply = None
+        failure: Exception | None = None
+        try:
+            with (
+                Scope(delivery=self._delivery, codec=self._codec, origin=origin, prefix=f"{name}/").entered(),
+                self._loss.watching(member) if is_watched else nullcontext(),
+            ):
+                reply = await self._pipeline.handle(agent, post.letter, handling.token)
+        except (DatabaseUnavailable, DeclarationError):
+            raise
+        except asyncio.CancelledError as error:
+            if not self._is_running or self._delivery.run.interrupted:
+                raise
+            failure = RuntimeError(f"{self._labels[agent.id.type]} was cancelled in its turn.")
+            failure.__cause__ = error
+        except Exception as error:
+            failure = error
+        finally:
+            said.hold()
+        if failure:  # what it published still goes out: that is how the team hears of it
+            self._is_failing = True
+            seat.output.error = seat.output.error or failure
+        elif not self._is_failing:
+            tree = await seat.snapshots.take(has_worked=has_worked)
+            await self._log.write(
+                name,
+                agent.id,
+                post,
+                cause=handling.cause,
+                change=difference(seat.stored, tree),
+                reply=reply,
+                sent=[sent for sent, _ in handling.sent],
+                said=said.kept,
+                drained=nested,
+                elapsed=monotonic() - began,
+            )
+            if self._delivery.run.interrupted:  # the write may have been refused
+                raise asyncio.CancelledError
+            seat.stored = tree
+        if nested:
+            self._outputs[nested].clear()
+        said.release()
+        for sent, token in handling.sent:
+            for recipient in sent.recipients:
+                self._enqueue(_Handling(sent, recipient, token))
+        if handling.reply and not handling.reply.done():
+            if failure:
+                handling.reply.set_exception(failure)
+            else:
+                handling.reply.set_result(reply)
+
+    # What teams call.
+
+    async def _request(self, letter: Letter, key: str, token: CancellationToken) -> Any:
+        assert isinstance(letter.to, AgentId)
+        if (seat := self._seats.get(letter.to.type)) is None:
+            return await self._outer._request(letter, key, token)
+        if _internals.passes_mailbox(letter.message):
+            return await self._pipeline.handle(seat.agent, letter, token)
+        if not self._is_running or current_scope() is None:
+            raise PostbusError(
+                f"This team belongs to run {self._run_id!r}, and cannot be run or reset by hand. To go on from where "
+                "it ended, pass state=await runtime.team_state(run_id) to run_team, with a new run_id."
+            )
+        if key in self._replies:
+            value = self._codec.decode(self._replies[key])
+        else:
+            caller, reply = _handling.get(), asyncio.get_running_loop().create_future()
+            cause = (caller.post.key, caller.agent_type) if caller else None
+            self._enqueue(_Handling(Post(key, letter, []), letter.to.type, token, cause, reply))
+            value = await reply
+        if _internals.starts_team(letter.message):
+            seat.output.has_begun = True
+            seat.output.end_if_idle()
+        return value
+
+    async def _post(self, letter: Letter, key: str, token: CancellationToken) -> None:
+        topic, handling = letter.to, _handling.get()
+        assert isinstance(topic, TopicId)
+        if topic.type not in self._labels or handling is None:
+            await self._outer._post(letter, key, token)
+            return
+        matches = dict.fromkeys(each.map_to_agent(topic) for each in self._subscriptions if each.is_match(topic))
+        recipients = [id.type for id in matches if id != letter.sender]
+        if isinstance(letter.message, GroupChatMessage) and topic.type == self._teams[topic.source]._output_topic_type:
+            # The manager only passes it on to the output. It must not wait for the turn to end.
+            for recipient in recipients:
+                manager: Any = self._seats[recipient].agent
+                await manager.handle_group_chat_message(letter.message, letter.context(token))
+        else:
+            handling.sent.append((Post(key, letter, recipients), token))
+
+    async def _dropped(self, letter: Letter, key: str, reason: str) -> None:
+        await self._outer._dropped(letter, key, reason)

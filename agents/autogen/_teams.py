@@ -1,0 +1,334 @@
+"""Team runs on the bus. A run is one task with one delivery, which is what lets one process hold it at a time.
+
+Its message has a type of its own. So a process may claim just the runs that it waits for, or all runs of a name.
+"""
+
+import asyncio
+import hashlib
+import inspect
+import json
+import logging
+import re
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from autogen_agentchat.base import TaskResult, Team
+from autogen_agentchat.messages import BaseChatMessage, ModelClientStreamingChunkEvent
+from autogen_core import CancellationToken
+
+from postbus import DatabaseUnavailable, InvalidInput, NotFound, TaskFailed, _checks, _envelope
+from postbus._storage.database import LONG_DEADLINE, Database
+from postbus.agents.autogen._base import BaseRuntime
+from postbus.agents.autogen._delivery import Delivery
+from postbus.agents.autogen._host import Host
+from postbus.agents.autogen._loss import LossCheck
+from postbus.agents.autogen._outcomes import error_of, raised
+from postbus.agents.autogen._team_feed import Broadcast, from_afar
+from postbus.agents.autogen._team_runtime import TeamRuntime
+from postbus.agents.autogen._values import dumps
+
+log = logging.getLogger("postbus")
+
+TeamFactory = Callable[[Any], Team | Awaitable[Team]]
+TeamTask = str | BaseChatMessage | Sequence[BaseChatMessage] | None
+
+_UNNAMED = "(unnamed)"
+_FIRST = """
+SELECT m.recipient, m.payload, t.status FROM postbus.tasks t
+LEFT JOIN postbus.outbox m ON m.message_id = 'postbus.start:' || $1 WHERE t.task_id = $1
+"""
+_NAMES = "SELECT name FROM postbus._agents WHERE name ^@ $1 ORDER BY name"
+_STEP = "SELECT result FROM postbus._steps WHERE task_id = $1 AND message_id = 'postbus.start:' || $1 AND name = $2"
+_ERROR = "SELECT error FROM postbus.dead_letters WHERE task_id = $1 AND message_id = 'postbus.start:' || $1"
+
+
+@dataclass(eq=False)
+class _Caller:
+    """A call of run_team that is waiting."""
+
+    run_id: str
+    feed: asyncio.Queue[Any] | None = None
+    agent: str = ""
+    factory: TeamFactory | None = None  # None if it only waits
+    built: TeamRuntime | None = None
+    errors: dict[str, Exception] = field(default_factory=dict)  # raised in this process, by their steps' names
+
+
+class Teams:
+    def __init__(self, namespace: str, runtime: BaseRuntime, host: Host, loss: LossCheck) -> None:
+        self.prefix = f"{namespace}:"
+        self._runtime = runtime
+        self._host = host
+        self._codec = runtime._codec
+        self._loss = loss
+        self._factories: dict[str, TeamFactory] = {}  # by agent
+        self._callers: list[_Caller] = []
+        self._held: dict[str, Broadcast] = {}
+        self._serves_all = False
+
+    @property
+    def is_attending(self) -> bool:
+        return any(caller.factory for caller in self._callers)
+
+    def wanted(self, serves_all: bool) -> dict[str, list[str]]:
+        self._serves_all = serves_all
+        wanted: dict[str, list[str]] = {}
+        for caller in self._callers:
+            if caller.factory:
+                wanted.setdefault(caller.agent, []).append(_type_of(caller.run_id))
+        return wanted | {agent: ["*"] for agent in self._factories if serves_all}
+
+    async def register(self, name: str, factory: TeamFactory) -> None:
+        if not isinstance(name, str) or not re.fullmatch(r"[\w.-]{1,100}", name, re.ASCII):
+            raise InvalidInput(f"The team's name is {name!r}; pass up to 100 letters, digits, and any of _ - and .")
+        _check_factory(factory)
+        if (agent := self.prefix + name) in self._factories:
+            raise InvalidInput(f"A team named {name!r} is already registered. Give this one another name.")
+        await self._host.declare(agent, self._hold, has_state=False)
+        self._factories[agent] = factory
+        await self._host.update()
+
+    async def release(self, *, drain: bool = True) -> None:
+        """Hands back the runs that this process no longer wants."""
+
+        def is_unwanted(agent: str, run_id: str | None) -> bool:
+            is_served = self._serves_all and agent in self._factories
+            return agent.startswith(self.prefix) and not is_served and not self._factory_for(run_id)
+
+        await self._host.hand_back(lambda claim: is_unwanted(claim.agent, claim.task_id), drain=drain, at_rest=True)
+
+    async def close(self) -> None:
+        self._callers.clear()
+        await self._host.update()
+        await self.release()
+
+    async def final_state(self, run_id: str) -> Mapping[str, Any]:
+        db = await self._db()
+        if rows := await db.fetch(_STEP, _checks.text("run_id", run_id), "state", deadline=LONG_DEADLINE):
+            return dict(self._codec.decode(json.loads(rows[0]["result"])))
+        raise NotFound(f"No team's run with the id {run_id!r} has completed. Await run_team first.")
+
+    # Calling.
+
+    async def follow(
+        self,
+        team: TeamFactory | str,
+        run_id: str,
+        start: dict[str, Any],
+        token: CancellationToken | None,
+        *,
+        streams: bool,
+    ) -> AsyncGenerator[Any, None]:
+        """Yields the run's messages if it `streams`, and last its TaskResult."""
+        seen: set[str] = set()
+        async with self._attending(team, run_id, start, streams) as caller, _tasks() as spawn:
+            ending = spawn(self._result(caller, token))
+            if feed := caller.feed:
+                ending.add_done_callback(lambda _: feed.put_nowait(None))
+                (relay := spawn(self._relay(run_id, feed))).add_done_callback(lambda _: feed.put_nowait(None))
+                while (item := await feed.get()) is not None:
+                    if isinstance(item, ModelClientStreamingChunkEvent) or item.id not in seen:
+                        seen.add(item.id)
+                        yield item
+                if relay.done() and not ending.done():
+                    relay.result()
+            result: TaskResult = await ending
+        for message in result.messages if streams else ():
+            if message.id not in seen:
+                yield message
+        yield result
+
+    @asynccontextmanager
+    async def _attending(
+        self, team: TeamFactory | str, run_id: str, start: dict[str, Any], streams: bool
+    ) -> AsyncIterator[_Caller]:
+        caller = _Caller(_checks.text("run_id", run_id, _checks.MAX_NAME_BYTES))
+        if streams:
+            caller.feed = asyncio.Queue()
+            for item in self._held[run_id].events if run_id in self._held else ():
+                caller.feed.put_nowait(item)
+        self._callers.append(caller)
+        try:
+            await self._begin(caller, team, start)
+            await self._host.update()
+            yield caller
+        finally:
+            if caller in self._callers:
+                self._callers.remove(caller)
+                await self._host.update()
+                await self.release(drain=False)
+
+    async def _begin(self, caller: _Caller, team: TeamFactory | str, start: dict[str, Any]) -> None:
+        """Builds the team first, so that a fault in make_team stores nothing."""
+        run_id, (agent, factory) = caller.run_id, await self._resolve(team)
+        payload = dumps({"$team": self._codec.encode(_checked(start), "The task or state")})
+        if len(payload.encode()) > _checks.MAX_VALUE_BYTES:
+            raise InvalidInput(f"The task and state are over {_checks.MAX_VALUE_BYTES >> 20} MiB. Send a reference.")
+        db, built = await self._db(), None
+        if not (rows := await db.fetch(_FIRST, run_id, deadline=LONG_DEADLINE)):
+            built = await self._build(factory, run_id, json.loads(payload)) if factory else None
+            await self._host.declare(agent, self._hold, has_state=False)
+            row = _envelope.starting((_type_of(run_id), payload), task_id=run_id, topic=agent, to=agent)
+            await self._host.store(row)
+            rows = await db.fetch(_FIRST, run_id, deadline=LONG_DEADLINE)
+        owner, first, status = rows[0]
+        if not (owner or "").startswith(self.prefix) or (isinstance(team, str) and owner != agent):
+            raise InvalidInput(f"The run_id {run_id!r} is taken by a job of {owner or 'another kind'}. Pick another.")
+        if first != payload:
+            built, task = None, self._codec.decode(json.loads(first)["$team"])["task"]
+            if start["task"] is not None and self._codec.fingerprint(task) != self._codec.fingerprint(start["task"]):
+                log.warning("The run_id %r was used before, with another task. The first counts.", run_id)
+        if status in ("completed", "cancelled", "timed_out"):
+            factory = None
+        elif factory:
+            built = built or (None if status == "failed" else await self._build(factory, run_id, json.loads(first)))
+            await self._host.declare(owner, self._hold, has_state=False)
+        caller.agent, caller.factory, caller.built = owner, factory, built
+
+    async def _resolve(self, team: TeamFactory | str) -> tuple[str, TeamFactory | None]:
+        if not isinstance(team, str):
+            _check_factory(team)
+            named = (agent for agent, factory in self._factories.items() if factory == team)
+            return next(named, self.prefix + _UNNAMED), team
+        if (agent := self.prefix + team) not in self._factories:
+            known = [name.removeprefix(self.prefix) for (name,) in await (await self._db()).fetch(_NAMES, self.prefix)]
+            if team not in (known := [name for name in known if name != _UNNAMED]):
+                raise NotFound(
+                    f"No team is registered as {team!r}. This namespace has: {', '.join(known) or 'none'}. "
+                    "Call register_team, here or in a worker."
+                )
+        return agent, self._factories.get(agent)
+
+    async def _relay(self, run_id: str, feed: asyncio.Queue[Any]) -> None:
+        async for item in from_afar(await self._db(), self._codec, run_id, lambda: run_id in self._held):
+            feed.put_nowait(item)
+
+    async def _result(self, caller: _Caller, token: CancellationToken | None) -> TaskResult:
+        task, token = self._host.bus.task(caller.run_id), token or CancellationToken()
+        try:
+            stored = await token.link_future(asyncio.ensure_future(self._host.watching(task.result())))
+        except asyncio.CancelledError:
+            if token.is_cancelled():
+                await task.cancel()
+            raise
+        except TaskFailed as failed:
+            error = await self._error(caller) or failed
+        else:
+            result: TaskResult = self._codec.decode(stored)
+            return result
+        raise error
+
+    async def _error(self, caller: _Caller) -> BaseException | None:
+        db = await self._db()
+        if (summary := await db.value(_ERROR, caller.run_id)) is None:
+            return None
+        error: BaseException | None = caller.errors.get(name := _failure_name(summary))
+        if error is None and (stored := await db.value(_STEP, caller.run_id, name)):
+            error = error_of(self._codec, json.loads(stored))
+        if error:
+            error.add_note(f"To go on from the turn that failed: postbus replay {caller.run_id}")
+        return error
+
+    # Holding.
+
+    def _factory_for(self, run_id: str | None) -> TeamFactory | None:
+        return next((caller.factory for caller in self._callers if caller.run_id == run_id and caller.factory), None)
+
+    async def _build(self, factory: TeamFactory, run_id: str, payload: dict[str, Any]) -> TeamRuntime:
+        made = factory(self._runtime)
+        runtime = TeamRuntime(self._runtime, self._loss, f"{self.prefix}team", run_id)
+        state = self._codec.decode(payload["$team"])["state"]
+        await runtime.take_over(await made if inspect.isawaitable(made) else made, state)
+        return runtime
+
+    async def _hold(self, delivery: Delivery, payload: dict[str, Any], _: str | None) -> tuple[None, None]:
+        claim, run_id = delivery.claim, str(delivery.claim.task_id)
+        if "$team" not in payload:
+            raise InvalidInput(f"{claim.agent} is an AutoGen team. Start it with DurableRuntime.run_team.")
+        if (factory := self._factory_for(run_id) or self._factories.get(claim.agent)) is None:
+            delivery.run.interrupt("release")  # its caller left during the claim
+            raise asyncio.CancelledError
+        callers = partial(filter, lambda caller: caller.run_id == run_id, self._callers)
+        broadcast = Broadcast(delivery, self._codec, lambda: [c.feed.put_nowait for c in callers() if c.feed])
+        built = None
+        for caller in callers():
+            built, caller.built = built or caller.built, None
+        self._held[run_id] = broadcast
+        try:
+            delivery.replays = await delivery.failures()
+            runtime = built or await self._build(factory, run_id, payload)
+            start = self._codec.decode(payload["$team"])
+            options = {name: start[name] for name in ("task", "output_task_messages")}
+            result = self._codec.encode(await runtime.run(delivery, broadcast.show, **options), "The result")
+            await _keep(delivery, "state", self._codec.encode(await runtime.final_state(), "The team's state"))
+        except DatabaseUnavailable:
+            raise
+        except Exception as error:
+            name = _failure_name((outcome := raised(self._codec, error))["error"]["summary"])
+            for caller in callers():
+                caller.errors[name] = error
+            await _keep(delivery, name, outcome)
+            raise
+        finally:
+            if self._held.get(run_id) is broadcast:
+                del self._held[run_id]
+        delivery.ctx._end("completed", dumps(result))
+        return None, None
+
+    async def _db(self) -> Database:
+        return (await self._host.connections()).db
+
+
+@asynccontextmanager
+async def _tasks() -> AsyncIterator[Callable[[Any], asyncio.Task[Any]]]:
+    """Unlike a TaskGroup, it may surround a yield."""
+    tasks: list[asyncio.Task[Any]] = []
+
+    def spawn(work: Any) -> asyncio.Task[Any]:
+        tasks.append(asyncio.create_task(work))
+        return tasks[-1]
+
+    try:
+        yield spawn
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _keep(delivery: Delivery, name: str, tree: Any) -> None:
+    if not delivery.is_rerun or not await delivery.db.fetch(_STEP, delivery.claim.task_id, name, deadline=90):
+        await delivery.write(name, "step", "done", result=dumps(tree))
+
+
+def _type_of(run_id: str) -> str:
+    return f"TeamRun:{run_id}"
+
+
+def _failure_name(summary: str) -> str:
+    """From as much of the dead letter's error as is the same whenever it is raised."""
+    return f"error:{hashlib.sha256(summary.rstrip(': ').partition(chr(10))[0][:500].encode()).hexdigest()[:12]}"
+
+
+def _check_factory(factory: object) -> None:
+    if not callable(factory):
+        raise InvalidInput(
+            f"make_team is a {type(factory).__name__}. Pass a function that takes the runtime and builds the team, "
+            "so that it can be built again after a crash."
+        )
+
+
+def _checked(start: dict[str, Any]) -> dict[str, Any]:
+    task, state = start["task"], start["state"]
+    if isinstance(task, Sequence) and not isinstance(task, str):
+        is_valid = bool(task := list(task)) and all(isinstance(each, BaseChatMessage) for each in task)
+    else:
+        is_valid = isinstance(task, str | BaseChatMessage | None)
+    if not is_valid:
+        raise InvalidInput("task must be a string, a chat message, or a list of one or more chat messages.")
+    if not isinstance(state, Mapping | None):
+        raise InvalidInput(f"state is a {type(state).__name__}. Pass what team_state or a team's save_state gave.")
+    return start | {"task": task, "state": None if state is None else dict(state)}

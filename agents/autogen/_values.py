@@ -1,0 +1,252 @@
+"""Stores AutoGen's messages and states as JSON in which every object names its class, at any depth.
+
+AutoGen's own serializers go by declared types, so they drop a subclass's fields and cannot read an abstract one.
+Objects are rebuilt from their fields, as `copy` would: no constructor or validator runs a second time.
+"""
+
+import dataclasses
+import hashlib
+import json
+import math
+from base64 import b64decode, b64encode
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+from autogen_agentchat.messages import BaseMessage
+from autogen_core import AgentId, Image, MessageSerializer
+from google.protobuf.message import Message as Protobuf  # type: ignore[import-untyped]
+from pydantic import AnyUrl, BaseModel
+
+from postbus import InvalidInput
+from postbus.agents.autogen._classes import Classes, tag_of
+
+
+def _text(data: bytes) -> str:
+    return b64encode(data).decode()
+
+
+def _pairs(mapping: Mapping[Any, Any]) -> list[list[Any]]:
+    return [list(pair) for pair in mapping.items()]
+
+
+def _instant(parts: list[Any]) -> datetime:
+    instant = datetime.fromisoformat(parts[0])
+    return instant.astimezone(ZoneInfo(parts[1])) if len(parts) > 1 else instant
+
+
+_FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str, deque, Counter)}
+# For each class: its tag, how to turn a value into simpler ones, and the way back.
+_SIMPLE: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    float: ("float", repr, float),
+    str: (
+        "str",
+        lambda v: _text(v.encode(errors="surrogatepass")),
+        lambda v: b64decode(v).decode(errors="surrogatepass"),
+    ),
+    bytes: ("bytes", _text, b64decode),
+    tuple: ("tuple", list, tuple),
+    set: ("set", lambda v: sorted(v, key=repr), set),
+    frozenset: ("frozenset", lambda v: sorted(v, key=repr), frozenset),
+    deque: ("deque", lambda v: [list(v), v.maxlen], lambda v: deque(*v)),
+    dict: ("dict", _pairs, dict),
+    OrderedDict: ("OrderedDict", _pairs, OrderedDict),
+    Counter: ("Counter", _pairs, lambda v: Counter(dict(v))),
+    defaultdict: (
+        "defaultdict",
+        lambda v: [getattr(v.default_factory, "__name__", None), _pairs(v)],
+        lambda v: defaultdict(_FACTORIES.get(v[0]), v[1]),
+    ),
+    datetime: (
+        "datetime",
+        lambda v: [v.isoformat(), v.tzinfo.key] if isinstance(v.tzinfo, ZoneInfo) else [v.isoformat()],
+        _instant,
+    ),
+    date: ("date", date.isoformat, date.fromisoformat),
+    time: ("time", time.isoformat, time.fromisoformat),
+    timedelta: ("timedelta", lambda v: [v.days, v.seconds, v.microseconds], lambda v: timedelta(*v)),
+    Decimal: ("Decimal", str, Decimal),
+    UUID: ("UUID", str, UUID),
+    type(Path()): ("Path", str, Path),
+    AgentId: ("AgentId", str, AgentId.from_str),
+    Image: ("Image", Image.to_base64, Image.from_base64),
+}
+_READERS = {tag: read for tag, _, read in _SIMPLE.values()}
+
+
+class Unstorable(InvalidInput):
+    pass
+
+
+class _NoForm(Exception):
+    def __init__(self, kind: type) -> None:
+        self.kind = kind
+        self.path = ""
+
+
+def dumps(tree: Any) -> str:
+    return json.dumps(tree, ensure_ascii=False, separators=(",", ":"))
+
+
+class Codec:
+    def __init__(self) -> None:
+        self.classes = Classes()
+        self._serializers: dict[str, MessageSerializer[Any]] = {}
+
+    def add_serializer(self, serializer: MessageSerializer[Any] | Sequence[MessageSerializer[Any]]) -> None:
+        for each in serializer if isinstance(serializer, Sequence) else [serializer]:
+            if type(each).__module__.startswith("autogen_core."):
+                self.classes.add(each.cls)  # type: ignore[attr-defined]
+            else:
+                self._serializers[each.type_name] = each
+
+    def encode(self, value: Any, subject: str = "The message") -> Any:
+        try:
+            return self._encode(value, False)
+        except _NoForm as error:
+            place = f" at {error.path.lstrip('.')}" if error.path else ""
+            raise Unstorable(
+                f"{subject} cannot be stored: it holds a {error.kind.__name__}{place}. Use plain values, dataclasses, "
+                "pydantic models or protobuf messages, or give that class a serializer with add_message_serializer."
+            ) from None
+        except RecursionError:
+            raise Unstorable(f"{subject} cannot be stored: it contains itself, or is nested too deeply.") from None
+
+    def fingerprint(self, value: Any) -> str:
+        """The same for equal content, whatever ids and times AutoGen gave its chat messages."""
+        try:
+            text = dumps(self._encode(value, True))
+        except (_NoForm, RecursionError):
+            text = tag_of(type(value))
+        return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+    def _encode(self, value: Any, stable: bool) -> Any:
+        kind = type(value)
+        if value is None or kind in (bool, int) or (kind is float and math.isfinite(value)):
+            return value
+        if kind is str and _is_unicode(value):
+            return value
+        if kind is list:
+            return list(self._fields(dict(enumerate(value)), stable).values())
+        if kind is dict and all(type(key) is str and key != "$" and _is_unicode(key) for key in value):
+            return self._fields(value, stable)
+        if kind in _SIMPLE:
+            tag, simplify, _ = _SIMPLE[kind]
+            return {"$": tag, "v": self._encode(simplify(value), stable)}
+        name = value.DESCRIPTOR.full_name if isinstance(value, Protobuf) else kind.__name__
+        if name in self._serializers:
+            return {"$": "serialized", "type": name, "v": _text(self._serializers[name].serialize(value))}
+        if not _is_storable(kind):
+            raise _NoForm(kind)
+        return {"$": self.classes.add(kind)} | self._fields(_parts(value, stable), stable)
+
+    def _fields(self, fields: Mapping[Any, Any], stable: bool) -> dict[Any, Any]:
+        encoded = {}
+        for name, value in fields.items():
+            try:
+                encoded[name] = self._encode(value, stable)
+            except _NoForm as error:
+                error.path = (f"[{name}]" if isinstance(name, int) else f".{name}") + error.path
+                raise
+        return encoded
+
+    def decode(self, tree: Any) -> Any:
+        if isinstance(tree, list):
+            return [self.decode(item) for item in tree]
+        if not isinstance(tree, dict):
+            return tree
+        fields = {name: self.decode(value) for name, value in tree.items() if name != "$"}
+        if (tag := tree.get("$")) is None:
+            return fields
+        if tag in _READERS:
+            return _READERS[tag](fields["v"])
+        if tag == "serialized":
+            if fields["type"] not in self._serializers:
+                raise InvalidInput(f"A stored {fields['type']} needs its serializer. Call add_message_serializer.")
+            return self._serializers[fields["type"]].deserialize(b64decode(fields["v"]))
+        if (kind := self.classes.find(tag, _is_storable)) is None:
+            raise InvalidInput(f"A stored value is a {tag}, which this process has not defined. Import that class.")
+        return _rebuilt(kind, fields)
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+def _is_storable(kind: type) -> bool:
+    is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_make")
+    return dataclasses.is_dataclass(kind) or is_named_tuple or issubclass(kind, (BaseModel, Enum, Protobuf, AnyUrl))
+
+
+def _parts(value: Any, stable: bool) -> dict[str, Any]:
+    if isinstance(value, Enum):
+        return {"v": value.value}
+    if isinstance(value, Protobuf):
+        return {"v": _text(value.SerializeToString(deterministic=True))}
+    if isinstance(value, AnyUrl):
+        return {"v": str(value)}
+    if isinstance(value, tuple):
+        return {"v": list(value)}
+    if not isinstance(value, BaseModel):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    names = [name for name in type(value).model_fields if name in vars(value)]
+    if stable and isinstance(value, BaseMessage):
+        names = [name for name in names if name not in ("id", "created_at")]
+    others = {
+        "$unset": [name for name in names if name not in value.model_fields_set],
+        "$extra": value.__pydantic_extra__,
+        "$private": value.__pydantic_private__,
+    }
+    return {name: vars(value)[name] for name in names} | {name: part for name, part in others.items() if part}
+
+
+def _rebuilt(kind: Any, parts: dict[str, Any]) -> Any:
+    if issubclass(kind, (Enum, AnyUrl)):
+        return kind(parts["v"])
+    if issubclass(kind, Protobuf):
+        return kind.FromString(b64decode(parts["v"]))
+    if issubclass(kind, tuple):
+        return kind._make(parts["v"])
+    value = object.__new__(kind)
+    if not issubclass(kind, BaseModel):
+        for field in dataclasses.fields(kind):
+            object.__setattr__(value, field.name, parts[field.name] if field.name in parts else _default(kind, field))
+        return value
+    fields: dict[str, Any] = {}
+    for name, info in kind.model_fields.items():
+        if name not in parts and info.is_required():
+            raise _lacks(kind, name)
+        fields[name] = (
+            parts[name] if name in parts else info.get_default(call_default_factory=True, validated_data=fields)
+        )
+    extra = parts.get("$extra", {} if kind.model_config.get("extra") == "allow" else None)
+    value.__setstate__(
+        {
+            "__dict__": fields,
+            "__pydantic_fields_set__": (fields.keys() & parts.keys()) - set(parts.get("$unset", ())) | set(extra or ()),
+            "__pydantic_extra__": extra,
+            "__pydantic_private__": parts.get("$private", {} if kind.__private_attributes__ else None),
+        }
+    )
+    return value
+
+
+def _default(kind: type, field: dataclasses.Field[Any]) -> Any:
+    if field.default_factory is not dataclasses.MISSING:
+        return field.default_factory()
+    if field.default is dataclasses.MISSING:
+        raise _lacks(kind, field.name)
+    return field.default
+
+
+def _lacks(kind: type, name: str) -> InvalidInput:
+    return InvalidInput(f"A stored {kind.__name__} has no field {name!r}. Give that field a default.")
