@@ -9,6 +9,7 @@ from postbus import AskFailed, Bus, DeclarationError, InvalidInput
 from postbus.agents.chat import ChatMessage, Participant
 from postbus.agents.chat._message import with_thinking_apart
 from postbus.agents.chat._names import name_of
+from postbus.recovery._rebuild import rebuild
 from tests.support import running
 from tests.talkers import talker, texts
 
@@ -84,3 +85,21 @@ async def test_a_reply_that_is_missing_or_no_message_is_refused_with_the_remedy(
         with pytest.raises(AskFailed, match="Return a string or a ChatMessage"):
             await bus.ask(ChatMessage(), to=odd)
     assert await sql.count("transcripts") == 0
+
+
+async def test_a_participants_state_can_be_rebuilt(dsn):
+    class Count(BaseModel):
+        turns: int = 0
+
+    class Counter(Participant[Count]):
+        async def reply(self, history, ctx):
+            self.state.turns += 1
+            return "Counted"
+
+    async with running(Bus(dsn, agents=[Counter])) as bus:
+        await bus.ask(ChatMessage(), to=Counter)
+        declared = bus._declared
+        (rebuilt,) = [
+            each async for each in rebuild(bus._connections.db, declared, declared["Counter"], None, check=True)
+        ]
+    assert (rebuilt.refusal, rebuilt.derived) == (None, rebuilt.stored)

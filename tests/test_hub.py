@@ -201,3 +201,71 @@ async def test_mistakes_are_refused_with_their_remedy(dsn, sql, monkeypatch):
             with pytest.raises(InvalidInput, match="still open"):
                 await Hub(bus, "room", [ann], key="default", task_id="job").__aenter__()
             assert await hub.members() == ["ann"]
+
+
+async def test_a_program_that_starts_again_makes_no_call_for_members_who_came_later(dsn):
+    ann, bob = talker("ann"), talker("bob")
+    async with running(Bus(dsn, agents=[ann, bob])) as bus:
+        for ending in (asyncio.CancelledError, LookupError):
+            with pytest.raises(ending):
+                async with Hub(bus, "room", announcement="To nobody") as hub:
+                    await hub.add(ann, bob)
+                    await hub.until_observed()
+                    await hub.delete(bob)
+                    if ending is LookupError:
+                        await hub.add(bob)
+                        await hub.broadcast("Welcome back")
+                        await hub.until_observed()
+                        assert [texts(each.observed) for each in (ann, bob)] == [["Welcome back"]] * 2
+                    raise ending
+        assert len(await bus.fetch("SELECT FROM postbus.handled WHERE agent = 'bob'")) == 3
+
+
+async def test_changes_side_by_side_leave_each_member_subscribed(dsn, sql, monkeypatch):
+    ann, bob = talker("ann"), talker("bob")
+    async with Bus(dsn, agents=[ann, bob]) as bus, Hub(bus, "room") as hub:
+        fetch, others = bus.fetch, []
+
+        async def slow_once(query, *args):
+            rows = await fetch(query, *args)
+            if "postbus._hubs" in query and not others:
+                others.append(asyncio.create_task(hub.add(bob)))
+                await asyncio.wait(others, timeout=0.3)
+            return rows
+
+        monkeypatch.setattr(bus, "fetch", slow_once)
+        await hub.add(ann)
+        await others[0]
+        assert await sql.count(HUB_SUBSCRIPTIONS) == 2
+
+
+async def test_a_member_is_removed_only_after_a_reply_that_is_being_committed(dsn, sql):
+    ann, bob = talker("ann"), talker("bob")
+    waits = """
+    SELECT count(*) FROM pg_locks JOIN pg_database d ON d.oid = database AND datname = current_database()
+    WHERE NOT granted
+    """
+
+    async def has_settled():
+        return removal.done() or await sql.value(waits) == 2
+
+    async with running(Bus(dsn, agents=[ann, bob])) as bus, Hub(bus, "room", [ann, bob]) as hub:
+        async with sql.connection.transaction():
+            lock = "SELECT pg_advisory_xact_lock(hashtext('postbus.conversation'), hashtext($1))"
+            await sql.execute(lock, "default/room")
+            turn = asyncio.create_task(hub.ask(ann))
+            await until(lambda: sql.value(waits))
+            removal = asyncio.create_task(hub.delete(bob))
+            await until(has_settled)
+            assert not removal.done()  # or bob would get mail after he has gone
+        await asyncio.gather(turn, removal)
+
+
+async def test_a_hub_that_another_program_has_closed_says_so(dsn):
+    ann = talker("ann")
+    async with running(Bus(dsn, agents=[ann])) as bus, Hub(bus, "room", [ann]) as hub:
+        async with Hub(bus, "room"):
+            pass
+        for call in (lambda: hub.broadcast("Hello"), lambda: hub.add(ann), lambda: hub.ask(ann), hub.until_observed):
+            with pytest.raises(PostbusError, match="was closed"):
+                await call()

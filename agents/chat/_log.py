@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any
 
-from sqlalchemy import text
+from sqlalchemy import Result, text
 
 from postbus import Context
 from postbus.agents.chat._message import ChatMessage, for_others
@@ -15,6 +15,10 @@ FROM postbus._heard h CROSS JOIN LATERAL (SELECT body FROM postbus._spoken WHERE
 WHERE h.agent = $1 AND h.key = $2 AND h.seq <= $3 AND ($5 OR NOT h.own) ORDER BY h.seq DESC LIMIT $4
 """
 _SAID = "SELECT body FROM postbus._spoken WHERE id = $1"
+_HOLD_HUBS = "SELECT pg_advisory_xact_lock_shared(hashtext('postbus.hubs'), hashtext(:key))"
+_HUBS = """
+SELECT name, members FROM postbus._hubs WHERE key = :key AND :agent = ANY (members) AND auto_broadcast ORDER BY name
+"""
 _SAY = "CALL postbus._say(:id, :conversation, :task_id, :message_id, :replier, :replier_key, :body)"
 _HEAR = "CALL postbus._hear(:said, :agent, :key, :own, :body)"
 
@@ -39,6 +43,12 @@ class Log:
     async def said(self, said: str) -> ChatMessage | None:
         rows = await self._ctx.fetch(_SAID, said)
         return decoded(rows[0]["body"]) if rows else None
+
+    async def hubs(self) -> dict[str, list[str]]:
+        """The members of each hub that broadcasts this instance's replies. They stay so until the handler commits."""
+        await self._execute(_HOLD_HUBS, key=self._ctx.key)
+        rows = await self._execute(_HUBS, key=self._ctx.key, agent=self._ctx.agent)
+        return {row.name: row.members for row in rows}
 
     async def say(self, conversation: str, message: ChatMessage | None, *, is_reply: bool = False) -> str:
         """Appends the message being handled, or the reply to it, and returns its id. None takes it as published."""
@@ -66,5 +76,5 @@ class Log:
         """Adds to the history of the instance that said it."""
         await self._execute(_HEAR, said=said, agent=agent, key=key, own=True, body=None)
 
-    async def _execute(self, statement: str, **parameters: Any) -> None:
-        await (await self._ctx.session()).execute(text(statement), parameters)
+    async def _execute(self, statement: str, **parameters: Any) -> Result[Any]:
+        return await (await self._ctx.session()).execute(text(statement), parameters)

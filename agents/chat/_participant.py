@@ -15,7 +15,6 @@ from postbus.agents.chat._protocol import HUB_TOPICS, SENT_ONLY, CatchUp, Overhe
 
 StateT = TypeVar("StateT", default=None)
 
-_HUBS = "SELECT name, members FROM postbus._hubs WHERE key = $1 AND $2 = ANY (members) AND auto_broadcast ORDER BY name"
 _UNOBSERVED = """
 SELECT d.message_id FROM postbus.dead_letters d
 WHERE d.agent = $1 AND d.key = $2 AND (d.type = 'postbus.Overheard' OR EXISTS (
@@ -127,11 +126,12 @@ class Participant(_WithOwnState[StateT], _WithMailbox):
 
     async def _answer(self, reply: ChatMessage, ctx: Context) -> ChatMessage:
         """The hubs' other members get their mail in the commit that answers, so ahead of any later turn."""
-        log, hubs = Log(ctx), await ctx.fetch(_HUBS, ctx.key, ctx.agent)
-        names = [hub["name"] for hub in hubs] or [ctx.agent]
+        log = Log(ctx)
+        hubs = await log.hubs()
+        names = list(hubs) or [ctx.agent]
         said = [await log.say(conversation_of(ctx.key, name), reply, is_reply=True) for name in names]
         await log.hear(said[0], own=True)
-        for member in sorted({member for hub in hubs for member in hub["members"]} - {ctx.agent}):
+        for member in sorted({member for members in hubs.values() for member in members} - {ctx.agent}):
             ctx.send(Overheard(said=said[0]), to=member, key=ctx.key)
         return reply
 

@@ -85,6 +85,7 @@ class Hub:
         request = Turn() if message is None else as_message("message", message)
         call = self._call("ask", name, request)
         await require_known(self._bus, [name], _REMEDY)
+        await self._membership.present()
         return await self._bus.ask(
             request,
             to=name,
@@ -99,7 +100,7 @@ class Hub:
         """Has every member but its speaker observe it, without its thinking and notes."""
         said = for_others(with_thinking_apart(as_message("message", message)))
         call = self._call("broadcast", said)
-        if await self.members():
+        if await self._membership.has_hearers(call):
             await self._bus.publish(said, topic=self._membership.topic, key=self.key, task_id=self.task_id, id=call)
 
     async def add(self, *members: Member) -> None:
@@ -120,9 +121,10 @@ class Hub:
 
     async def until_observed(self, *, timeout: float | timedelta | None = None) -> None:
         """Waits until each member has observed all that was said so far."""
-        for name in await self.members():
-            call = self._call("until_observed", name)
-            await self._bus.ask(CatchUp(), to=name, key=self.key, task_id=self.task_id, id=call, timeout=timeout)
+        call = self._call("until_observed")  # counted once: a program that starts again may find other members
+        for name in await self._membership.present():
+            request = f"{call}:{name}"
+            await self._bus.ask(CatchUp(), to=name, key=self.key, task_id=self.task_id, id=request, timeout=timeout)
 
     async def transcript(self) -> list[ChatMessage]:
         """All that was said under this name and key. A broadcast joins it when its first member takes it."""
