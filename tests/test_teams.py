@@ -294,3 +294,18 @@ async def test_a_run_that_could_never_end_is_refused(dsn, sql, monkeypatch):
 def test_a_team_that_is_declared_wrongly_is_refused(kind, members, options, complaint):
     with pytest.raises(DeclarationError, match=complaint):
         kind("team", members, **{"stop": MaxTurns(1)} | options)
+
+
+async def test_what_a_cancelled_task_left_unheard_is_heard_when_the_conversation_goes_on(dsn):
+    ann, bob, cy = talker("ann"), talker("bob"), talker("cy")
+    inner = RoundRobinTeam("inner", [bob], stop=MaxTurns(1))
+    team = RoundRobinTeam("outer", [ann, inner, cy], stop=MaxTurns(2))
+    async with Bus(dsn, agents=team.agents) as bus, Bus(dsn, agents=set(team.agents) - {bob, cy}) as part:
+        for text in ("Go", "Again"):
+            task = await team.start(bus, text, key="chat")
+            await part.run_until_idle()
+            await task.cancel()
+        said = ["Go", "ann 1", "Again", "Once more"]
+        await team.run(bus, "Once more", key="chat")
+    assert texts(bob.turns[0]) == said
+    assert texts(cy.turns[0]) == [*said, "bob 1"]

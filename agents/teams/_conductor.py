@@ -18,6 +18,16 @@ if TYPE_CHECKING:
 _SENT = "postbus.ChatMessage"  # the topic of what is sent to a team, which never opens a run
 _PUBLISHED_AT = "SELECT published_at FROM postbus.messages WHERE message_id = $1"
 IS_UNDER_WAY = "SELECT FROM postbus.tasks WHERE task_id = $1 AND status IN ('running', 'waiting', 'paused')"
+# With those that are about to be withdrawn.
+_UNHEARD = """
+SELECT d.agent, d.key, m.payload FROM (
+    SELECT message_id, agent, key FROM postbus.withdrawn WHERE task_id = $1 AND reason IN ('cancelled', 'timed_out')
+    UNION ALL
+    SELECT message_id, agent, key FROM postbus.pending
+    WHERE task_id = $1 AND (SELECT status FROM postbus.tasks WHERE task_id = $1) IN ('cancelled', 'timed_out')
+) d JOIN postbus.outbox m USING (message_id)
+WHERE m.type = 'postbus.Overheard' AND starts_with(d.key || '/', $2 || '/') ORDER BY m.position
+"""
 
 
 class Begin(Message, name="postbus.Begin"):
@@ -105,6 +115,9 @@ class Conductor(Agent[Progress], on_dead_letter="hold", max_depth=None):
         if fault := self.team._fault_in_opening(message):
             ctx.fail(fault)
             return False
+        if self.state.run is not None:  # it was cut short, maybe before all had heard what it said
+            for agent, key, payload in await ctx.fetch(_UNHEARD, earlier, conversation_of(ctx.key, ctx.agent)):
+                ctx.send(Overheard.model_validate_json(payload), to=agent, key=key)
         self.state.task_id, self.state.handoff = ctx.task_id, message.handoff
         self.state.run = Run(started_at=await _sent_at(ctx))
         ctx.send(Begin(), to=ctx.agent, key=ctx.key)
