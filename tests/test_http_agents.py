@@ -337,6 +337,24 @@ async def test_a_waiting_claim_whose_client_left_takes_nothing(api, sql):
     assert await sql.count("failures") == 0
 
 
+async def test_a_claim_whose_client_gave_up_keeps_its_leases_for_the_repeat(api, dsn, sql):
+    await declare(api)
+    await publish(api, "Add", {})
+    same = {"Idempotency-Key": "first"}
+    rival = await asyncpg.connect(dsn)
+    await rival.execute("BEGIN; LOCK postbus._leases IN SHARE MODE")  # Postgres is slow
+    first = asyncio.create_task(claim(api, headers=same))
+    await until(lambda: sql.count("_advisory_locks WHERE classid = hashtext('postbus.request')::oid"))
+    first.cancel()
+    await asyncio.wait([first])
+    ok(await api.get("/api/agents/Tally"))
+    await rival.close()
+    await sql.until_count("_leases", 1)
+
+    (delivery,) = await claim(api, headers=same)
+    ok(await end(api, delivery))
+
+
 async def test_explain_and_the_workers_view_know_agents_over_http(api, sql):
     await declare(api)
     await start(api, "Add", task_id="job")

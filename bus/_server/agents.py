@@ -70,7 +70,8 @@ async def claim(request: Request, db: Db, name: str, key: IdempotencyKey, body: 
             has_mail.clear()
             types = await leases.appear(db, worker, host, name, asked.types)
             deliveries, next_in, is_repeat = await leases.claim(db, worker, name, types, asked.limit, asked.lease, key)
-            if deliveries and not is_repeat and await request.is_disconnected():  # or they would idle until they expire
+            # Or they would idle until they expire. With a key, the client's repeat may have them already.
+            if deliveries and key is None and await request.is_disconnected():
                 for delivery in deliveries:
                     await leases.release(db, Lease.named(delivery["lease"]))
                 break
