@@ -16,7 +16,7 @@ from postbus._server.bodies import api_router
 from postbus._server.headers import IdempotencyKey, TraceParent
 from postbus._server.resources import Db
 from postbus._server.responses import Json
-from postbus._storage.listener import MAIL
+from postbus._storage.listener import MAIL, Mail
 
 router = api_router("agents")
 
@@ -59,8 +59,8 @@ async def claim(request: Request, db: Db, name: str, key: IdempotencyKey, body: 
     host = request.client.host if request.client else ""
     give_up_at, has_mail = monotonic() + asked.wait, asyncio.Event()
 
-    def hear(channel: str, agent: str | None) -> None:
-        if channel == MAIL and agent in (None, name):
+    def hear(channel: str, payload: str | None) -> None:
+        if channel == MAIL and ((mail := Mail.read(payload)) is None or mail.agent == name):
             has_mail.set()
 
     if asked.wait:

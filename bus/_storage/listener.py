@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 import asyncpg
 
@@ -13,13 +14,30 @@ from postbus._storage.dsn import Dsn
 
 log = logging.getLogger("postbus")
 
-MAIL = "postbus"  # the payload is the agent that has mail
+MAIL = "postbus"  # see Mail
 ANSWERS = "postbus_answers"  # a request was answered, or a signal sent
 
 _POOLED_POLL = 0.1
 
 # Gets the channel and the payload, which is None after a reconnect: anything may have been missed.
 Hearer = Callable[[str, str | None], None]
+
+
+class Mail(NamedTuple):
+    """The payload of postbus._notify."""
+
+    ticket: int
+    deliveries: int
+    agent: str
+
+    @classmethod
+    def read(cls, payload: str | None) -> "Mail | None":
+        """None for any other payload, which tells everyone to look."""
+        try:
+            ticket, deliveries, agent = (payload or "").split(" ", 2)
+            return cls(int(ticket), int(deliveries), agent)
+        except ValueError:
+            return None
 
 
 class Listener:

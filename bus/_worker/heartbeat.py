@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from postbus._storage.database import Database, is_transient
 from postbus._storage.dsn import Connection
+from postbus._storage.listener import MAIL
 
 if TYPE_CHECKING:
     from postbus._worker.run import Run
@@ -31,9 +32,16 @@ ON CONFLICT DO NOTHING
 """
 # A beat that a database crash loses harms nothing, so it does not wait for the disk.
 _BEAT = """
-UPDATE postbus._workers SET beats = beats + 1, last_seen = clock_timestamp() WHERE name = $1
-RETURNING recalls, set_config('synchronous_commit', 'off', true)
+UPDATE postbus._workers me SET beats = beats + 1, last_seen = clock_timestamp(), has_room = $2 WHERE name = $1
+RETURNING recalls, set_config('synchronous_commit', 'off', true), (
+    SELECT json_object_agg(agent, ARRAY[before, others]) FROM (
+        SELECT agent, count(*) FILTER (WHERE w.name < me.name) AS before, count(*) AS others
+        FROM postbus._workers w, jsonb_object_keys(w.handles) agent
+        WHERE w.name <> me.name AND w.has_room AND w.last_seen > me.last_seen - interval '1s' AND me.handles ? agent
+        GROUP BY agent) places) AS roster
 """
+# Mail that fell to a worker as it filled up is left to whoever has room.
+_CALL_OTHERS = f"SELECT pg_notify('{MAIL}', ''), set_config('synchronous_commit', 'off', true)"
 
 
 class Heartbeat:
@@ -48,6 +56,9 @@ class Heartbeat:
         self._unanswered_since: float | None = None
         self._suspect: Run | None = None
         self._warned = False
+        self._recalls = 0
+        self._roster: str | None = None
+        self._had_room = False
 
     async def start(self) -> None:
         self._joined.set_running_or_notify_cancel()
@@ -61,7 +72,6 @@ class Heartbeat:
         async def hold_lock(connection: Connection) -> None:
             await connection.execute(_HOLD_LOCK, self.name)
 
-        recalls = 0
         dsn = self._worker.connections.dsn
         async with Database(dsn, 1, on_connect=None if dsn.pooled else hold_lock) as db:
             while not self._stopped.is_set() and not self._loop.is_closed():
@@ -71,16 +81,30 @@ class Heartbeat:
                         await db.fetch_once(_JOIN, self.name, socket.gethostname(), os.getpid(), *code, dsn.pooled)
                         self._joined.set_result(None)
                     if not self._loop_is_hung():
-                        rows = await db.fetch_once(_BEAT, self.name, deadline=5)
-                        if not rows or rows[0]["recalls"] != recalls:
-                            recalls = rows[0]["recalls"] if rows else recalls
-                            self._loop.call_soon_threadsafe(self._worker.recall, not rows)
+                        await self._beat(db)
                 except Exception as error:
                     if not self._joined.done() and not is_transient(error):
                         self._joined.set_exception(error)
                         return
                     log.debug("A heartbeat failed: %s", error)
                 await asyncio.sleep(_INTERVAL)
+
+    async def _beat(self, db: Database) -> None:
+        worker = self._worker
+        has_room = not (worker.is_full or worker.draining)
+        rows = await db.fetch_once(_BEAT, self.name, has_room, deadline=5)
+        if not rows:
+            self._loop.call_soon_threadsafe(worker.recall, True)
+            return
+        recalls, _, roster = rows[0]
+        if recalls != self._recalls:
+            self._loop.call_soon_threadsafe(worker.recall, False)
+        if roster != self._roster:
+            self._loop.call_soon_threadsafe(worker.lots.place, roster)
+        calls_others = roster and self._had_room and not has_room
+        self._recalls, self._roster, self._had_room = recalls, roster, has_room
+        if calls_others:
+            await db.fetch_once(_CALL_OTHERS, deadline=5)
 
     def _loop_is_hung(self) -> bool:
         """Warns of a handler that blocks the loop. Past that handler's timeout, which cannot fire, the

@@ -125,6 +125,10 @@ class Run:
             self.task.cancel()
             self._set_timer(_GRACE, self._leave_behind)
 
+    def watch_timeout(self) -> None:
+        if self._in_handler and self.handler.options.timeout and not self.interrupted:
+            self._set_timer(min(max(self.time_left(), 0), _LONGEST_TIMER), self._time_out)
+
     def cut_session(self) -> None:
         if self._session:
             self.interrupt("release")
@@ -155,8 +159,6 @@ class Run:
         _logs.delivery.set(self.claim)
         if not self.interrupted:
             self._in_handler = True
-            if timeout := self.handler.options.timeout:
-                self._set_timer(timeout, self._time_out)
             try:
                 result = await (self._handle_in_span() if _tracing.is_on() else self._handle())
             except KeyboardInterrupt:
@@ -192,8 +194,7 @@ class Run:
             return self._undone("drop", error=dropped)
         if declaration.routing.has_predicates or self.chain.sees_incoming:
             self.handler = declaration.routing.matching_handler(message, claim.topic)
-            if not self.interrupted:
-                self._set_timer(min(self.time_left(), _LONGEST_TIMER), self._time_out)
+            self.watch_timeout()
         context = Context(claim, self, self.effects, declaration.options.max_depth)
         value, state = await declaration.invoke(self.handler, message, stored_state, context, self._after_handler)
         if self._session and not self.interrupted:

@@ -15,11 +15,12 @@ from postbus._declaration import Declaration
 from postbus._errors import DatabaseUnavailable, PostbusError
 from postbus._storage.connections import Connections
 from postbus._storage.database import Database, Evicted, NoAnswer, is_transient, riding_out
-from postbus._storage.listener import MAIL
+from postbus._storage.listener import MAIL, Mail
 from postbus._storage.rows import Claimed, Done, StepState, StepWrite, Undone, deadline_for
 from postbus._worker.chunks import ChunkWriter
 from postbus._worker.claims import NO_CLAIM, Claims
 from postbus._worker.heartbeat import Heartbeat
+from postbus._worker.lots import Lots
 from postbus._worker.outgoing import MAX_BATCH, Batch, Ending, Write, take_batch
 from postbus._worker.run import Run
 
@@ -40,6 +41,7 @@ SELECT token, (SELECT postbus._is_paused(t) FROM postbus._tasks t WHERE t.task_i
 FROM postbus._deliveries d WHERE state = 'running' AND worker = $1
 """
 _POLL = 1.0
+_SECOND_LOOK = 0.05  # for mail that fell to other workers
 _AT_ONCE = -1.0  # before the new handlers start
 _SUSPECT_CRASHES = 3  # as in postbus._claim
 
@@ -59,6 +61,7 @@ class Worker:
         self.handles = {name: list(declaration.routing.types) for name, declaration in hosted.items()}
         self.declares = {name: declaration.routing.subscriptions() for name, declaration in hosted.items()}
         self.history_readers: set[str] = set()
+        self.lots = Lots()
         self.draining = False
         self.connection_era = 0  # counts the outages that this worker has met
         self.quiet = asyncio.Event()  # set while it holds nothing
@@ -77,6 +80,8 @@ class Worker:
         self._queue: deque[Write | Ending] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
         self._wake = asyncio.Event()
+        self._share: int | None = 0  # of the mail heard of since the last turn; None asks for all that there is
+        self._second_look: asyncio.TimerHandle | None = None
         self._recalled = False
         self._out_of_step = False
 
@@ -137,8 +142,9 @@ class Worker:
 
     # Called by the service around it.
 
-    def look(self) -> None:
+    def look(self, share: int | None = None) -> None:
         if not self.is_full:
+            self._share = None if share is None or self._share is None else self._share + share
             self._wake.set()
 
     def drain(self) -> None:
@@ -177,6 +183,8 @@ class Worker:
     async def close(self) -> None:
         self.hand_back()
         self.connections.listener.remove(self._hear)
+        if self._second_look:
+            self._second_look.cancel()
         for task in self._tasks:
             task.cancel()
         self._line.close()
@@ -192,9 +200,24 @@ class Worker:
 
     # The loop's parts.
 
-    def _hear(self, channel: str, agent: str | None) -> None:
-        if channel == MAIL and (agent is None or agent in self.handles):
+    def _hear(self, channel: str, payload: str | None) -> None:
+        if channel != MAIL:
+            return
+        mail = Mail.read(payload)
+        if mail and mail.agent not in self.handles:
+            return
+        lot = self.lots.draw(mail) if mail else None
+        if lot is None:
             self.look()
+            return
+        if lot.share:
+            self.look(lot.share)
+        if lot.checks and not self._second_look:
+            self._second_look = asyncio.get_running_loop().call_later(_SECOND_LOOK, self._look_again)
+
+    def _look_again(self) -> None:
+        self._second_look = None
+        self.look()
 
     async def _step(self) -> float:
         """Returns how long the loop may rest."""
@@ -221,6 +244,9 @@ class Worker:
     async def _turn(self) -> float:
         batch = take_batch(self._queue)
         want = 0 if self.draining else min(self._concurrency - len(self._active), self._claim_size)
+        # A worker that has just finished something takes what it can. One that was called takes its share.
+        share, self._share = None if batch.items else self._share, 0
+        want = min(want, share or want)
         if not batch.items and not want:
             return _POLL
         claim = self._claims.arguments(want, bool(self._suspects))
@@ -247,11 +273,21 @@ class Worker:
                 self._suspects.add(row.token)
             if self.draining:
                 run.interrupt("release")
-        if want and self._claims.note(claimed, want):
+        if claimed:
+            asyncio.get_running_loop().call_soon(self._time, claimed)
+        if want and self._claims.note(claimed, want, has_backlog=not share):
             return 0
-        if want and len(claimed) == want and not self.is_full:
+        if want and len(claimed) == want and want != share and not self.is_full:
+            if share:
+                self.look(share - want)
             return _AT_ONCE
         return _POLL if answer["next_in"] is None or self.is_full else min(max(answer["next_in"], 0), _POLL)
+
+    def _time(self, claimed: list[Claimed]) -> None:
+        """Called after their handlers' first stretch, so one that never had to wait costs no timer."""
+        for row in claimed:
+            if run := self._active.get(row.token):
+                run.watch_timeout()
 
     def _acknowledge(self, batch: Batch, answer: asyncpg.Record | None) -> None:
         if answer:

@@ -166,11 +166,20 @@ CREATE TABLE postbus._subscriptions (
     type text COLLATE "C",                  -- null: made at run time, for every type the agent handles
     agent text COLLATE "C" NOT NULL,
     key text COLLATE "C",                   -- names one instance
-    prefix text COLLATE "C" GENERATED ALWAYS AS (CASE WHEN right(topic, 1) = '*' THEN left(topic, -1) END) STORED,
     created_at timestamptz NOT NULL DEFAULT postbus._now(),
     CONSTRAINT subscriptions_once UNIQUE NULLS NOT DISTINCT (topic, type, agent, key)
 );
-CREATE INDEX subscriptions_by_prefix ON postbus._subscriptions (prefix) WHERE prefix IS NOT NULL;
+
+-- The lengths of the prefixes ever subscribed to. Routing looks a topic up at each, however many prefixes there are.
+CREATE TABLE postbus._prefix_lengths (length integer PRIMARY KEY);
+
+CREATE FUNCTION postbus._note_prefix() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO postbus._prefix_lengths VALUES (length(NEW.topic) - 1) ON CONFLICT DO NOTHING;
+    RETURN NULL;
+END $$;
+CREATE TRIGGER note_prefix AFTER INSERT ON postbus._subscriptions
+    FOR EACH ROW WHEN (right(NEW.topic, 1) = '*') EXECUTE FUNCTION postbus._note_prefix();
 
 CREATE TABLE postbus._states (
     updated_at timestamptz NOT NULL,
@@ -235,6 +244,7 @@ CREATE TABLE postbus._workers (
     pid integer NOT NULL,
     handles jsonb NOT NULL,                 -- {agent: [type, ...]}: all that it may claim
     epoch integer NOT NULL DEFAULT 0,       -- bumped after a lost connection, to refuse late claims
+    has_room boolean NOT NULL DEFAULT false,        -- at its last beat
     beats bigint NOT NULL DEFAULT 0,
     recalls bigint NOT NULL DEFAULT 0,      -- bumped to make it look again at what it holds
     started_at timestamptz NOT NULL DEFAULT clock_timestamp(),

@@ -11,29 +11,47 @@ CREATE TYPE postbus._message AS (
 CREATE FUNCTION postbus._mailbox(agent text, key text) RETURNS integer LANGUAGE sql IMMUTABLE
 AS $$ SELECT hashtext(agent || '/' || key) $$;
 
--- The agent instances that a message is owed to. `counts` is false where only a bare * matched.
-CREATE FUNCTION postbus._recipients(
-    p_id text, p_type text, p_topic text, p_key text, p_task_id text, p_recipient text, p_sender text, p_sender_key text
-) RETURNS TABLE (agent text, key text, mailbox integer, counts boolean) LANGUAGE sql STABLE AS $$
-    SELECT s.agent, a.key, CASE WHEN a.per IS NOT NULL THEN postbus._mailbox(s.agent, a.key) END, bool_or(s.counts)
+-- Tells the agent's workers of new deliveries. They draw lots by the transaction's id, so that not all need look.
+CREATE FUNCTION postbus._notify(agent text, deliveries bigint) RETURNS void LANGUAGE sql
+AS $$ SELECT pg_notify('postbus', pg_current_xact_id()::text || ' ' || deliveries::text || ' ' || agent) $$;
+
+-- The agents that take messages of this kind, and the instance if a subscription names one. An agent may come
+-- up more than once. `counts` is false where a bare * matched.
+CREATE FUNCTION postbus._routes(p_type text, p_topic text, p_recipient text)
+RETURNS TABLE (agent text, per text, instance text, counts boolean) LANGUAGE sql STABLE AS $$
+    SELECT s.agent, a.per, s.key, s.counts
     FROM (
         SELECT p_recipient COLLATE "C" AS agent, NULL AS key, true AS counts WHERE p_recipient IS NOT NULL
         UNION ALL
-        SELECT agent, key, true FROM postbus._subscriptions
-        WHERE p_recipient IS NULL AND topic = p_topic AND coalesce(type, p_type) = p_type
-        UNION ALL
-        SELECT agent, key, prefix <> '' FROM postbus._subscriptions
-        WHERE p_recipient IS NULL AND prefix <= p_topic AND starts_with(p_topic, prefix)
-            AND coalesce(type, p_type) = p_type
+        SELECT agent, key, topic <> '*' FROM postbus._subscriptions
+        WHERE p_recipient IS NULL AND coalesce(type, p_type) = p_type AND topic = ANY (p_topic || array(
+            SELECT left(p_topic, length) || '*' FROM postbus._prefix_lengths WHERE length <= length(p_topic)))
     ) s CROSS JOIN LATERAL (
-        SELECT per, CASE per WHEN 'key' THEN coalesce(s.key, p_key)
-                             WHEN 'task' THEN coalesce(s.key, p_task_id, p_key) ELSE p_key END AS key
-        FROM postbus._agents WHERE name = s.agent AND (p_type = ANY (types) OR '*' = ANY (types)) LIMIT 1
+        SELECT per FROM postbus._agents WHERE name = s.agent AND (p_type = ANY (types) OR '*' = ANY (types)) OFFSET 0
     ) a
-    -- A publish skips the mailbox that it came from. A send, or a task's first message, does not.
-    WHERE (s.agent = p_sender AND a.key = p_sender_key AND a.per IS NOT NULL AND p_recipient IS NULL
-        AND p_id IS DISTINCT FROM 'postbus.start:' || p_task_id) IS NOT TRUE
-    GROUP BY s.agent, a.key, a.per
+$$;
+
+CREATE FUNCTION postbus._instance(per text, named text, key text, task_id text) RETURNS text LANGUAGE sql IMMUTABLE
+AS $$ SELECT CASE per WHEN 'key' THEN coalesce(named, key) WHEN 'task' THEN coalesce(named, task_id, key) ELSE key END $$;
+
+-- A publish skips the mailbox that it came from. A send, or a task's first message, does not.
+CREATE FUNCTION postbus._is_echo(
+    agent text, per text, key text, id text, task_id text, recipient text, sender text, sender_key text
+) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT (agent = sender AND key = sender_key AND per IS NOT NULL AND recipient IS NULL
+        AND id IS DISTINCT FROM 'postbus.start:' || task_id) IS TRUE
+$$;
+
+-- The agent instances that a message is owed to.
+CREATE FUNCTION postbus._recipients(
+    p_id text, p_type text, p_topic text, p_key text, p_task_id text, p_recipient text, p_sender text, p_sender_key text
+) RETURNS TABLE (agent text, key text, mailbox integer, counts boolean) LANGUAGE sql STABLE AS $$
+    SELECT agent, key, CASE WHEN per IS NOT NULL THEN postbus._mailbox(agent, key) END, bool_or(counts)
+    FROM (
+        SELECT *, postbus._instance(per, instance, p_key, p_task_id) COLLATE "C" AS key
+        FROM postbus._routes(p_type, p_topic, p_recipient)) r
+    WHERE NOT postbus._is_echo(agent, per, key, p_id, p_task_id, p_recipient, p_sender, p_sender_key)
+    GROUP BY agent, key, per
 $$;
 
 -- Records dropped messages as withdrawn from those who would have got them, or else from '*'.
@@ -52,86 +70,151 @@ BEGIN
     INSERT INTO postbus._stall_checks (task_id) SELECT DISTINCT task_id FROM recorded WHERE task_id IS NOT NULL;
 END $$;
 
+CREATE FUNCTION postbus._opens_task(id text, task_id text, sender text) RETURNS boolean LANGUAGE sql IMMUTABLE
+AS $$ SELECT task_id IS NOT NULL AND (sender IS NULL OR id = 'postbus.start:' || task_id) $$;
+
+CREATE FUNCTION postbus._open_tasks(p_messages postbus._message[], p_now timestamptz) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO postbus._tasks (task_id, key, created_at, deadline, max_messages, max_tokens, max_cost)
+    SELECT m.task_id, m.key, p_now,
+        coalesce((s ->> 'deadline_at')::timestamptz, p_now + make_interval(secs => (s ->> 'deadline')::float8)),
+        (s ->> 'messages')::bigint, (s ->> 'tokens')::bigint, (s ->> 'cost')::numeric
+    FROM unnest(p_messages) WITH ORDINALITY m, CAST(m.task_settings AS jsonb) s
+    WHERE postbus._opens_task(m.message_id, m.task_id, m.sender)
+        AND m.task_id = (SELECT o.task_id FROM postbus.outbox o WHERE o.message_id = m.message_id)
+    ORDER BY m.task_id, m.task_settings IS NULL, m.ordinality
+    ON CONFLICT DO NOTHING;
+END $$;
+
 -- Stores the messages whose ids are new, with their deliveries. Returns the ready deliveries; with
 -- p_notify it wakes their agents' workers itself.
 CREATE FUNCTION postbus._relay(p_messages postbus._message[], p_notify boolean) RETURNS bigint[]
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET enable_nestloop = off AS $$
 DECLARE
     v_now timestamptz := postbus._now();
     v_ready bigint[];
-    v_agents text[];
-    v_agent text;
     v_opens_task boolean;
     v_dropped text[];
+    v_notified bigint;
+    one postbus._message := p_messages[1];
+    v_position bigint;
+    v_due_at timestamptz;
+    v_id bigint;
+    v_key text;
+    v_keys text[];
+    v_counts boolean;
+    route record;
 BEGIN
-    WITH stored AS (
+    -- Starting the statement for a batch costs several times what one message does.
+    IF cardinality(p_messages) = 1 AND one.dropped IS NULL THEN
+        v_due_at := v_now + make_interval(secs => one.delay);
         INSERT INTO postbus.outbox (
             message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
-            caused_by, depth, aftermath, wants_reply, trace, dropped, published_at, due_at)
-        SELECT message_id, task_id, topic, key, type, payload, recipient, coalesce(priority, 0), sender,
-            sender_key, caused_by, coalesce(depth, 0), aftermath IS TRUE, wants_reply IS TRUE, trace, dropped,
-            v_now, v_now + make_interval(secs => delay)
-        FROM unnest(p_messages)
-        ON CONFLICT DO NOTHING
-        RETURNING position, message_id, task_id, topic, key, type, recipient, priority, sender, sender_key,
-            aftermath, wants_reply, due_at, dropped
-    ), routed AS (
-        SELECT m.position, m.message_id, m.task_id, m.topic, m.type, m.priority, m.sender, m.aftermath,
-            m.wants_reply, m.due_at, r.*
-        FROM stored m LEFT JOIN LATERAL
-            postbus._recipients(m.message_id, m.type, m.topic, m.key, m.task_id, m.recipient, m.sender, m.sender_key)
-            r ON true
-        WHERE m.dropped IS NULL
-    ), delivered AS (
-        -- A mailbox's later rows start parked: whoever ends the first one wakes the next.
-        INSERT INTO postbus._deliveries (
-            message_id, task_id, agent, key, type, mailbox, priority, aftermath, wants_reply,
-            queued_at, due_at, run_at, state)
-        SELECT message_id, task_id, agent, key, type, mailbox, priority, aftermath, wants_reply,
-            v_now, due_at, coalesce(due_at, v_now),
-            CASE WHEN mailbox IS NOT NULL AND due_at IS NULL
-                AND row_number() OVER (PARTITION BY mailbox, agent, key, due_at ORDER BY position) > 1
-                THEN 'parked' ELSE 'ready' END
-        FROM routed WHERE agent IS NOT NULL ORDER BY position
-        RETURNING id, agent, state
-    ), unrouted AS (
-        INSERT INTO postbus._unrouted (position, message_id, topic, type, overheard)
-        SELECT position, message_id, topic, type, count(agent) > 0 FROM routed
-        WHERE sender IS DISTINCT FROM 'postbus' AND EXISTS (SELECT FROM routed WHERE counts IS NOT TRUE)
-        GROUP BY position, message_id, topic, type HAVING bool_or(counts) IS NOT TRUE
-    )
-    SELECT array_agg(id), array_agg(DISTINCT agent) FILTER (WHERE p_notify),
-        EXISTS (SELECT FROM stored WHERE task_id IS NOT NULL AND (sender IS NULL OR message_id = 'postbus.start:' || task_id)),
-        (SELECT array_agg(message_id) FROM stored WHERE dropped IS NOT NULL)
-    INTO v_ready, v_agents, v_opens_task, v_dropped
-    FROM delivered WHERE state = 'ready';
+            caused_by, depth, aftermath, wants_reply, trace, published_at, due_at)
+        VALUES (one.message_id, one.task_id, one.topic, one.key, one.type, one.payload, one.recipient,
+            coalesce(one.priority, 0), one.sender, one.sender_key, one.caused_by, coalesce(one.depth, 0),
+            one.aftermath IS TRUE, one.wants_reply IS TRUE, one.trace, v_now, v_due_at)
+        ON CONFLICT DO NOTHING RETURNING position INTO v_position;
+        IF NOT FOUND THEN
+            RETURN NULL;
+        END IF;
+        FOR route IN SELECT * FROM postbus._routes(one.type, one.topic, one.recipient) LOOP
+            v_key := postbus._instance(route.per, route.instance, one.key, one.task_id);
+            CONTINUE WHEN postbus._is_echo(
+                route.agent, route.per, v_key, one.message_id, one.task_id, one.recipient, one.sender, one.sender_key);
+            v_counts := route.counts OR v_counts IS TRUE;
+            CONTINUE WHEN ARRAY[route.agent, v_key]::text = ANY (v_keys);
+            v_keys := v_keys || ARRAY[route.agent, v_key]::text;
+            INSERT INTO postbus._deliveries (
+                message_id, task_id, agent, key, type, mailbox, priority, aftermath, wants_reply,
+                queued_at, due_at, run_at, state)
+            VALUES (one.message_id, one.task_id, route.agent, v_key, one.type,
+                CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, v_key) END, coalesce(one.priority, 0),
+                one.aftermath IS TRUE, one.wants_reply IS TRUE, v_now, v_due_at, coalesce(v_due_at, v_now), 'ready')
+            RETURNING id INTO v_id;
+            v_ready := v_ready || v_id;
+            IF p_notify THEN
+                PERFORM postbus._notify(route.agent, 1);
+            END IF;
+        END LOOP;
+        IF v_counts IS NOT TRUE AND one.sender IS DISTINCT FROM 'postbus' THEN
+            INSERT INTO postbus._unrouted (position, message_id, topic, type, overheard)
+            VALUES (v_position, one.message_id, one.topic, one.type, v_ready IS NOT NULL);
+        END IF;
+        v_opens_task := postbus._opens_task(one.message_id, one.task_id, one.sender);
+    ELSE
+        WITH stored AS (
+            INSERT INTO postbus.outbox (
+                message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
+                caused_by, depth, aftermath, wants_reply, trace, dropped, published_at, due_at)
+            SELECT message_id, task_id, topic, key, type, payload, recipient, coalesce(priority, 0), sender,
+                sender_key, caused_by, coalesce(depth, 0), aftermath IS TRUE, wants_reply IS TRUE, trace, dropped,
+                v_now, v_now + make_interval(secs => delay)
+            FROM unnest(p_messages)
+            ON CONFLICT DO NOTHING
+            RETURNING position, message_id, task_id, topic, key, type, recipient, priority, sender, sender_key,
+                aftermath, wants_reply, due_at, dropped
+        ), routes AS MATERIALIZED (
+            SELECT * FROM (SELECT DISTINCT type, topic, recipient FROM stored) k,
+                LATERAL (SELECT * FROM postbus._routes(k.type, k.topic, k.recipient) OFFSET 0) r
+        ), routed AS (
+            SELECT DISTINCT ON (position, agent, key) * FROM (
+                SELECT m.position, m.message_id, m.task_id, m.topic, m.type, m.priority, m.sender, m.aftermath,
+                    m.wants_reply, m.due_at, r.agent, r.per, r.counts,
+                    postbus._instance(r.per, r.instance, m.key, m.task_id) AS key
+                FROM stored m LEFT JOIN routes r
+                    ON (r.type, r.topic, coalesce(r.recipient, '')) = (m.type, m.topic, coalesce(m.recipient, ''))
+                    AND NOT postbus._is_echo(r.agent, r.per, postbus._instance(r.per, r.instance, m.key, m.task_id),
+                        m.message_id, m.task_id, m.recipient, m.sender, m.sender_key)
+                WHERE m.dropped IS NULL) matched
+            ORDER BY position, agent, key, counts DESC
+        ), delivered AS (
+            -- A mailbox's later rows start parked: whoever ends the first one wakes the next.
+            INSERT INTO postbus._deliveries (
+                message_id, task_id, agent, key, type, mailbox, priority, aftermath, wants_reply,
+                queued_at, due_at, run_at, state)
+            SELECT message_id, task_id, agent, key, type, mailbox, priority, aftermath, wants_reply,
+                v_now, due_at, coalesce(due_at, v_now),
+                CASE WHEN mailbox IS NOT NULL AND due_at IS NULL
+                    AND row_number() OVER (PARTITION BY line, agent, key, due_at ORDER BY position) > 1
+                    THEN 'parked' ELSE 'ready' END
+            FROM (
+                SELECT *, CASE WHEN per IS NOT NULL THEN postbus._mailbox(agent, key) END AS mailbox,
+                    CASE WHEN per IS NULL THEN position ELSE postbus._mailbox(agent, key) END AS line
+                FROM routed WHERE agent IS NOT NULL) owed
+            ORDER BY position
+            RETURNING id, agent, state
+        ), unrouted AS (
+            INSERT INTO postbus._unrouted (position, message_id, topic, type, overheard)
+            SELECT position, message_id, topic, type, count(agent) > 0 FROM routed
+            WHERE sender IS DISTINCT FROM 'postbus' AND EXISTS (SELECT FROM routed WHERE counts IS NOT TRUE)
+            GROUP BY position, message_id, topic, type HAVING bool_or(counts) IS NOT TRUE
+        )
+        SELECT array_agg(id),
+            EXISTS (SELECT FROM stored WHERE postbus._opens_task(message_id, task_id, sender)),
+            (SELECT array_agg(message_id) FROM stored WHERE dropped IS NOT NULL),
+            (SELECT count(postbus._notify(agent, count)) FROM (
+                SELECT agent, count(*) FROM delivered WHERE p_notify AND state = 'ready' GROUP BY agent) agents)
+        INTO v_ready, v_opens_task, v_dropped, v_notified
+        FROM delivered WHERE state = 'ready';
+    END IF;
 
     IF v_dropped IS NOT NULL THEN
         PERFORM postbus._record_drops(v_dropped);
     END IF;
     IF v_opens_task THEN
-        INSERT INTO postbus._tasks (task_id, key, created_at, deadline, max_messages, max_tokens, max_cost)
-        SELECT m.task_id, m.key, v_now,
-            coalesce((s ->> 'deadline_at')::timestamptz, v_now + make_interval(secs => (s ->> 'deadline')::float8)),
-            (s ->> 'messages')::bigint, (s ->> 'tokens')::bigint, (s ->> 'cost')::numeric
-        FROM unnest(p_messages) WITH ORDINALITY m, CAST(m.task_settings AS jsonb) s
-        WHERE (m.sender IS NULL OR m.message_id = 'postbus.start:' || m.task_id)
-            AND m.task_id = (SELECT o.task_id FROM postbus.outbox o WHERE o.message_id = m.message_id)
-        ORDER BY m.task_id, m.task_settings IS NULL, m.ordinality
-        ON CONFLICT DO NOTHING;
+        PERFORM postbus._open_tasks(p_messages, v_now);
     END IF;
-    FOREACH v_agent IN ARRAY coalesce(v_agents, '{}') LOOP
-        PERFORM pg_notify('postbus', v_agent);
-    END LOOP;
     RETURN v_ready;
 END $$;
 
 -- For shared commits. A duplicate id in someone's open transaction would hold the whole batch, so
 -- this gives up early, and the client tries each publish alone.
-CREATE FUNCTION postbus._publish(p_messages postbus._message[]) RETURNS void
+CREATE FUNCTION postbus._publish(p_messages postbus._message[]) RETURNS integer
 LANGUAGE plpgsql SET lock_timeout = '50ms' AS $$
 BEGIN
-    PERFORM postbus._relay(p_messages, true);
+    RETURN cardinality(postbus._relay(p_messages, true));
 END $$;
 
 CREATE FUNCTION postbus._event(
@@ -173,7 +256,7 @@ BEGIN
         FROM routed r
         WHERE NOT EXISTS (SELECT FROM had h WHERE (h.message_id, h.agent, h.key) = (r.message_id, r.agent, r.key))
         ORDER BY greatest(due_at, v_now), position
-        RETURNING pg_notify('postbus', agent)
+        RETURNING postbus._notify(agent, 1)
     )
     SELECT (SELECT count(*) FROM added), array(SELECT DISTINCT message_id FROM routed WHERE counts)
     INTO delivered, matched;

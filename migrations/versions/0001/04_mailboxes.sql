@@ -31,6 +31,13 @@ RETURNS TABLE (id bigint, state text) LANGUAGE sql STABLE AS $$
     ORDER BY coalesce(due_at, queued_at), id LIMIT 1
 $$;
 
+-- The rows that wait their turn. Looking for one costs a third of finding the head, and mostly there is none.
+CREATE FUNCTION postbus._line(p_agent text, p_key text) RETURNS TABLE (id bigint) LANGUAGE sql STABLE AS $$
+    SELECT id FROM postbus._deliveries
+    WHERE agent = p_agent AND key = p_key AND mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked')
+    ORDER BY due_at NULLS FIRST, id LIMIT 2
+$$;
+
 -- Makes each mailbox's head ready if it is parked, and returns those. It goes to the back of the queue
 -- for workers, so a busy key cannot starve the others.
 CREATE FUNCTION postbus._wake_heads(p_agents text[], p_keys text[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
@@ -49,8 +56,8 @@ END $$;
 -- Wakes the workers of those deliveries that are still unclaimed.
 CREATE FUNCTION postbus._announce(p_ids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM pg_notify('postbus', agent)
-    FROM (SELECT DISTINCT agent FROM postbus._deliveries WHERE id = ANY (p_ids) AND token IS NULL) unclaimed;
+    PERFORM postbus._notify(agent, count(*))
+    FROM postbus._deliveries WHERE id = ANY (p_ids) AND token IS NULL GROUP BY agent;
 END $$;
 
 -- Tells whoever waits, in memory or not, that these requests have an answer of some kind.

@@ -38,6 +38,10 @@ BEGIN
         SELECT postbus._now(), task_id, agent, coalesce(tokens, 0), coalesce(cost, 0)
         FROM unnest(p_task_ids, p_agents, p_tokens, p_costs) u (task_id, agent, tokens, cost)
         WHERE tokens > 0 OR cost > 0;
+    ELSIF (0 < ANY (p_messages)) IS NOT TRUE THEN
+        RETURN NULL;
+    ELSIF NOT EXISTS (SELECT FROM postbus._tasks WHERE task_id = ANY (p_task_ids) AND max_messages IS NOT NULL) THEN
+        RETURN NULL;
     END IF;
     FOR c IN
         SELECT task_id, coalesce(sum(messages), 0) AS messages, coalesce(sum(tokens), 0) AS tokens,
@@ -108,7 +112,12 @@ CREATE TYPE postbus._task_effect AS (
 CREATE FUNCTION postbus._apply_effects(p_effects postbus._task_effect[]) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     e record;
+    one postbus._task_effect := p_effects[1];
 BEGIN
+    IF cardinality(p_effects) = 1 AND one.outcome IS NULL AND NOT one.dead_end THEN     -- a plain hop
+        RETURN postbus._charge(
+            ARRAY[one.task_id], ARRAY[one.agent], ARRAY[one.messages], ARRAY[one.tokens], ARRAY[one.cost]);
+    END IF;
     FOR e IN SELECT * FROM unnest(p_effects) WITH ORDINALITY WHERE outcome IS NOT NULL ORDER BY task_id, ordinality
     LOOP
         PERFORM postbus._end_task(e.task_id, e.outcome,

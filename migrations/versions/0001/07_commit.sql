@@ -86,6 +86,12 @@ BEGIN
     RETURN CASE WHEN isfinite(v_run_at) THEN ARRAY[d.id] END;
 END $$;
 
+-- Has a row if the task's end bars this delivery from committing.
+CREATE FUNCTION postbus._halted(p_task_id text, p_aftermath boolean) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
+    SELECT true FROM postbus._tasks
+    WHERE task_id = p_task_id AND (outcome = 'cancelled' OR outcome = 'timed_out' AND NOT p_aftermath) OFFSET 0
+$$;
+
 -- Commits finished handlers: inbox row, state, outgoing messages and task outcome together. The caller
 -- holds the mailboxes' locks.
 CREATE FUNCTION postbus._finish(p_done postbus._done[], OUT accepted bigint[], OUT fresh bigint[], OUT paused text[])
@@ -94,49 +100,95 @@ DECLARE
     v_now timestamptz := postbus._now();
     v_ids bigint[];
     v_tokens bigint[];
-    v record;
+    v_messages postbus._message[];
+    v_agents text[];                        -- with v_keys, the mailboxes that have a line
+    v_keys text[];
+    v_requests text[];
+    v_effects postbus._task_effect[];
+    one postbus._done := p_done[1];
+    m postbus._message;
+    v_dead_end boolean := true;
+    ended record;
     d postbus._deliveries;
 BEGIN
-    -- "= ANY", not a join: with statistics from an empty table, a join reads the whole backlog.
-    SELECT array_agg(id), array_agg(token) INTO v_ids, v_tokens FROM unnest(p_done);
-    WITH gone AS (
-        DELETE FROM postbus._deliveries g WHERE id = ANY (v_ids) AND token = ANY (v_tokens) AND NOT stale
-            AND (task_id IS NULL OR (SELECT t.outcome = 'cancelled' OR t.outcome = 'timed_out' AND NOT g.aftermath
-                FROM postbus._tasks t WHERE t.task_id = g.task_id) IS NOT TRUE)
-        RETURNING token, message_id, task_id, agent, key, attempts, started_at, worker, wants_reply
-    ), done AS (
-        SELECT * FROM gone JOIN unnest(p_done) p USING (token)
-    ), logged AS (
-        INSERT INTO postbus.inbox (
-            delivery_id, started_at, handled_at, turn, attempts, message_id, agent, key, task_id, worker,
-            reply, reply_type, reply_dropped)
-        SELECT id, started_at, v_now, turn, attempts + 1, message_id, agent, key, task_id, worker, reply, reply_type,
-            reply_dropped
-        FROM done
-    ), saved AS (
-        INSERT INTO postbus._states AS old (updated_at, turn, agent, key, state)
-        SELECT v_now, turn, agent, key, state FROM done WHERE turn IS NOT NULL
-        ON CONFLICT (agent, key) DO UPDATE SET turn = excluded.turn, state = coalesce(excluded.state, old.state),
-            updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END
-    )
-    SELECT array_agg(id) AS ids, array(SELECT unnest(messages) FROM done) AS messages,
-        array_agg(agent) FILTER (WHERE mailbox IS NOT NULL) AS agents,
-        array_agg(key) FILTER (WHERE mailbox IS NOT NULL) AS keys,
-        array_agg(message_id) FILTER (WHERE wants_reply) AS requests,
-        array_agg(ROW(task_id, agent, outcome, result, cardinality(messages), tokens, cost, NOT EXISTS (
-            SELECT FROM unnest(messages) m WHERE m.task_id = done.task_id))::postbus._task_effect
-        ) FILTER (WHERE task_id IS NOT NULL OR tokens IS NOT NULL OR cost IS NOT NULL) AS effects
-    INTO v FROM done;
-    accepted := v.ids;
+    -- As in _relay, one alone is spared the start of the statement for a batch.
+    IF cardinality(p_done) = 1 THEN
+        v_ids := ARRAY[one.id];
+        v_tokens := ARRAY[one.token];
+        DELETE FROM postbus._deliveries g WHERE id = one.id AND token = one.token AND NOT stale
+            AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.aftermath)))
+        RETURNING message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
+            mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._line(g.agent, g.key)) AS has_line
+        INTO ended;
+        IF FOUND THEN
+            INSERT INTO postbus.inbox (
+                delivery_id, started_at, handled_at, turn, attempts, message_id, agent, key, task_id, worker,
+                reply, reply_type, reply_dropped)
+            VALUES (one.id, ended.started_at, v_now, one.turn, ended.attempts + 1, ended.message_id, ended.agent,
+                ended.key, ended.task_id, ended.worker, one.reply, one.reply_type, one.reply_dropped);
+            IF one.turn IS NOT NULL THEN
+                INSERT INTO postbus._states AS old (updated_at, turn, agent, key, state)
+                VALUES (v_now, one.turn, ended.agent, ended.key, one.state)
+                ON CONFLICT (agent, key) DO UPDATE SET turn = excluded.turn, state = coalesce(excluded.state, old.state),
+                    updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END;
+            END IF;
+            accepted := v_ids;
+            v_messages := one.messages;
+            IF ended.has_line THEN
+                v_agents := ARRAY[ended.agent];
+                v_keys := ARRAY[ended.key];
+            END IF;
+            IF ended.wants_reply THEN
+                v_requests := ARRAY[ended.message_id];
+            END IF;
+            IF ended.task_id IS NOT NULL OR one.tokens IS NOT NULL OR one.cost IS NOT NULL THEN
+                FOREACH m IN ARRAY coalesce(v_messages, '{}') LOOP
+                    v_dead_end := (m.task_id = ended.task_id) IS NOT TRUE;
+                    EXIT WHEN NOT v_dead_end;
+                END LOOP;
+                v_effects := ARRAY[ROW(ended.task_id, ended.agent, one.outcome, one.result, cardinality(v_messages),
+                    one.tokens, one.cost, v_dead_end)::postbus._task_effect];
+            END IF;
+        END IF;
+    ELSE
+        -- "= ANY", not a join: with statistics from an empty table, a join reads the whole backlog.
+        SELECT array_agg(id), array_agg(token) INTO v_ids, v_tokens FROM unnest(p_done);
+        WITH done AS (
+            DELETE FROM postbus._deliveries g USING unnest(p_done) p
+            WHERE g.id = ANY (v_ids) AND g.token = p.token AND NOT stale
+                AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.aftermath)))
+            RETURNING p.*, message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
+                g.mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._line(g.agent, g.key)) AS has_line
+        ), logged AS (
+            INSERT INTO postbus.inbox (
+                delivery_id, started_at, handled_at, turn, attempts, message_id, agent, key, task_id, worker,
+                reply, reply_type, reply_dropped)
+            SELECT id, started_at, v_now, turn, attempts + 1, message_id, agent, key, task_id, worker,
+                reply, reply_type, reply_dropped
+            FROM done
+        ), saved AS (
+            INSERT INTO postbus._states AS old (updated_at, turn, agent, key, state)
+            SELECT v_now, turn, agent, key, state FROM done WHERE turn IS NOT NULL
+            ON CONFLICT (agent, key) DO UPDATE SET turn = excluded.turn, state = coalesce(excluded.state, old.state),
+                updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END
+        )
+        SELECT array_agg(id), array(SELECT unnest(messages) FROM done WHERE messages IS NOT NULL),
+            array_agg(agent) FILTER (WHERE has_line), array_agg(key) FILTER (WHERE has_line),
+            array_agg(message_id) FILTER (WHERE wants_reply),
+            array_agg(ROW(task_id, agent, outcome, result, cardinality(messages), tokens, cost, NOT EXISTS (
+                SELECT FROM unnest(messages) o WHERE o.task_id = done.task_id))::postbus._task_effect
+            ) FILTER (WHERE task_id IS NOT NULL OR tokens IS NOT NULL OR cost IS NOT NULL)
+        INTO accepted, v_messages, v_agents, v_keys, v_requests, v_effects FROM done;
+    END IF;
 
-    IF v.agents IS NOT NULL THEN
-        fresh := postbus._wake_heads(v.agents, v.keys);
+    IF v_agents IS NOT NULL THEN
+        fresh := postbus._wake_heads(v_agents, v_keys);
     END IF;
-    IF cardinality(v.messages) > 0 THEN
-        fresh := fresh || postbus._relay(v.messages, false);
+    IF cardinality(v_messages) > 0 THEN
+        fresh := fresh || postbus._relay(v_messages, false);
     END IF;
-    IF v.requests IS NOT NULL THEN
-        PERFORM postbus._announce_answers(v.requests);
+    IF v_requests IS NOT NULL THEN
+        PERFORM postbus._announce_answers(v_requests);
     END IF;
     -- What is ours but was refused goes back, to run on the new state or to be withdrawn.
     IF cardinality(accepted) IS DISTINCT FROM cardinality(v_ids) THEN
@@ -144,8 +196,8 @@ BEGIN
             fresh := fresh || postbus._set_back(d, 'release', 0, NULL, NULL);
         END LOOP;
     END IF;
-    IF v.effects IS NOT NULL THEN
-        paused := postbus._apply_effects(v.effects);
+    IF v_effects IS NOT NULL THEN
+        paused := postbus._apply_effects(v_effects);
     END IF;
 END $$;
 

@@ -76,42 +76,45 @@ DECLARE
     v_now timestamptz := postbus._now();
     v_next timestamptz;
     v_budget integer := p_want + 2000;      -- rows to look at, which bounds the locks taken
+    v_types jsonb;
     v_room integer;
     v_look integer;
     v_ids bigint[];
     v_behind bigint[];
     v_keys text[];
     v_crowded text[];                       -- keys to pass over, in a lane's last look
+    v_contested boolean;                    -- some row is not alone in its mailbox
     v_batch postbus._claimed[];
+    v_priority smallint := 32767;
+    v_priorities smallint[] := '{0}';       -- those in use
     lane record;
     limits record;
     due record;
 BEGIN
+    LOOP
+        SELECT priority INTO v_priority FROM postbus._deliveries
+        WHERE priority < v_priority AND priority <> 0 AND state IN ('ready', 'waiting') ORDER BY priority DESC LIMIT 1;
+        EXIT WHEN NOT FOUND;
+        v_priorities := v_priorities || v_priority;
+    END LOOP;
+
     FOR lane IN
-        WITH RECURSIVE in_use (priority) AS (
-            SELECT 32767::smallint
-            UNION ALL
-            SELECT (SELECT d.priority FROM postbus._deliveries d
-                WHERE d.priority < u.priority AND d.priority <> 0 AND d.state IN ('ready', 'waiting')
-                ORDER BY d.priority DESC LIMIT 1)
-            FROM in_use u WHERE u.priority IS NOT NULL
-        )
-        SELECT a.agent, p.priority, p_handles -> a.agent AS types,
+        SELECT a.agent, p.priority,
             (SELECT run_at FROM postbus._deliveries d
              WHERE d.agent = a.agent AND d.priority = p.priority AND d.state IN ('ready', 'waiting')
-                AND d.run_at >= CASE p.priority WHEN 0 THEN coalesce(a.since, '-infinity') ELSE '-infinity' END
+                AND d.run_at >= CASE p.priority WHEN 0 THEN coalesce(p_since[place], '-infinity') ELSE '-infinity' END
                 AND d.run_at <= v_now
              ORDER BY d.run_at LIMIT 1) AS first_at,
             (SELECT run_at FROM postbus._deliveries d
              WHERE d.agent = a.agent AND d.priority = p.priority AND d.state IN ('ready', 'waiting')
                 AND d.run_at > v_now AND d.run_at < 'infinity'
              ORDER BY d.run_at LIMIT 1) AS next_at
-        FROM unnest(p_agents, p_since) WITH ORDINALITY a (agent, since, place),
-            (SELECT coalesce(priority, 0::smallint) AS priority FROM in_use WHERE priority IS DISTINCT FROM 32767) p
+        FROM unnest(p_agents) WITH ORDINALITY a (agent, place), unnest(v_priorities) p (priority)
         ORDER BY p.priority DESC, a.place
     LOOP
         v_next := least(v_next, lane.next_at);
         CONTINUE WHEN lane.first_at IS NULL;
+        v_types := p_handles -> lane.agent;
         v_room := p_want;
         IF lane.agent = ANY (p_limited) AND v_room > 0 THEN
             SELECT * INTO limits FROM postbus._room(lane.agent, v_now);
@@ -131,14 +134,15 @@ BEGIN
                 v_look := v_room;
             END IF;
             SELECT count(*) AS seen, array_agg(id) FILTER (WHERE won) AS ids,
-                bool_or(mailbox IS NOT NULL AND NOT held) AS in_line, bool_or(crashes >= 3) AS suspects,
+                array_agg(key) FILTER (WHERE won AND mailbox IS NOT NULL AND NOT held) AS in_line,
+                bool_or(crashes >= 3) AS suspects,
                 array_agg(task_id) FILTER (WHERE task_id IS NOT NULL) AS task_ids
             INTO due FROM (
                 SELECT *, mailbox IS NULL OR pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), mailbox) AS won
                 FROM (
-                    SELECT id, mailbox, held, crashes, task_id FROM postbus._deliveries
+                    SELECT id, key, mailbox, held, crashes, task_id FROM postbus._deliveries
                     WHERE agent = lane.agent AND priority = lane.priority AND state IN ('ready', 'waiting')
-                        AND run_at BETWEEN lane.first_at AND v_now AND lane.types ?| ARRAY[type, '*']
+                        AND run_at BETWEEN lane.first_at AND v_now AND v_types ?| ARRAY[type, '*']
                         AND (v_crowded IS NULL OR key <> ALL (v_crowded))
                     ORDER BY run_at, id LIMIT v_look FOR UPDATE SKIP LOCKED
                 ) locked
@@ -156,7 +160,14 @@ BEGIN
             END IF;
 
             -- A new statement has a new snapshot, taken with the mailbox locks held.
-            IF due.in_line THEN
+            v_contested := NULL;
+            IF due.in_line IS NOT NULL THEN
+                SELECT true INTO v_contested FROM unnest(due.in_line) k (key)
+                WHERE EXISTS (SELECT FROM postbus._line(lane.agent, k.key) OFFSET 1)
+                    OR (SELECT held FROM postbus._deliveries h WHERE h.agent = lane.agent AND h.key = k.key AND held)
+                LIMIT 1;
+            END IF;
+            IF v_contested THEN
                 SELECT array_agg(id ORDER BY run_at, id) FILTER (WHERE is_head), array_agg(id) FILTER (WHERE NOT is_head)
                 INTO v_ids, v_behind FROM (
                     SELECT id, run_at, mailbox IS NULL OR held

@@ -11,7 +11,9 @@ CREATE FUNCTION postbus._turn(
 DECLARE
     v_handles jsonb;
     v_fresh bigint[];
-    v record;
+    v_stored record;
+    v_finished record;
+    v_claim record;
     u postbus._undone;
     d postbus._deliveries;
 BEGIN
@@ -19,7 +21,9 @@ BEGIN
         RAISE EXCEPTION USING ERRCODE = 'PB003', MESSAGE = 'Postbus needs READ COMMITTED. Run: '
             'ALTER ROLE CURRENT_USER SET default_transaction_isolation = ''read committed''';
     END IF;
-    PERFORM postbus._require_primary();
+    IF current_setting('transaction_read_only')::boolean THEN
+        PERFORM postbus._require_primary();
+    END IF;
     -- Eviction and _resync take this lock alone. An advisory lock writes nothing, so an idle turn is free.
     PERFORM pg_advisory_xact_lock_shared(hashtext('postbus.worker'), hashtext(p_worker));
     SELECT handles INTO v_handles FROM postbus._workers WHERE name = p_worker AND epoch = coalesce(p_epoch, epoch);
@@ -27,16 +31,18 @@ BEGIN
         RAISE EXCEPTION USING ERRCODE = 'PB002', MESSAGE = 'This worker was evicted, or has reconnected since.';
     END IF;
 
-    IF p_done IS NOT NULL OR p_undone IS NOT NULL THEN
+    IF cardinality(p_done) = 1 AND p_undone IS NULL THEN
+        PERFORM pg_advisory_xact_lock(hashtext('postbus.mailbox'), p_done[1].mailbox);
+    ELSIF p_done IS NOT NULL OR p_undone IS NOT NULL THEN
         PERFORM postbus._lock_mailboxes(array(
             SELECT mailbox FROM unnest(p_done) UNION ALL SELECT mailbox FROM unnest(p_undone)));
     END IF;
     IF p_steps IS NOT NULL THEN
-        SELECT * INTO v FROM postbus._store_steps(p_steps);
-        refused := v.refused;
-        waits := v.waits;
-        v_fresh := v.fresh;
-        paused := v.paused;
+        v_stored := postbus._store_steps(p_steps);
+        refused := v_stored.refused;
+        waits := v_stored.waits;
+        v_fresh := v_stored.fresh;
+        paused := v_stored.paused;
     END IF;
     FOREACH u IN ARRAY coalesce(p_undone, '{}') LOOP
         SELECT * INTO d FROM postbus._deliveries WHERE id = u.id AND token = u.token FOR UPDATE;
@@ -48,15 +54,16 @@ BEGIN
         END IF;
     END LOOP;
     IF p_done IS NOT NULL THEN
-        SELECT * INTO v FROM postbus._finish(p_done);
-        v_fresh := v_fresh || v.fresh;
-        paused := paused || v.paused;
+        v_finished := postbus._finish(p_done);
+        v_fresh := v_fresh || v_finished.fresh;
+        paused := paused || v_finished.paused;
     END IF;
     IF p_want > 0 THEN
-        SELECT c.claimed, c.next_in INTO claimed, next_in
-        FROM postbus._claim(p_worker, v_handles, p_token, p_want, p_agents, p_since, p_limited, p_suspects) c;
+        v_claim := postbus._claim(p_worker, v_handles, p_token, p_want, p_agents, p_since, p_limited, p_suspects);
+        claimed := v_claim.claimed;
+        next_in := v_claim.next_in;
     END IF;
-    IF v_fresh IS NOT NULL THEN
+    IF v_fresh IS NOT NULL AND v_fresh IS DISTINCT FROM ARRAY[claimed[1].id] THEN
         PERFORM postbus._announce(v_fresh);
     END IF;
 END $$;

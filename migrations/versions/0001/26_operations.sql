@@ -99,8 +99,8 @@ BEGIN
         EXECUTE format($f$
             GRANT INSERT ON postbus.outbox, postbus._deliveries, postbus._unrouted, postbus._withdrawn, postbus._tasks,
                 postbus._signals, postbus._wakeups, postbus._stall_checks, postbus._commits TO %1$I;
-            GRANT SELECT, INSERT ON postbus._commits TO %1$I;
-            GRANT SELECT ON postbus._agents, postbus._subscriptions, postbus._commits, postbus.alembic_version TO %1$I;
+            GRANT SELECT ON postbus._agents, postbus._subscriptions, postbus._prefix_lengths, postbus._commits,
+                postbus.alembic_version TO %1$I;
             GRANT SELECT (task_id) ON postbus._tasks, postbus._withdrawn TO %1$I;
             GRANT SELECT (id, agent, state) ON postbus._deliveries TO %1$I;
             GRANT SELECT (%2$s) ON postbus.outbox TO %1$I$f$,
