@@ -5,6 +5,7 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
+from autogen_agentchat.agents import MessageFilterAgent
 from autogen_agentchat.base import ChatAgent, Team
 from autogen_agentchat.teams import BaseGroupChat
 from autogen_agentchat.teams._group_chat._base_group_chat_manager import BaseGroupChatManager
@@ -74,6 +75,13 @@ def rehome(team: BaseGroupChat, runtime: AgentRuntime, id: str) -> None:
 def embed(team: BaseGroupChat) -> None:
     """Makes it as if built without runtime=."""
     team._runtime, team._embedded_runtime = SingleThreadedAgentRuntime(ignore_unhandled_exceptions=False), True
+
+
+def unfiltered(member: ChatAgent | Team) -> ChatAgent | Team:
+    """A MessageFilterAgent does not save the agent that it wraps."""
+    while isinstance(member, MessageFilterAgent) and type(member).save_state is MessageFilterAgent.save_state:
+        member = member._wrapped_agent
+    return member
 
 
 def parts_of(holder: object) -> Iterator[Any]:

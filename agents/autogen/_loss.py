@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from autogen_agentchat.agents import BaseChatAgent
+from autogen_agentchat.base import ChatAgent, Team
 from autogen_core import BaseAgent, ClosureAgent
 from autogen_core.model_context import ChatCompletionContext
 
@@ -17,6 +18,7 @@ from postbus.agents.autogen._values import Codec
 log = logging.getLogger("postbus")
 
 _BASES = (BaseAgent, ClosureAgent, BaseChatAgent)
+_CONTAINERS = (list, dict, set, deque)
 _AUTOGENS_OWN = {"_runtime", "_id", "_handlers", "_expected_types", "_sequential_message_types"}
 
 
@@ -49,9 +51,13 @@ class LossCheck:
         log.warning("%s", text)
         warnings.warn(text, StateLossWarning, stacklevel=2)
 
-    def _marks(self, agent: object) -> dict[str, str]:
+    def _marks(self, agent: object) -> dict[str, tuple[str, int]]:
         unreported = {n: v for n, v in _attributes(agent).items() if (type(agent), n) not in self._reported}
-        return {name: self._codec.fingerprint(value) for name, value in unreported.items()}
+        # What cannot be stored has the fingerprint of its class, and then only its length shows a change.
+        return {
+            name: (self._codec.fingerprint(value), len(value) if isinstance(value, _CONTAINERS) else 0)
+            for name, value in unreported.items()
+        }
 
     def _report(self, agent: object, names: list[str]) -> None:
         kind = type(agent)
@@ -77,6 +83,6 @@ def _attributes(agent: object) -> dict[str, Any]:
 
 
 def _is_data(value: Any) -> bool:
-    if isinstance(value, list | dict | set | deque) or type(value) in (int, float):
+    if isinstance(value, _CONTAINERS) or type(value) in (int, float):
         return not value
-    return isinstance(value, ChatCompletionContext)
+    return isinstance(value, ChatCompletionContext | ChatAgent | Team)

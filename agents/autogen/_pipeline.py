@@ -2,8 +2,8 @@
 
 import logging
 import warnings
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from autogen_core import (
@@ -25,7 +25,9 @@ from autogen_core.logging import (
     MessageHandlerExceptionEvent,
     MessageKind,
 )
+from opentelemetry.context import attach, detach, get_current
 from opentelemetry.trace import Span, TracerProvider
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from postbus import InvalidInput
 from postbus.agents.autogen._letters import Letter
@@ -64,6 +66,7 @@ class Pipeline:
         self._note(letter.message, letter.sender, receiver, _kind(letter), DeliveryStage.DELIVER)
         parent = letter.trace or None
         with (
+            _within(letter.trace),
             self._tracer.trace_block("send" if letter.is_request else "publish", letter.to, parent),
             self._tracer.trace_block("process", agent.id, parent) as span,
             MessageHandlerContext.populate_context(agent.id),
@@ -125,6 +128,16 @@ class Pipeline:
             return dumps(self._codec.encode(message))
         except InvalidInput as error:
             return str(error)
+
+
+@contextmanager
+def _within(trace: dict[str, str]) -> Iterator[None]:
+    """AutoGen only links a handler's spans to the sender's. On another worker they would begin a new trace."""
+    outer = attach(TraceContextTextMapPropagator().extract(trace, get_current()))
+    try:
+        yield
+    finally:
+        detach(outer)
 
 
 def _kind(letter: Letter) -> MessageKind:

@@ -13,7 +13,7 @@ from autogen_agentchat.teams._group_chat._base_group_chat_manager import BaseGro
 from autogen_agentchat.teams._group_chat._chat_agent_container import ChatAgentContainer
 from autogen_agentchat.teams._group_chat._selector_group_chat import SelectorGroupChatManager
 
-from postbus.agents.autogen._internals import Scripts
+from postbus.agents.autogen._internals import Scripts, unfiltered
 from postbus.agents.autogen._values import Codec, Unstorable
 
 Tree = dict[str, Any]
@@ -113,7 +113,7 @@ class MemberSnapshots:
         self._container = container
         self._buffer = _Messages(codec)
         # A nested team's own manager and members store themselves.
-        self._agent = agent = None if isinstance(container._agent, BaseGroupChat) else container._agent
+        self._agent = agent = None if isinstance(container._agent, BaseGroupChat) else unfiltered(container._agent)
         self._context = getattr(agent, "_model_context", None) if omits_context(agent) else None
         self._tools = agent._tools if isinstance(agent, AssistantAgent) else []
         self._scripts = Scripts(agent)

@@ -36,7 +36,11 @@ class Output(asyncio.Queue[Any]):
 
     def end_if_idle(self) -> None:
         """A team that has nothing left to do, as after a dropped message, ends as it would on its own runtime."""
-        if self.has_begun and not self.has_ended and not self.load:
+        if self.has_begun and not self.load:
+            self.end()
+
+    def end(self) -> None:
+        if not self.has_ended:
             stop = StopMessage(content="The group chat is stopped.", source=self._manager_name)
             error = SerializableException.from_exception(self.error) if self.error else None
             self.show(GroupChatTermination(message=stop, error=error))

@@ -114,8 +114,8 @@ class TeamRuntime(BaseRuntime):
             if isinstance(member, BaseGroupChat):
                 await self._seat_team(member, f"{path}/{member.name}")
                 continue
-            if not omits_context(member):
-                self._loss.inspect(member)
+            if not omits_context(holder := _internals.unfiltered(member)):
+                self._loss.inspect(holder)
             for part in _internals.parts_of(member):
                 if isinstance(part, BaseGroupChat) and part._runtime is self._outer and not part._initialized:
                     _internals.embed(part)  # it runs within its holder's turn
@@ -130,6 +130,7 @@ class TeamRuntime(BaseRuntime):
 
     async def _restore(self) -> None:
         progress = await self._log.read()
+        await self._delivery.run.stored_steps()  # now, for within a tool an outage would pass for the tool's error
         if gone := (progress.states.keys() | {to for _, to in progress.owed}) - self._seats.keys():
             names = ", ".join(sorted(agent_type.rpartition("_")[0] for agent_type in gone))
             raise DeclarationError(
@@ -205,7 +206,7 @@ class TeamRuntime(BaseRuntime):
         agent, post, began = seat.agent, handling.post, monotonic()
         origin = derived_id(post.key, agent.id.type)
         name = f"{self._labels[agent.id.type].rpartition('/')[2][:100]}:{origin[:13]}"
-        member = agent._agent if isinstance(agent, ChatAgentContainer) else None
+        member = _internals.unfiltered(agent._agent) if isinstance(agent, ChatAgentContainer) else None
         has_worked = isinstance(post.letter.message, GroupChatRequestPublish | GroupChatReset)
         nested = member._team_id if has_worked and isinstance(member, BaseGroupChat) else None
         is_watched = has_worked and member and not nested
@@ -253,6 +254,8 @@ class TeamRuntime(BaseRuntime):
         if nested:
             self._outputs[nested].clear()
         said.release()
+        if failure and not handling.sent and not handling.reply:
+            seat.output.end()
         for sent, token in handling.sent:
             for recipient in sent.recipients:
                 self._enqueue(_Handling(sent, recipient, token))

@@ -300,7 +300,7 @@ async def _tasks() -> AsyncIterator[Callable[[Any], asyncio.Task[Any]]]:
 
 
 async def _keep(delivery: Delivery, name: str, tree: Any) -> None:
-    if not delivery.is_rerun or not await delivery.db.fetch(_STEP, delivery.claim.task_id, name, deadline=90):
+    if name not in await delivery.run.stored_steps():
         await delivery.write(name, "step", "done", result=dumps(tree))
 
 
