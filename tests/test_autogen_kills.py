@@ -8,7 +8,7 @@ import pytest
 from postbus import Bus
 from postbus.agents.autogen import DurableRuntime
 from tests.apps import autogen_workshop as workshop
-from tests.apps.autogen_teams import TEAMS, told
+from tests.apps.autogen_teams import TEAMS, register, told
 from tests.kills import Kills
 from tests.support import until
 
@@ -32,8 +32,7 @@ async def bus(dsn):
 @pytest.fixture
 async def submit(dsn, client, bus, sql):
     async with DurableRuntime(dsn, namespace="test") as registrar:
-        for name, make_team in TEAMS.items():
-            await registrar.register_team(name, make_team)
+        await register(registrar)
 
     async def submit(kind, run_id):
         waiting = asyncio.create_task(client.run_team(kind, run_id=run_id, task="Go"))
@@ -89,6 +88,16 @@ async def test_a_team_without_wrappers_killed_after_every_commit_matches_stock(k
     assert await kills.chain(await submit(kind, "job")) >= 7
     assert [*await outcome(client, kind, "job")] == expected
     assert set(kills.calls()[len(calls) :]) == set(calls)
+
+
+@pytest.mark.slow
+async def test_a_failing_team_killed_at_each_commit_in_turn_still_fails(client, submit, dsn, tmp_path):
+    points = 0
+    async for point in Kills(dsn, tmp_path, f"{APPS}:serve").each_point(lambda name: submit("failing", name)):
+        with pytest.raises(RuntimeError, match=r"^ValueError: No more mock responses"):
+            await client.run_team("failing", run_id=point.job.id)
+        points += 1
+    assert points >= 12
 
 
 async def test_a_script_that_is_killed_finishes_its_run_when_it_is_run_again(client, dsn, sql, tmp_path):

@@ -104,6 +104,7 @@ class Host:
         self._concurrency = concurrency
         self._wanted = wanted
         self._declared: dict[str, Declaration] = {}
+        self._hosted: dict[str, Declaration] = {}  # the worker keeps this very dict, to tell which mail is its own
         self._opening = asyncio.Lock()
         self._changing = asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -150,12 +151,16 @@ class Host:
                 return
             connections = await self.connections()
             if self._service is None:
-                worker = Worker(connections, self._declared, {}, concurrency=self._concurrency, max_sessions=1)
+                worker = Worker(
+                    connections, self._declared, self._hosted, concurrency=self._concurrency, max_sessions=1
+                )
                 self._service = _Guest(worker, _wiring.sweeper(connections.db, None), Ticker(connections.db, {}), 0.1)
                 self._serving = asyncio.create_task(self._service.run(None), context=contextvars.Context())
             worker = self._service._worker
             worker.handles = handles
-            worker._claims = Claims({name: self._declared[name] for name in handles})
+            self._hosted.clear()
+            self._hosted |= {name: self._declared[name] for name in handles}
+            worker._claims = Claims(self._hosted)
 
             async def offer() -> None:
                 while not await connections.db.fetch(_OFFER, worker.name, json.dumps(handles)):
@@ -223,6 +228,7 @@ class Host:
             if self._service and not self._wanted():
                 service, serving = self._service, cast(asyncio.Task[None], self._serving)
                 self._service = self._serving = None
+                self._hosted = {}
                 service.stop()
                 await serving
 

@@ -117,6 +117,16 @@ def nested(runtime):
 TEAMS = {make.__name__: make for make in (round_robin, selector, swarm, graph, graph_loop, nested)}
 
 
+def failing(runtime):
+    """Bob's model has no answer."""
+    return RoundRobinGroupChat([agent("ann", "ann one"), agent("bob")], max_turns=2, runtime=runtime)
+
+
+async def register(runtime):
+    for name, make_team in (TEAMS | {"failing": failing}).items():
+        await runtime.register_team(name, make_team)
+
+
 def told(result):
     """All of a result but the ids and times of its messages."""
     return [message.model_dump(exclude={"id", "created_at"}) for message in result.messages], result.stop_reason
@@ -124,8 +134,7 @@ def told(result):
 
 async def serve():
     async with DurableRuntime(namespace="test") as runtime:
-        for name, make_team in TEAMS.items():
-            await runtime.register_team(name, make_team)
+        await register(runtime)
         runtime.start()
         await runtime.stop_when_signal()
 
