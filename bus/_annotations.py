@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from types import NoneType, SimpleNamespace
+from types import FunctionType, NoneType, SimpleNamespace
 from typing import Any, get_args, get_origin, get_type_hints
 
 
@@ -38,6 +38,10 @@ def _closure(function: Callable[..., Any]) -> dict[str, Any]:
 
 def result_type(function: Callable[..., Any], scope: dict[str, Any] | None = None) -> Any:
     """What a call gives once awaited. None if that is not declared, or declared as anything or nothing."""
+    if type(function) is FunctionType and not vars(function):  # the usual step, which is read at every call
+        declared = function.__annotations__.get("return", NoneType)
+        if type(declared) is type:
+            return None if declared in (object, NoneType) else declared
     function = unwrapped(function)
     declared = function if isinstance(function, type) else annotation_of(function, "return", scope)
     if get_origin(declared) in (Awaitable, Coroutine):

@@ -27,7 +27,8 @@ CREATE TYPE postbus._claimed AS (
 	turn bigint,
 	state text,
 	state_is_large boolean,
-	run_at timestamp with time zone
+	run_at timestamp with time zone,
+	trace text
 );
 
 CREATE TYPE postbus._message AS (
@@ -46,7 +47,9 @@ CREATE TYPE postbus._message AS (
 	depth integer,
 	aftermath boolean,
 	wants_reply boolean,
-	task_settings text
+	task_settings text,
+	trace text,
+	dropped text
 );
 
 CREATE TYPE postbus._done AS (
@@ -61,7 +64,8 @@ CREATE TYPE postbus._done AS (
 	outcome text,
 	result text,
 	tokens bigint,
-	cost numeric
+	cost numeric,
+	reply_dropped text
 );
 
 CREATE TYPE postbus._step_state AS (
@@ -92,6 +96,7 @@ CREATE TYPE postbus._step_write AS (
 
 CREATE TYPE postbus._task_effect AS (
 	task_id text,
+	agent text,
 	outcome text,
 	result text,
 	messages integer,
@@ -120,8 +125,8 @@ CREATE FUNCTION postbus._announce(p_ids bigint[]) RETURNS void
     SET jit TO 'off'
     AS $$
 BEGIN
-    PERFORM pg_notify('postbus', agent)
-    FROM (SELECT DISTINCT agent FROM postbus._deliveries WHERE id = ANY (p_ids) AND token IS NULL) unclaimed;
+    PERFORM postbus._notify(agent, count(*))
+    FROM postbus._deliveries WHERE id = ANY (p_ids) AND token IS NULL GROUP BY agent;
 END $$;
 
 CREATE FUNCTION postbus._announce_answers(p_message_ids text[]) RETURNS void
@@ -140,7 +145,9 @@ END $$;
 CREATE FUNCTION postbus._answer(p_message_id text) RETURNS TABLE(status text, result text, result_type text, error text)
     LANGUAGE sql STABLE
     AS $$
-    SELECT 'done', reply, reply_type, NULL FROM postbus.inbox WHERE message_id = p_message_id
+    SELECT CASE WHEN reply_dropped IS NULL THEN 'done' ELSE 'failed' END, reply, reply_type,
+        'The reply of ' || agent || ' was ' || reply_dropped
+    FROM postbus.inbox WHERE message_id = p_message_id
     UNION ALL
     SELECT 'failed', NULL, NULL, format('%s failed: %s', agent,
         (SELECT error FROM postbus._failures WHERE delivery_id = d.id ORDER BY id DESC LIMIT 1))
@@ -160,7 +167,12 @@ CREATE FUNCTION postbus._apply_effects(p_effects postbus._task_effect[]) RETURNS
     AS $$
 DECLARE
     e record;
+    one postbus._task_effect := p_effects[1];
 BEGIN
+    IF cardinality(p_effects) = 1 AND one.outcome IS NULL AND NOT one.dead_end THEN     -- a plain hop
+        RETURN postbus._charge(
+            ARRAY[one.task_id], ARRAY[one.agent], ARRAY[one.messages], ARRAY[one.tokens], ARRAY[one.cost]);
+    END IF;
     FOR e IN SELECT * FROM unnest(p_effects) WITH ORDINALITY WHERE outcome IS NOT NULL ORDER BY task_id, ordinality
     LOOP
         PERFORM postbus._end_task(e.task_id, e.outcome,
@@ -168,8 +180,11 @@ BEGIN
     END LOOP;
     -- Two last handlers may commit at once and each see the other outstanding, so the sweeper decides.
     INSERT INTO postbus._stall_checks (task_id)
-    SELECT task_id FROM unnest(p_effects) GROUP BY task_id HAVING bool_or(dead_end) AND count(outcome) = 0;
-    RETURN (SELECT postbus._charge(array_agg(task_id), array_agg(messages), array_agg(tokens), array_agg(cost))
+    SELECT task_id FROM unnest(p_effects) WHERE task_id IS NOT NULL
+    GROUP BY task_id HAVING bool_or(dead_end) AND count(outcome) = 0;
+    RETURN (
+        SELECT postbus._charge(
+            array_agg(task_id), array_agg(agent), array_agg(messages), array_agg(tokens), array_agg(cost))
         FROM unnest(p_effects));
 END $$;
 
@@ -290,7 +305,7 @@ BEGIN
         ELSE false END;
 END $$;
 
-CREATE FUNCTION postbus._charge(p_task_ids text[], p_messages integer[], p_tokens bigint[], p_costs numeric[]) RETURNS text[]
+CREATE FUNCTION postbus._charge(p_task_ids text[], p_agents text[], p_messages integer[], p_tokens bigint[], p_costs numeric[]) RETURNS text[]
     LANGUAGE plpgsql
     SET plan_cache_mode TO 'force_generic_plan'
     SET enable_seqscan TO 'off'
@@ -302,6 +317,16 @@ DECLARE
     v_over boolean;
     v_paused text[];
 BEGIN
+    IF 0 < ANY (p_tokens) OR 0 < ANY (p_costs) THEN
+        INSERT INTO postbus._usage (at, task_id, agent, tokens, cost)
+        SELECT postbus._now(), task_id, agent, coalesce(tokens, 0), coalesce(cost, 0)
+        FROM unnest(p_task_ids, p_agents, p_tokens, p_costs) u (task_id, agent, tokens, cost)
+        WHERE tokens > 0 OR cost > 0;
+    ELSIF (0 < ANY (p_messages)) IS NOT TRUE THEN
+        RETURN NULL;
+    ELSIF NOT EXISTS (SELECT FROM postbus._tasks WHERE task_id = ANY (p_task_ids) AND max_messages IS NOT NULL) THEN
+        RETURN NULL;
+    END IF;
     FOR c IN
         SELECT task_id, coalesce(sum(messages), 0) AS messages, coalesce(sum(tokens), 0) AS tokens,
             coalesce(sum(cost), 0) AS cost
@@ -350,6 +375,7 @@ BEGIN
         (SELECT 'route_unrouted' FROM postbus._unrouted WHERE NOT checked LIMIT 1),
         (SELECT 'time_out_tasks' FROM postbus._tasks WHERE deadline <= v_now AND outcome IS NULL LIMIT 1),
         (SELECT 'withdraw_ended' FROM postbus._tasks WHERE withdrawing LIMIT 1),
+        (SELECT 'expire_leases' FROM postbus._leases WHERE expires_at <= v_now LIMIT 1),
         (SELECT 'report_stalls' FROM postbus._stall_checks ORDER BY id LIMIT 1)], NULL);
 END $$;
 
@@ -364,42 +390,45 @@ DECLARE
     v_now timestamptz := postbus._now();
     v_next timestamptz;
     v_budget integer := p_want + 2000;      -- rows to look at, which bounds the locks taken
+    v_types jsonb;
     v_room integer;
     v_look integer;
     v_ids bigint[];
     v_behind bigint[];
     v_keys text[];
     v_crowded text[];                       -- keys to pass over, in a lane's last look
+    v_contested boolean;                    -- some row is not alone in its mailbox
     v_batch postbus._claimed[];
+    v_priority smallint := 32767;
+    v_priorities smallint[] := '{0}';       -- those in use
     lane record;
     limits record;
     due record;
 BEGIN
+    LOOP
+        SELECT priority INTO v_priority FROM postbus._deliveries
+        WHERE priority < v_priority AND priority <> 0 AND state IN ('ready', 'waiting') ORDER BY priority DESC LIMIT 1;
+        EXIT WHEN NOT FOUND;
+        v_priorities := v_priorities || v_priority;
+    END LOOP;
+
     FOR lane IN
-        WITH RECURSIVE in_use (priority) AS (
-            SELECT 32767::smallint
-            UNION ALL
-            SELECT (SELECT d.priority FROM postbus._deliveries d
-                WHERE d.priority < u.priority AND d.priority <> 0 AND d.state IN ('ready', 'waiting')
-                ORDER BY d.priority DESC LIMIT 1)
-            FROM in_use u WHERE u.priority IS NOT NULL
-        )
-        SELECT a.agent, p.priority, p_handles -> a.agent AS types,
+        SELECT a.agent, p.priority,
             (SELECT run_at FROM postbus._deliveries d
              WHERE d.agent = a.agent AND d.priority = p.priority AND d.state IN ('ready', 'waiting')
-                AND d.run_at >= CASE p.priority WHEN 0 THEN coalesce(a.since, '-infinity') ELSE '-infinity' END
+                AND d.run_at >= CASE p.priority WHEN 0 THEN coalesce(p_since[place], '-infinity') ELSE '-infinity' END
                 AND d.run_at <= v_now
              ORDER BY d.run_at LIMIT 1) AS first_at,
             (SELECT run_at FROM postbus._deliveries d
              WHERE d.agent = a.agent AND d.priority = p.priority AND d.state IN ('ready', 'waiting')
                 AND d.run_at > v_now AND d.run_at < 'infinity'
              ORDER BY d.run_at LIMIT 1) AS next_at
-        FROM unnest(p_agents, p_since) WITH ORDINALITY a (agent, since, place),
-            (SELECT coalesce(priority, 0::smallint) AS priority FROM in_use WHERE priority IS DISTINCT FROM 32767) p
+        FROM unnest(p_agents) WITH ORDINALITY a (agent, place), unnest(v_priorities) p (priority)
         ORDER BY p.priority DESC, a.place
     LOOP
         v_next := least(v_next, lane.next_at);
         CONTINUE WHEN lane.first_at IS NULL;
+        v_types := p_handles -> lane.agent;
         v_room := p_want;
         IF lane.agent = ANY (p_limited) AND v_room > 0 THEN
             SELECT * INTO limits FROM postbus._room(lane.agent, v_now);
@@ -419,14 +448,15 @@ BEGIN
                 v_look := v_room;
             END IF;
             SELECT count(*) AS seen, array_agg(id) FILTER (WHERE won) AS ids,
-                bool_or(mailbox IS NOT NULL AND NOT held) AS in_line, bool_or(crashes >= 3) AS suspects,
+                array_agg(key) FILTER (WHERE won AND mailbox IS NOT NULL AND NOT held) AS in_line,
+                bool_or(crashes >= 3) AS suspects,
                 array_agg(task_id) FILTER (WHERE task_id IS NOT NULL) AS task_ids
             INTO due FROM (
                 SELECT *, mailbox IS NULL OR pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), mailbox) AS won
                 FROM (
-                    SELECT id, mailbox, held, crashes, task_id FROM postbus._deliveries
+                    SELECT id, key, mailbox, held, crashes, task_id FROM postbus._deliveries
                     WHERE agent = lane.agent AND priority = lane.priority AND state IN ('ready', 'waiting')
-                        AND run_at BETWEEN lane.first_at AND v_now AND lane.types ? type
+                        AND run_at BETWEEN lane.first_at AND v_now AND v_types ?| ARRAY[type, '*']
                         AND (v_crowded IS NULL OR key <> ALL (v_crowded))
                     ORDER BY run_at, id LIMIT v_look FOR UPDATE SKIP LOCKED
                 ) locked
@@ -444,7 +474,14 @@ BEGIN
             END IF;
 
             -- A new statement has a new snapshot, taken with the mailbox locks held.
-            IF due.in_line THEN
+            v_contested := NULL;
+            IF due.in_line IS NOT NULL THEN
+                SELECT true INTO v_contested FROM unnest(due.in_line) k (key)
+                WHERE EXISTS (SELECT FROM postbus._line(lane.agent, k.key) OFFSET 1)
+                    OR (SELECT held FROM postbus._deliveries h WHERE h.agent = lane.agent AND h.key = k.key AND held)
+                LIMIT 1;
+            END IF;
+            IF v_contested THEN
                 SELECT array_agg(id ORDER BY run_at, id) FILTER (WHERE is_head), array_agg(id) FILTER (WHERE NOT is_head)
                 INTO v_ids, v_behind FROM (
                     SELECT id, run_at, mailbox IS NULL OR held
@@ -487,9 +524,10 @@ BEGIN
                 SELECT array_agg(ROW(
                     d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs,
                     d.crashes, d.priority, d.wants_reply, d.aftermath, m.topic, m.key, m.sender, m.depth, m.payload,
-                    s.turn, s.state, s.is_large, d.run_at)::postbus._claimed)
+                    s.turn, s.state, s.is_large, d.run_at, m.trace)::postbus._claimed)
                 INTO v_batch FROM taken d LEFT JOIN LATERAL (
-                    SELECT topic, key, sender, depth, CASE WHEN octet_length(payload) <= 4096 THEN payload END AS payload
+                    SELECT topic, key, sender, depth, trace,
+                        CASE WHEN octet_length(payload) <= 4096 THEN payload END AS payload
                     FROM postbus.outbox WHERE message_id = d.message_id LIMIT 1
                 ) m ON true LEFT JOIN LATERAL (
                     SELECT turn, CASE WHEN octet_length(state) <= 4096 THEN state END AS state,
@@ -513,6 +551,27 @@ BEGIN
     next_in := extract(epoch FROM v_next - postbus._now());
 END $$;
 
+CREATE FUNCTION postbus._clear_chunks(p_age double precision) RETURNS void
+    LANGUAGE plpgsql
+    AS $$
+BEGIN
+    IF pg_try_advisory_xact_lock(hashtext('postbus.chunks'), 0) THEN
+        DELETE FROM postbus._chunks WHERE delivery_id IN (
+            SELECT delivery_id FROM postbus._chunks c GROUP BY delivery_id
+            HAVING max(written_at) < postbus._now() - make_interval(secs => p_age)
+                AND (SELECT d.state FROM postbus._deliveries d WHERE d.id = c.delivery_id) IS DISTINCT FROM 'running');
+    END IF;
+END $$;
+
+CREATE FUNCTION postbus._count_outcome() RETURNS trigger
+    LANGUAGE plpgsql SECURITY DEFINER
+    SET search_path TO 'pg_catalog', 'pg_temp'
+    AS $$
+BEGIN
+    PERFORM nextval('postbus._ended_' || NEW.outcome);
+    RETURN NULL;
+END $$;
+
 CREATE FUNCTION postbus._deliver_late(p_message_ids text[], p_agent text, p_seen_before boolean, OUT delivered bigint, OUT matched text[]) RETURNS record
     LANGUAGE plpgsql
     SET enable_nestloop TO 'off'
@@ -528,7 +587,7 @@ BEGIN
         SELECT m.position, m.message_id, m.task_id, m.type, m.priority, m.aftermath, m.wants_reply, m.due_at, r.*
         FROM postbus.outbox m,
             postbus._recipients(m.message_id, m.type, m.topic, m.key, m.task_id, m.recipient, m.sender, m.sender_key) r
-        WHERE m.message_id = ANY (p_message_ids) AND r.agent = coalesce(p_agent, r.agent)
+        WHERE m.message_id = ANY (p_message_ids) AND m.dropped IS NULL AND r.agent = coalesce(p_agent, r.agent)
     ), had AS (
         -- One snapshot sees a delivery in exactly one of the three tables.
         SELECT message_id, agent, key FROM postbus.inbox WHERE p_seen_before AND message_id = ANY (p_message_ids)
@@ -546,7 +605,7 @@ BEGIN
         FROM routed r
         WHERE NOT EXISTS (SELECT FROM had h WHERE (h.message_id, h.agent, h.key) = (r.message_id, r.agent, r.key))
         ORDER BY greatest(due_at, v_now), position
-        RETURNING pg_notify('postbus', agent)
+        RETURNING postbus._notify(agent, 1)
     )
     SELECT (SELECT count(*) FROM added), array(SELECT DISTINCT message_id FROM routed WHERE counts)
     INTO delivered, matched;
@@ -585,6 +644,71 @@ BEGIN
     RETURN p_ids;
 END $$;
 
+CREATE FUNCTION postbus._end_autogen_job() RETURNS trigger
+    LANGUAGE plpgsql
+    AS $_$
+DECLARE
+    v_first text := 'postbus.start:' || OLD.task_id;
+    v_reply jsonb;
+BEGIN
+    IF NOT EXISTS (SELECT FROM postbus.outbox WHERE message_id = v_first AND left(payload, 12) = '{"$autogen":')
+        OR EXISTS (SELECT FROM postbus._unrouted WHERE message_id = v_first)
+            AND NOT EXISTS (SELECT FROM postbus.inbox WHERE task_id = OLD.task_id)
+    THEN
+        RETURN NEW;
+    END IF;
+    SELECT postbus._jsonb(reply) INTO v_reply FROM postbus.inbox WHERE message_id = v_first AND reply IS NOT NULL;
+    IF v_reply -> 'error' IS NULL THEN
+        PERFORM postbus._end_task(OLD.task_id, 'completed', coalesce(v_reply -> 'value', 'null')::text, NULL);
+    ELSE
+        PERFORM postbus._end_task(OLD.task_id, 'failed', NULL, v_reply -> 'error' ->> 'summary');
+    END IF;
+    RETURN NULL;    -- skips the update, and with it TaskStalled
+END $_$;
+
+CREATE FUNCTION postbus._end_lease(p_id bigint, p_token bigint, p_done postbus._done[], p_undone postbus._undone[]) RETURNS text
+    LANGUAGE plpgsql
+    SET lock_timeout TO '200ms'
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET jit TO 'off'
+    AS $$
+DECLARE
+    u postbus._undone := p_undone[1];
+    l postbus._leases;
+    d postbus._deliveries;
+    v record;
+BEGIN
+    PERFORM postbus._require_primary();
+    PERFORM postbus._lock_mailboxes(array(
+        SELECT mailbox FROM postbus._leases WHERE delivery_id = p_id AND token = p_token));
+    SELECT * INTO l FROM postbus._leases WHERE delivery_id = p_id AND token = p_token FOR UPDATE;
+    IF NOT FOUND OR l.ended IS NOT NULL OR l.expires_at <= postbus._now() THEN
+        RETURN l.ended;
+    END IF;
+    SELECT * INTO d FROM postbus._deliveries WHERE id = p_id AND token = p_token FOR UPDATE;
+    IF FOUND AND p_done IS NOT NULL THEN
+        SELECT * INTO v FROM postbus._finish(p_done);
+        PERFORM postbus._announce(v.fresh);
+        l.ended := CASE WHEN v.accepted IS NOT NULL THEN 'done' END;
+    ELSIF FOUND AND p_undone IS NOT NULL THEN
+        PERFORM postbus._announce(postbus._set_back(d, u.kind, u.delay, u.error, u.traceback));
+        IF u.tokens IS NOT NULL OR u.cost IS NOT NULL THEN
+            PERFORM postbus._charge(ARRAY[d.task_id], ARRAY[d.agent], ARRAY[0], ARRAY[u.tokens], ARRAY[u.cost]);
+        END IF;
+        l.ended := u.kind;
+    END IF;
+    IF l.ended IS NULL THEN
+        DELETE FROM postbus._leases WHERE delivery_id = p_id AND token = p_token;
+    ELSE
+        -- To the minute, so that the sweeper forgets them in batches.
+        UPDATE postbus._leases SET ended = l.ended, expires_at = date_trunc('minute', postbus._now()) + interval '16m'
+        WHERE delivery_id = p_id AND token = p_token;
+    END IF;
+    RETURN l.ended;
+END $$;
+
 CREATE FUNCTION postbus._end_task(p_task_id text, p_outcome text, p_result text, p_error text) RETURNS boolean
     LANGUAGE plpgsql
     SET plan_cache_mode TO 'force_generic_plan'
@@ -611,12 +735,23 @@ CREATE FUNCTION postbus._end_transactions(p_worker text, p_tokens bigint[]) RETU
     SET enable_bitmapscan TO 'off'
     SET jit TO 'off'
     AS $$
-BEGIN
-    PERFORM pg_terminate_backend(pid) FROM (
-        SELECT DISTINCT pid FROM postbus._advisory_locks
+DECLARE
+    v_open text[] := array(
+        SELECT virtualtransaction FROM postbus._advisory_locks
         WHERE mode = 'ShareLock' AND pid <> pg_backend_pid() AND CASE objsubid
             WHEN 2 THEN classid = hashtext('postbus.worker')::oid AND objid = hashtext(p_worker)::oid
-            ELSE classid::bigint << 32 | objid::bigint = ANY (p_tokens) END) holders;
+            ELSE classid::bigint << 32 | objid::bigint = ANY (p_tokens) END);
+BEGIN
+    -- A pooler lends a connection to someone else the moment its transaction ends, and a signal meant
+    -- for the one would hit the other. So only a transaction that shows no sign of ending gets it.
+    IF EXISTS (SELECT FROM postbus._workers WHERE name = coalesce(p_worker, name) AND pooled) THEN
+        FOR i IN 1..20 LOOP
+            EXIT WHEN NOT EXISTS (SELECT FROM postbus._advisory_locks WHERE virtualtransaction = ANY (v_open));
+            PERFORM pg_sleep(0.05);
+        END LOOP;
+    END IF;
+    PERFORM pg_terminate_backend(pid) FROM (
+        SELECT DISTINCT pid FROM postbus._advisory_locks WHERE virtualtransaction = ANY (v_open)) holders;
 EXCEPTION WHEN insufficient_privilege THEN
     RAISE WARNING 'postbus: cannot end the transactions of a lost worker. Run workers and sweepers as one role.';
 END $$;
@@ -625,8 +760,56 @@ CREATE FUNCTION postbus._event(p_type text, p_payload json, p_task_id text, p_ke
     LANGUAGE sql
     AS $$
     SELECT gen_random_uuid()::text, p_task_id, p_type, p_key, p_type, p_payload::text, NULL, NULL::float8,
-        0::smallint, 'postbus', NULL, p_caused_by, p_depth, p_aftermath, false, NULL
+        0::smallint, 'postbus', NULL, p_caused_by, p_depth, p_aftermath, false, NULL,
+        (SELECT trace FROM postbus.outbox WHERE message_id = coalesce(p_caused_by, 'postbus.start:' || p_task_id)), NULL
 $$;
+
+CREATE FUNCTION postbus._expire_leases() RETURNS integer
+    LANGUAGE plpgsql
+    SET lock_timeout TO '200ms'
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET jit TO 'off'
+    AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_due postbus._leases[] := array(
+        SELECT l FROM postbus._leases l WHERE expires_at <= v_now ORDER BY expires_at LIMIT 500);
+    l postbus._leases;
+    d postbus._deliveries;
+BEGIN
+    PERFORM postbus._lock_mailboxes(array(SELECT mailbox FROM unnest(v_due) WHERE ended IS NULL));
+    FOREACH l IN ARRAY v_due LOOP
+        -- It may have been extended or ended since.
+        DELETE FROM postbus._leases
+        WHERE delivery_id = l.delivery_id AND token = l.token AND expires_at + interval '0' <= v_now;
+        CONTINUE WHEN NOT FOUND OR l.ended IS NOT NULL;
+        SELECT * INTO d FROM postbus._deliveries WHERE id = l.delivery_id AND token = l.token FOR UPDATE;
+        CONTINUE WHEN NOT FOUND;
+        PERFORM postbus._announce(postbus._set_back(d, 'crash', 0,
+            format('Worker %s let its lease expire: it stopped, or did not extend it in time', l.worker), NULL));
+    END LOOP;
+    RETURN cardinality(v_due);
+END $$;
+
+CREATE FUNCTION postbus._extend_lease(p_id bigint, p_token bigint, p_seconds double precision) RETURNS timestamp with time zone
+    LANGUAGE plpgsql
+    SET lock_timeout TO '200ms'
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET jit TO 'off'
+    AS $$
+DECLARE
+    v_expires_at timestamptz;
+BEGIN
+    UPDATE postbus._leases SET expires_at = postbus._now() + make_interval(secs => coalesce(p_seconds, seconds))
+    WHERE delivery_id = p_id AND token = p_token AND ended || '' IS NULL AND expires_at > postbus._now()
+        AND EXISTS (SELECT FROM postbus._deliveries WHERE id = p_id AND token = p_token)
+    RETURNING expires_at INTO v_expires_at;
+    RETURN v_expires_at;
+END $$;
 
 CREATE FUNCTION postbus._finish(p_done postbus._done[], OUT accepted bigint[], OUT fresh bigint[], OUT paused text[]) RETURNS record
     LANGUAGE plpgsql
@@ -640,48 +823,95 @@ DECLARE
     v_now timestamptz := postbus._now();
     v_ids bigint[];
     v_tokens bigint[];
-    v record;
+    v_messages postbus._message[];
+    v_agents text[];                        -- with v_keys, the mailboxes that have a line
+    v_keys text[];
+    v_requests text[];
+    v_effects postbus._task_effect[];
+    one postbus._done := p_done[1];
+    m postbus._message;
+    v_dead_end boolean := true;
+    ended record;
     d postbus._deliveries;
 BEGIN
-    -- "= ANY", not a join: with statistics from an empty table, a join reads the whole backlog.
-    SELECT array_agg(id), array_agg(token) INTO v_ids, v_tokens FROM unnest(p_done);
-    WITH gone AS (
-        DELETE FROM postbus._deliveries g WHERE id = ANY (v_ids) AND token = ANY (v_tokens) AND NOT stale
-            AND (task_id IS NULL OR (SELECT t.outcome = 'cancelled' OR t.outcome = 'timed_out' AND NOT g.aftermath
-                FROM postbus._tasks t WHERE t.task_id = g.task_id) IS NOT TRUE)
-        RETURNING token, message_id, task_id, agent, key, attempts, started_at, worker, wants_reply
-    ), done AS (
-        SELECT * FROM gone JOIN unnest(p_done) p USING (token)
-    ), logged AS (
-        INSERT INTO postbus.inbox (
-            delivery_id, started_at, handled_at, turn, attempts, message_id, agent, key, task_id, worker,
-            reply, reply_type)
-        SELECT id, started_at, v_now, turn, attempts + 1, message_id, agent, key, task_id, worker, reply, reply_type
-        FROM done
-    ), saved AS (
-        INSERT INTO postbus._states AS old (updated_at, turn, agent, key, state)
-        SELECT v_now, turn, agent, key, state FROM done WHERE turn IS NOT NULL
-        ON CONFLICT (agent, key) DO UPDATE SET turn = excluded.turn, state = coalesce(excluded.state, old.state),
-            updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END
-    )
-    SELECT array_agg(id) AS ids, array(SELECT unnest(messages) FROM done) AS messages,
-        array_agg(agent) FILTER (WHERE mailbox IS NOT NULL) AS agents,
-        array_agg(key) FILTER (WHERE mailbox IS NOT NULL) AS keys,
-        array_agg(message_id) FILTER (WHERE wants_reply) AS requests,
-        array_agg(ROW(task_id, outcome, result, cardinality(messages), tokens, cost, NOT EXISTS (
-            SELECT FROM unnest(messages) m WHERE m.task_id = done.task_id))::postbus._task_effect
-        ) FILTER (WHERE task_id IS NOT NULL) AS effects
-    INTO v FROM done;
-    accepted := v.ids;
+    -- As in _relay, one alone is spared the start of the statement for a batch.
+    IF cardinality(p_done) = 1 THEN
+        v_ids := ARRAY[one.id];
+        v_tokens := ARRAY[one.token];
+        DELETE FROM postbus._deliveries g WHERE id = one.id AND token = one.token AND NOT stale
+            AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.aftermath)))
+        RETURNING message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
+            mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._line(g.agent, g.key)) AS has_line
+        INTO ended;
+        IF FOUND THEN
+            INSERT INTO postbus.inbox (
+                delivery_id, started_at, handled_at, turn, attempts, message_id, agent, key, task_id, worker,
+                reply, reply_type, reply_dropped)
+            VALUES (one.id, ended.started_at, v_now, one.turn, ended.attempts + 1, ended.message_id, ended.agent,
+                ended.key, ended.task_id, ended.worker, one.reply, one.reply_type, one.reply_dropped);
+            IF one.turn IS NOT NULL THEN
+                INSERT INTO postbus._states AS old (updated_at, turn, agent, key, state)
+                VALUES (v_now, one.turn, ended.agent, ended.key, one.state)
+                ON CONFLICT (agent, key) DO UPDATE SET turn = excluded.turn, state = coalesce(excluded.state, old.state),
+                    updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END;
+            END IF;
+            accepted := v_ids;
+            v_messages := one.messages;
+            IF ended.has_line THEN
+                v_agents := ARRAY[ended.agent];
+                v_keys := ARRAY[ended.key];
+            END IF;
+            IF ended.wants_reply THEN
+                v_requests := ARRAY[ended.message_id];
+            END IF;
+            IF ended.task_id IS NOT NULL OR one.tokens IS NOT NULL OR one.cost IS NOT NULL THEN
+                FOREACH m IN ARRAY coalesce(v_messages, '{}') LOOP
+                    v_dead_end := (m.task_id = ended.task_id) IS NOT TRUE;
+                    EXIT WHEN NOT v_dead_end;
+                END LOOP;
+                v_effects := ARRAY[ROW(ended.task_id, ended.agent, one.outcome, one.result, cardinality(v_messages),
+                    one.tokens, one.cost, v_dead_end)::postbus._task_effect];
+            END IF;
+        END IF;
+    ELSE
+        -- "= ANY", not a join: with statistics from an empty table, a join reads the whole backlog.
+        SELECT array_agg(id), array_agg(token) INTO v_ids, v_tokens FROM unnest(p_done);
+        WITH done AS (
+            DELETE FROM postbus._deliveries g USING unnest(p_done) p
+            WHERE g.id = ANY (v_ids) AND g.token = p.token AND NOT stale
+                AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.aftermath)))
+            RETURNING p.*, message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
+                g.mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._line(g.agent, g.key)) AS has_line
+        ), logged AS (
+            INSERT INTO postbus.inbox (
+                delivery_id, started_at, handled_at, turn, attempts, message_id, agent, key, task_id, worker,
+                reply, reply_type, reply_dropped)
+            SELECT id, started_at, v_now, turn, attempts + 1, message_id, agent, key, task_id, worker,
+                reply, reply_type, reply_dropped
+            FROM done
+        ), saved AS (
+            INSERT INTO postbus._states AS old (updated_at, turn, agent, key, state)
+            SELECT v_now, turn, agent, key, state FROM done WHERE turn IS NOT NULL
+            ON CONFLICT (agent, key) DO UPDATE SET turn = excluded.turn, state = coalesce(excluded.state, old.state),
+                updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END
+        )
+        SELECT array_agg(id), array(SELECT unnest(messages) FROM done WHERE messages IS NOT NULL),
+            array_agg(agent) FILTER (WHERE has_line), array_agg(key) FILTER (WHERE has_line),
+            array_agg(message_id) FILTER (WHERE wants_reply),
+            array_agg(ROW(task_id, agent, outcome, result, cardinality(messages), tokens, cost, NOT EXISTS (
+                SELECT FROM unnest(messages) o WHERE o.task_id = done.task_id))::postbus._task_effect
+            ) FILTER (WHERE task_id IS NOT NULL OR tokens IS NOT NULL OR cost IS NOT NULL)
+        INTO accepted, v_messages, v_agents, v_keys, v_requests, v_effects FROM done;
+    END IF;
 
-    IF v.agents IS NOT NULL THEN
-        fresh := postbus._wake_heads(v.agents, v.keys);
+    IF v_agents IS NOT NULL THEN
+        fresh := postbus._wake_heads(v_agents, v_keys);
     END IF;
-    IF cardinality(v.messages) > 0 THEN
-        fresh := fresh || postbus._relay(v.messages, false);
+    IF cardinality(v_messages) > 0 THEN
+        fresh := fresh || postbus._relay(v_messages, false);
     END IF;
-    IF v.requests IS NOT NULL THEN
-        PERFORM postbus._announce_answers(v.requests);
+    IF v_requests IS NOT NULL THEN
+        PERFORM postbus._announce_answers(v_requests);
     END IF;
     -- What is ours but was refused goes back, to run on the new state or to be withdrawn.
     IF cardinality(accepted) IS DISTINCT FROM cardinality(v_ids) THEN
@@ -689,8 +919,8 @@ BEGIN
             fresh := fresh || postbus._set_back(d, 'release', 0, NULL, NULL);
         END LOOP;
     END IF;
-    IF v.effects IS NOT NULL THEN
-        paused := postbus._apply_effects(v.effects);
+    IF v_effects IS NOT NULL THEN
+        paused := postbus._apply_effects(v_effects);
     END IF;
 END $$;
 
@@ -712,6 +942,13 @@ BEGIN
     RETURN v.accepted IS NOT NULL;
 END $$;
 
+CREATE FUNCTION postbus._halted(p_task_id text, p_aftermath boolean) RETURNS SETOF boolean
+    LANGUAGE sql STABLE
+    AS $$
+    SELECT true FROM postbus._tasks
+    WHERE task_id = p_task_id AND (outcome = 'cancelled' OR outcome = 'timed_out' AND NOT p_aftermath) OFFSET 0
+$$;
+
 CREATE FUNCTION postbus._head(p_agent text, p_key text, p_now timestamp with time zone) RETURNS TABLE(id bigint, state text)
     LANGUAGE sql STABLE
     AS $$
@@ -732,11 +969,50 @@ CREATE FUNCTION postbus._head(p_agent text, p_key text, p_now timestamp with tim
     ORDER BY coalesce(due_at, queued_at), id LIMIT 1
 $$;
 
+CREATE PROCEDURE postbus._hear(IN p_said uuid, IN p_agent text, IN p_key text, IN p_own boolean, IN p_body text)
+    LANGUAGE plpgsql
+    AS $$
+BEGIN
+    INSERT INTO postbus._heard (said, agent, key, own, body)
+    SELECT id, p_agent, p_key, p_own, CASE WHEN p_body IS NOT NULL
+        THEN nullif(p_body, (SELECT body FROM postbus._spoken WHERE id = p_said)) END
+    FROM postbus._said WHERE id = p_said;
+END $$;
+
+CREATE FUNCTION postbus._hold_off_prune() RETURNS trigger
+    LANGUAGE plpgsql
+    SET enable_seqscan TO 'off'
+    AS $$
+BEGIN
+    IF EXISTS (SELECT FROM postbus._tasks WHERE task_id = NEW.task_id) THEN
+        PERFORM pg_advisory_xact_lock_shared(hashtext('postbus.prune'), postbus._prune_bucket(NEW.task_id));
+    END IF;
+    -- If prune came first, a message opens the task anew, and a signal goes the way of the task's others.
+    IF TG_TABLE_NAME = '_signals' THEN
+        IF NOT EXISTS (SELECT FROM postbus._tasks WHERE task_id = NEW.task_id) THEN
+            RETURN NULL;
+        END IF;
+    END IF;
+    RETURN NEW;
+END $$;
+
+CREATE FUNCTION postbus._instance(per text, named text, key text, task_id text) RETURNS text
+    LANGUAGE sql IMMUTABLE
+    AS $$ SELECT CASE per WHEN 'key' THEN coalesce(named, key) WHEN 'task' THEN coalesce(named, task_id, key) ELSE key END $$;
+
 CREATE FUNCTION postbus._is_connected(p_worker text) RETURNS boolean
     LANGUAGE sql STABLE
     AS $$
-    SELECT EXISTS (SELECT FROM postbus._advisory_locks
+    SELECT EXISTS (SELECT FROM postbus._workers WHERE name = p_worker AND pooled)
+    OR EXISTS (SELECT FROM postbus._advisory_locks
         WHERE classid = hashtext('postbus.alive')::oid AND objid = hashtext(p_worker)::oid AND objsubid = 2)
+$$;
+
+CREATE FUNCTION postbus._is_echo(agent text, per text, key text, id text, task_id text, recipient text, sender text, sender_key text) RETURNS boolean
+    LANGUAGE sql IMMUTABLE
+    AS $$
+    SELECT (agent = sender AND key = sender_key AND per IS NOT NULL AND recipient IS NULL
+        AND id IS DISTINCT FROM 'postbus.start:' || task_id) IS TRUE
 $$;
 
 CREATE TABLE postbus._tasks (
@@ -779,6 +1055,53 @@ EXCEPTION WHEN data_exception OR program_limit_exceeded OR statement_too_complex
     END;
 END $$;
 
+CREATE FUNCTION postbus._lease(p_worker text, p_agent text, p_types text[], p_token bigint, p_want integer, p_seconds double precision, p_key text, OUT claimed postbus._claimed[], OUT next_in double precision, OUT expires_at timestamp with time zone, OUT is_repeat boolean) RETURNS record
+    LANGUAGE plpgsql
+    SET lock_timeout TO '200ms'
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET jit TO 'off'
+    AS $$
+DECLARE
+    v_request bigint := hashtextextended(p_key, hashtextextended(p_agent, 0));
+BEGIN
+    IF v_request IS NOT NULL THEN
+        PERFORM pg_advisory_xact_lock(hashtext('postbus.request'), hashint8(v_request));
+    END IF;
+    expires_at := postbus._now() + make_interval(secs => p_seconds);
+    is_repeat := EXISTS (SELECT FROM postbus._leases WHERE request = v_request);
+    IF is_repeat THEN
+        WITH renewed AS (
+            UPDATE postbus._leases l SET expires_at = _lease.expires_at
+            WHERE request = v_request AND ended || '' IS NULL AND l.expires_at > postbus._now()
+            RETURNING delivery_id, token
+        )
+        -- The payload and the state are left out, as large ones are.
+        SELECT array_agg(ROW(
+            d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs,
+            d.crashes, d.priority, d.wants_reply, d.aftermath, m.topic, m.key, m.sender, m.depth, NULL,
+            NULL, NULL, true, d.run_at, m.trace)::postbus._claimed)
+        INTO claimed FROM renewed r,
+            LATERAL (SELECT * FROM postbus._deliveries WHERE id = r.delivery_id AND token = r.token LIMIT 1) d
+            LEFT JOIN LATERAL (SELECT * FROM postbus.outbox WHERE message_id = d.message_id LIMIT 1) m ON true;
+        RETURN;
+    END IF;
+    SELECT c.claimed, c.next_in INTO claimed, next_in
+    FROM postbus._claim(p_worker, jsonb_build_object(p_agent, p_types), p_token, p_want, ARRAY[p_agent], NULL, array(
+        SELECT name FROM postbus._agents WHERE name = p_agent AND num_nonnulls(concurrency, rate_count) > 0), 1) c;
+    INSERT INTO postbus._leases (delivery_id, token, expires_at, seconds, request, mailbox, worker)
+    SELECT c.id, c.token, _lease.expires_at, p_seconds, v_request, c.mailbox, p_worker FROM unnest(claimed) c;
+END $$;
+
+CREATE FUNCTION postbus._line(p_agent text, p_key text) RETURNS TABLE(id bigint)
+    LANGUAGE sql STABLE
+    AS $$
+    SELECT id FROM postbus._deliveries
+    WHERE agent = p_agent AND key = p_key AND mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked')
+    ORDER BY due_at NULLS FIRST, id LIMIT 2
+$$;
+
 CREATE FUNCTION postbus._lock_mailboxes(p_mailboxes integer[]) RETURNS void
     LANGUAGE plpgsql
     AS $$
@@ -795,9 +1118,150 @@ CREATE FUNCTION postbus._mailbox(agent text, key text) RETURNS integer
     LANGUAGE sql IMMUTABLE
     AS $$ SELECT hashtext(agent || '/' || key) $$;
 
+CREATE TABLE postbus._commits (
+    marked_at timestamp with time zone NOT NULL,
+    xid xid8 NOT NULL
+);
+
+CREATE FUNCTION postbus._mark_commit() RETURNS SETOF postbus._commits
+    LANGUAGE plpgsql
+    SET enable_seqscan TO 'off'
+    AS $$
+DECLARE
+    v_xid xid8 := pg_current_xact_id_if_assigned();
+BEGIN
+    IF v_xid IS NULL THEN
+        RETURN;
+    END IF;
+    -- A client gives up long before an hour has passed.
+    IF random() < 0.02 AND has_table_privilege('postbus._commits', 'DELETE') THEN
+        DELETE FROM postbus._commits WHERE ctid = ANY (array(
+            SELECT ctid FROM postbus._commits WHERE marked_at < now() - interval '1h'
+            ORDER BY marked_at LIMIT 1000 FOR UPDATE SKIP LOCKED));
+    END IF;
+    RETURN QUERY INSERT INTO postbus._commits VALUES (clock_timestamp(), v_xid) RETURNING *;
+END $$;
+
+CREATE FUNCTION postbus._mirror_team_step() RETURNS trigger
+    LANGUAGE plpgsql
+    SET enable_seqscan TO 'off'
+    AS $$
+DECLARE
+    v_record jsonb := NEW.result::jsonb;
+    v_worker text := (SELECT worker FROM postbus._deliveries WHERE id = NEW.delivery_id);
+BEGIN
+    WITH letters AS (
+        SELECT m.*, l.place FROM jsonb_array_elements(jsonb_build_array(v_record -> 'request') || (v_record -> 'sent'))
+            WITH ORDINALITY l (letter, place),
+            jsonb_to_record(nullif(l.letter, 'null')) AS m (
+                id text, type text, topic text, recipient text, caused_by text, sender text, payload text, owed jsonb)
+        WHERE m.id IS NOT NULL
+    ), stored AS (
+        INSERT INTO postbus.outbox (
+            published_at, depth, priority, wants_reply, aftermath, message_id, task_id, topic, key, type, sender,
+            sender_key, recipient, caused_by, payload)
+        SELECT CASE WHEN recipient IS NULL THEN NEW.finished_at ELSE NEW.started_at END, 0, 0, recipient IS NOT NULL,
+            false, id, NEW.task_id, topic, NEW.key, type, sender, NEW.key, recipient, caused_by, payload
+        FROM letters ORDER BY place
+        ON CONFLICT (message_id) DO UPDATE SET payload = excluded.payload
+    )
+    -- A letter that no member takes is for the run itself. No step or failure has a negative delivery id.
+    INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, attempts, message_id, agent, key, task_id, worker)
+    SELECT -NEW.position, h.started_at, NEW.finished_at, 1, h.id, h.agent, NEW.key, NEW.task_id, coalesce(v_worker, '')
+    FROM (
+        SELECT v_record ->> 'handled', v_record ->> 'agent', NEW.started_at
+        UNION ALL
+        SELECT id, NEW.agent, NEW.finished_at FROM letters WHERE owed = '[]'
+    ) h (id, agent, started_at)
+    ON CONFLICT DO NOTHING;
+    RETURN NULL;
+END $$;
+
+CREATE FUNCTION postbus._note_prefix() RETURNS trigger
+    LANGUAGE plpgsql
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET jit TO 'off'
+    AS $$
+BEGIN
+    INSERT INTO postbus._prefix_lengths VALUES (length(NEW.topic) - 1) ON CONFLICT DO NOTHING;
+    RETURN NULL;
+END $$;
+
+CREATE FUNCTION postbus._note_versions() RETURNS trigger
+    LANGUAGE plpgsql
+    AS $$
+BEGIN
+    INSERT INTO postbus._versions
+    SELECT key, sha256(convert_to(value::text, 'UTF8')), postbus._now(), value FROM jsonb_each(NEW.declares)
+    ORDER BY key ON CONFLICT DO NOTHING;
+    RETURN NULL;
+END $$;
+
+CREATE FUNCTION postbus._notify(agent text, deliveries bigint) RETURNS void
+    LANGUAGE sql
+    AS $$ SELECT pg_notify('postbus', pg_current_xact_id()::text || ' ' || deliveries::text || ' ' || agent) $$;
+
 CREATE FUNCTION postbus._now() RETURNS timestamp with time zone
     LANGUAGE sql
     AS $$ SELECT clock_timestamp() + postbus._skipped() $$;
+
+CREATE FUNCTION postbus._number_events(p_task_id text) RETURNS bigint
+    LANGUAGE plpgsql
+    SET jit TO 'off'
+    SET enable_seqscan TO 'off'
+    SET work_mem TO '64MB'
+    AS $$
+DECLARE
+    v_last bigint;
+    v_status text;
+    v_added bigint;
+BEGIN
+    PERFORM pg_advisory_xact_lock(hashtext('postbus.events'), hashtext(p_task_id));
+    SELECT coalesce(max(number), 0) INTO v_last FROM postbus._task_events WHERE task_id = p_task_id;
+    SELECT data ->> 'status' INTO v_status FROM postbus._task_events
+    WHERE task_id = p_task_id AND kind = 'status' ORDER BY number DESC LIMIT 1;
+    -- One statement, so the status comes with all that led to it.
+    WITH known AS MATERIALIZED (
+        SELECT kind, source FROM postbus._task_events WHERE task_id = p_task_id
+    ), fresh (at, rank, kind, source, data) AS (
+        SELECT finished_at, 1, 'step', position, json_build_object(
+            'message_id', message_id, 'agent', agent, 'key', key, 'name', name, 'kind', kind, 'status', status,
+            'error', error, 'finished_at', finished_at)
+        FROM postbus._steps WHERE task_id = p_task_id AND status IN ('done', 'failed', 'timed_out')
+            AND position NOT IN (SELECT source FROM known WHERE kind = 'step')
+        UNION ALL
+        SELECT failed_at, 2, 'failure', id, json_build_object(
+            'message_id', message_id, 'agent', agent, 'key', key, 'attempt', attempt, 'crashed', crashed,
+            'error', error, 'failed_at', failed_at)
+        FROM postbus._failures WHERE task_id = p_task_id AND id NOT IN (SELECT source FROM known WHERE kind = 'failure')
+        UNION ALL
+        SELECT handled_at, 3, 'handled', position, json_build_object(
+            'message_id', message_id, 'agent', agent, 'key', key, 'attempts', attempts, 'worker', worker,
+            'started_at', started_at, 'handled_at', handled_at)
+        FROM postbus.inbox WHERE task_id = p_task_id
+            AND position NOT IN (SELECT source FROM known WHERE kind = 'handled')
+        UNION ALL
+        SELECT published_at, 4, 'message', position, json_build_object('message_id', message_id)
+        FROM postbus.outbox WHERE task_id = p_task_id
+            AND position NOT IN (SELECT source FROM known WHERE kind = 'message')
+        UNION ALL
+        SELECT withdrawn_at, 5, 'withdrawn', source, json_build_object(
+            'message_id', message_id, 'agent', agent, 'key', key, 'reason', reason, 'withdrawn_at', withdrawn_at)
+        -- A replay brings a delivery back, and it may be withdrawn again.
+        FROM postbus._withdrawn,
+            hashtextextended(concat_ws('/', delivery_id, agent, key, extract(epoch FROM withdrawn_at)), 0) source
+        WHERE task_id = p_task_id AND source NOT IN (SELECT k.source FROM known k WHERE kind = 'withdrawn')
+        UNION ALL
+        SELECT 'infinity', 6, 'status', 0, json_build_object('task_id', task_id, 'status', status, 'error', error)
+        FROM postbus.tasks WHERE task_id = p_task_id AND status IS DISTINCT FROM v_status
+    )
+    INSERT INTO postbus._task_events (task_id, number, kind, source, data)
+    SELECT p_task_id, v_last + row_number() OVER (ORDER BY at, rank, source), kind, source, data FROM fresh;
+    GET DIAGNOSTICS v_added = ROW_COUNT;
+    RETURN v_last + v_added;
+END $$;
 
 CREATE FUNCTION postbus._open_status(p_task_id text) RETURNS text
     LANGUAGE plpgsql STABLE
@@ -816,12 +1280,39 @@ BEGIN
         ELSE 'stalled' END;
 END $$;
 
-CREATE FUNCTION postbus._publish(p_messages postbus._message[]) RETURNS void
+CREATE FUNCTION postbus._open_tasks(p_messages postbus._message[], p_now timestamp with time zone) RETURNS void
+    LANGUAGE plpgsql
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET jit TO 'off'
+    AS $$
+BEGIN
+    INSERT INTO postbus._tasks (task_id, key, created_at, deadline, max_messages, max_tokens, max_cost)
+    SELECT m.task_id, m.key, p_now,
+        coalesce((s ->> 'deadline_at')::timestamptz, p_now + make_interval(secs => (s ->> 'deadline')::float8)),
+        (s ->> 'messages')::bigint, (s ->> 'tokens')::bigint, (s ->> 'cost')::numeric
+    FROM unnest(p_messages) WITH ORDINALITY m, CAST(m.task_settings AS jsonb) s
+    WHERE postbus._opens_task(m.message_id, m.task_id, m.sender)
+        AND m.task_id = (SELECT o.task_id FROM postbus.outbox o WHERE o.message_id = m.message_id)
+    ORDER BY m.task_id, m.task_settings IS NULL, m.ordinality
+    ON CONFLICT DO NOTHING;
+END $$;
+
+CREATE FUNCTION postbus._opens_task(id text, task_id text, sender text) RETURNS boolean
+    LANGUAGE sql IMMUTABLE
+    AS $$ SELECT task_id IS NOT NULL AND (sender IS NULL OR id = 'postbus.start:' || task_id) $$;
+
+CREATE FUNCTION postbus._prune_bucket(p_task_id text) RETURNS integer
+    LANGUAGE sql IMMUTABLE
+    AS $$ SELECT hashtext(p_task_id) & 1023 $$;
+
+CREATE FUNCTION postbus._publish(p_messages postbus._message[]) RETURNS integer
     LANGUAGE plpgsql
     SET lock_timeout TO '50ms'
     AS $$
 BEGIN
-    PERFORM postbus._relay(p_messages, true);
+    RETURN cardinality(postbus._relay(p_messages, true));
 END $$;
 
 CREATE FUNCTION postbus._publish_one(p_id text, p_type text, p_payload text, p_topic text, p_key text, p_task_id text) RETURNS text
@@ -844,6 +1335,29 @@ BEGIN
     RETURN p_id;
 END $$;
 
+CREATE TABLE postbus._samples (
+    at timestamp with time zone NOT NULL,
+    published bigint NOT NULL,
+    handled bigint NOT NULL,
+    failed bigint NOT NULL,
+    backlog bigint NOT NULL,
+    oldest_wait double precision NOT NULL
+);
+
+CREATE FUNCTION postbus._reading() RETURNS postbus._samples
+    LANGUAGE sql SECURITY DEFINER
+    SET search_path TO 'pg_catalog', 'pg_temp'
+    SET jit TO 'off'
+    SET enable_seqscan TO 'off'
+    AS $$
+    SELECT postbus._now(),
+        (SELECT last_value * is_called::integer FROM postbus.outbox_position_seq),
+        (SELECT last_value * is_called::integer FROM postbus.inbox_position_seq),
+        (SELECT last_value * is_called::integer FROM postbus._failures_id_seq),
+        count(*), greatest(extract(epoch FROM postbus._now() - min(run_at)), 0)::float8
+    FROM postbus._backlog
+$$;
+
 CREATE FUNCTION postbus._recall(p_workers text[]) RETURNS void
     LANGUAGE plpgsql
     SET plan_cache_mode TO 'force_generic_plan'
@@ -858,26 +1372,34 @@ END $$;
 CREATE FUNCTION postbus._recipients(p_id text, p_type text, p_topic text, p_key text, p_task_id text, p_recipient text, p_sender text, p_sender_key text) RETURNS TABLE(agent text, key text, mailbox integer, counts boolean)
     LANGUAGE sql STABLE
     AS $$
-    SELECT s.agent, a.key, CASE WHEN a.per IS NOT NULL THEN postbus._mailbox(s.agent, a.key) END, bool_or(s.counts)
+    SELECT agent, key, CASE WHEN per IS NOT NULL THEN postbus._mailbox(agent, key) END, bool_or(counts)
     FROM (
-        SELECT p_recipient COLLATE "C" AS agent, NULL AS key, true AS counts WHERE p_recipient IS NOT NULL
-        UNION ALL
-        SELECT agent, key, true FROM postbus._subscriptions
-        WHERE p_recipient IS NULL AND topic = p_topic AND coalesce(type, p_type) = p_type
-        UNION ALL
-        SELECT agent, key, prefix <> '' FROM postbus._subscriptions
-        WHERE p_recipient IS NULL AND prefix <= p_topic AND starts_with(p_topic, prefix)
-            AND coalesce(type, p_type) = p_type
-    ) s CROSS JOIN LATERAL (
-        SELECT per, CASE per WHEN 'key' THEN coalesce(s.key, p_key)
-                             WHEN 'task' THEN coalesce(s.key, p_task_id, p_key) ELSE p_key END AS key
-        FROM postbus._agents WHERE name = s.agent AND p_type = ANY (types) LIMIT 1
-    ) a
-    -- A publish skips the mailbox that it came from. A send, or a task's first message, does not.
-    WHERE (s.agent = p_sender AND a.key = p_sender_key AND a.per IS NOT NULL AND p_recipient IS NULL
-        AND p_id IS DISTINCT FROM 'postbus.start:' || p_task_id) IS NOT TRUE
-    GROUP BY s.agent, a.key, a.per
+        SELECT *, postbus._instance(per, instance, p_key, p_task_id) COLLATE "C" AS key
+        FROM postbus._routes(p_type, p_topic, p_recipient)) r
+    WHERE NOT postbus._is_echo(agent, per, key, p_id, p_task_id, p_recipient, p_sender, p_sender_key)
+    GROUP BY agent, key, per
 $$;
+
+CREATE FUNCTION postbus._record_drops(p_message_ids text[]) RETURNS void
+    LANGUAGE plpgsql
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET jit TO 'off'
+    AS $$
+BEGIN
+    WITH recorded AS (
+        INSERT INTO postbus._withdrawn (delivery_id, withdrawn_at, attempts, message_id, agent, key, task_id, reason)
+        SELECT -m.position, m.published_at, 0, m.message_id, coalesce(r.agent, m.recipient, '*'),
+            coalesce(r.key, m.key), m.task_id, m.dropped
+        FROM postbus.outbox m LEFT JOIN LATERAL
+            postbus._recipients(m.message_id, m.type, m.topic, m.key, m.task_id, m.recipient, m.sender, m.sender_key)
+            r ON true
+        WHERE m.message_id = ANY (p_message_ids)
+        RETURNING task_id
+    )
+    INSERT INTO postbus._stall_checks (task_id) SELECT DISTINCT task_id FROM recorded WHERE task_id IS NOT NULL;
+END $$;
 
 CREATE FUNCTION postbus._register(p_agents jsonb) RETURNS void
     LANGUAGE plpgsql
@@ -917,11 +1439,16 @@ BEGIN
             v_changed := v_changed || a.types;
         END IF;
     END LOOP;
-    PERFORM postbus._route_again(array(SELECT message_id FROM postbus._unrouted WHERE type = ANY (v_changed)));
+    IF '*' = ANY (v_changed) THEN
+        PERFORM postbus._route_again(array(SELECT message_id FROM postbus._unrouted));
+    ELSE
+        PERFORM postbus._route_again(array(SELECT message_id FROM postbus._unrouted WHERE type = ANY (v_changed)));
+    END IF;
 END $$;
 
 CREATE FUNCTION postbus._relay(p_messages postbus._message[], p_notify boolean) RETURNS bigint[]
     LANGUAGE plpgsql
+    SET enable_nestloop TO 'off'
     SET plan_cache_mode TO 'force_generic_plan'
     SET enable_seqscan TO 'off'
     SET enable_bitmapscan TO 'off'
@@ -930,64 +1457,118 @@ CREATE FUNCTION postbus._relay(p_messages postbus._message[], p_notify boolean) 
 DECLARE
     v_now timestamptz := postbus._now();
     v_ready bigint[];
-    v_agents text[];
-    v_agent text;
     v_opens_task boolean;
+    v_dropped text[];
+    v_notified bigint;
+    one postbus._message := p_messages[1];
+    v_position bigint;
+    v_due_at timestamptz;
+    v_id bigint;
+    v_key text;
+    v_keys text[];
+    v_counts boolean;
+    route record;
 BEGIN
-    WITH stored AS (
+    -- Starting the statement for a batch costs several times what one message does.
+    IF cardinality(p_messages) = 1 AND one.dropped IS NULL THEN
+        v_due_at := v_now + make_interval(secs => one.delay);
         INSERT INTO postbus.outbox (
             message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
-            caused_by, depth, aftermath, wants_reply, published_at, due_at)
-        SELECT message_id, task_id, topic, key, type, payload, recipient, coalesce(priority, 0), sender,
-            sender_key, caused_by, coalesce(depth, 0), aftermath IS TRUE, wants_reply IS TRUE,
-            v_now, v_now + make_interval(secs => delay)
-        FROM unnest(p_messages)
-        ON CONFLICT DO NOTHING
-        RETURNING position, message_id, task_id, topic, key, type, recipient, priority, sender, sender_key,
-            aftermath, wants_reply, due_at
-    ), routed AS (
-        SELECT m.position, m.message_id, m.task_id, m.topic, m.type, m.priority, m.sender, m.aftermath,
-            m.wants_reply, m.due_at, r.*
-        FROM stored m LEFT JOIN LATERAL
-            postbus._recipients(m.message_id, m.type, m.topic, m.key, m.task_id, m.recipient, m.sender, m.sender_key)
-            r ON true
-    ), delivered AS (
-        -- A mailbox's later rows start parked: whoever ends the first one wakes the next.
-        INSERT INTO postbus._deliveries (
-            message_id, task_id, agent, key, type, mailbox, priority, aftermath, wants_reply,
-            queued_at, due_at, run_at, state)
-        SELECT message_id, task_id, agent, key, type, mailbox, priority, aftermath, wants_reply,
-            v_now, due_at, coalesce(due_at, v_now),
-            CASE WHEN mailbox IS NOT NULL AND due_at IS NULL
-                AND row_number() OVER (PARTITION BY mailbox, agent, key, due_at ORDER BY position) > 1
-                THEN 'parked' ELSE 'ready' END
-        FROM routed WHERE agent IS NOT NULL ORDER BY position
-        RETURNING id, agent, state
-    ), unrouted AS (
-        INSERT INTO postbus._unrouted (position, message_id, topic, type, overheard)
-        SELECT position, message_id, topic, type, count(agent) > 0 FROM routed
-        WHERE sender IS DISTINCT FROM 'postbus' AND EXISTS (SELECT FROM routed WHERE counts IS NOT TRUE)
-        GROUP BY position, message_id, topic, type HAVING bool_or(counts) IS NOT TRUE
-    )
-    SELECT array_agg(id), array_agg(DISTINCT agent) FILTER (WHERE p_notify),
-        EXISTS (SELECT FROM stored WHERE task_id IS NOT NULL AND (sender IS NULL OR message_id = 'postbus.start:' || task_id))
-    INTO v_ready, v_agents, v_opens_task
-    FROM delivered WHERE state = 'ready';
-
-    IF v_opens_task THEN
-        INSERT INTO postbus._tasks (task_id, key, created_at, deadline, max_messages, max_tokens, max_cost)
-        SELECT m.task_id, m.key, v_now,
-            coalesce((s ->> 'deadline_at')::timestamptz, v_now + make_interval(secs => (s ->> 'deadline')::float8)),
-            (s ->> 'messages')::bigint, (s ->> 'tokens')::bigint, (s ->> 'cost')::numeric
-        FROM unnest(p_messages) WITH ORDINALITY m, CAST(m.task_settings AS jsonb) s
-        WHERE (m.sender IS NULL OR m.message_id = 'postbus.start:' || m.task_id)
-            AND m.task_id = (SELECT o.task_id FROM postbus.outbox o WHERE o.message_id = m.message_id)
-        ORDER BY m.task_id, m.task_settings IS NULL, m.ordinality
-        ON CONFLICT DO NOTHING;
+            caused_by, depth, aftermath, wants_reply, trace, published_at, due_at)
+        VALUES (one.message_id, one.task_id, one.topic, one.key, one.type, one.payload, one.recipient,
+            coalesce(one.priority, 0), one.sender, one.sender_key, one.caused_by, coalesce(one.depth, 0),
+            one.aftermath IS TRUE, one.wants_reply IS TRUE, one.trace, v_now, v_due_at)
+        ON CONFLICT DO NOTHING RETURNING position INTO v_position;
+        IF NOT FOUND THEN
+            RETURN NULL;
+        END IF;
+        FOR route IN SELECT * FROM postbus._routes(one.type, one.topic, one.recipient) LOOP
+            v_key := postbus._instance(route.per, route.instance, one.key, one.task_id);
+            CONTINUE WHEN postbus._is_echo(
+                route.agent, route.per, v_key, one.message_id, one.task_id, one.recipient, one.sender, one.sender_key);
+            v_counts := route.counts OR v_counts IS TRUE;
+            CONTINUE WHEN ARRAY[route.agent, v_key]::text = ANY (v_keys);
+            v_keys := v_keys || ARRAY[route.agent, v_key]::text;
+            INSERT INTO postbus._deliveries (
+                message_id, task_id, agent, key, type, mailbox, priority, aftermath, wants_reply,
+                queued_at, due_at, run_at, state)
+            VALUES (one.message_id, one.task_id, route.agent, v_key, one.type,
+                CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, v_key) END, coalesce(one.priority, 0),
+                one.aftermath IS TRUE, one.wants_reply IS TRUE, v_now, v_due_at, coalesce(v_due_at, v_now), 'ready')
+            RETURNING id INTO v_id;
+            v_ready := v_ready || v_id;
+            IF p_notify THEN
+                PERFORM postbus._notify(route.agent, 1);
+            END IF;
+        END LOOP;
+        IF v_counts IS NOT TRUE AND one.sender IS DISTINCT FROM 'postbus' THEN
+            INSERT INTO postbus._unrouted (position, message_id, topic, type, overheard)
+            VALUES (v_position, one.message_id, one.topic, one.type, v_ready IS NOT NULL);
+        END IF;
+        v_opens_task := postbus._opens_task(one.message_id, one.task_id, one.sender);
+    ELSE
+        WITH stored AS (
+            INSERT INTO postbus.outbox (
+                message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
+                caused_by, depth, aftermath, wants_reply, trace, dropped, published_at, due_at)
+            SELECT message_id, task_id, topic, key, type, payload, recipient, coalesce(priority, 0), sender,
+                sender_key, caused_by, coalesce(depth, 0), aftermath IS TRUE, wants_reply IS TRUE, trace, dropped,
+                v_now, v_now + make_interval(secs => delay)
+            FROM unnest(p_messages)
+            ON CONFLICT DO NOTHING
+            RETURNING position, message_id, task_id, topic, key, type, recipient, priority, sender, sender_key,
+                aftermath, wants_reply, due_at, dropped
+        ), routes AS MATERIALIZED (
+            SELECT * FROM (SELECT DISTINCT type, topic, recipient FROM stored) k,
+                LATERAL (SELECT * FROM postbus._routes(k.type, k.topic, k.recipient) OFFSET 0) r
+        ), routed AS (
+            SELECT DISTINCT ON (position, agent, key) * FROM (
+                SELECT m.position, m.message_id, m.task_id, m.topic, m.type, m.priority, m.sender, m.aftermath,
+                    m.wants_reply, m.due_at, r.agent, r.per, r.counts,
+                    postbus._instance(r.per, r.instance, m.key, m.task_id) AS key
+                FROM stored m LEFT JOIN routes r
+                    ON (r.type, r.topic, coalesce(r.recipient, '')) = (m.type, m.topic, coalesce(m.recipient, ''))
+                    AND NOT postbus._is_echo(r.agent, r.per, postbus._instance(r.per, r.instance, m.key, m.task_id),
+                        m.message_id, m.task_id, m.recipient, m.sender, m.sender_key)
+                WHERE m.dropped IS NULL) matched
+            ORDER BY position, agent, key, counts DESC
+        ), delivered AS (
+            -- A mailbox's later rows start parked: whoever ends the first one wakes the next.
+            INSERT INTO postbus._deliveries (
+                message_id, task_id, agent, key, type, mailbox, priority, aftermath, wants_reply,
+                queued_at, due_at, run_at, state)
+            SELECT message_id, task_id, agent, key, type, mailbox, priority, aftermath, wants_reply,
+                v_now, due_at, coalesce(due_at, v_now),
+                CASE WHEN mailbox IS NOT NULL AND due_at IS NULL
+                    AND row_number() OVER (PARTITION BY line, agent, key, due_at ORDER BY position) > 1
+                    THEN 'parked' ELSE 'ready' END
+            FROM (
+                SELECT *, CASE WHEN per IS NOT NULL THEN postbus._mailbox(agent, key) END AS mailbox,
+                    CASE WHEN per IS NULL THEN position ELSE postbus._mailbox(agent, key) END AS line
+                FROM routed WHERE agent IS NOT NULL) owed
+            ORDER BY position
+            RETURNING id, agent, state
+        ), unrouted AS (
+            INSERT INTO postbus._unrouted (position, message_id, topic, type, overheard)
+            SELECT position, message_id, topic, type, count(agent) > 0 FROM routed
+            WHERE sender IS DISTINCT FROM 'postbus' AND EXISTS (SELECT FROM routed WHERE counts IS NOT TRUE)
+            GROUP BY position, message_id, topic, type HAVING bool_or(counts) IS NOT TRUE
+        )
+        SELECT array_agg(id),
+            EXISTS (SELECT FROM stored WHERE postbus._opens_task(message_id, task_id, sender)),
+            (SELECT array_agg(message_id) FROM stored WHERE dropped IS NOT NULL),
+            (SELECT count(postbus._notify(agent, count)) FROM (
+                SELECT agent, count(*) FROM delivered WHERE p_notify AND state = 'ready' GROUP BY agent) agents)
+        INTO v_ready, v_opens_task, v_dropped, v_notified
+        FROM delivered WHERE state = 'ready';
     END IF;
-    FOREACH v_agent IN ARRAY coalesce(v_agents, '{}') LOOP
-        PERFORM pg_notify('postbus', v_agent);
-    END LOOP;
+
+    IF v_dropped IS NOT NULL THEN
+        PERFORM postbus._record_drops(v_dropped);
+    END IF;
+    IF v_opens_task THEN
+        PERFORM postbus._open_tasks(p_messages, v_now);
+    END IF;
     RETURN v_ready;
 END $$;
 
@@ -1003,12 +1584,13 @@ DECLARE
     v_count integer := 0;
     d postbus._deliveries;
 BEGIN
-    DELETE FROM postbus._workers WHERE name = p_worker AND beats = coalesce(p_beats, beats);
+    PERFORM FROM postbus._workers WHERE name = p_worker AND beats = coalesce(p_beats, beats) FOR UPDATE;
     IF NOT FOUND THEN
         RETURN NULL;
     END IF;
     PERFORM postbus._end_transactions(p_worker, array(
         SELECT token FROM postbus._deliveries WHERE state = 'running' AND worker = p_worker));
+    DELETE FROM postbus._workers WHERE name = p_worker;
     PERFORM pg_advisory_xact_lock(hashtext('postbus.worker'), hashtext(p_worker));
     PERFORM postbus._lock_mailboxes(array(
         SELECT mailbox FROM postbus._deliveries WHERE state = 'running' AND worker = p_worker AND crashes >= 4));
@@ -1159,6 +1741,55 @@ BEGIN
     RETURN cardinality(v_ids);
 END $$;
 
+CREATE FUNCTION postbus._routes(p_type text, p_topic text, p_recipient text) RETURNS TABLE(agent text, per text, instance text, counts boolean)
+    LANGUAGE sql STABLE
+    AS $$
+    SELECT s.agent, a.per, s.key, s.counts
+    FROM (
+        SELECT p_recipient COLLATE "C" AS agent, NULL AS key, true AS counts WHERE p_recipient IS NOT NULL
+        UNION ALL
+        SELECT agent, key, topic <> '*' FROM postbus._subscriptions
+        WHERE p_recipient IS NULL AND coalesce(type, p_type) = p_type AND topic = ANY (p_topic || array(
+            SELECT left(p_topic, length) || '*' FROM postbus._prefix_lengths WHERE length <= length(p_topic)))
+    ) s CROSS JOIN LATERAL (
+        SELECT per FROM postbus._agents WHERE name = s.agent AND (p_type = ANY (types) OR '*' = ANY (types)) OFFSET 0
+    ) a
+$$;
+
+CREATE PROCEDURE postbus._say(IN p_id uuid, IN p_conversation text, IN p_task_id text, IN p_message_id text, IN p_replier text, IN p_replier_key text, IN p_body text)
+    LANGUAGE plpgsql
+    AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock(hashtext('postbus.conversation'), hashtext(p_conversation));
+    INSERT INTO postbus._said (id, said_at, position, conversation, task_id, message_id, replier, replier_key, body)
+    SELECT p_id, postbus._now(), coalesce(max(position), 0) + 1, p_conversation, p_task_id, p_message_id, p_replier,
+        p_replier_key, CASE WHEN NOT EXISTS (
+            SELECT FROM postbus.outbox WHERE message_id = p_message_id
+                AND CASE WHEN p_replier IS NULL THEN payload = p_body ELSE wants_reply END
+        ) THEN p_body END
+    FROM (SELECT position FROM postbus._said WHERE conversation = p_conversation ORDER BY position DESC LIMIT 1) latest
+    ON CONFLICT (id) DO NOTHING;
+END $$;
+
+CREATE FUNCTION postbus._see_http_worker(p_worker text, p_host text, p_handles jsonb) RETURNS void
+    LANGUAGE plpgsql
+    AS $$
+BEGIN
+    -- Most claims so write nothing, and do not queue for one row.
+    IF EXISTS (SELECT FROM postbus._http_workers
+        WHERE name = p_worker AND handles @> p_handles AND last_seen > clock_timestamp() - interval '2s')
+    THEN
+        RETURN;
+    END IF;
+    INSERT INTO postbus._http_workers AS old (name, host, handles) VALUES (p_worker, p_host, p_handles)
+    ON CONFLICT (name) DO UPDATE
+    SET host = excluded.host, handles = old.handles || excluded.handles, last_seen = excluded.last_seen;
+    DELETE FROM postbus._http_workers WHERE name IN (
+        SELECT name FROM postbus._http_workers w WHERE last_seen < clock_timestamp() - interval '1h'
+            AND NOT EXISTS (SELECT FROM postbus._leases l WHERE l.worker = w.name AND ended IS NULL)
+        FOR UPDATE SKIP LOCKED);
+END $$;
+
 CREATE FUNCTION postbus._set_back(d postbus._deliveries, p_kind text, p_delay double precision, p_error text, p_traceback text) RETURNS bigint[]
     LANGUAGE plpgsql
     SET plan_cache_mode TO 'force_generic_plan'
@@ -1170,6 +1801,11 @@ DECLARE
     v_now timestamptz := postbus._now();
     v_run_at timestamptz := v_now + make_interval(secs => coalesce(p_delay, 0));
 BEGIN
+    IF p_kind = 'drop' THEN
+        UPDATE postbus._deliveries SET worker = NULL WHERE id = d.id;   -- it needs no recall
+        PERFORM postbus._withdraw(ARRAY[d.id], p_error);
+        RETURN NULL;
+    END IF;
     IF p_kind = 'crash' AND d.crashes >= 4 THEN
         p_error := format('%s. That is five crashes in a row: the handler may be killing its process or '
             'running out of memory.', p_error);
@@ -1342,7 +1978,7 @@ BEGIN
     SELECT array(SELECT unnest(v_tokens) EXCEPT SELECT token FROM held) AS refused,
         array(SELECT unnest(outgoing) FROM (SELECT outgoing FROM changed ORDER BY ordinality) o) AS messages,
         array_agg(delivery_id) FILTER (WHERE crashes > 0 AND status <> 'started') AS recovered,
-        array_agg(task_id) AS task_ids, array_agg(cardinality(outgoing)) AS counts,
+        array_agg(task_id) AS task_ids, array_agg(agent) AS agents, array_agg(cardinality(outgoing)) AS counts,
         array_agg(tokens) AS tokens, array_agg(cost) AS costs
     INTO v FROM changed;
     refused := v.refused;
@@ -1354,7 +1990,7 @@ BEGIN
         fresh := postbus._relay(v.messages, false);
     END IF;
     IF v.task_ids IS NOT NULL THEN
-        paused := postbus._charge(v.task_ids, v.counts, v.tokens, v.costs);
+        paused := postbus._charge(v.task_ids, v.agents, v.counts, v.tokens, v.costs);
     END IF;
     FOR w IN SELECT delivery_id, token, name FROM unnest(p_steps) WHERE status = 'waiting' AND token <> ALL (refused)
     LOOP
@@ -1382,6 +2018,20 @@ BEGIN
             SELECT message_id FROM postbus._unrouted WHERE starts_with(topic, left(p_topic, -1))));
     ELSE
         PERFORM postbus._route_again(array(SELECT message_id FROM postbus._unrouted WHERE topic = p_topic));
+    END IF;
+END $$;
+
+CREATE FUNCTION postbus._take_sample() RETURNS void
+    LANGUAGE plpgsql
+    AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+BEGIN
+    IF NOT EXISTS (SELECT FROM postbus._samples WHERE at > v_now - interval '9 seconds' AND at <= v_now)
+        AND pg_try_advisory_xact_lock(hashtext('postbus.sample'), 0)
+    THEN
+        INSERT INTO postbus._samples SELECT * FROM postbus._reading() ON CONFLICT DO NOTHING;
+        DELETE FROM postbus._samples WHERE at < v_now - interval '7 days 3 hours';
     END IF;
 END $$;
 
@@ -1421,7 +2071,9 @@ CREATE FUNCTION postbus._turn(p_worker text, p_epoch integer, p_steps postbus._s
 DECLARE
     v_handles jsonb;
     v_fresh bigint[];
-    v record;
+    v_stored record;
+    v_finished record;
+    v_claim record;
     u postbus._undone;
     d postbus._deliveries;
 BEGIN
@@ -1429,7 +2081,9 @@ BEGIN
         RAISE EXCEPTION USING ERRCODE = 'PB003', MESSAGE = 'Postbus needs READ COMMITTED. Run: '
             'ALTER ROLE CURRENT_USER SET default_transaction_isolation = ''read committed''';
     END IF;
-    PERFORM postbus._require_primary();
+    IF current_setting('transaction_read_only')::boolean THEN
+        PERFORM postbus._require_primary();
+    END IF;
     -- Eviction and _resync take this lock alone. An advisory lock writes nothing, so an idle turn is free.
     PERFORM pg_advisory_xact_lock_shared(hashtext('postbus.worker'), hashtext(p_worker));
     SELECT handles INTO v_handles FROM postbus._workers WHERE name = p_worker AND epoch = coalesce(p_epoch, epoch);
@@ -1437,35 +2091,39 @@ BEGIN
         RAISE EXCEPTION USING ERRCODE = 'PB002', MESSAGE = 'This worker was evicted, or has reconnected since.';
     END IF;
 
-    IF p_done IS NOT NULL OR p_undone IS NOT NULL THEN
+    IF cardinality(p_done) = 1 AND p_undone IS NULL THEN
+        PERFORM pg_advisory_xact_lock(hashtext('postbus.mailbox'), p_done[1].mailbox);
+    ELSIF p_done IS NOT NULL OR p_undone IS NOT NULL THEN
         PERFORM postbus._lock_mailboxes(array(
             SELECT mailbox FROM unnest(p_done) UNION ALL SELECT mailbox FROM unnest(p_undone)));
     END IF;
     IF p_steps IS NOT NULL THEN
-        SELECT * INTO v FROM postbus._store_steps(p_steps);
-        refused := v.refused;
-        waits := v.waits;
-        v_fresh := v.fresh;
-        paused := v.paused;
+        v_stored := postbus._store_steps(p_steps);
+        refused := v_stored.refused;
+        waits := v_stored.waits;
+        v_fresh := v_stored.fresh;
+        paused := v_stored.paused;
     END IF;
     FOREACH u IN ARRAY coalesce(p_undone, '{}') LOOP
         SELECT * INTO d FROM postbus._deliveries WHERE id = u.id AND token = u.token FOR UPDATE;
         CONTINUE WHEN NOT FOUND;
         v_fresh := v_fresh || postbus._set_back(d, u.kind, u.delay, u.error, u.traceback);
         IF u.tokens IS NOT NULL OR u.cost IS NOT NULL THEN
-            paused := paused || postbus._charge(ARRAY[d.task_id], ARRAY[0], ARRAY[u.tokens], ARRAY[u.cost]);
+            paused := paused
+                || postbus._charge(ARRAY[d.task_id], ARRAY[d.agent], ARRAY[0], ARRAY[u.tokens], ARRAY[u.cost]);
         END IF;
     END LOOP;
     IF p_done IS NOT NULL THEN
-        SELECT * INTO v FROM postbus._finish(p_done);
-        v_fresh := v_fresh || v.fresh;
-        paused := paused || v.paused;
+        v_finished := postbus._finish(p_done);
+        v_fresh := v_fresh || v_finished.fresh;
+        paused := paused || v_finished.paused;
     END IF;
     IF p_want > 0 THEN
-        SELECT c.claimed, c.next_in INTO claimed, next_in
-        FROM postbus._claim(p_worker, v_handles, p_token, p_want, p_agents, p_since, p_limited, p_suspects) c;
+        v_claim := postbus._claim(p_worker, v_handles, p_token, p_want, p_agents, p_since, p_limited, p_suspects);
+        claimed := v_claim.claimed;
+        next_in := v_claim.next_in;
     END IF;
-    IF v_fresh IS NOT NULL THEN
+    IF v_fresh IS NOT NULL AND v_fresh IS DISTINCT FROM ARRAY[claimed[1].id] THEN
         PERFORM postbus._announce(v_fresh);
     END IF;
 END $$;
@@ -1628,6 +2286,61 @@ BEGIN
     RETURN true;
 END $$;
 
+CREATE FUNCTION postbus._write_chunks(p_ids bigint[], p_tokens bigint[], p_names text[], p_texts text[], p_batch bigint) RETURNS void
+    LANGUAGE plpgsql
+    SET enable_seqscan TO 'off'
+    AS $$
+BEGIN
+    INSERT INTO postbus._chunks (written_at, delivery_id, batch, run, name, task_id, message_id, agent, key, text)
+    SELECT postbus._now(), d.id, p_batch, d.runs, c.name, d.task_id, d.message_id, d.agent, d.key, c.text
+    FROM unnest(p_ids, p_tokens, p_names, p_texts) WITH ORDINALITY c (id, token, name, text, place),
+        LATERAL (SELECT * FROM postbus._deliveries WHERE id = c.id AND token = c.token LIMIT 1) d
+    ORDER BY c.place
+    ON CONFLICT DO NOTHING;
+END $$;
+
+CREATE FUNCTION postbus.grant_access(role name, access text) RETURNS void
+    LANGUAGE plpgsql
+    AS $_$
+DECLARE
+    v_owner regrole := (SELECT relowner FROM pg_class WHERE oid = 'postbus.outbox'::regclass);
+    v_rights text := CASE access WHEN 'worker' THEN 'SELECT, INSERT, UPDATE, DELETE' WHEN 'reader' THEN 'SELECT' END;
+BEGIN
+    IF (access IN ('worker', 'publisher', 'reader')) IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING MESSAGE = format(
+            'postbus: there is no access %L; pass ''worker'', ''publisher'' or ''reader''.', access);
+    ELSIF NOT pg_has_role(v_owner, 'USAGE') THEN    -- GRANT would only warn
+        RAISE insufficient_privilege USING MESSAGE = format('postbus: only %s may grant access.', v_owner);
+    ELSIF quote_ident(role)::regrole = v_owner THEN
+        RETURN;
+    END IF;
+    EXECUTE format('GRANT USAGE ON SCHEMA postbus TO %I', role);
+    -- For a database where PUBLIC may not call routines. Those that change anything run with their caller's rights.
+    EXECUTE format('GRANT EXECUTE ON ALL ROUTINES IN SCHEMA postbus TO %I', role);
+    EXECUTE format(
+        'ALTER DEFAULT PRIVILEGES FOR ROLE %s IN SCHEMA postbus GRANT EXECUTE ON ROUTINES TO %I', v_owner, role);
+    IF access = 'publisher' THEN
+        EXECUTE format($f$
+            GRANT INSERT ON postbus.outbox, postbus._deliveries, postbus._unrouted, postbus._withdrawn, postbus._tasks,
+                postbus._signals, postbus._wakeups, postbus._stall_checks, postbus._commits TO %1$I;
+            GRANT SELECT ON postbus._agents, postbus._subscriptions, postbus._prefix_lengths, postbus._commits,
+                postbus.alembic_version TO %1$I;
+            GRANT SELECT (task_id) ON postbus._tasks, postbus._withdrawn TO %1$I;
+            GRANT SELECT (id, agent, state) ON postbus._deliveries TO %1$I;
+            GRANT SELECT (%2$s) ON postbus.outbox TO %1$I$f$,
+            role, (SELECT string_agg(quote_ident(attname), ', ') FROM pg_attribute
+                WHERE attrelid = 'postbus.outbox'::regclass AND attnum > 0 AND NOT attisdropped AND attname <> 'payload'));
+    ELSE
+        EXECUTE format($f$
+            GRANT %2$s ON ALL TABLES IN SCHEMA postbus TO %1$I;
+            GRANT %3$s ON ALL SEQUENCES IN SCHEMA postbus TO %1$I;
+            ALTER DEFAULT PRIVILEGES FOR ROLE %4$s IN SCHEMA postbus GRANT %2$s ON TABLES TO %1$I;
+            ALTER DEFAULT PRIVILEGES FOR ROLE %4$s IN SCHEMA postbus GRANT %3$s ON SEQUENCES TO %1$I;
+            REVOKE INSERT, UPDATE, DELETE ON postbus.alembic_version FROM %1$I$f$,
+            role, v_rights, CASE access WHEN 'worker' THEN 'USAGE, SELECT' ELSE 'SELECT' END, v_owner);
+    END IF;
+END $_$;
+
 CREATE FUNCTION postbus.publish(type text, payload json, topic text DEFAULT NULL::text, key text DEFAULT NULL::text, task_id text DEFAULT NULL::text, id text DEFAULT NULL::text) RETURNS text
     LANGUAGE sql
     AS $$
@@ -1678,6 +2391,7 @@ END $$;
 
 CREATE VIEW postbus._advisory_locks AS
  SELECT pg_locks.pid,
+    pg_locks.virtualtransaction,
     pg_locks.classid,
     pg_locks.objid,
     pg_locks.objsubid,
@@ -1697,6 +2411,45 @@ CREATE TABLE postbus._agents (
     rate_period interval
 );
 
+CREATE VIEW postbus._backlog AS
+ SELECT _deliveries.agent,
+    _deliveries.type,
+    _deliveries.run_at,
+    _deliveries.task_id
+   FROM postbus._deliveries
+  WHERE ((_deliveries.state = ANY (ARRAY['ready'::text, 'waiting'::text])) AND (_deliveries.run_at <= ( SELECT (statement_timestamp() + postbus._skipped()))))
+UNION ALL
+ SELECT _deliveries.agent,
+    _deliveries.type,
+    _deliveries.run_at,
+    _deliveries.task_id
+   FROM postbus._deliveries
+  WHERE ((_deliveries.state = 'parked'::text) AND (_deliveries.mailbox IS NOT NULL) AND (NOT _deliveries.held));
+
+CREATE UNLOGGED TABLE postbus._chunks (
+    "position" bigint NOT NULL,
+    written_at timestamp with time zone NOT NULL,
+    delivery_id bigint NOT NULL,
+    batch bigint NOT NULL,
+    run integer NOT NULL,
+    name text NOT NULL COLLATE pg_catalog."C",
+    task_id text NOT NULL COLLATE pg_catalog."C",
+    message_id text NOT NULL COLLATE pg_catalog."C",
+    agent text NOT NULL COLLATE pg_catalog."C",
+    key text NOT NULL COLLATE pg_catalog."C",
+    text text NOT NULL
+)
+WITH (vacuum_truncate='false');
+
+ALTER TABLE postbus._chunks ALTER COLUMN "position" ADD GENERATED ALWAYS AS IDENTITY (
+    SEQUENCE NAME postbus._chunks_position_seq
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1
+);
+
 ALTER TABLE postbus._deliveries ALTER COLUMN id ADD GENERATED BY DEFAULT AS IDENTITY (
     SEQUENCE NAME postbus._deliveries_id_seq
     START WITH 1
@@ -1705,6 +2458,34 @@ ALTER TABLE postbus._deliveries ALTER COLUMN id ADD GENERATED BY DEFAULT AS IDEN
     NO MAXVALUE
     CACHE 1
 );
+
+CREATE SEQUENCE postbus._ended_cancelled
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1;
+
+CREATE SEQUENCE postbus._ended_completed
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1;
+
+CREATE SEQUENCE postbus._ended_failed
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1;
+
+CREATE SEQUENCE postbus._ended_timed_out
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1;
 
 CREATE TABLE postbus._failures (
     id bigint NOT NULL,
@@ -1731,6 +2512,194 @@ ALTER TABLE postbus._failures ALTER COLUMN id ADD GENERATED ALWAYS AS IDENTITY (
     CACHE 1
 );
 
+CREATE TABLE postbus._heard (
+    said uuid NOT NULL,
+    seq bigint NOT NULL,
+    own boolean NOT NULL,
+    agent text NOT NULL COLLATE pg_catalog."C",
+    key text NOT NULL COLLATE pg_catalog."C",
+    body text
+);
+
+ALTER TABLE postbus._heard ALTER COLUMN seq ADD GENERATED ALWAYS AS IDENTITY (
+    SEQUENCE NAME postbus._heard_seq_seq
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1
+);
+
+CREATE TABLE postbus._history_readers (
+    agent text NOT NULL COLLATE pg_catalog."C"
+);
+
+CREATE TABLE postbus._http_workers (
+    name text NOT NULL COLLATE pg_catalog."C",
+    host text NOT NULL,
+    handles jsonb NOT NULL,
+    started_at timestamp with time zone DEFAULT clock_timestamp() NOT NULL,
+    last_seen timestamp with time zone DEFAULT clock_timestamp() NOT NULL
+)
+WITH (fillfactor='30', vacuum_truncate='false');
+
+CREATE TABLE postbus._leases (
+    delivery_id bigint NOT NULL,
+    token bigint NOT NULL,
+    expires_at timestamp with time zone NOT NULL,
+    seconds double precision NOT NULL,
+    request bigint,
+    mailbox integer,
+    ended text,
+    worker text NOT NULL COLLATE pg_catalog."C"
+)
+WITH (autovacuum_vacuum_scale_factor='0.02', autovacuum_vacuum_threshold='2000', vacuum_truncate='false');
+
+CREATE VIEW postbus._live_http_workers AS
+ SELECT w.name,
+    w.host,
+    w.handles,
+    w.started_at,
+    w.last_seen
+   FROM postbus._http_workers w
+  WHERE ((w.last_seen > (statement_timestamp() - '00:00:20'::interval)) OR (EXISTS ( SELECT
+           FROM postbus._leases l
+          WHERE ((l.worker = w.name) AND (l.ended IS NULL) AND (l.expires_at > (statement_timestamp() + postbus._skipped()))))));
+
+CREATE TABLE postbus._workers (
+    name text NOT NULL COLLATE pg_catalog."C",
+    host text NOT NULL,
+    pid integer NOT NULL,
+    handles jsonb NOT NULL,
+    epoch integer DEFAULT 0 NOT NULL,
+    has_room boolean DEFAULT false NOT NULL,
+    beats bigint DEFAULT 0 NOT NULL,
+    recalls bigint DEFAULT 0 NOT NULL,
+    started_at timestamp with time zone DEFAULT clock_timestamp() NOT NULL,
+    last_seen timestamp with time zone DEFAULT clock_timestamp() NOT NULL,
+    pooled boolean DEFAULT false NOT NULL,
+    declares jsonb DEFAULT '{}'::jsonb NOT NULL
+)
+WITH (fillfactor='30', vacuum_truncate='false');
+
+CREATE VIEW postbus.workers AS
+ SELECT _workers.name AS worker,
+    _workers.host,
+    _workers.pid,
+    _workers.last_seen,
+    _workers.started_at,
+    ARRAY( SELECT jsonb_object_keys(_workers.handles) AS jsonb_object_keys) AS agents
+   FROM postbus._workers
+  WHERE (_workers.last_seen > (statement_timestamp() -
+        CASE
+            WHEN postbus._is_connected(_workers.name) THEN '00:00:20'::interval
+            ELSE '00:00:02'::interval
+        END))
+UNION ALL
+ SELECT _live_http_workers.name AS worker,
+    _live_http_workers.host,
+    NULL::integer AS pid,
+    _live_http_workers.last_seen,
+    _live_http_workers.started_at,
+    ARRAY( SELECT jsonb_object_keys(_live_http_workers.handles) AS jsonb_object_keys) AS agents
+   FROM postbus._live_http_workers;
+
+CREATE VIEW postbus._hosting AS
+ SELECT _workers.name AS worker,
+    _workers.handles
+   FROM postbus._workers
+  WHERE (_workers.name IN ( SELECT workers.worker
+           FROM postbus.workers))
+UNION ALL
+ SELECT _live_http_workers.name AS worker,
+    _live_http_workers.handles
+   FROM postbus._live_http_workers;
+
+CREATE TABLE postbus._hubs (
+    key text NOT NULL COLLATE pg_catalog."C",
+    name text NOT NULL COLLATE pg_catalog."C",
+    session text NOT NULL,
+    auto_broadcast boolean NOT NULL,
+    task_id text COLLATE pg_catalog."C",
+    members text[] NOT NULL,
+    changes text[] DEFAULT '{}'::text[] NOT NULL
+);
+
+CREATE VIEW postbus._open_tasks AS
+ SELECT t.task_id,
+    t.created_at,
+        CASE
+            WHEN (t.paused_by_hand OR t.over_budget) THEN 'paused'::text
+            ELSE COALESCE((ARRAY['waiting'::text, 'failed'::text, 'waiting'::text, 'running'::text])[d.rank], 'stalled'::text)
+        END AS status
+   FROM (postbus._tasks t
+     LEFT JOIN ( SELECT d_1.task_id,
+            max(
+                CASE
+                    WHEN (d_1.state = 'dead'::text) THEN 2
+                    WHEN (d_1.state = 'running'::text) THEN
+                    CASE
+                        WHEN (EXISTS ( SELECT
+                           FROM postbus._steps s
+                          WHERE ((s.delivery_id = d_1.id) AND (s.status = 'waiting'::text))
+                         OFFSET 0)) THEN 3
+                        ELSE 4
+                    END
+                    WHEN (d_1.run_at > ( SELECT (statement_timestamp() + postbus._skipped()))) THEN
+                    CASE
+                        WHEN ((d_1.state <> 'waiting'::text) AND (d_1.runs > 0)) THEN 4
+                        ELSE 3
+                    END
+                    WHEN ((d_1.mailbox IS NULL) OR d_1.held) THEN 4
+                    ELSE COALESCE(( SELECT
+                            CASE
+                                WHEN (h.state = ANY (ARRAY['dead'::text, 'waiting'::text, 'paused'::text])) THEN 1
+                                ELSE 4
+                            END AS "case"
+                       FROM postbus._deliveries h
+                      WHERE ((h.agent = d_1.agent) AND (h.key = d_1.key) AND h.held)),
+                    CASE
+                        WHEN (d_1.state = ANY (ARRAY['ready'::text, 'parked'::text])) THEN 4
+                        ELSE 3
+                    END)
+                END) AS rank
+           FROM postbus._deliveries d_1
+          GROUP BY d_1.task_id) d USING (task_id))
+  WHERE (t.outcome IS NULL);
+
+CREATE TABLE postbus._prefix_lengths (
+    length integer NOT NULL
+);
+
+CREATE TABLE postbus._retention (
+    only_row boolean DEFAULT true NOT NULL,
+    active_at timestamp with time zone NOT NULL,
+    finished_at timestamp with time zone NOT NULL,
+    CONSTRAINT _retention_only_row_check CHECK (only_row)
+);
+
+CREATE TABLE postbus._said (
+    id uuid NOT NULL,
+    seq bigint NOT NULL,
+    said_at timestamp with time zone NOT NULL,
+    "position" integer NOT NULL,
+    conversation text NOT NULL COLLATE pg_catalog."C",
+    task_id text COLLATE pg_catalog."C",
+    message_id text COLLATE pg_catalog."C",
+    replier text COLLATE pg_catalog."C",
+    replier_key text COLLATE pg_catalog."C",
+    body text
+);
+
+ALTER TABLE postbus._said ALTER COLUMN seq ADD GENERATED ALWAYS AS IDENTITY (
+    SEQUENCE NAME postbus._said_seq_seq
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1
+);
+
 CREATE TABLE postbus._schedules (
     name text NOT NULL COLLATE pg_catalog."C",
     last_tick timestamp with time zone NOT NULL
@@ -1744,6 +2713,68 @@ ALTER TABLE postbus._signals ALTER COLUMN "position" ADD GENERATED ALWAYS AS IDE
     NO MAXVALUE
     CACHE 1
 );
+
+CREATE TABLE postbus.inbox (
+    "position" bigint NOT NULL,
+    delivery_id bigint NOT NULL,
+    started_at timestamp with time zone NOT NULL,
+    handled_at timestamp with time zone NOT NULL,
+    turn bigint,
+    attempts integer NOT NULL,
+    message_id text NOT NULL COLLATE pg_catalog."C",
+    agent text NOT NULL COLLATE pg_catalog."C",
+    key text NOT NULL COLLATE pg_catalog."C",
+    task_id text COLLATE pg_catalog."C",
+    worker text NOT NULL COLLATE pg_catalog."C",
+    reply text,
+    reply_type text,
+    reply_dropped text
+);
+
+CREATE TABLE postbus.outbox (
+    "position" bigint NOT NULL,
+    published_at timestamp with time zone NOT NULL,
+    due_at timestamp with time zone,
+    depth integer NOT NULL,
+    priority smallint NOT NULL,
+    wants_reply boolean NOT NULL,
+    aftermath boolean NOT NULL,
+    message_id text NOT NULL COLLATE pg_catalog."C",
+    task_id text COLLATE pg_catalog."C",
+    topic text NOT NULL COLLATE pg_catalog."C",
+    key text NOT NULL COLLATE pg_catalog."C",
+    type text NOT NULL COLLATE pg_catalog."C",
+    sender text COLLATE pg_catalog."C",
+    sender_key text COLLATE pg_catalog."C",
+    recipient text COLLATE pg_catalog."C",
+    caused_by text COLLATE pg_catalog."C",
+    trace text,
+    dropped text,
+    payload text NOT NULL
+);
+
+CREATE VIEW postbus._spoken AS
+ SELECT s.id,
+    s.seq,
+    s.said_at,
+    s."position",
+    s.conversation,
+    s.task_id,
+    s.message_id,
+    b.body
+   FROM (postbus._said s
+     CROSS JOIN LATERAL ( SELECT
+                CASE
+                    WHEN (s.body IS NOT NULL) THEN s.body
+                    WHEN (s.replier IS NULL) THEN ( SELECT outbox.payload
+                       FROM postbus.outbox
+                      WHERE (outbox.message_id = s.message_id))
+                    ELSE ( SELECT inbox.reply
+                       FROM postbus.inbox
+                      WHERE ((inbox.message_id = s.message_id) AND (inbox.agent = s.replier) AND (inbox.key = s.replier_key) AND (inbox.reply_type IS NOT NULL)))
+                END AS body
+         OFFSET 0) b)
+  WHERE (b.body IS NOT NULL);
 
 CREATE TABLE postbus._stall_checks (
     id bigint NOT NULL,
@@ -1800,12 +2831,15 @@ CREATE TABLE postbus._subscriptions (
     type text COLLATE pg_catalog."C",
     agent text NOT NULL COLLATE pg_catalog."C",
     key text COLLATE pg_catalog."C",
-    prefix text GENERATED ALWAYS AS (
-CASE
-    WHEN ("right"(topic, 1) = '*'::text) THEN "left"(topic, '-1'::integer)
-    ELSE NULL::text
-END) STORED COLLATE pg_catalog."C",
     created_at timestamp with time zone DEFAULT postbus._now() NOT NULL
+);
+
+CREATE TABLE postbus._task_events (
+    task_id text NOT NULL COLLATE pg_catalog."C",
+    number bigint NOT NULL,
+    kind text NOT NULL COLLATE pg_catalog."C",
+    source bigint NOT NULL,
+    data json NOT NULL
 );
 
 CREATE TABLE postbus._task_log (
@@ -1832,6 +2866,31 @@ CREATE TABLE postbus._unrouted (
     type text NOT NULL COLLATE pg_catalog."C",
     overheard boolean NOT NULL,
     checked boolean DEFAULT false NOT NULL
+);
+
+CREATE TABLE postbus._usage (
+    id bigint NOT NULL,
+    at timestamp with time zone NOT NULL,
+    tokens bigint NOT NULL,
+    task_id text COLLATE pg_catalog."C",
+    agent text NOT NULL COLLATE pg_catalog."C",
+    cost numeric NOT NULL
+);
+
+ALTER TABLE postbus._usage ALTER COLUMN id ADD GENERATED ALWAYS AS IDENTITY (
+    SEQUENCE NAME postbus._usage_id_seq
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1
+);
+
+CREATE TABLE postbus._versions (
+    agent text NOT NULL COLLATE pg_catalog."C",
+    digest bytea NOT NULL,
+    first_seen timestamp with time zone NOT NULL,
+    subscriptions jsonb NOT NULL
 );
 
 CREATE TABLE postbus._wakeups (
@@ -1861,19 +2920,6 @@ CREATE TABLE postbus._withdrawn (
     reason text NOT NULL
 );
 
-CREATE TABLE postbus._workers (
-    name text NOT NULL COLLATE pg_catalog."C",
-    host text NOT NULL,
-    pid integer NOT NULL,
-    handles jsonb NOT NULL,
-    epoch integer DEFAULT 0 NOT NULL,
-    beats bigint DEFAULT 0 NOT NULL,
-    recalls bigint DEFAULT 0 NOT NULL,
-    started_at timestamp with time zone DEFAULT clock_timestamp() NOT NULL,
-    last_seen timestamp with time zone DEFAULT clock_timestamp() NOT NULL
-)
-WITH (fillfactor='30', vacuum_truncate='false');
-
 CREATE VIEW postbus.agent_states AS
  SELECT _states.agent,
     _states.key,
@@ -1885,25 +2931,22 @@ CREATE TABLE postbus.alembic_version (
     version_num character varying(32) NOT NULL
 );
 
-CREATE TABLE postbus.outbox (
-    "position" bigint NOT NULL,
-    published_at timestamp with time zone NOT NULL,
-    due_at timestamp with time zone,
-    depth integer NOT NULL,
-    priority smallint NOT NULL,
-    wants_reply boolean NOT NULL,
-    aftermath boolean NOT NULL,
-    message_id text NOT NULL COLLATE pg_catalog."C",
-    task_id text COLLATE pg_catalog."C",
-    topic text NOT NULL COLLATE pg_catalog."C",
-    key text NOT NULL COLLATE pg_catalog."C",
-    type text NOT NULL COLLATE pg_catalog."C",
-    sender text COLLATE pg_catalog."C",
-    sender_key text COLLATE pg_catalog."C",
-    recipient text COLLATE pg_catalog."C",
-    caused_by text COLLATE pg_catalog."C",
-    payload text NOT NULL
-);
+CREATE VIEW postbus.approvals AS
+ SELECT w.task_id,
+    w.awaits AS signal,
+    w.agent,
+    (r.request ->> 'tool'::text) AS tool,
+    (r.request -> 'arguments'::text) AS arguments,
+    r.finished_at AS asked_at
+   FROM ((postbus._steps w
+     JOIN postbus._deliveries d ON (((d.id = w.delivery_id) AND (d.state <> 'dead'::text))))
+     CROSS JOIN LATERAL ( SELECT postbus._jsonb(_steps.result) AS request,
+            _steps.finished_at
+           FROM postbus._steps
+          WHERE ((_steps.delivery_id = w.delivery_id) AND (_steps.name = w.awaits) AND (_steps.kind = 'step'::text))
+         OFFSET 0) r)
+  WHERE ((w.status = 'waiting'::text) AND (w.awaits ~~ 'approve:%'::text) AND (w.kind = 'signal'::text) AND (NOT (EXISTS ( SELECT
+           FROM postbus._signals_for(w.*) _signals_for("position", sent_at, taken_at, task_id, name, signal_id, value)))));
 
 CREATE VIEW postbus.dead_letters AS
  SELECT d.message_id,
@@ -1942,22 +2985,6 @@ CREATE VIEW postbus.failures AS
     _failures.failed_at
    FROM postbus._failures;
 
-CREATE TABLE postbus.inbox (
-    "position" bigint NOT NULL,
-    delivery_id bigint NOT NULL,
-    started_at timestamp with time zone NOT NULL,
-    handled_at timestamp with time zone NOT NULL,
-    turn bigint,
-    attempts integer NOT NULL,
-    message_id text NOT NULL COLLATE pg_catalog."C",
-    agent text NOT NULL COLLATE pg_catalog."C",
-    key text NOT NULL COLLATE pg_catalog."C",
-    task_id text COLLATE pg_catalog."C",
-    worker text NOT NULL COLLATE pg_catalog."C",
-    reply text,
-    reply_type text
-);
-
 CREATE VIEW postbus.handled AS
  SELECT inbox.message_id,
     inbox.task_id,
@@ -1977,6 +3004,16 @@ ALTER TABLE postbus.inbox ALTER COLUMN "position" ADD GENERATED ALWAYS AS IDENTI
     NO MINVALUE
     NO MAXVALUE
     CACHE 1
+);
+
+CREATE TABLE postbus.memories (
+    memory text NOT NULL COLLATE pg_catalog."C",
+    text text NOT NULL,
+    created_at timestamp with time zone DEFAULT now() NOT NULL,
+    words tsvector GENERATED ALWAYS AS (to_tsvector('english'::regconfig, text)) STORED,
+    digest bytea GENERATED ALWAYS AS (sha256(decode(replace(text, '\'::text, '\\'::text), 'escape'::text))) STORED NOT NULL,
+    CONSTRAINT memories_memory_check CHECK ((octet_length(memory) <= 2000)),
+    CONSTRAINT memories_text_check CHECK (((length(text) >= 1) AND (length(text) <= 10000)))
 );
 
 CREATE VIEW postbus.messages AS
@@ -2043,6 +3080,18 @@ CREATE VIEW postbus.pending AS
    FROM postbus._deliveries d
   WHERE (d.state <> 'dead'::text);
 
+CREATE VIEW postbus.questions AS
+ SELECT w.task_id,
+    w.agent AS person,
+    w.key,
+    (postbus._jsonb(p.result) #>> '{}'::text[]) AS prompt,
+    w.started_at AS asked_at,
+    w.message_id
+   FROM ((postbus._steps w
+     JOIN postbus._deliveries d ON (((d.id = w.delivery_id) AND (d.state <> 'dead'::text))))
+     JOIN postbus._steps p ON (((p.delivery_id = w.delivery_id) AND (p.name = 'postbus.question'::text))))
+  WHERE ((w.status = 'waiting'::text) AND (w.awaits = w.agent) AND (w.kind = 'signal'::text));
+
 CREATE VIEW postbus.steps AS
  SELECT s.message_id,
     s.task_id,
@@ -2102,6 +3151,22 @@ CREATE VIEW postbus.tasks AS
           ORDER BY l.failed_at
          LIMIT 1) f ON (true));
 
+CREATE VIEW postbus.transcripts AS
+ SELECT _spoken.task_id,
+    _spoken.conversation,
+    _spoken."position",
+    COALESCE((j.j ->> 'speaker'::text), 'user'::text) AS speaker,
+    COALESCE((j.j ->> 'text'::text), ''::text) AS text,
+    NULLIF((j.j -> 'data'::text), 'null'::jsonb) AS data,
+    (j.j ->> 'handoff'::text) AS handoff,
+        CASE jsonb_typeof((j.j -> 'tokens'::text))
+            WHEN 'number'::text THEN ((j.j -> 'tokens'::text))::bigint
+            ELSE (0)::bigint
+        END AS tokens,
+    _spoken.said_at
+   FROM postbus._spoken,
+    LATERAL postbus._jsonb(_spoken.body) j(j);
+
 CREATE VIEW postbus.unrouted AS
  SELECT m.message_id,
     m.task_id,
@@ -2112,6 +3177,15 @@ CREATE VIEW postbus.unrouted AS
    FROM (postbus._unrouted u
      JOIN postbus.outbox m USING (message_id));
 
+CREATE VIEW postbus.usage AS
+ SELECT _usage.task_id,
+    _usage.agent,
+    (sum(_usage.tokens))::bigint AS tokens,
+    sum(_usage.cost) AS cost,
+    max(_usage.at) AS updated_at
+   FROM postbus._usage
+  GROUP BY _usage.task_id, _usage.agent;
+
 CREATE VIEW postbus.withdrawn AS
  SELECT _withdrawn.message_id,
     _withdrawn.task_id,
@@ -2121,28 +3195,50 @@ CREATE VIEW postbus.withdrawn AS
     _withdrawn.withdrawn_at
    FROM postbus._withdrawn;
 
-CREATE VIEW postbus.workers AS
- SELECT _workers.name AS worker,
-    _workers.host,
-    _workers.pid,
-    _workers.last_seen,
-    _workers.started_at,
-    ARRAY( SELECT jsonb_object_keys(_workers.handles) AS jsonb_object_keys) AS agents
-   FROM postbus._workers
-  WHERE (_workers.last_seen > (statement_timestamp() -
-        CASE
-            WHEN postbus._is_connected(_workers.name) THEN '00:00:20'::interval
-            ELSE '00:00:02'::interval
-        END));
-
 ALTER TABLE ONLY postbus._agents
     ADD CONSTRAINT _agents_pkey PRIMARY KEY (name);
+
+ALTER TABLE ONLY postbus._chunks
+    ADD CONSTRAINT _chunks_pkey PRIMARY KEY (delivery_id, run, batch, name);
+
+ALTER TABLE ONLY postbus._commits
+    ADD CONSTRAINT _commits_pkey PRIMARY KEY (marked_at, xid);
 
 ALTER TABLE ONLY postbus._deliveries
     ADD CONSTRAINT _deliveries_pkey PRIMARY KEY (id);
 
 ALTER TABLE ONLY postbus._failures
     ADD CONSTRAINT _failures_pkey PRIMARY KEY (delivery_id, id);
+
+ALTER TABLE ONLY postbus._heard
+    ADD CONSTRAINT _heard_pkey PRIMARY KEY (agent, key, seq);
+
+ALTER TABLE ONLY postbus._history_readers
+    ADD CONSTRAINT _history_readers_pkey PRIMARY KEY (agent);
+
+ALTER TABLE ONLY postbus._http_workers
+    ADD CONSTRAINT _http_workers_pkey PRIMARY KEY (name);
+
+ALTER TABLE ONLY postbus._hubs
+    ADD CONSTRAINT _hubs_pkey PRIMARY KEY (key, name);
+
+ALTER TABLE ONLY postbus._leases
+    ADD CONSTRAINT _leases_pkey PRIMARY KEY (delivery_id, token);
+
+ALTER TABLE ONLY postbus._prefix_lengths
+    ADD CONSTRAINT _prefix_lengths_pkey PRIMARY KEY (length);
+
+ALTER TABLE ONLY postbus._retention
+    ADD CONSTRAINT _retention_pkey PRIMARY KEY (only_row);
+
+ALTER TABLE ONLY postbus._said
+    ADD CONSTRAINT _said_conversation_position_key UNIQUE (conversation, "position");
+
+ALTER TABLE ONLY postbus._said
+    ADD CONSTRAINT _said_pkey PRIMARY KEY (id);
+
+ALTER TABLE ONLY postbus._samples
+    ADD CONSTRAINT _samples_pkey PRIMARY KEY (at);
 
 ALTER TABLE ONLY postbus._schedules
     ADD CONSTRAINT _schedules_pkey PRIMARY KEY (name);
@@ -2162,6 +3258,9 @@ ALTER TABLE ONLY postbus._states
 ALTER TABLE ONLY postbus._steps
     ADD CONSTRAINT _steps_pkey PRIMARY KEY (delivery_id, name);
 
+ALTER TABLE ONLY postbus._task_events
+    ADD CONSTRAINT _task_events_pkey PRIMARY KEY (task_id, number);
+
 ALTER TABLE ONLY postbus._task_log
     ADD CONSTRAINT _task_log_pkey PRIMARY KEY (task_id, id);
 
@@ -2170,6 +3269,12 @@ ALTER TABLE ONLY postbus._tasks
 
 ALTER TABLE ONLY postbus._unrouted
     ADD CONSTRAINT _unrouted_pkey PRIMARY KEY (message_id);
+
+ALTER TABLE ONLY postbus._usage
+    ADD CONSTRAINT _usage_pkey PRIMARY KEY (id);
+
+ALTER TABLE ONLY postbus._versions
+    ADD CONSTRAINT _versions_pkey PRIMARY KEY (agent, digest);
 
 ALTER TABLE ONLY postbus._wakeups
     ADD CONSTRAINT _wakeups_pkey PRIMARY KEY (id);
@@ -2186,11 +3291,16 @@ ALTER TABLE ONLY postbus.alembic_version
 ALTER TABLE ONLY postbus.inbox
     ADD CONSTRAINT inbox_pkey PRIMARY KEY (message_id, agent, key);
 
+ALTER TABLE ONLY postbus.memories
+    ADD CONSTRAINT memories_pkey PRIMARY KEY (memory, digest);
+
 ALTER TABLE ONLY postbus.outbox
     ADD CONSTRAINT outbox_pkey PRIMARY KEY (message_id);
 
 ALTER TABLE ONLY postbus._subscriptions
     ADD CONSTRAINT subscriptions_once UNIQUE NULLS NOT DISTINCT (topic, type, agent, key);
+
+CREATE INDEX chunks_by_task ON postbus._chunks USING btree (task_id, delivery_id, "position");
 
 CREATE INDEX deliveries_by_message ON postbus._deliveries USING btree (message_id) WHERE (wants_reply OR (state = 'dead'::text));
 
@@ -2208,19 +3318,37 @@ CREATE INDEX deliveries_running ON postbus._deliveries USING btree (agent, worke
 
 CREATE INDEX failures_by_task ON postbus._failures USING btree (task_id) WHERE (task_id IS NOT NULL);
 
+CREATE INDEX heard_by_said ON postbus._heard USING btree (said);
+
+CREATE INDEX hubs_by_task ON postbus._hubs USING btree (task_id) WHERE (task_id IS NOT NULL);
+
 CREATE INDEX inbox_by_mailbox ON postbus.inbox USING btree (agent, key, "position") WHERE (turn IS NOT NULL);
 
 CREATE INDEX inbox_by_task ON postbus.inbox USING btree (task_id) WHERE (task_id IS NOT NULL);
 
+CREATE INDEX leases_by_expiry ON postbus._leases USING btree (expires_at);
+
+CREATE INDEX leases_by_request ON postbus._leases USING btree (request) WHERE (request IS NOT NULL);
+
+CREATE INDEX leases_by_worker ON postbus._leases USING btree (worker) WHERE (ended IS NULL);
+
+CREATE INDEX memories_by_word ON postbus.memories USING gin (words);
+
+CREATE INDEX outbox_by_position ON postbus.outbox USING btree ("position");
+
 CREATE INDEX outbox_by_task ON postbus.outbox USING btree (task_id) WHERE (task_id IS NOT NULL);
+
+CREATE INDEX outbox_starts ON postbus.outbox USING btree (type, task_id) WHERE (message_id ^@ 'postbus.start:'::text);
+
+CREATE INDEX said_by_task ON postbus._said USING btree (task_id, seq) WHERE (task_id IS NOT NULL);
+
+CREATE INDEX said_without_task ON postbus._said USING btree (message_id, said_at) WHERE (task_id IS NULL);
 
 CREATE INDEX signals_untaken ON postbus._signals USING btree (task_id, name, "position") WHERE (taken_at IS NULL);
 
 CREATE INDEX steps_awaiting ON postbus._steps USING btree (awaits, COALESCE(task_id, ''::text)) WHERE ((status = 'waiting'::text) AND (awaits IS NOT NULL));
 
 CREATE INDEX steps_by_task ON postbus._steps USING btree (task_id) WHERE (task_id IS NOT NULL);
-
-CREATE INDEX subscriptions_by_prefix ON postbus._subscriptions USING btree (prefix) WHERE (prefix IS NOT NULL);
 
 CREATE INDEX tasks_by_age ON postbus._tasks USING btree (created_at);
 
@@ -2234,4 +3362,25 @@ CREATE INDEX unrouted_by_type ON postbus._unrouted USING btree (type);
 
 CREATE INDEX unrouted_unchecked ON postbus._unrouted USING btree ("position") WHERE (NOT checked);
 
+CREATE INDEX usage_by_task ON postbus._usage USING btree (task_id);
+
+CREATE INDEX usage_without_task ON postbus._usage USING btree (at) WHERE (task_id IS NULL);
+
 CREATE INDEX withdrawn_by_task ON postbus._withdrawn USING btree (task_id) WHERE (task_id IS NOT NULL);
+
+CREATE TRIGGER count_outcome AFTER UPDATE OF outcome ON postbus._tasks FOR EACH ROW WHEN (((old.outcome IS NULL) AND (new.outcome IS NOT NULL))) EXECUTE FUNCTION postbus._count_outcome();
+
+CREATE TRIGGER end_autogen_job BEFORE UPDATE OF stall_reported ON postbus._tasks FOR EACH ROW WHEN ((new.stall_reported AND (NOT old.stall_reported))) EXECUTE FUNCTION postbus._end_autogen_job();
+
+CREATE TRIGGER hold_off_prune BEFORE INSERT ON postbus._signals FOR EACH ROW EXECUTE FUNCTION postbus._hold_off_prune();
+
+CREATE TRIGGER hold_off_prune BEFORE INSERT ON postbus._tasks FOR EACH ROW EXECUTE FUNCTION postbus._hold_off_prune();
+
+CREATE TRIGGER mirror_team_step AFTER INSERT ON postbus._steps FOR EACH ROW WHEN ((new.kind = 'team'::text)) EXECUTE FUNCTION postbus._mirror_team_step();
+
+CREATE TRIGGER note_prefix AFTER INSERT ON postbus._subscriptions FOR EACH ROW WHEN (("right"(new.topic, 1) = '*'::text)) EXECUTE FUNCTION postbus._note_prefix();
+
+CREATE TRIGGER note_versions AFTER INSERT ON postbus._workers FOR EACH ROW EXECUTE FUNCTION postbus._note_versions();
+
+ALTER TABLE ONLY postbus._heard
+    ADD CONSTRAINT _heard_said_fkey FOREIGN KEY (said) REFERENCES postbus._said(id) ON DELETE CASCADE;

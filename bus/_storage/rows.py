@@ -113,7 +113,13 @@ class StepState(NamedTuple):
 
 def weight(messages: Iterable[MessageRow] | None, *texts: str | None) -> int:
     """About how many bytes of work these are for the database. A row costs as much as a kilobyte."""
-    return sum(len(m.payload) + 1000 for m in messages or ()) + sum(len(t) for t in texts if t)
+    total = 0
+    for message in messages or ():
+        total += len(message.payload) + 1000
+    for text in texts:
+        if text:
+            total += len(text)
+    return total
 
 
 def deadline_for(weight: int) -> float:

@@ -33,14 +33,12 @@ class Claims:
         # Random, not counted: a failover can lose commits, and a counter would then repeat.
         return secrets.randbits(63), want, list(self._agents), since, self._limited, int(not has_suspect)
 
-    def note(self, claimed: list[Claimed], want: int, *, has_backlog: bool) -> bool:
+    def note(self, claimed: list[Claimed], has_backlog: bool) -> bool:
         """Cursors last only while there is a backlog. Returns whether one may have hidden due rows."""
-        if len(claimed) < want:
+        if not has_backlog:
             had_cursors = bool(self._cursors)
             self._cursors.clear()
             return had_cursors
-        if not has_backlog:
-            return False
         latest = {claim.agent: claim.run_at for claim in claimed if not claim.priority}
         self._cursors.update({agent: run_at - _TRAIL for agent, run_at in latest.items()})
         return False

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,28 @@ if TYPE_CHECKING:
 _LINGER = 1.0  # a wait that may end within this stays in memory
 _QUIET = 0.01  # lets the other branches of a gather reach their next step first
 _SIGNAL_POLL = 0.25
+
+
+class _Busy:
+    """While any is open, the handler is not suspended. A class, as a generator would be a fifth of a step's cost."""
+
+    __slots__ = ("_journal", "_task")
+
+    def __init__(self, journal: "Journal") -> None:
+        self._journal = journal
+
+    async def __aenter__(self) -> None:
+        journal, task = self._journal, asyncio.current_task()
+        self._task = None if task in journal._tasks else task  # the outermost removes it again
+        journal._tasks.add(task)
+        journal._working += 1
+        journal._review()
+
+    async def __aexit__(self, *_: object) -> None:
+        journal = self._journal
+        journal._working -= 1
+        journal._tasks.discard(self._task)
+        journal._review()
 
 
 class Journal:
@@ -45,23 +67,17 @@ class Journal:
 
     async def stored_steps(self) -> dict[str, StoredStep]:
         if self._stored is None:
-            async with self._busy(), self._loading:
+            async with _Busy(self), self._loading:
                 if self._stored is None:
                     db = self._run.worker.connections.db
                     rows = await db.fetch(STORED_STEPS, self._run.claim.id, deadline=LONG_DEADLINE / 10)
                     self._stored = {row["name"]: StoredStep(*row) for row in rows}
         return self._stored
 
-    @asynccontextmanager
-    async def working(self, name: str, once: bool = False) -> AsyncIterator[None]:
+    def working(self, name: str, once: bool = False) -> AbstractAsyncContextManager[None]:
         # A step that cannot be repeated must not begin when a shutdown may cut it short.
         is_late = self._yielding or self._handler_ended or (once and self._run.worker.draining)
-        if is_late and inside_step.get() is None:
-            self.yield_at_rest()
-            self._tasks.add(asyncio.current_task())
-            await asyncio.Future()
-        async with self._busy():
-            yield
+        return self._never() if is_late and inside_step.get() is None else _Busy(self)
 
     async def store(self, write: StepWrite) -> None:
         if write.messages and self._run.chain.sees_outgoing:
@@ -71,12 +87,12 @@ class Journal:
     async def wait(self, write: StepWrite) -> StepState:
         self._reached.add(write.name)
         if write.messages and self._run.chain.sees_outgoing and write.name not in (self._stored or {}):
-            async with self._busy():
+            async with _Busy(self):
                 write = write._replace(messages=await self._run.intercepted(write.messages))
         self._tasks.add(task := asyncio.current_task())
         try:
             if (stored := (self._stored or {}).get(write.name)) and stored.status == "abandoned":
-                async with self._busy():
+                async with _Busy(self):
                     await asyncio.sleep(_QUIET * 5)  # it lost a race in an earlier run, and should lose it again
             return await self._until_settled(write)
         except asyncio.CancelledError:
@@ -113,23 +129,15 @@ class Journal:
         return self._run.worker.store(write if tokens is None else write._replace(tokens=tokens, cost=cost))
 
     @asynccontextmanager
-    async def _busy(self) -> AsyncIterator[None]:
-        task = asyncio.current_task()
-        is_outermost = task not in self._tasks
-        self._tasks.add(task)
-        self._working += 1
-        self._review()
-        try:
-            yield
-        finally:
-            self._working -= 1
-            if is_outermost:
-                self._tasks.discard(task)
-            self._review()
+    async def _never(self) -> AsyncIterator[None]:
+        self.yield_at_rest()
+        self._tasks.add(asyncio.current_task())
+        await asyncio.Future()
+        yield
 
     async def _until_settled(self, write: StepWrite) -> StepState:
         while True:
-            async with self._busy():
+            async with _Busy(self):
                 state = await self._send(write)
                 assert state is not None
                 ends_soon = write.kind == "ask" or (state.remaining is not None and state.remaining <= _LINGER)

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Iterable
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import asyncpg
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 # Each outcome may take a mailbox lock, and a default server has room for about 14,000 in all.
 MAX_BATCH = 1000
 _MAX_WEIGHT = 8_000_000
+_WORTH_A_COMMIT = 32
 
 
 class Write(NamedTuple):
@@ -71,8 +73,14 @@ class Batch:
                     item.stored.set_result(waits.get((item.row.token, item.row.name)))
 
 
-def take_batch(queue: deque[Write | Ending]) -> Batch:
-    batch = Batch()
-    while queue and len(batch.items) < MAX_BATCH and batch.weight < _MAX_WEIGHT:
+def take_batch(queue: deque[Write | Ending], most: int = MAX_BATCH) -> Batch:
+    batch, most = Batch(), min(most, MAX_BATCH)
+    while queue and len(batch.items) < most and batch.weight < _MAX_WEIGHT:
         batch.add(queue.popleft())
     return batch
+
+
+def take_plain_endings(queue: deque[Write | Ending]) -> Batch | None:
+    """The runs at the front that stored no step, so that no write must commit before them. None if they are few."""
+    plain = sum(1 for _ in takewhile(lambda item: isinstance(item, Ending) and not item.run.has_journal, queue))
+    return take_batch(queue, plain) if plain >= _WORTH_A_COMMIT else None

@@ -115,6 +115,10 @@ class Run:
 
     # What the worker does to it.
 
+    @property
+    def has_journal(self) -> bool:
+        return self._journal is not None
+
     def interrupt(self, setback: Setback, cause: BaseException | None = None) -> None:
         """Cancels the handler. Whatever it does from now on, the run ends in `setback`."""
         if self.interrupted or self.effects.closed:
@@ -124,10 +128,6 @@ class Run:
         if self._in_handler:
             self.task.cancel()
             self._set_timer(_GRACE, self._leave_behind)
-
-    def watch_timeout(self) -> None:
-        if self._in_handler and self.handler.options.timeout and not self.interrupted:
-            self._set_timer(min(max(self.time_left(), 0), _LONGEST_TIMER), self._time_out)
 
     def cut_session(self) -> None:
         if self._session:
@@ -194,7 +194,7 @@ class Run:
             return self._undone("drop", error=dropped)
         if declaration.routing.has_predicates or self.chain.sees_incoming:
             self.handler = declaration.routing.matching_handler(message, claim.topic)
-            self.watch_timeout()
+            self._watch_timeout()
         context = Context(claim, self, self.effects, declaration.options.max_depth)
         value, state = await declaration.invoke(self.handler, message, stored_state, context, self._after_handler)
         if self._session and not self.interrupted:
@@ -310,6 +310,10 @@ class Run:
         timeout = self.handler.options.timeout or float("inf")
         return timeout - (monotonic() - self.began - (self._journal.waited if self._journal else 0))
 
+    def _watch_timeout(self) -> None:
+        if self._in_handler and self.handler.options.timeout and not self.interrupted:
+            self._set_timer(min(max(self.time_left(), 0), _LONGEST_TIMER), self._time_out)
+
     def _time_out(self) -> None:
         if (left := self.time_left()) > 0:
             self._set_timer(min(max(left, 0.01), _LONGEST_TIMER), self._time_out)
@@ -324,6 +328,12 @@ class Run:
     def _leave_behind(self) -> None:
         log.warning("%s ignores its cancellation. It runs on, but can commit nothing.", self.handler.name)
         self.worker.spawn(self._end(None))
+
+
+def watch_timeouts(runs: list[Run]) -> None:
+    """Call it after their first stretch, so that a handler that never has to wait costs no timer."""
+    for run in runs:
+        run._watch_timeout()
 
 
 def _root_cause(error: BaseException) -> BaseException:

@@ -15,14 +15,13 @@ from postbus._declaration import Declaration
 from postbus._errors import DatabaseUnavailable, PostbusError
 from postbus._storage.connections import Connections
 from postbus._storage.database import Database, Evicted, NoAnswer, is_transient, riding_out
-from postbus._storage.listener import MAIL, Mail
 from postbus._storage.rows import Claimed, Done, StepState, StepWrite, Undone, deadline_for
 from postbus._worker.chunks import ChunkWriter
 from postbus._worker.claims import NO_CLAIM, Claims
 from postbus._worker.heartbeat import Heartbeat
 from postbus._worker.lots import Lots
-from postbus._worker.outgoing import MAX_BATCH, Batch, Ending, Write, take_batch
-from postbus._worker.run import Run
+from postbus._worker.outgoing import MAX_BATCH, Batch, Ending, Write, take_batch, take_plain_endings
+from postbus._worker.run import Run, watch_timeouts
 
 if TYPE_CHECKING:
     from postbus._worker.session import Session, Sessions
@@ -41,7 +40,6 @@ SELECT token, (SELECT postbus._is_paused(t) FROM postbus._tasks t WHERE t.task_i
 FROM postbus._deliveries d WHERE state = 'running' AND worker = $1
 """
 _POLL = 1.0
-_SECOND_LOOK = 0.05  # for mail that fell to other workers
 _AT_ONCE = -1.0  # before the new handlers start
 _SUSPECT_CRASHES = 3  # as in postbus._claim
 
@@ -61,7 +59,7 @@ class Worker:
         self.handles = {name: list(declaration.routing.types) for name, declaration in hosted.items()}
         self.declares = {name: declaration.routing.subscriptions() for name, declaration in hosted.items()}
         self.history_readers: set[str] = set()
-        self.lots = Lots()
+        self.lots = Lots(hosted, self.look)
         self.draining = False
         self.connection_era = 0  # counts the outages that this worker has met
         self.quiet = asyncio.Event()  # set while it holds nothing
@@ -81,7 +79,8 @@ class Worker:
         self._tasks: set[asyncio.Task[None]] = set()
         self._wake = asyncio.Event()
         self._share: int | None = 0  # of the mail heard of since the last turn; None asks for all that there is
-        self._second_look: asyncio.TimerHandle | None = None
+        self._has_backlog = False
+        self._commits_aside = False
         self._recalled = False
         self._out_of_step = False
 
@@ -160,7 +159,7 @@ class Worker:
         """Returns once it is draining and holds nothing."""
         await self._heartbeat.start()
         log.info("Worker %s hosts %s.", self.name, ", ".join(self.handles) or "no agents")
-        self.connections.listener.add(self._hear)
+        self.connections.listener.add(self.lots.hear)
         loop = asyncio.get_running_loop()
         while not (self.draining and not self._active and not self._unacknowledged):
             self._wake.clear()
@@ -182,9 +181,8 @@ class Worker:
 
     async def close(self) -> None:
         self.hand_back()
-        self.connections.listener.remove(self._hear)
-        if self._second_look:
-            self._second_look.cancel()
+        self.connections.listener.remove(self.lots.hear)
+        self.lots.close()
         for task in self._tasks:
             task.cancel()
         self._line.close()
@@ -199,25 +197,6 @@ class Worker:
                 await asyncio.wait_for(self._sessions.engine.dispose(), 2)
 
     # The loop's parts.
-
-    def _hear(self, channel: str, payload: str | None) -> None:
-        if channel != MAIL:
-            return
-        mail = Mail.read(payload)
-        if mail and mail.agent not in self.handles:
-            return
-        lot = self.lots.draw(mail) if mail else None
-        if lot is None:
-            self.look()
-            return
-        if lot.share:
-            self.look(lot.share)
-        if lot.checks and not self._second_look:
-            self._second_look = asyncio.get_running_loop().call_later(_SECOND_LOOK, self._look_again)
-
-    def _look_again(self) -> None:
-        self._second_look = None
-        self.look()
 
     async def _step(self) -> float:
         """Returns how long the loop may rest."""
@@ -242,8 +221,11 @@ class Worker:
             return 0.05
 
     async def _turn(self) -> float:
-        batch = take_batch(self._queue)
         want = 0 if self.draining else min(self._concurrency - len(self._active), self._claim_size)
+        if want and self._has_backlog and not self._commits_aside and (aside := take_plain_endings(self._queue)):
+            self._commits_aside = True
+            self.spawn(self._commit_aside(aside))
+        batch = take_batch(self._queue)
         # A worker that has just finished something takes what it can. One that was called takes its share.
         share, self._share = None if batch.items else self._share, 0
         want = min(want, share or want)
@@ -267,27 +249,24 @@ class Worker:
         answer = rows[0]
         self._acknowledge(batch, answer)
         claimed = [] if answer["id"] is None else [Claimed._make(row[4:-1]) for row in rows]
-        for row in claimed:
-            run = self._active[row.token] = Run(self, self.declared[row.agent], row)
-            if row.crashes >= _SUSPECT_CRASHES:
-                self._suspects.add(row.token)
+        runs = [Run(self, self.declared[row.agent], row) for row in claimed]
+        for run in runs:
+            self._active[run.claim.token] = run
+            if run.claim.crashes >= _SUSPECT_CRASHES:
+                self._suspects.add(run.claim.token)
             if self.draining:
                 run.interrupt("release")
-        if claimed:
-            asyncio.get_running_loop().call_soon(self._time, claimed)
-        if want and self._claims.note(claimed, want, has_backlog=not share):
-            return 0
-        if want and len(claimed) == want and want != share and not self.is_full:
+        if runs:
+            asyncio.get_running_loop().call_soon(watch_timeouts, runs)
+        if want:
+            self._has_backlog = len(claimed) == want and not share
+            if self._claims.note(claimed, self._has_backlog):
+                return 0
+        if want and len(claimed) == want != share and not self.is_full:
             if share:
                 self.look(share - want)
             return _AT_ONCE
         return _POLL if answer["next_in"] is None or self.is_full else min(max(answer["next_in"], 0), _POLL)
-
-    def _time(self, claimed: list[Claimed]) -> None:
-        """Called after their handlers' first stretch, so one that never had to wait costs no timer."""
-        for row in claimed:
-            if run := self._active.get(row.token):
-                run.watch_timeout()
 
     def _acknowledge(self, batch: Batch, answer: asyncpg.Record | None) -> None:
         if answer:
@@ -300,6 +279,20 @@ class Worker:
                         run.journal.yield_at_rest()
         batch.acknowledge_writes(answer)
         self._unacknowledged.difference_update(item.row.token for item in batch.items if isinstance(item, Ending))
+
+    async def _commit_aside(self, batch: Batch) -> None:
+        """Under a backlog a second connection commits, so that the next claim need not wait for it."""
+        arguments = (self.name, self._epoch, *batch.arguments(), *NO_CLAIM)
+        try:
+            rows = await self.connections.db.fetch_once(_TURN, *arguments, deadline=deadline_for(batch.weight))
+        except Exception:  # the turns meet the same trouble, and deal with it
+            self._queue.extendleft(reversed(batch.items))
+            self._wake.set()
+            await asyncio.sleep(_POLL)
+        else:
+            self._acknowledge(batch, rows[0])
+            self._wake.set()
+        self._commits_aside = False
 
     async def _commit_alone(self, item: Write | Ending) -> None:
         """After its batch failed. An item that is blocked waits here, and one that is bad fails here."""
