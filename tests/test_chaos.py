@@ -195,10 +195,10 @@ def after_setup(monkeypatch, statements):
 # The messages of a worker that has lost its delivery are stored all the same.
 NO_FENCING = rewritten(
     "_finish",
-    "WITH gone AS (",
+    "IF cardinality(p_done) = 1 THEN",
     """PERFORM postbus._relay(array(SELECT unnest(messages) FROM unnest(p_done) p WHERE NOT EXISTS (
         SELECT FROM postbus._deliveries g WHERE g.id = p.id AND g.token = p.token)), true);
-    WITH gone AS (""",
+    IF cardinality(p_done) = 1 THEN""",
 )
 # A mailbox takes its newest message first.
 NO_ORDER = rewritten("_head", "NULLS FIRST, id", "NULLS FIRST, id DESC")
@@ -207,14 +207,15 @@ NO_ATOMICITY = (
     "CREATE TABLE chaos.unsent (worker text, at timestamptz, messages postbus._message[]);"
     + rewritten(
         "_finish",
-        "fresh := fresh || postbus._relay(v.messages, false);",
-        "INSERT INTO chaos.unsent SELECT worker, v_now, v.messages FROM postbus.inbox WHERE delivery_id = v.ids[1];",
+        "fresh := fresh || postbus._relay(v_messages, false);",
+        "INSERT INTO chaos.unsent SELECT worker, v_now, v_messages FROM postbus.inbox WHERE delivery_id = accepted[1];",
     )
     + rewritten(
         "_turn",
         "IF p_want > 0 THEN",
-        """FOR v IN DELETE FROM chaos.unsent WHERE worker = p_worker AND at < now() - interval '0.2s' RETURNING *
-        LOOP PERFORM postbus._relay(v.messages, true); END LOOP;
+        """DECLARE v record; BEGIN
+        FOR v IN DELETE FROM chaos.unsent WHERE worker = p_worker AND at < now() - interval '0.2s' RETURNING *
+        LOOP PERFORM postbus._relay(v.messages, true); END LOOP; END;
         IF p_want > 0 THEN""",
     )
 )
