@@ -1,15 +1,16 @@
 """How workers share mail, and how one worker shares a backlog between two connections."""
 
 import asyncio
+import time
 from collections import Counter
 from contextlib import AsyncExitStack
 
 import pytest
 from pydantic import BaseModel
 
-from postbus import Agent, Bus, Message, handler
+from postbus import Agent, Bus, Message, Rate, Retry, handler
 from postbus._storage.database import Database
-from postbus._storage.listener import MAIL
+from postbus._storage.listener import MAIL, Mail
 from postbus._worker import lots, worker
 from tests.flaws import rewritten
 from tests.proxy import Proxy
@@ -126,6 +127,111 @@ async def test_mail_that_falls_to_a_worker_who_is_deaf_is_taken_by_the_next(crew
     for n in range(8):
         await bus.publish(Chore(n=n))
         await sql.until_count("handled", n + 1)
+
+
+async def peers(sql, bus, handles):
+    """Adds 500 workers that seem to have room and take nothing. Returns once the real one has seen them."""
+    await sql.execute(
+        "INSERT INTO postbus._workers (name, host, pid, handles, has_room, pooled, last_seen) "
+        "SELECT 'peer' || n, 'peer', n, $1, true, true, now() + interval '1h' FROM generate_series(1, 500) n",
+        handles,
+    )
+    return await beaten(sql, bus)
+
+
+async def beaten(sql, bus):
+    (service,) = await until(lambda: bus._services)
+
+    async def beats():
+        return await sql.value("SELECT beats FROM postbus._workers WHERE name = $1", service._worker.name) or 0
+
+    goal = await beats() + 2
+
+    async def reached():
+        return await beats() >= goal
+
+    await until(reached)
+    return service._worker
+
+
+@pytest.fixture
+async def alone(dsn, sql, monkeypatch):
+    """A worker that does not poll."""
+    monkeypatch.setattr(worker, "_POLL", 3600)
+    async with running(Bus(dsn, agents=[Hand])) as bus:
+        yield bus
+
+
+async def test_mail_does_not_fall_to_workers_that_lack_its_type(alone, sql):
+    await peers(sql, alone, {"Hand": ["OlderChore"]})
+    await alone.publish(Chore())
+    await sql.until_count("handled", 1, timeout=10)
+
+
+async def test_mail_that_fell_to_workers_who_left_is_taken_by_the_rest(alone, sql):
+    await peers(sql, alone, {"Hand": ["Chore"]})
+    await alone.publish(Chore())
+    await sql.execute("DELETE FROM postbus._workers WHERE host = 'peer'")
+    await sql.until_count("handled", 1, timeout=10)
+
+
+async def test_an_evicted_worker_forgets_those_who_left_meanwhile(alone, sql):
+    evicted = await peers(sql, alone, {"Hand": ["Chore"]})
+    await sql.execute("DELETE FROM postbus._workers")
+    await sql.until_count("_workers", 1)
+    assert await beaten(sql, alone) is evicted
+    await alone.publish(Chore())
+    await sql.until_count("handled", 1, timeout=10)
+
+
+async def test_taking_a_share_does_not_put_off_a_rate_limited_agent(dsn, sql, monkeypatch):
+    class Paced(Agent, rate=Rate(1, per=1)):
+        @handler(topic="paced")
+        async def on_chore(self, message: Chore, ctx): ...
+
+    monkeypatch.setattr(worker, "_POLL", 3600)
+    async with running(Bus(dsn, agents=[Hand, Paced])) as bus:
+        called = await beaten(sql, bus)
+        await bus.publish_many([Chore(), Chore()], topic="paced")
+        await sql.until_count("handled", 1)
+        called.connections.listener.remove(called.lots.hear)
+        await bus.publish(Chore(holds=True), priority=1)
+        called.look(1)
+        await sql.until_count("handled", 2, timeout=10)
+
+
+@pytest.mark.parametrize("messages", [1, 2])
+async def test_mail_for_many_instances_is_announced_in_full(dsn, sql, messages):
+    heard = []
+    async with Bus(dsn, agents=[Tally, Hand]) as bus:
+        for key in ("default", "a", "b", "c"):
+            for topic in ("Chore", "Ch*", "*"):
+                await bus.subscribe(topic, to=Tally, key=key)
+        await sql.connection.add_listener(MAIL, lambda *notice: heard.append(Mail.read(notice[-1])))
+        await bus.publish_many([Chore()] * messages)
+    await until(lambda: len(heard) >= 2)
+    assert sorted((mail.agent, mail.deliveries) for mail in heard) == [("Hand", messages), ("Tally", 4)]
+    assert await sql.count("pending") == 5 * messages
+    assert await sql.count("unrouted") == 0
+
+
+async def test_a_timeout_does_not_count_the_time_before_its_handler_began(dsn, sql):
+    class Blocker(Agent):
+        @handler(topic="block")
+        async def on_chore(self, message: Chore, ctx):
+            time.sleep(1.1)
+
+    class Brief(Agent):
+        @handler(timeout=1, retry=Retry(attempts=1))
+        async def on_chore(self, message: Chore, ctx):
+            await asyncio.sleep(0.01)
+
+    async with Bus(dsn, agents=[Blocker, Brief]) as bus:
+        await bus.publish(Chore(), topic="block", priority=1)
+        await bus.publish(Chore())
+        await bus.run_until_idle()
+    assert await sql.column("SELECT error FROM postbus.dead_letters") == []
+    assert await sql.count("handled") == 2
 
 
 async def drain(url, sql, turns):

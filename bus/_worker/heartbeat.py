@@ -37,7 +37,8 @@ RETURNING recalls, set_config('synchronous_commit', 'off', true), (
     SELECT json_object_agg(agent, ARRAY[before, others]) FROM (
         SELECT agent, count(*) FILTER (WHERE w.name < me.name) AS before, count(*) AS others
         FROM postbus._workers w, jsonb_object_keys(w.handles) agent
-        WHERE w.name <> me.name AND w.has_room AND w.last_seen > me.last_seen - interval '1s' AND me.handles ? agent
+        WHERE w.name <> me.name AND w.has_room AND w.last_seen > me.last_seen - interval '1s'
+            AND w.handles -> agent @> (me.handles -> agent) AND w.handles -> agent <@ (me.handles -> agent)
         GROUP BY agent) places) AS roster
 """
 # Mail that fell to a worker as it filled up is left to whoever has room.
@@ -57,7 +58,7 @@ class Heartbeat:
         self._suspect: Run | None = None
         self._warned = False
         self._recalls = 0
-        self._roster: str | None = None
+        self._roster: str | None = ""  # unlike any answer, so that the first replaces that of an earlier identity
         self._had_room = False
 
     async def start(self) -> None:

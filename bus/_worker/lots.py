@@ -1,7 +1,8 @@
 """Which workers answer a notification, so that one publish does not send them all to the database.
 
-Each worker knows its place among those that host an agent and have room. A notification's ticket picks who is first.
-They may disagree for a heartbeat or two, which costs only time: one of them looks again a moment later, and all poll.
+Each worker knows its place among those that have room and host an agent with the same types. A notification's ticket
+picks who is first. They may disagree for a heartbeat or two, which costs only time: one of them looks again a moment
+later, and all poll.
 """
 
 import asyncio
@@ -24,7 +25,10 @@ class Lots:
 
     def place(self, roster: str | None) -> None:
         """Takes {agent: [other workers before this one, other workers]} as JSON."""
+        earlier = self._places
         self._places = {agent: (before, others + 1) for agent, (before, others) in json.loads(roster or "{}").items()}
+        if any(self._places.get(agent, (0, 1))[1] < workers for agent, (_, workers) in earlier.items()):
+            self._look(None)  # for what fell to those who have left or filled up
 
     def hear(self, channel: str, payload: str | None) -> None:
         if channel != MAIL:

@@ -159,6 +159,7 @@ class Run:
         _logs.delivery.set(self.claim)
         if not self.interrupted:
             self._in_handler = True
+            self.began = monotonic()  # those claimed with it may have kept the loop busy
             try:
                 result = await (self._handle_in_span() if _tracing.is_on() else self._handle())
             except KeyboardInterrupt:

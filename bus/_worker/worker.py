@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Coroutine
 from contextlib import suppress
 from functools import cached_property
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import asyncpg
@@ -79,6 +80,7 @@ class Worker:
         self._tasks: set[asyncio.Task[None]] = set()
         self._wake = asyncio.Event()
         self._share: int | None = 0  # of the mail heard of since the last turn; None asks for all that there is
+        self._next_look = 0.0
         self._has_backlog = False
         self._commits_aside = False
         self._recalled = False
@@ -266,7 +268,12 @@ class Worker:
             if share:
                 self.look(share - want)
             return _AT_ONCE
-        return _POLL if answer["next_in"] is None or self.is_full else min(max(answer["next_in"], 0), _POLL)
+        pause = _POLL if answer["next_in"] is None or self.is_full else min(answer["next_in"], _POLL)
+        now = monotonic()
+        if share and len(claimed) == share:  # it stopped at its share, so the look that was planned is still owed
+            pause = min(pause, self._next_look - now)
+        self._next_look = now + pause
+        return max(pause, 0)
 
     def _acknowledge(self, batch: Batch, answer: asyncpg.Record | None) -> None:
         if answer:
