@@ -19,6 +19,7 @@ from autogen_core import (
     DefaultSubscription,
     DefaultTopicId,
     DropMessage,
+    FunctionCall,
     MessageContext,
     RoutedAgent,
     SingleThreadedAgentRuntime,
@@ -29,6 +30,8 @@ from autogen_core import (
 )
 from autogen_core.exceptions import MessageDroppedException
 from autogen_core.models import UserMessage
+from autogen_core.tool_agent import ToolAgent, ToolExecutionException, ToolNotFoundException
+from autogen_core.tools import FunctionTool
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -205,6 +208,64 @@ async def test_an_exception_reaches_the_sender_and_what_came_before_it_stands(ei
     await runtime.publish_message(Note("green"), DefaultTopicId("work"))
     await runtime.stop_when_idle()
     assert (await notes(runtime, A), await notes(runtime, C)) == (["red", "blue", "green"], ["last words"] * 3)
+
+
+async def test_a_tool_agents_exceptions_reach_the_sender_though_they_are_base_exceptions(either):
+    async def write() -> str:
+        raise OutOfInk(colour="red")
+
+    async def use_tool(self, name, ctx):
+        return await self.send_message(FunctionCall("call-1", "{}", name), B)
+
+    runtime = either()
+    await scribe(runtime, "a", use_tool)
+    await ToolAgent.register(runtime, "b", lambda: ToolAgent("Tools", [FunctionTool(write, "Writes")]))
+    runtime.start()
+    with pytest.raises(ToolExecutionException) as caught:
+        await runtime.send_message(Note("write"), A)
+    assert (caught.value.call_id, caught.value.content) == ("call-1", "Error: no red left")
+    with pytest.raises(ToolNotFoundException):
+        await runtime.send_message(Note("erase"), A)
+    assert await notes(runtime, A) == ["write", "erase"]
+    await runtime.stop()
+
+
+async def test_an_intervention_handler_may_refuse_with_a_base_exception(either):
+    class Refuse(DefaultInterventionHandler):
+        async def on_publish(self, message, *, message_context):
+            raise ToolNotFoundException("call-1", "Refused", "write")
+
+    runtime = either(intervention_handlers=[Refuse()])
+    await scribe(runtime, "a", topic="default")
+    runtime.start()
+    await runtime.publish_message(Note(), DefaultTopicId())
+    await runtime.stop()
+    assert await notes(runtime, A) == []
+
+
+async def test_a_call_may_outlive_the_handler_that_made_it(either):
+    called, left, calls = asyncio.Event(), asyncio.Event(), []
+
+    async def leave_early(self, value, ctx):
+        if value == "begin":
+            calls.append(asyncio.create_task(self.send_message(Note(), B)))
+            await called.wait()
+
+    async def call_back(self, value, ctx):
+        called.set()
+        await left.wait()
+        await self.send_message(Note("back"), A)
+        return Note("done")
+
+    runtime = either()
+    await scribe(runtime, "a", leave_early)
+    await scribe(runtime, "b", call_back)
+    runtime.start()
+    await runtime.send_message(Note("begin"), A)
+    left.set()
+    assert await asyncio.gather(*calls, return_exceptions=True) == [Note("done")]
+    assert await notes(runtime, A) == ["begin", "back"]
+    await runtime.stop()
 
 
 async def test_an_unhandled_exception_stops_a_runtime_that_does_not_ignore_them(either):

@@ -35,6 +35,7 @@ from autogen_core import (
     DropMessage,
     MessageContext,
 )
+from autogen_core.tool_agent import ToolException
 from autogen_core.tools import FunctionTool, StaticStreamWorkbench, StaticWorkbench
 from pydantic import BaseModel
 
@@ -205,9 +206,46 @@ async def test_a_replay_asks_a_failed_model_again_and_may_go_back_to_a_step(runt
         await runtime.run_team(make_team, run_id="job")
     first[:], second[:] = ["another"], ["two"]
     step = await sql.value("SELECT name FROM postbus.steps WHERE name LIKE 'ann:%/model#1'")
+    before = await sql.value("SELECT array_agg(m::text) FROM postbus.outbox m")
     await Cli(dsn).ok("replay", "job", "--from-step", step)
     assert texts(await runtime.run_team(make_team, run_id="job")) == ["Go", "another", "two"]
-    assert await sql.count("""messages WHERE payload::text LIKE '%"one"%'""") == 0
+    assert set(before) < set(await sql.value("SELECT array_agg(m::text) FROM postbus.outbox m"))
+    for text in ("one", "another"):
+        assert await sql.count(f"""outbox WHERE type = 'GroupChatAgentResponse' AND payload LIKE '%"{text}"%'""") == 1
+
+
+async def test_a_base_exception_in_a_turn_ends_the_run(runtime):
+    async def refuse(messages):
+        raise ToolException("call-1", "Refused", "search")
+
+    def make_team(runtime):
+        return RoundRobinGroupChat([Talker("ann", refuse)], max_turns=1)
+
+    with pytest.raises(RuntimeError, match="ToolException"):
+        await asyncio.wait_for(runtime.run_team(make_team, run_id="job", task="Go"), 20)
+
+
+async def test_a_handler_that_runs_a_team_leaves_room_for_it(dsn):
+    def make_team(runtime):
+        return RoundRobinGroupChat([agent("ann", "hello")], max_turns=1)
+
+    async def delegate(_: ClosureContext, message: TextMessage, ctx: MessageContext) -> TaskResult:
+        return await runtime.run_team(make_team, run_id="inner", task=message)
+
+    async with DurableRuntime(dsn, concurrency=1) as runtime:
+        await ClosureAgent.register_closure(runtime, "desk", delegate)
+        runtime.start()
+        asking = runtime.send_message(TextMessage(source="user", content="Go"), AgentId("desk", "default"))
+        assert texts(await asyncio.wait_for(asking, 20)) == ["Go", "hello"]
+
+
+async def test_a_model_is_told_of_arguments_that_are_no_object(runtime):
+    def make_team(runtime):
+        ann = agent("ann", calling("search", arguments="[1]"), tools=[durable_tool(search)])
+        return RoundRobinGroupChat([ann], max_turns=1)
+
+    result = await runtime.run_team(make_team, run_id="job", task="Go")
+    assert "Input should be a valid dictionary" in result.messages[-1].content
 
 
 async def test_a_member_that_fails_outside_its_turn_ends_the_run(dsn):

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from decimal import Decimal
 from enum import Enum
+from functools import cached_property
+from typing import Generic, TypeVar
 
 import pytest
 from autogen_agentchat.base import Response, TaskResult
@@ -74,6 +76,23 @@ def test_a_value_comes_back_with_its_classes_at_every_depth(value):
     copy = through(value)
     assert copy == value
     assert repr(copy) == repr(value)
+
+
+def test_a_dataclass_keeps_the_attributes_that_are_not_fields():
+    @dataclass
+    class Title(Generic[TypeVar("T")]):
+        text: str
+
+        def __post_init__(self):
+            self.words = self.text.split()
+
+        @cached_property
+        def reader(self):
+            return iter(self.words)
+
+    title = Title[str]("a poem")
+    assert next(title.reader) == "a"
+    assert vars(through(title)) == {"text": "a poem", "words": ["a", "poem"]}
 
 
 def test_an_image_comes_back():

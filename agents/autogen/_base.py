@@ -23,6 +23,7 @@ from autogen_core.logging import AgentConstructionExceptionEvent
 
 from postbus import _envelope
 from postbus.agents.autogen._letters import Letter
+from postbus.agents.autogen._outcomes import INTERRUPTIONS
 from postbus.agents.autogen._pipeline import Pipeline, events, log
 from postbus.agents.autogen._scope import current_scope, derived_id
 from postbus.agents.autogen._values import Codec
@@ -89,7 +90,9 @@ class BaseRuntime(AgentRuntime):
         with self._pipeline.creating(letter):
             try:
                 await self._pipeline.intercept(letter, token)
-            except Exception as error:
+            except INTERRUPTIONS:
+                raise
+            except BaseException as error:
                 if not isinstance(error, MessageDroppedException):
                     log.error("An intervention handler raised on a published %s.", letter.type, exc_info=True)
                 await self._dropped(letter, key, _reason(error))
@@ -99,7 +102,9 @@ class BaseRuntime(AgentRuntime):
     async def _intercept(self, letter: Letter, key: str, token: CancellationToken) -> None:
         try:
             await self._pipeline.intercept(letter, token)
-        except Exception as error:
+        except INTERRUPTIONS:
+            raise
+        except BaseException as error:
             await self._dropped(letter, key, _reason(error))
             raise
 
@@ -228,7 +233,7 @@ def _letter(message: Any, to: AgentId | TopicId, sender: AgentId | None, id: str
     return Letter(id=key if id is None else id, message=message, to=to, sender=sender), key
 
 
-def _reason(error: Exception) -> str:
+def _reason(error: BaseException) -> str:
     if isinstance(error, MessageDroppedException):
         return "dropped by an intervention handler"
     return f"refused by an intervention handler: {type(error).__name__}: {error}"

@@ -55,7 +55,10 @@ class _Text(str):
 
 def _step_name(scope: Scope, tool: str, arguments: Mapping[str, Any] | None) -> str:
     """Not by the call's id, which a model that is asked again chooses anew."""
-    content = dict(sorted((arguments or {}).items()))
+    arguments = arguments or {}
+    content = (
+        dict(sorted(arguments.items())) if isinstance(arguments, Mapping) else arguments
+    )  # a model may send any JSON
     return scope.name(f"tool:{tool[:100]}", content, by_content=True)
 
 

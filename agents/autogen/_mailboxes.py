@@ -17,7 +17,7 @@ from postbus.agents.autogen._delivery import Delivery
 from postbus.agents.autogen._host import Host
 from postbus.agents.autogen._letters import BODY, Letter
 from postbus.agents.autogen._loss import LossCheck
-from postbus.agents.autogen._outcomes import Outcome, error_of, raised, result_of, returned
+from postbus.agents.autogen._outcomes import EXITS, Outcome, error_of, raised, result_of, returned
 from postbus.agents.autogen._pipeline import Pipeline
 from postbus.agents.autogen._scope import Scope, current_scope, derived_id
 from postbus.agents.autogen._signals import Signals
@@ -101,8 +101,7 @@ class Mailboxes:
             elif letter.to == scope.agent:
                 outcome = await self._reenter(scope, row.message_id, json.loads(row.payload))
             else:
-                with self._host.lending_slot(scope.delivery.run):
-                    outcome = await Call(scope, row, await self._open_signals(), self._reenter).make(str(letter.to))
+                outcome = await self._call(scope, row, str(letter.to))
         finally:
             error = self._errors.pop(row.message_id, None)
         if error and "error" in outcome:
@@ -141,8 +140,26 @@ class Mailboxes:
         if self._codec.fingerprint(before) != self._codec.fingerprint(letter.message):
             log.warning("The message_id %r was used before, with other content. The first counts.", row.task_id)
 
+    async def _call(self, scope: Scope, row: MessageRow, callee: str) -> Outcome:
+        """A call in a task of its own may outlive its handler. It then has no mailbox, and only awaits the answer."""
+        run = scope.delivery.run
+        call = asyncio.create_task(Call(scope, row, await self._open_signals(), self._reenter).make(callee))
+        try:
+            with self._host.lending_slot(run):
+                await asyncio.wait([call, run.task], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            call.cancel()
+            await asyncio.wait([call])
+        if not call.cancelled() or run.interrupted or not run.effects.closed:
+            return call.result()
+        await self._host.store(row)
+        return await self._answer(row)
+
     async def _ask_from_outside(self, row: MessageRow, letter: Letter) -> Outcome:
         await self._start(row, letter, [])
+        return await self._answer(row)
+
+    async def _answer(self, row: MessageRow) -> Outcome:
         answer = await self._host.watching((await self._host.connections()).answer(row.message_id))
         if answer["result"] is None:
             raise AskFailed(answer["error"])
@@ -202,9 +219,9 @@ class Mailboxes:
             try:
                 with self._loss.watching(agent):
                     value = await self._pipeline.handle(agent, letter, token)
-            except DatabaseUnavailable:
+            except (DatabaseUnavailable, *EXITS):
                 raise
-            except (Exception, asyncio.CancelledError) as error:
+            except BaseException as error:
                 task = asyncio.current_task()
                 if scope.delivery.run.interrupted or (task and task.cancelling()):
                     raise

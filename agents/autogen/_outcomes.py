@@ -1,5 +1,6 @@
 """What a handler returned or raised, in a form that another process can raise again."""
 
+import asyncio
 import traceback
 from contextlib import suppress
 from typing import Any
@@ -8,6 +9,9 @@ from postbus import InvalidInput, _checks
 from postbus.agents.autogen._values import Codec
 
 Outcome = dict[str, Any]  # {"value": ...} or {"error": ...}
+# Anything else is a failure of the code that raised it. AutoGen's ToolException is no Exception.
+EXITS = (KeyboardInterrupt, SystemExit, GeneratorExit)
+INTERRUPTIONS = (asyncio.CancelledError, *EXITS)
 
 
 class HandlerTraceback(Exception):

@@ -31,6 +31,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from postbus import InvalidInput
 from postbus.agents.autogen._letters import Letter
+from postbus.agents.autogen._outcomes import INTERRUPTIONS
 from postbus.agents.autogen._values import Codec, dumps
 
 log = logging.getLogger(ROOT_LOGGER_NAME)
@@ -75,7 +76,9 @@ class Pipeline:
                 span.set_attributes(self._attributes(agent, letter))
             try:
                 value = await agent.on_message(letter.message, ctx=letter.context(token))
-            except Exception as error:
+            except INTERRUPTIONS:
+                raise
+            except BaseException as error:
                 if not letter.is_request:
                     log.error("%s raised on a published %s.", agent.id, letter.type, exc_info=True)
                 if events.isEnabledFor(logging.INFO):

@@ -28,6 +28,7 @@ from postbus.agents.autogen._changes import difference
 from postbus.agents.autogen._delivery import Delivery
 from postbus.agents.autogen._letters import Letter
 from postbus.agents.autogen._loss import LossCheck
+from postbus.agents.autogen._outcomes import EXITS
 from postbus.agents.autogen._scope import Scope, current_scope, derived_id
 from postbus.agents.autogen._snapshots import ManagerSnapshots, MemberSnapshots, omits_context
 from postbus.agents.autogen._team_log import Post, TeamLog
@@ -220,7 +221,7 @@ class TeamRuntime(BaseRuntime):
                 self._loss.watching(member) if is_watched else nullcontext(),
             ):
                 reply = await self._pipeline.handle(agent, post.letter, handling.token)
-        except (DatabaseUnavailable, DeclarationError):
+        except (DatabaseUnavailable, DeclarationError, *EXITS):
             raise
         except asyncio.CancelledError as error:
             if not self._is_running or self._delivery.run.interrupted:
@@ -229,6 +230,9 @@ class TeamRuntime(BaseRuntime):
             failure.__cause__ = error
         except Exception as error:
             failure = error
+        except BaseException as error:
+            failure = RuntimeError(f"{self._labels[agent.id.type]} raised {error!r}.")
+            failure.__cause__ = error
         finally:
             said.hold()
         if failure:  # what it published still goes out: that is how the team hears of it
@@ -304,6 +308,8 @@ class TeamRuntime(BaseRuntime):
                 manager: Any = self._seats[recipient].agent
                 await manager.handle_group_chat_message(letter.message, letter.context(token))
         else:
+            # A replay from a step sends letters again that the outbox already has, so each run has its own keys.
+            key = derived_id(key, str(self._delivery.claim.runs))
             handling.sent.append((Post(key, letter, recipients), token))
 
     async def _dropped(self, letter: Letter, key: str, reason: str) -> None:

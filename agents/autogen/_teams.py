@@ -10,7 +10,7 @@ import json
 import logging
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -26,6 +26,7 @@ from postbus.agents.autogen._delivery import Delivery
 from postbus.agents.autogen._host import Host
 from postbus.agents.autogen._loss import LossCheck
 from postbus.agents.autogen._outcomes import error_of, raised
+from postbus.agents.autogen._scope import current_scope
 from postbus.agents.autogen._team_feed import Broadcast, from_afar
 from postbus.agents.autogen._team_runtime import TeamRuntime
 from postbus.agents.autogen._values import dumps
@@ -208,8 +209,14 @@ class Teams:
 
     async def _result(self, caller: _Caller, token: CancellationToken | None) -> TaskResult:
         task, token = self._host.bus.task(caller.run_id), token or CancellationToken()
+        scope = current_scope()
+
+        async def ending() -> Any:  # it may be cancelled before it begins
+            return await self._host.watching(task.result())
+
         try:
-            stored = await token.link_future(asyncio.ensure_future(self._host.watching(task.result())))
+            with self._host.lending_slot(scope.delivery.run) if scope else nullcontext():
+                stored = await token.link_future(asyncio.ensure_future(ending()))
         except asyncio.CancelledError:
             if token.is_cancelled():
                 await task.cancel()

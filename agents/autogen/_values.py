@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -197,7 +198,15 @@ def _parts(value: Any, stable: bool) -> dict[str, Any]:
     if isinstance(value, tuple):
         return {"v": list(value)}
     if not isinstance(value, BaseModel):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        extra = {  # such as what __post_init__ sets
+            name: part
+            for name, part in getattr(value, "__dict__", {}).items()
+            if name not in fields
+            and not name.startswith("__")
+            and not isinstance(getattr(type(value), name, None), cached_property)
+        }
+        return fields | {"$extra": extra} if extra else fields
     names = [name for name in type(value).model_fields if name in vars(value)]
     if stable and isinstance(value, BaseMessage):
         names = [name for name in names if name not in ("id", "created_at")]
@@ -220,6 +229,8 @@ def _rebuilt(kind: Any, parts: dict[str, Any]) -> Any:
     if not issubclass(kind, BaseModel):
         for field in dataclasses.fields(kind):
             object.__setattr__(value, field.name, parts[field.name] if field.name in parts else _default(kind, field))
+        if "$extra" in parts:
+            vars(value).update(parts["$extra"])
         return value
     fields: dict[str, Any] = {}
     for name, info in kind.model_fields.items():

@@ -27,7 +27,7 @@ FOR EACH ROW WHEN (NEW.stall_reported AND NOT OLD.stall_reported) EXECUTE FUNCTI
 
 -- A team's run is one delivery, whose steps of the kind 'team' each record one letter that a member has handled. This
 -- copies them to the outbox and inbox, where people look. The run itself reads only the steps. After a replay from a
--- step, a letter that is sent again replaces the copy of the one that was dropped.
+-- step the old copies stay: a letter that is published again has a new id, and a request is the one it was.
 CREATE FUNCTION postbus._mirror_team_step() RETURNS trigger LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     v_record jsonb := NEW.result::jsonb;
@@ -46,7 +46,7 @@ BEGIN
         SELECT CASE WHEN recipient IS NULL THEN NEW.finished_at ELSE NEW.started_at END, 0, 0, recipient IS NOT NULL,
             false, id, NEW.task_id, topic, NEW.key, type, sender, NEW.key, recipient, caused_by, payload
         FROM letters ORDER BY place
-        ON CONFLICT (message_id) DO UPDATE SET payload = excluded.payload
+        ON CONFLICT (message_id) DO NOTHING
     )
     -- A letter that no member takes is for the run itself. No step or failure has a negative delivery id.
     INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, attempts, message_id, agent, key, task_id, worker)
