@@ -1163,7 +1163,7 @@ BEGIN
         SELECT CASE WHEN recipient IS NULL THEN NEW.finished_at ELSE NEW.started_at END, 0, 0, recipient IS NOT NULL,
             false, id, NEW.task_id, topic, NEW.key, type, sender, NEW.key, recipient, caused_by, payload
         FROM letters ORDER BY place
-        ON CONFLICT (message_id) DO UPDATE SET payload = excluded.payload
+        ON CONFLICT (message_id) DO NOTHING
     )
     -- A letter that no member takes is for the run itself. No step or failure has a negative delivery id.
     INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, attempts, message_id, agent, key, task_id, worker)
@@ -1465,7 +1465,10 @@ DECLARE
     v_due_at timestamptz;
     v_id bigint;
     v_key text;
+    v_agent text;
+    v_agents text[];                        -- with v_keys, the first instance of each agent
     v_keys text[];
+    v_fans_out boolean;
     v_counts boolean;
     route record;
 BEGIN
@@ -1487,8 +1490,13 @@ BEGIN
             CONTINUE WHEN postbus._is_echo(
                 route.agent, route.per, v_key, one.message_id, one.task_id, one.recipient, one.sender, one.sender_key);
             v_counts := route.counts OR v_counts IS TRUE;
-            CONTINUE WHEN ARRAY[route.agent, v_key]::text = ANY (v_keys);
-            v_keys := v_keys || ARRAY[route.agent, v_key]::text;
+            IF route.agent = ANY (v_agents) THEN
+                v_fans_out := v_key <> v_keys[array_position(v_agents, route.agent)];
+                EXIT WHEN v_fans_out;
+                CONTINUE;
+            END IF;
+            v_agents := v_agents || route.agent;
+            v_keys := v_keys || v_key;
             INSERT INTO postbus._deliveries (
                 message_id, task_id, agent, key, type, mailbox, priority, aftermath, wants_reply,
                 queued_at, due_at, run_at, state)
@@ -1497,10 +1505,30 @@ BEGIN
                 one.aftermath IS TRUE, one.wants_reply IS TRUE, v_now, v_due_at, coalesce(v_due_at, v_now), 'ready')
             RETURNING id INTO v_id;
             v_ready := v_ready || v_id;
-            IF p_notify THEN
-                PERFORM postbus._notify(route.agent, 1);
-            END IF;
         END LOOP;
+        IF v_fans_out THEN
+            -- Subscriptions may name any number of instances, so the rest go in one statement.
+            WITH owed AS (
+                SELECT * FROM postbus._recipients(
+                    one.message_id, one.type, one.topic, one.key, one.task_id, one.recipient, one.sender, one.sender_key)
+            ), delivered AS (
+                INSERT INTO postbus._deliveries (
+                    message_id, task_id, agent, key, type, mailbox, priority, aftermath, wants_reply,
+                    queued_at, due_at, run_at, state)
+                SELECT one.message_id, one.task_id, agent, key, one.type, mailbox, coalesce(one.priority, 0),
+                    one.aftermath IS TRUE, one.wants_reply IS TRUE, v_now, v_due_at, coalesce(v_due_at, v_now), 'ready'
+                FROM owed WHERE key IS DISTINCT FROM v_keys[array_position(v_agents, agent)]
+                RETURNING id
+            )
+            SELECT v_ready || array(SELECT id FROM delivered), v_counts OR EXISTS (SELECT FROM owed WHERE counts)
+            INTO v_ready, v_counts;
+            PERFORM postbus._notify(agent, count(*))
+            FROM postbus._deliveries WHERE p_notify AND id = ANY (v_ready) GROUP BY agent;
+        ELSIF p_notify THEN
+            FOREACH v_agent IN ARRAY coalesce(v_agents, '{}') LOOP
+                PERFORM postbus._notify(v_agent, 1);
+            END LOOP;
+        END IF;
         IF v_counts IS NOT TRUE AND one.sender IS DISTINCT FROM 'postbus' THEN
             INSERT INTO postbus._unrouted (position, message_id, topic, type, overheard)
             VALUES (v_position, one.message_id, one.topic, one.type, v_ready IS NOT NULL);
