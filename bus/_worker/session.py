@@ -4,15 +4,19 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
+import asyncpg
 from sqlalchemy import event
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession
 
 from postbus._errors import DatabaseUnavailable, Reject
-from postbus._storage.database import DEADLINE, PATIENCE, is_outage, riding_out
+from postbus._storage.database import DEADLINE, PATIENCE, is_outage, riding_out, sqlstate
 from postbus._storage.dsn import Connection, Dsn
 from postbus._storage.engine import make_engine
 from postbus._storage.pooler import check_for_pooler
 from postbus._storage.rows import Done, deadline_for, weight
+
+_DRIVER_ERRORS = (asyncpg.InterfaceError, asyncpg.InternalClientError, DBAPIError)
 
 
 class _HandlerSession(AsyncSession):
@@ -86,7 +90,9 @@ class Session:
                     "SELECT pg_advisory_xact_lock_shared($1), postbus._require_primary()", (self._token,)
                 )
         except Exception as error:
-            if not (isinstance(error, TimeoutError) or is_outage(error) or self.is_lost):
+            # While SQLAlchemy sets a connection up, we cannot see it close: only the driver's own complaint shows it.
+            is_lost = self.is_lost or (isinstance(error, _DRIVER_ERRORS) and not sqlstate(error))
+            if not (isinstance(error, TimeoutError) or is_outage(error) or is_lost):
                 check_for_pooler(error)
                 raise
             await self._discard()
