@@ -1,6 +1,7 @@
 """How workers share mail, and how one worker shares a backlog between two connections."""
 
 import asyncio
+import itertools
 import time
 from collections import Counter
 from contextlib import AsyncExitStack
@@ -11,7 +12,7 @@ from pydantic import BaseModel
 from postbus import Agent, Bus, Message, Rate, Retry, handler
 from postbus._storage.database import Database
 from postbus._storage.listener import MAIL, Mail
-from postbus._worker import lots, worker
+from postbus._worker import claims, lots, overlap, worker
 from tests.flaws import rewritten
 from tests.proxy import Proxy
 from tests.support import running, until
@@ -39,6 +40,11 @@ class Tally(Agent[Total]):
         self.state.seen.append(message.n)
 
 
+def stop_polling(monkeypatch):
+    for module in (claims, worker):
+        monkeypatch.setattr(module, "POLL", 3600)
+
+
 @pytest.fixture
 def turns(monkeypatch):
     """The arguments of every call of postbus._turn."""
@@ -56,7 +62,7 @@ def turns(monkeypatch):
 @pytest.fixture
 async def crew(dsn, monkeypatch):
     """Starts workers that do not poll, and returns once each knows of the others."""
-    monkeypatch.setattr(worker, "_POLL", 3600)
+    stop_polling(monkeypatch)
     async with AsyncExitStack() as stack:
 
         async def start(count, **options):
@@ -157,7 +163,7 @@ async def beaten(sql, bus):
 @pytest.fixture
 async def alone(dsn, sql, monkeypatch):
     """A worker that does not poll."""
-    monkeypatch.setattr(worker, "_POLL", 3600)
+    stop_polling(monkeypatch)
     async with running(Bus(dsn, agents=[Hand])) as bus:
         yield bus
 
@@ -189,7 +195,7 @@ async def test_taking_a_share_does_not_put_off_a_rate_limited_agent(dsn, sql, mo
         @handler(topic="paced")
         async def on_chore(self, message: Chore, ctx): ...
 
-    monkeypatch.setattr(worker, "_POLL", 3600)
+    stop_polling(monkeypatch)
     async with running(Bus(dsn, agents=[Hand, Paced])) as bus:
         called = await beaten(sql, bus)
         await bus.publish_many([Chore(), Chore()], topic="paced")
@@ -266,3 +272,23 @@ async def test_a_commit_beside_the_claims_whose_answer_is_lost_counts_once(dsn, 
     async with Proxy(dsn) as proxy:
         await drain(proxy.url, sql, turns)
         await lost[0]
+
+
+async def test_handlers_that_move_in_step_take_turns_in_halves_and_store_every_step(dsn, sql, turns, monkeypatch):
+    monkeypatch.setattr(overlap, "thread_time", itertools.count(step=60).__next__)  # as if handlers took long
+
+    async def double(n: int) -> int:
+        return 2 * n
+
+    class Walker(Agent[Total]):
+        @handler
+        async def on_chore(self, message: Chore, ctx):
+            self.state.seen = [await ctx.step(f"step-{n}", double, message.n + n) for n in range(5)]
+
+    async with Bus(dsn, agents=[Walker], concurrency=200) as bus:
+        await bus.publish_many([Chore(n=n) for n in range(80)], key=lambda chore: str(chore.n))
+        await bus.run_until_idle()
+
+    assert [len(steps) for _, _, steps, *_ in turns if steps] == [40] * 10
+    states = dict(await sql.rows("SELECT key, state -> 'seen' FROM postbus.agent_states"))
+    assert states == {str(n): [2 * (n + step) for step in range(5)] for n in range(80)}

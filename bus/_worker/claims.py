@@ -1,4 +1,4 @@
-"""What a worker asks for in each turn: which agents first, and where their scans start."""
+"""What a worker asks for in each turn: how much, which agents first, where their scans start, and when to ask again."""
 
 import secrets
 from collections import deque
@@ -6,20 +6,32 @@ from datetime import datetime, timedelta
 from time import monotonic
 from typing import Any
 
+import asyncpg
+
 from postbus._declaration import Declaration
-from postbus._storage.rows import Claimed
 
 _TRAIL = timedelta(milliseconds=50)
 _FULL_SCAN_EVERY = 1.0
+POLL = 1.0
 NO_CLAIM = (None, 0, None, None, None, None)
 
 
 class Claims:
     def __init__(self, hosted: dict[str, Declaration]) -> None:
+        self.has_backlog = False
         self._agents = deque(hosted)
         self._limited = [name for name, declaration in hosted.items() if declaration.is_limited]
         self._cursors: dict[str, datetime] = {}
         self._scanned_at = 0.0
+        self._heard: int | None = 0  # its share of the mail heard of since the last turn; None for all that there is
+        self._next_look = 0.0
+
+    def hear(self, share: int | None) -> None:
+        self._heard = None if share is None or self._heard is None else self._heard + share
+
+    def take_share(self) -> int | None:
+        share, self._heard = self._heard, 0
+        return share or None
 
     def arguments(self, want: int, has_suspect: bool) -> tuple[Any, ...]:
         """The last six arguments of postbus._turn."""
@@ -33,12 +45,21 @@ class Claims:
         # Random, not counted: a failover can lose commits, and a counter would then repeat.
         return secrets.randbits(63), want, list(self._agents), since, self._limited, int(not has_suspect)
 
-    def note(self, claimed: list[Claimed], has_backlog: bool) -> bool:
-        """Cursors last only while there is a backlog. Returns whether one may have hidden due rows."""
-        if not has_backlog:
-            had_cursors = bool(self._cursors)
+    def note(self, claimed: list[asyncpg.Record], want: int, share: int | None, next_in: float | None) -> float:
+        """Returns how soon to look again, if there is room."""
+        pause, now = POLL if next_in is None else min(next_in, POLL), monotonic()
+        self.has_backlog = len(claimed) == want and not share
+        if self.has_backlog:
+            latest = {claim["agent"]: claim["run_at"] for claim in claimed if not claim["priority"]}
+            self._cursors.update({agent: run_at - _TRAIL for agent, run_at in latest.items()})
+            pause = 0
+        elif self._cursors:  # they last only while there is a backlog, and may have hidden due rows
             self._cursors.clear()
-            return had_cursors
-        latest = {claim.agent: claim.run_at for claim in claimed if not claim.priority}
-        self._cursors.update({agent: run_at - _TRAIL for agent, run_at in latest.items()})
-        return False
+            pause = 0
+        elif share and len(claimed) == share:  # it stopped at its share, so the look that was planned is still owed
+            pause = min(pause, self._next_look - now)
+        elif share and len(claimed) == want:
+            self.hear(share - want)
+            pause = 0
+        self._next_look = now + pause
+        return max(pause, 0)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 # Each outcome may take a mailbox lock, and a default server has room for about 14,000 in all.
 MAX_BATCH = 1000
 _MAX_WEIGHT = 8_000_000
-_WORTH_A_COMMIT = 32
+WORTH_A_COMMIT = 32
 
 
 class Write(NamedTuple):
@@ -73,7 +73,7 @@ class Batch:
                     item.stored.set_result(waits.get((item.row.token, item.row.name)))
 
 
-def take_batch(queue: deque[Write | Ending], most: int = MAX_BATCH) -> Batch:
+def take_batch(queue: deque[Write | Ending], most: int) -> Batch:
     batch, most = Batch(), min(most, MAX_BATCH)
     while queue and len(batch.items) < most and batch.weight < _MAX_WEIGHT:
         batch.add(queue.popleft())
@@ -83,4 +83,4 @@ def take_batch(queue: deque[Write | Ending], most: int = MAX_BATCH) -> Batch:
 def take_plain_endings(queue: deque[Write | Ending]) -> Batch | None:
     """The runs at the front that stored no step, so that no write must commit before them. None if they are few."""
     plain = sum(1 for _ in takewhile(lambda item: isinstance(item, Ending) and not item.run.has_journal, queue))
-    return take_batch(queue, plain) if plain >= _WORTH_A_COMMIT else None
+    return take_batch(queue, plain) if plain >= WORTH_A_COMMIT else None

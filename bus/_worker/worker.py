@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Coroutine
 from contextlib import suppress
 from functools import cached_property
-from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import asyncpg
@@ -18,10 +17,11 @@ from postbus._storage.connections import Connections
 from postbus._storage.database import Database, Evicted, NoAnswer, is_transient, riding_out
 from postbus._storage.rows import Claimed, Done, StepState, StepWrite, Undone, deadline_for
 from postbus._worker.chunks import ChunkWriter
-from postbus._worker.claims import NO_CLAIM, Claims
+from postbus._worker.claims import NO_CLAIM, POLL, Claims
 from postbus._worker.heartbeat import Heartbeat
 from postbus._worker.lots import Lots
 from postbus._worker.outgoing import MAX_BATCH, Batch, Ending, Write, take_batch, take_plain_endings
+from postbus._worker.overlap import Overlap
 from postbus._worker.run import Run, watch_timeouts
 
 if TYPE_CHECKING:
@@ -40,7 +40,6 @@ _HELD = """
 SELECT token, (SELECT postbus._is_paused(t) FROM postbus._tasks t WHERE t.task_id = d.task_id)
 FROM postbus._deliveries d WHERE state = 'running' AND worker = $1
 """
-_POLL = 1.0
 _AT_ONCE = -1.0  # before the new handlers start
 _SUSPECT_CRASHES = 3  # as in postbus._claim
 
@@ -74,14 +73,13 @@ class Worker:
         self._heartbeat = Heartbeat(self)
         self._epoch = 0
         self._active: dict[int, Run] = {}  # by token
+        self._starting = 0  # claimed, and about to be active
         self._suspects: set[int] = set()
         self._unacknowledged: set[int] = set()  # tokens of ended runs whose outcome is not yet committed
         self._queue: deque[Write | Ending] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
         self._wake = asyncio.Event()
-        self._share: int | None = 0  # of the mail heard of since the last turn; None asks for all that there is
-        self._next_look = 0.0
-        self._has_backlog = False
+        self._overlap = Overlap()
         self._commits_aside = False
         self._recalled = False
         self._out_of_step = False
@@ -92,7 +90,15 @@ class Worker:
 
     @property
     def is_full(self) -> bool:
-        return len(self._active) >= self._concurrency
+        return self._room <= 0
+
+    @property
+    def _room(self) -> int:
+        return self._concurrency - len(self._active) - self._starting
+
+    @property
+    def _holds_nothing(self) -> bool:
+        return not (self._active or self._starting or self._unacknowledged)
 
     # Called by runs and by the heartbeat.
 
@@ -145,7 +151,7 @@ class Worker:
 
     def look(self, share: int | None = None) -> None:
         if not self.is_full:
-            self._share = None if share is None or self._share is None else self._share + share
+            self._claims.hear(share)
             self._wake.set()
 
     def drain(self) -> None:
@@ -163,15 +169,15 @@ class Worker:
         log.info("Worker %s hosts %s.", self.name, ", ".join(self.handles) or "no agents")
         self.connections.listener.add(self.lots.hear)
         loop = asyncio.get_running_loop()
-        while not (self.draining and not self._active and not self._unacknowledged):
+        while not (self.draining and self._holds_nothing):
             self._wake.clear()
             pause = await self._step()
-            if self._active or self._unacknowledged:
-                self.quiet.clear()
-            else:
+            if self._holds_nothing:
                 self.quiet.set()
                 if self.draining:
                     break
+            else:
+                self.quiet.clear()
             if pause == _AT_ONCE:
                 continue
             if self._queue or pause <= 0:
@@ -223,16 +229,17 @@ class Worker:
             return 0.05
 
     async def _turn(self) -> float:
-        want = 0 if self.draining else min(self._concurrency - len(self._active), self._claim_size)
-        if want and self._has_backlog and not self._commits_aside and (aside := take_plain_endings(self._queue)):
+        want = 0 if self.draining else max(min(self._room, self._claim_size), 0)
+        if want and self._claims.has_backlog and not self._commits_aside and (aside := take_plain_endings(self._queue)):
             self._commits_aside = True
             self.spawn(self._commit_aside(aside))
-        batch = take_batch(self._queue)
-        # A worker that has just finished something takes what it can. One that was called takes its share.
-        share, self._share = None if batch.items else self._share, 0
+        batch = take_batch(self._queue, self._overlap.sending(len(self._queue)))
+        share = self._claims.take_share()
+        if batch.items:  # a worker that has just finished something takes what it can
+            share = None
         want = min(want, share or want)
         if not batch.items and not want:
-            return _POLL
+            return POLL
         claim = self._claims.arguments(want, bool(self._suspects))
         try:
             rows = await self._line.fetch_once(
@@ -250,30 +257,28 @@ class Worker:
 
         answer = rows[0]
         self._acknowledge(batch, answer)
-        claimed = [] if answer["id"] is None else [Claimed._make(row[4:-1]) for row in rows]
-        runs = [Run(self, self.declared[row.agent], row) for row in claimed]
+        claimed = [] if answer["id"] is None else rows
+        self._starting += len(claimed)
+        self._suspects.update(row["token"] for row in claimed if row["crashes"] >= _SUSPECT_CRASHES)
+        pause = self._claims.note(claimed, want, share, answer["next_in"]) if want else POLL
+        has_room = not self.is_full
+        has_more = self._overlap.answered(len(self._queue)) or (has_room and want and self._claims.has_backlog)
+        # Only a turn may come before the new runs exist: the loop's other parts must know all that it holds.
+        if has_more and not (self._recalled or self._out_of_step or self.draining):
+            asyncio.get_running_loop().call_soon(self._start, claimed)
+            return _AT_ONCE
+        self._start(claimed)
+        return pause if has_room else POLL
+
+    def _start(self, claimed: list[asyncpg.Record]) -> None:
+        runs = [Run(self, self.declared[row["agent"]], Claimed._make(row[4:-1])) for row in claimed]
+        self._starting -= len(runs)
         for run in runs:
             self._active[run.claim.token] = run
-            if run.claim.crashes >= _SUSPECT_CRASHES:
-                self._suspects.add(run.claim.token)
             if self.draining:
                 run.interrupt("release")
         if runs:
             asyncio.get_running_loop().call_soon(watch_timeouts, runs)
-        if want:
-            self._has_backlog = len(claimed) == want and not share
-            if self._claims.note(claimed, self._has_backlog):
-                return 0
-        if want and len(claimed) == want != share and not self.is_full:
-            if share:
-                self.look(share - want)
-            return _AT_ONCE
-        pause = _POLL if answer["next_in"] is None or self.is_full else min(answer["next_in"], _POLL)
-        now = monotonic()
-        if share and len(claimed) == share:  # it stopped at its share, so the look that was planned is still owed
-            pause = min(pause, self._next_look - now)
-        self._next_look = now + pause
-        return max(pause, 0)
 
     def _acknowledge(self, batch: Batch, answer: asyncpg.Record | None) -> None:
         if answer:
@@ -295,7 +300,7 @@ class Worker:
         except Exception:  # the turns meet the same trouble, and deal with it
             self._queue.extendleft(reversed(batch.items))
             self._wake.set()
-            await asyncio.sleep(_POLL)
+            await asyncio.sleep(POLL)
         else:
             self._acknowledge(batch, rows[0])
             self._wake.set()
