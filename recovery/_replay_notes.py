@@ -80,5 +80,6 @@ async def obstacles(connection: Connection, ids: list[int]) -> list[str]:
     for (task_id,) in await connection.fetch(_PAUSED, ids):
         notes.append(f"Task {task_id!r} is paused, so nothing runs yet. See: {command('explain', task_id)}")
     if agents := [agent for (agent,) in await connection.fetch(_UNHOSTED, ids)]:
-        notes.append(f"No running worker takes this for {', '.join(agents)}. Start one, such as: postbus worker MODULE:BUS")
+        names = ", ".join(agents)
+        notes.append(f"No running worker takes this for {names}. Start one, as in: postbus worker MODULE:BUS")
     return notes
