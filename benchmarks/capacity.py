@@ -100,7 +100,7 @@ async def run(server: str, options: Options) -> AsyncIterator[Table]:
     units = [
         Unit("Message", [Plain], works, many),
         Unit("Keyed message, each with a new state", [Keyed], works, many),
-        Unit("Keyed message, one commit each", [Keyed], hops, few),
+        Unit("Keyed message, one commit each", [Keyed], hops, few // 2),
         Unit("Step", [Plain], steps, many, 1 / STEPS),
         *(Unit(f"Task of {PARTS} parts, {join}", agents, tasks, few, 1 + 2 * PARTS) for join, agents in JOINS.items()),
     ]

@@ -824,7 +824,7 @@ DECLARE
     v_ids bigint[];
     v_tokens bigint[];
     v_messages postbus._message[];
-    v_agents text[];                        -- with v_keys, the mailboxes that have a line
+    v_agents text[];                        -- with v_keys, the mailboxes that may have a row to wake
     v_keys text[];
     v_requests text[];
     v_effects postbus._task_effect[];
@@ -841,7 +841,7 @@ BEGIN
         DELETE FROM postbus._deliveries g WHERE id = one.id AND token = one.token AND NOT stale
             AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.aftermath)))
         RETURNING message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
-            mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._line(g.agent, g.key)) AS has_line
+            mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._parked(g.mailbox)) AS has_parked
         INTO ended;
         IF FOUND THEN
             INSERT INTO postbus.inbox (
@@ -857,7 +857,7 @@ BEGIN
             END IF;
             accepted := v_ids;
             v_messages := one.messages;
-            IF ended.has_line THEN
+            IF ended.has_parked THEN
                 v_agents := ARRAY[ended.agent];
                 v_keys := ARRAY[ended.key];
             END IF;
@@ -881,7 +881,7 @@ BEGIN
             WHERE g.id = ANY (v_ids) AND g.token = p.token AND NOT stale
                 AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.aftermath)))
             RETURNING p.*, message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
-                g.mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._line(g.agent, g.key)) AS has_line
+                g.mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._parked(g.mailbox)) AS has_parked
         ), logged AS (
             INSERT INTO postbus.inbox (
                 delivery_id, started_at, handled_at, turn, attempts, message_id, agent, key, task_id, worker,
@@ -896,7 +896,7 @@ BEGIN
                 updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END
         )
         SELECT array_agg(id), array(SELECT unnest(messages) FROM done WHERE messages IS NOT NULL),
-            array_agg(agent) FILTER (WHERE has_line), array_agg(key) FILTER (WHERE has_line),
+            array_agg(agent) FILTER (WHERE has_parked), array_agg(key) FILTER (WHERE has_parked),
             array_agg(message_id) FILTER (WHERE wants_reply),
             array_agg(ROW(task_id, agent, outcome, result, cardinality(messages), tokens, cost, NOT EXISTS (
                 SELECT FROM unnest(messages) o WHERE o.task_id = done.task_id))::postbus._task_effect
@@ -1302,6 +1302,12 @@ END $$;
 CREATE FUNCTION postbus._opens_task(id text, task_id text, sender text) RETURNS boolean
     LANGUAGE sql IMMUTABLE
     AS $$ SELECT task_id IS NOT NULL AND (sender IS NULL OR id = 'postbus.start:' || task_id) $$;
+
+CREATE FUNCTION postbus._parked(p_mailbox integer) RETURNS SETOF boolean
+    LANGUAGE sql STABLE
+    AS $$
+    SELECT true FROM postbus._deliveries WHERE mailbox = p_mailbox AND state = 'parked' ORDER BY mailbox LIMIT 1
+$$;
 
 CREATE FUNCTION postbus._prune_bucket(p_task_id text) RETURNS integer
     LANGUAGE sql IMMUTABLE
@@ -3339,6 +3345,8 @@ CREATE INDEX deliveries_due ON postbus._deliveries USING btree (agent, priority,
 CREATE UNIQUE INDEX deliveries_held ON postbus._deliveries USING btree (agent, key) WHERE held;
 
 CREATE INDEX deliveries_in_line ON postbus._deliveries USING btree (agent, key, due_at NULLS FIRST, id) WHERE ((mailbox IS NOT NULL) AND (NOT held) AND (state = ANY (ARRAY['ready'::text, 'parked'::text])));
+
+CREATE INDEX deliveries_parked ON postbus._deliveries USING btree (mailbox) WITH (deduplicate_items=off) WHERE (state = 'parked'::text);
 
 CREATE INDEX deliveries_priorities ON postbus._deliveries USING btree (priority) WHERE ((priority <> 0) AND (state = ANY (ARRAY['ready'::text, 'waiting'::text])));
 

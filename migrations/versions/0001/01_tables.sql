@@ -101,6 +101,7 @@ CREATE INDEX deliveries_priorities ON postbus._deliveries (priority)
 CREATE UNIQUE INDEX deliveries_held ON postbus._deliveries (agent, key) WHERE held;
 CREATE INDEX deliveries_in_line ON postbus._deliveries (agent, key, due_at NULLS FIRST, id)
     WHERE mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked');
+CREATE INDEX deliveries_parked ON postbus._deliveries (mailbox) WITH (deduplicate_items = off) WHERE state = 'parked';
 CREATE INDEX deliveries_running ON postbus._deliveries (agent, worker) WHERE state = 'running';
 CREATE INDEX deliveries_by_task ON postbus._deliveries (task_id) WHERE task_id IS NOT NULL;
 CREATE INDEX deliveries_by_message ON postbus._deliveries (message_id) WHERE wants_reply OR state = 'dead';

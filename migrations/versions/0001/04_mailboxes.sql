@@ -38,6 +38,11 @@ CREATE FUNCTION postbus._line(p_agent text, p_key text) RETURNS TABLE (id bigint
     ORDER BY due_at NULLS FIRST, id LIMIT 2
 $$;
 
+-- Has a row if the mailbox may have one to wake. Its index stays small under a backlog of many keys.
+CREATE FUNCTION postbus._parked(p_mailbox integer) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
+    SELECT true FROM postbus._deliveries WHERE mailbox = p_mailbox AND state = 'parked' ORDER BY mailbox LIMIT 1
+$$;
+
 -- Makes each mailbox's head ready if it is parked, and returns those. It goes to the back of the queue
 -- for workers, so a busy key cannot starve the others.
 CREATE FUNCTION postbus._wake_heads(p_agents text[], p_keys text[]) RETURNS bigint[] LANGUAGE plpgsql AS $$

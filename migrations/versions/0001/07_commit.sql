@@ -101,7 +101,7 @@ DECLARE
     v_ids bigint[];
     v_tokens bigint[];
     v_messages postbus._message[];
-    v_agents text[];                        -- with v_keys, the mailboxes that have a line
+    v_agents text[];                        -- with v_keys, the mailboxes that may have a row to wake
     v_keys text[];
     v_requests text[];
     v_effects postbus._task_effect[];
@@ -118,7 +118,7 @@ BEGIN
         DELETE FROM postbus._deliveries g WHERE id = one.id AND token = one.token AND NOT stale
             AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.aftermath)))
         RETURNING message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
-            mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._line(g.agent, g.key)) AS has_line
+            mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._parked(g.mailbox)) AS has_parked
         INTO ended;
         IF FOUND THEN
             INSERT INTO postbus.inbox (
@@ -134,7 +134,7 @@ BEGIN
             END IF;
             accepted := v_ids;
             v_messages := one.messages;
-            IF ended.has_line THEN
+            IF ended.has_parked THEN
                 v_agents := ARRAY[ended.agent];
                 v_keys := ARRAY[ended.key];
             END IF;
@@ -158,7 +158,7 @@ BEGIN
             WHERE g.id = ANY (v_ids) AND g.token = p.token AND NOT stale
                 AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.aftermath)))
             RETURNING p.*, message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
-                g.mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._line(g.agent, g.key)) AS has_line
+                g.mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._parked(g.mailbox)) AS has_parked
         ), logged AS (
             INSERT INTO postbus.inbox (
                 delivery_id, started_at, handled_at, turn, attempts, message_id, agent, key, task_id, worker,
@@ -173,7 +173,7 @@ BEGIN
                 updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END
         )
         SELECT array_agg(id), array(SELECT unnest(messages) FROM done WHERE messages IS NOT NULL),
-            array_agg(agent) FILTER (WHERE has_line), array_agg(key) FILTER (WHERE has_line),
+            array_agg(agent) FILTER (WHERE has_parked), array_agg(key) FILTER (WHERE has_parked),
             array_agg(message_id) FILTER (WHERE wants_reply),
             array_agg(ROW(task_id, agent, outcome, result, cardinality(messages), tokens, cost, NOT EXISTS (
                 SELECT FROM unnest(messages) o WHERE o.task_id = done.task_id))::postbus._task_effect
