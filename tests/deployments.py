@@ -132,8 +132,8 @@ def cluster(major=None, *, data=None):
 
 
 @contextmanager
-def pgbouncer(dsn, *, size=8):
-    """Yields the URL of a PgBouncer in transaction mode before that database, without `pooler=transaction`."""
+def pgbouncer(dsn, *, size=8, mode="transaction"):
+    """Yields the URL of a PgBouncer before that database, without `pooler=transaction`."""
     program, parts, port = tool("pgbouncer"), urlsplit(dsn), free_port()
     options = dict(parse_qsl(parts.query))
     host = f"host={parts.hostname or options['host']} port={parts.port or options.get('port', 5432)}"
@@ -143,7 +143,7 @@ def pgbouncer(dsn, *, size=8):
         (folder / "pgbouncer.ini").write_text(
             f"[databases]\n{parts.path[1:]} = {host} user={parts.username} {password}\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n"
-            f"pool_mode = transaction\ndefault_pool_size = {size}\nserver_round_robin = 1\n"
+            f"pool_mode = {mode}\ndefault_pool_size = {size}\nserver_round_robin = 1\n"
             "log_connections = 0\nlog_disconnections = 0\n"
         )
         user = {"user": account().uid, "group": account().gid} if is_root() else {}

@@ -1,14 +1,7 @@
 """The doctor finds each fault, its remedies work, and unsubscribe trusts no old or absent worker."""
 
-import asyncio
 import json
-import os
 import re
-import socket
-import sys
-import tempfile
-from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import asyncpg
@@ -17,7 +10,7 @@ import pytest
 from postbus import Agent, Bus, Context, Message, handler
 from tests.apps.archive import AGENTS, Case, Stray
 from tests.cli import Cli, cli_fixture  # noqa: F401
-from tests.deployments import tool
+from tests.deployments import pgbouncer
 from tests.support import running, until
 
 OLD, NEW = f"{__name__}:old", f"{__name__}:new"
@@ -206,40 +199,10 @@ async def test_an_agent_that_the_code_lacks_is_retired_only_by_name(dsn, cli, sq
     assert "Name today's code" in await cli.fails("unsubscribe", status=2)
 
 
-@asynccontextmanager
-async def pgbouncer(dsn, mode):
-    program = tool("pgbouncer")
-    server = urlsplit(dsn)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    password = f"password={server.password}" if server.password else ""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder).chmod(0o755)
-        config = Path(folder, "pgbouncer.ini")
-        config.write_text(
-            f"[databases]\nbus = host={server.hostname} port={server.port} dbname={server.path[1:]} "
-            f"user={server.username} {password}\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\n"
-            f"unix_socket_dir =\nauth_type = any\npool_mode = {mode}\n"
-        )
-        as_user = ["-u", "nobody"] if os.getuid() == 0 else []
-        process = await asyncio.create_subprocess_exec(program, *as_user, config, stderr=sys.__stderr__)
-
-        def listens():
-            with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                return True
-
-        try:
-            await until(listens)
-            yield f"postgresql://{server.username}@127.0.0.1:{port}/bus"
-        finally:
-            process.kill()
-            await process.wait()
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(("mode", "level"), [("transaction", "error"), ("session", "warning")])
 async def test_a_pooler_is_found_and_the_other_checks_still_run(dsn, sql, mode, level):
-    async with pgbouncer(dsn, mode) as pooled:
+    with pgbouncer(dsn, mode=mode) as pooled:
         for _ in range(2):  # the second meets whatever the first left on the pool's connections
             found = await examined(Cli(pooled))
             assert {check: own[0]["level"] for check, own in found.items()} == {"pooler": level}
