@@ -13,6 +13,8 @@ from tests.support import until
 
 ROWS = 10_000
 TASKS = 20
+# Every ten seconds the sweeper counts the backlog for the dashboard, unless another holds this lock.
+_NO_SAMPLES = "SELECT pg_advisory_lock(hashtext('postbus.sample'), 0)"
 _READ = """
 SELECT relname, coalesce(seq_tup_read, 0) + coalesce((
     SELECT sum(idx_tup_read) FROM pg_stat_user_indexes i WHERE i.relid = t.relid), 0)
@@ -100,6 +102,7 @@ async def rows_read(sql):
     "statistics", ["of empty tables", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("none", "current"))]
 )
 async def test_a_job_reads_none_of_the_crowd(statistics, dsn, sql):
+    await sql.execute(_NO_SAMPLES)
     bus = Bus(dsn, agents=[Busy, Crowd], concurrency=4)
     await bus.run_until_idle()
     for table in await rows_read(sql):
@@ -144,7 +147,7 @@ async def test_a_worker_that_polled_empty_tables_reads_little_of_a_flood(rows, d
                 bus.stop()
 
     seen, flooded = [], asyncio.Event()
-    await sql.execute("SELECT pg_advisory_lock(hashtext('postbus.sample'), 0)")  # a sample counts the backlog
+    await sql.execute(_NO_SAMPLES)
     for table in await rows_read(sql):
         await sql.execute(f"ALTER TABLE postbus.{table} SET (autovacuum_enabled = false)")
     await sql.execute("VACUUM ANALYZE")
