@@ -44,7 +44,8 @@ class BlockingBus:
         self._call(lambda bus: bus.migrate())
 
     def publish(self, message: Message, *, session: Any = None, **address: Any) -> str:
-        return self._publish([_envelope.addressed(encoded(message), **address)], [message], session)[0]
+        row = _envelope.addressed(encoded(message), **address)
+        return self._publish([row], [message], session, address.get("id") is None)[0]
 
     def publish_many(
         self,
@@ -55,7 +56,7 @@ class BlockingBus:
         **address: Any,
     ) -> list[str]:
         messages = _envelope.listed(messages)
-        return self._publish(_envelope.many(messages, key=key, **address), messages, session)
+        return self._publish(_envelope.many(messages, key=key, **address), messages, session, True)
 
     def send(self, message: Message, *, to: Recipient, session: Any = None, **address: Any) -> str:
         return self.publish(message, to=to, session=session, **address)
@@ -88,9 +89,11 @@ class BlockingBus:
             asyncio.run_coroutine_threadsafe(bus.__aexit__(), loop).result()
             loop.call_soon_threadsafe(loop.stop)
 
-    def _publish(self, rows: list[MessageRow], messages: Sequence[Message], session: Any) -> list[str]:
+    def _publish(
+        self, rows: list[MessageRow], messages: Sequence[Message], session: Any, has_new_ids: bool = False
+    ) -> list[str]:
         if session is None:
-            self._call(lambda bus: bus._store(rows, messages, None))
+            self._call(lambda bus: bus._store(rows, messages, None, has_new_ids))
         else:
             if self._chain.sees_outgoing:  # not through _call, which connects
                 with ThreadPoolExecutor(1) as thread:

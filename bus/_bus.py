@@ -125,7 +125,7 @@ class Bus:
         row = _envelope.addressed(
             encoded(message), topic=topic, key=key, task_id=task_id, id=id, delay=delay, priority=priority
         )
-        await self._store([row], [message], session)
+        await self._store([row], [message], session, id is None)
         return row.message_id
 
     async def publish_many(
@@ -141,7 +141,7 @@ class Bus:
         """Publishes all or none, in order. `key` may be a function of the message."""
         messages = _envelope.listed(messages)
         rows = _envelope.many(messages, topic=topic, key=key, task_id=task_id, priority=priority)
-        await self._store(rows, messages, session)
+        await self._store(rows, messages, session, True)
         return [row.message_id for row in rows]
 
     async def send(
@@ -341,17 +341,16 @@ class Bus:
             self._registered = True
         return connections
 
-    async def _store(self, rows: list[MessageRow], messages: Sequence[Message], session: Any) -> None:
+    async def _store(
+        self, rows: list[MessageRow], messages: Sequence[Message], session: Any, has_new_ids: bool = False
+    ) -> None:
         if self._chain.sees_outgoing:
             rows = await self._chain.all_outgoing(rows, messages)
         with _tracing.sending(rows) as rows:
-            await self._store_rows(rows, session)
-
-    async def _store_rows(self, rows: list[MessageRow], session: Any) -> None:
-        if session is not None:
-            await callers.run_in(session, callers.publishing(rows))
-        elif rows:
-            await (await self._ready()).publisher.publish(rows)
+            if session is not None:
+                await callers.run_in(session, callers.publishing(rows))
+            elif rows:
+                await (await self._ready()).publisher.publish(rows, has_new_ids)
 
     def _declaration(self, agent: Recipient) -> Declaration:
         name = _envelope.agent_name(agent)

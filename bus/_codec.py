@@ -35,7 +35,7 @@ class Codec:
         self._upgrade = upgrade
 
     def decode(self, text: str | bytes) -> Any:
-        return self._validate(self._upgraded(text))
+        return self._validate(self._upgraded(text) if self._upgrade else text)
 
     def decode_whole(self, text: str) -> tuple[Any, dict[str, Any]]:
         """For a value that will be written back. Also returns the top-level fields that its model lacks.

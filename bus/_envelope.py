@@ -3,9 +3,9 @@
 import json
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
-from itertools import islice
+from itertools import count, islice
 from typing import Any, TypeAlias, TypeVar
 
 from postbus import _checks
@@ -23,8 +23,14 @@ Recipient: TypeAlias = str | type[Agent[Any]]
 
 def new_id() -> str:
     """A UUID of version 7. Ids that grow with time keep inserts at one end of an index."""
-    stamp, noise = f"{time.time_ns() // 1_000_000:012x}", os.urandom(9).hex()
-    return f"{stamp[:8]}-{stamp[8:]}-7{noise[:3]}-a{noise[3:6]}-{noise[6:]}"
+    digits = ((time.time_ns() // 1_000_000).to_bytes(6) + os.urandom(9)).hex()
+    return f"{digits[:8]}-{digits[8:12]}-7{digits[12:15]}-a{digits[15:18]}-{digits[18:]}"
+
+
+def _new_ids() -> Iterator[str]:
+    """Consecutive ones, from a random start."""
+    first = new_id()
+    return map(f"{first[:-12]}{{:012x}}".format, count(int(first[-12:], 16) // 2))
 
 
 def agent_name(to: Recipient) -> str:
@@ -97,10 +103,18 @@ def listed(messages: Iterable[M]) -> list[M]:
 
 
 def many(messages: list[M], *, key: str | Callable[[M], str] | None, **address: Any) -> list[MessageRow]:
-    rows, size = [], 0
-    for message in messages:
-        rows.append(addressed(encoded(message), key=key(message) if callable(key) else key, **address))
-        size = grown(size, rows[-1])
+    """The address is checked once for each class of message."""
+    rows, size, kind = [], 0, None
+    key_of, key = (key, None) if callable(key) else (None, key)
+    for message, id in zip(messages, _new_ids(), strict=False):
+        content = encoded(message)
+        if type(message) is not kind:
+            kind, like = type(message), addressed(content, id=id, key=key, **address)
+            rest = like[6:]
+        own_key = key_of(message) if key_of else None
+        own_key = like.key if own_key is None else _checks.text("key", own_key)
+        rows.append(row := MessageRow._make((id, like.task_id, like.topic, own_key, *content, *rest)))
+        size = grown(size, row)
     return rows
 
 

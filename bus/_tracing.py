@@ -24,12 +24,13 @@ def is_on() -> bool:
     return _tracer is not None
 
 
-@contextmanager
-def sending(rows: list[MessageRow]) -> Iterator[list[MessageRow]]:
+def sending(rows: list[MessageRow]) -> AbstractContextManager[list[MessageRow]]:
     """Surrounds a publish from outside a handler. Yields the rows, which now carry its span."""
-    if not rows or not is_on():
-        yield rows
-        return
+    return _sending(rows) if rows and is_on() else nullcontext(rows)
+
+
+@contextmanager
+def _sending(rows: list[MessageRow]) -> Iterator[list[MessageRow]]:
     attributes = _attributes("send", rows[0])
     if len(rows) > 1:
         del attributes["messaging.message.id"]

@@ -68,6 +68,13 @@ CREATE TYPE postbus._done AS (
 	reply_dropped text
 );
 
+CREATE TYPE postbus._route AS (
+	agent text,
+	per text,
+	instance text,
+	counts boolean
+);
+
 CREATE TYPE postbus._step_state AS (
 	token bigint,
 	name text,
@@ -103,6 +110,42 @@ CREATE TYPE postbus._task_effect AS (
 	tokens bigint,
 	cost numeric,
 	dead_end boolean
+);
+
+CREATE TYPE postbus._turn_notes AS (
+	next_in double precision,
+	refused bigint[],
+	waits postbus._step_state[],
+	paused text[],
+	swept_at timestamp with time zone
+);
+
+CREATE TYPE postbus._turn_row AS (
+	id bigint,
+	token bigint,
+	mailbox integer,
+	agent text,
+	key text,
+	type text,
+	message_id text,
+	task_id text,
+	attempts integer,
+	runs integer,
+	crashes smallint,
+	priority smallint,
+	wants_reply boolean,
+	aftermath boolean,
+	topic text,
+	message_key text,
+	sender text,
+	depth integer,
+	payload text,
+	turn bigint,
+	state text,
+	state_is_large boolean,
+	run_at timestamp with time zone,
+	trace text,
+	notes postbus._turn_notes
 );
 
 CREATE TYPE postbus._undone AS (
@@ -828,81 +871,44 @@ DECLARE
     v_keys text[];
     v_requests text[];
     v_effects postbus._task_effect[];
-    one postbus._done := p_done[1];
-    m postbus._message;
-    v_dead_end boolean := true;
-    ended record;
+    v_alone record;
     d postbus._deliveries;
 BEGIN
-    -- As in _relay, one alone is spared the start of the statement for a batch.
     IF cardinality(p_done) = 1 THEN
-        v_ids := ARRAY[one.id];
-        v_tokens := ARRAY[one.token];
-        DELETE FROM postbus._deliveries g WHERE id = one.id AND token = one.token AND NOT stale
-            AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.aftermath)))
-        RETURNING message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
-            mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._parked(g.mailbox)) AS has_parked
-        INTO ended;
-        IF FOUND THEN
-            INSERT INTO postbus.inbox (
-                delivery_id, started_at, handled_at, turn, attempts, message_id, agent, key, task_id, worker,
-                reply, reply_type, reply_dropped)
-            VALUES (one.id, ended.started_at, v_now, one.turn, ended.attempts + 1, ended.message_id, ended.agent,
-                ended.key, ended.task_id, ended.worker, one.reply, one.reply_type, one.reply_dropped);
-            IF one.turn IS NOT NULL THEN
-                INSERT INTO postbus._states AS old (updated_at, turn, agent, key, state)
-                VALUES (v_now, one.turn, ended.agent, ended.key, one.state)
-                ON CONFLICT (agent, key) DO UPDATE SET turn = excluded.turn, state = coalesce(excluded.state, old.state),
-                    updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END;
-            END IF;
-            accepted := v_ids;
-            v_messages := one.messages;
-            IF ended.has_parked THEN
-                v_agents := ARRAY[ended.agent];
-                v_keys := ARRAY[ended.key];
-            END IF;
-            IF ended.wants_reply THEN
-                v_requests := ARRAY[ended.message_id];
-            END IF;
-            IF ended.task_id IS NOT NULL OR one.tokens IS NOT NULL OR one.cost IS NOT NULL THEN
-                FOREACH m IN ARRAY coalesce(v_messages, '{}') LOOP
-                    v_dead_end := (m.task_id = ended.task_id) IS NOT TRUE;
-                    EXIT WHEN NOT v_dead_end;
-                END LOOP;
-                v_effects := ARRAY[ROW(ended.task_id, ended.agent, one.outcome, one.result, cardinality(v_messages),
-                    one.tokens, one.cost, v_dead_end)::postbus._task_effect];
-            END IF;
-        END IF;
-    ELSE
-        -- "= ANY", not a join: with statistics from an empty table, a join reads the whole backlog.
-        SELECT array_agg(id), array_agg(token) INTO v_ids, v_tokens FROM unnest(p_done);
-        WITH done AS (
-            DELETE FROM postbus._deliveries g USING unnest(p_done) p
-            WHERE g.id = ANY (v_ids) AND g.token = p.token AND NOT stale
-                AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.aftermath)))
-            RETURNING p.*, message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
-                g.mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._parked(g.mailbox)) AS has_parked
-        ), logged AS (
-            INSERT INTO postbus.inbox (
-                delivery_id, started_at, handled_at, turn, attempts, message_id, agent, key, task_id, worker,
-                reply, reply_type, reply_dropped)
-            SELECT id, started_at, v_now, turn, attempts + 1, message_id, agent, key, task_id, worker,
-                reply, reply_type, reply_dropped
-            FROM done
-        ), saved AS (
-            INSERT INTO postbus._states AS old (updated_at, turn, agent, key, state)
-            SELECT v_now, turn, agent, key, state FROM done WHERE turn IS NOT NULL
-            ON CONFLICT (agent, key) DO UPDATE SET turn = excluded.turn, state = coalesce(excluded.state, old.state),
-                updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END
-        )
-        SELECT array_agg(id), array(SELECT unnest(messages) FROM done WHERE messages IS NOT NULL),
-            array_agg(agent) FILTER (WHERE has_parked), array_agg(key) FILTER (WHERE has_parked),
-            array_agg(message_id) FILTER (WHERE wants_reply),
-            array_agg(ROW(task_id, agent, outcome, result, cardinality(messages), tokens, cost, NOT EXISTS (
-                SELECT FROM unnest(messages) o WHERE o.task_id = done.task_id))::postbus._task_effect
-            ) FILTER (WHERE task_id IS NOT NULL OR tokens IS NOT NULL OR cost IS NOT NULL)
-        INTO accepted, v_messages, v_agents, v_keys, v_requests, v_effects FROM done;
+        v_alone := postbus._finish_one(p_done[1]);
+        accepted := v_alone.accepted;
+        fresh := v_alone.fresh;
+        paused := v_alone.paused;
+        RETURN;
     END IF;
+    -- "= ANY", not a join: with statistics from an empty table, a join reads the whole backlog.
+    SELECT array_agg(id), array_agg(token) INTO v_ids, v_tokens FROM unnest(p_done);
+    WITH done AS (
+        DELETE FROM postbus._deliveries g USING unnest(p_done) p
+        WHERE g.id = ANY (v_ids) AND g.token = p.token AND NOT stale
+            AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.aftermath)))
+        RETURNING p.*, message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
+            g.mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._parked(g.mailbox)) AS has_parked
+    ), logged AS (
+        INSERT INTO postbus.inbox (
+            delivery_id, started_at, handled_at, turn, attempts, message_id, agent, key, task_id, worker,
+            reply, reply_type, reply_dropped)
+        SELECT id, started_at, v_now, turn, attempts + 1, message_id, agent, key, task_id, worker,
+            reply, reply_type, reply_dropped
+        FROM done
+    ), saved AS (
+        INSERT INTO postbus._states AS old (updated_at, turn, agent, key, state)
+        SELECT v_now, turn, agent, key, state FROM done WHERE turn IS NOT NULL
+        ON CONFLICT (agent, key) DO UPDATE SET turn = excluded.turn, state = coalesce(excluded.state, old.state),
+            updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END
+    )
+    SELECT array_agg(id), array(SELECT unnest(messages) FROM done WHERE messages IS NOT NULL),
+        array_agg(agent) FILTER (WHERE has_parked), array_agg(key) FILTER (WHERE has_parked),
+        array_agg(message_id) FILTER (WHERE wants_reply),
+        array_agg(ROW(task_id, agent, outcome, result, cardinality(messages), tokens, cost, NOT EXISTS (
+            SELECT FROM unnest(messages) o WHERE o.task_id = done.task_id))::postbus._task_effect
+        ) FILTER (WHERE task_id IS NOT NULL OR tokens IS NOT NULL OR cost IS NOT NULL)
+    INTO accepted, v_messages, v_agents, v_keys, v_requests, v_effects FROM done;
 
     IF v_agents IS NOT NULL THEN
         fresh := postbus._wake_heads(v_agents, v_keys);
@@ -940,6 +946,84 @@ BEGIN
     SELECT * INTO v FROM postbus._finish(p_done);
     PERFORM postbus._announce(v.fresh);
     RETURN v.accepted IS NOT NULL;
+END $$;
+
+CREATE FUNCTION postbus._finish_one(one postbus._done, OUT accepted bigint[], OUT fresh bigint[], OUT paused text[]) RETURNS record
+    LANGUAGE plpgsql
+    AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_dead_end boolean;
+    m postbus._message;
+    ended record;
+    d postbus._deliveries;
+BEGIN
+    DELETE FROM postbus._deliveries g WHERE id = one.id AND token = one.token AND NOT stale
+        AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.aftermath)))
+    RETURNING message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
+        mailbox IS NOT NULL AND EXISTS (
+            SELECT FROM postbus._deliveries WHERE mailbox = g.mailbox AND state = 'parked' OFFSET 0) AS has_parked
+    INTO ended;
+    IF NOT FOUND THEN
+        -- What is ours but was refused goes back, to run on the new state or to be withdrawn.
+        FOR d IN SELECT * FROM postbus._deliveries WHERE id = one.id AND token = one.token FOR UPDATE LOOP
+            fresh := postbus._set_back(d, 'release', 0, NULL, NULL);
+        END LOOP;
+        RETURN;
+    END IF;
+    accepted := ARRAY[one.id];
+    INSERT INTO postbus.inbox (
+        delivery_id, started_at, handled_at, turn, attempts, message_id, agent, key, task_id, worker,
+        reply, reply_type, reply_dropped)
+    VALUES (one.id, ended.started_at, v_now, one.turn, ended.attempts + 1, ended.message_id, ended.agent,
+        ended.key, ended.task_id, ended.worker, one.reply, one.reply_type, one.reply_dropped);
+    IF one.turn IS NOT NULL THEN
+        INSERT INTO postbus._states AS old (updated_at, turn, agent, key, state)
+        VALUES (v_now, one.turn, ended.agent, ended.key, one.state)
+        ON CONFLICT (agent, key) DO UPDATE SET turn = excluded.turn, state = coalesce(excluded.state, old.state),
+            updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END;
+    END IF;
+    IF ended.has_parked THEN
+        fresh := postbus._wake_heads(ARRAY[ended.agent], ARRAY[ended.key]);
+    END IF;
+    IF cardinality(one.messages) = 1 AND one.messages[1].dropped IS NULL THEN
+        fresh := fresh || postbus._relay_one(one.messages[1], false);
+    ELSIF cardinality(one.messages) > 0 THEN
+        fresh := fresh || postbus._relay(one.messages, false);
+    END IF;
+    IF ended.wants_reply THEN
+        PERFORM postbus._announce_answers(ARRAY[ended.message_id]);
+    END IF;
+    IF ended.task_id IS NOT NULL OR one.tokens IS NOT NULL OR one.cost IS NOT NULL THEN
+        FOREACH m IN ARRAY coalesce(one.messages, '{}') LOOP
+            v_dead_end := (m.task_id = ended.task_id) IS NOT TRUE;
+            EXIT WHEN NOT v_dead_end;
+        END LOOP;
+        paused := postbus._apply_effects(ARRAY[(ended.task_id, ended.agent, one.outcome, one.result,
+            cardinality(one.messages), one.tokens, one.cost, v_dead_end IS NOT FALSE)::postbus._task_effect]);
+    END IF;
+END $$;
+
+CREATE FUNCTION postbus._finish_plain(p_worker text, p_ids bigint[], p_tokens bigint[]) RETURNS void
+    LANGUAGE plpgsql
+    SET lock_timeout TO '200ms'
+    SET enable_nestloop TO 'off'
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET jit TO 'off'
+    AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+BEGIN
+    -- By this lock an eviction finds the transaction, should it be left open.
+    PERFORM pg_advisory_xact_lock_shared(hashtext('postbus.worker'), hashtext(p_worker));
+    WITH done AS (
+        DELETE FROM postbus._deliveries USING unnest(p_tokens) p (ours) WHERE id = ANY (p_ids) AND token = ours
+        RETURNING id, started_at, attempts, message_id, agent, key, worker
+    )
+    INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, attempts, message_id, agent, key, worker)
+    SELECT id, started_at, v_now, attempts + 1, message_id, agent, key, worker FROM done;
 END $$;
 
 CREATE FUNCTION postbus._halted(p_task_id text, p_aftermath boolean) RETURNS SETOF boolean
@@ -1014,6 +1098,13 @@ CREATE FUNCTION postbus._is_echo(agent text, per text, key text, id text, task_i
     SELECT (agent = sender AND key = sender_key AND per IS NOT NULL AND recipient IS NULL
         AND id IS DISTINCT FROM 'postbus.start:' || task_id) IS TRUE
 $$;
+
+CREATE FUNCTION postbus._is_head(p_id bigint, p_agent text, p_key text, p_now timestamp with time zone) RETURNS boolean
+    LANGUAGE plpgsql STABLE
+    AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM postbus._head(p_agent, p_key, p_now) WHERE id = p_id);
+END $$;
 
 CREATE TABLE postbus._tasks (
     task_id text NOT NULL COLLATE pg_catalog."C",
@@ -1309,6 +1400,13 @@ CREATE FUNCTION postbus._parked(p_mailbox integer) RETURNS SETOF boolean
     SELECT true FROM postbus._deliveries WHERE mailbox = p_mailbox AND state = 'parked' ORDER BY mailbox LIMIT 1
 $$;
 
+CREATE FUNCTION postbus._plain(id text, type text, topic text, key text, payload text) RETURNS postbus._message
+    LANGUAGE sql IMMUTABLE
+    AS $$
+    SELECT (id, NULL, topic, key, type, payload,
+        NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL)::postbus._message
+$$;
+
 CREATE FUNCTION postbus._prune_bucket(p_task_id text) RETURNS integer
     LANGUAGE sql IMMUTABLE
     AS $$ SELECT hashtext(p_task_id) & 1023 $$;
@@ -1339,6 +1437,100 @@ BEGIN
     END IF;
     PERFORM postbus._relay(ARRAY[m], true);
     RETURN p_id;
+END $$;
+
+CREATE FUNCTION postbus._publish_plain(p_type text, p_topic text, p_id text, p_key text, p_payload text) RETURNS void
+    LANGUAGE plpgsql
+    SET lock_timeout TO '50ms'
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET jit TO 'off'
+    AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_routes postbus._route[] := array(SELECT r::postbus._route FROM postbus._routes(p_type, p_topic, NULL) r);
+    route postbus._route;
+    v_is_plain boolean;
+    v_served text[];
+    v_called boolean;
+BEGIN
+    FOREACH route IN ARRAY v_routes LOOP
+        v_is_plain := route.instance IS NULL AND (route.counts OR v_is_plain) AND v_is_plain IS NOT FALSE;
+    END LOOP;
+    IF v_is_plain IS NOT TRUE THEN
+        PERFORM postbus._relay_one(postbus._plain(p_id, p_type, p_topic, p_key, p_payload), true);
+        RETURN;
+    END IF;
+
+    INSERT INTO postbus.outbox (
+        message_id, key, payload, topic, type, published_at, priority, depth, aftermath, wants_reply)
+    VALUES (p_id, p_key, p_payload, p_topic, p_type, v_now, 0, 0, false, false);
+    FOREACH route IN ARRAY v_routes LOOP
+        CONTINUE WHEN route.agent = ANY (v_served);
+        v_served := v_served || route.agent;
+        INSERT INTO postbus._deliveries (
+            message_id, key, agent, type, mailbox, queued_at, run_at, state, priority, aftermath, wants_reply)
+        VALUES (p_id, p_key, route.agent, p_type,
+            CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, p_key) END,
+            v_now, v_now, 'ready', 0, false, false);
+        v_called := postbus._notify(route.agent, 1) IS NULL;
+    END LOOP;
+END $$;
+
+CREATE FUNCTION postbus._publish_plain_many(p_type text, p_topic text, p_ids text[], p_keys text[], p_payloads text[]) RETURNS void
+    LANGUAGE plpgsql
+    SET lock_timeout TO '50ms'
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET jit TO 'off'
+    AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_routes postbus._route[] := array(SELECT r::postbus._route FROM postbus._routes(p_type, p_topic, NULL) r);
+    route postbus._route;
+    v_is_plain boolean;
+    v_served text[];
+    v_ready bigint;
+BEGIN
+    FOREACH route IN ARRAY v_routes LOOP
+        v_is_plain := route.instance IS NULL AND (route.counts OR v_is_plain) AND v_is_plain IS NOT FALSE;
+    END LOOP;
+    IF v_is_plain IS NOT TRUE THEN
+        PERFORM postbus._relay(array(
+            SELECT postbus._plain(id, p_type, p_topic, key, payload)
+            FROM unnest(p_ids, p_keys, p_payloads) m (id, key, payload)), true);
+        RETURN;
+    END IF;
+
+    INSERT INTO postbus.outbox (
+        message_id, key, payload, topic, type, published_at, priority, depth, aftermath, wants_reply)
+    SELECT unnest(p_ids), unnest(p_keys), unnest(p_payloads), p_topic, p_type, v_now, 0, 0, false, false;
+    FOREACH route IN ARRAY v_routes LOOP
+        CONTINUE WHEN route.agent = ANY (v_served);
+        v_served := v_served || route.agent;
+        IF route.per IS NULL THEN
+            INSERT INTO postbus._deliveries (
+                message_id, key, agent, type, queued_at, run_at, state, priority, aftermath, wants_reply)
+            SELECT unnest(p_ids), unnest(p_keys), route.agent, p_type, v_now, v_now, 'ready', 0, false, false;
+            v_ready := cardinality(p_ids);
+        ELSE
+            -- A mailbox's later rows start parked: whoever ends the first one wakes the next.
+            WITH delivered AS (
+                INSERT INTO postbus._deliveries (
+                    message_id, key, agent, type, mailbox, queued_at, run_at, state, priority, aftermath, wants_reply)
+                SELECT id, key, route.agent, p_type, postbus._mailbox(route.agent, key), v_now, v_now,
+                    CASE row_number() OVER (PARTITION BY key COLLATE "C" ORDER BY place)
+                        WHEN 1 THEN 'ready' ELSE 'parked' END,
+                    0, false, false
+                FROM unnest(p_ids, p_keys) WITH ORDINALITY m (id, key, place) ORDER BY place
+                RETURNING state
+            )
+            SELECT count(*) INTO v_ready FROM delivered WHERE state = 'ready';
+        END IF;
+        PERFORM postbus._notify(route.agent, v_ready);
+    END LOOP;
 END $$;
 
 CREATE TABLE postbus._samples (
@@ -1461,147 +1653,167 @@ CREATE FUNCTION postbus._relay(p_messages postbus._message[], p_notify boolean) 
     SET jit TO 'off'
     AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz;
     v_ready bigint[];
     v_opens_task boolean;
     v_dropped text[];
     v_notified bigint;
-    one postbus._message := p_messages[1];
-    v_position bigint;
-    v_due_at timestamptz;
-    v_id bigint;
-    v_key text;
-    v_agent text;
-    v_agents text[];                        -- with v_keys, the first instance of each agent
-    v_keys text[];
-    v_fans_out boolean;
-    v_counts boolean;
-    route record;
 BEGIN
-    -- Starting the statement for a batch costs several times what one message does.
-    IF cardinality(p_messages) = 1 AND one.dropped IS NULL THEN
-        v_due_at := v_now + make_interval(secs => one.delay);
+    IF cardinality(p_messages) = 1 AND p_messages[1].dropped IS NULL THEN
+        RETURN postbus._relay_one(p_messages[1], p_notify);
+    END IF;
+    v_now := postbus._now();
+    WITH stored AS (
         INSERT INTO postbus.outbox (
             message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
-            caused_by, depth, aftermath, wants_reply, trace, published_at, due_at)
-        VALUES (one.message_id, one.task_id, one.topic, one.key, one.type, one.payload, one.recipient,
-            coalesce(one.priority, 0), one.sender, one.sender_key, one.caused_by, coalesce(one.depth, 0),
-            one.aftermath IS TRUE, one.wants_reply IS TRUE, one.trace, v_now, v_due_at)
-        ON CONFLICT DO NOTHING RETURNING position INTO v_position;
-        IF NOT FOUND THEN
-            RETURN NULL;
-        END IF;
-        FOR route IN SELECT * FROM postbus._routes(one.type, one.topic, one.recipient) LOOP
-            v_key := postbus._instance(route.per, route.instance, one.key, one.task_id);
-            CONTINUE WHEN postbus._is_echo(
-                route.agent, route.per, v_key, one.message_id, one.task_id, one.recipient, one.sender, one.sender_key);
-            v_counts := route.counts OR v_counts IS TRUE;
-            IF route.agent = ANY (v_agents) THEN
-                v_fans_out := v_key <> v_keys[array_position(v_agents, route.agent)];
-                EXIT WHEN v_fans_out;
-                CONTINUE;
-            END IF;
-            v_agents := v_agents || route.agent;
-            v_keys := v_keys || v_key;
-            INSERT INTO postbus._deliveries (
-                message_id, task_id, agent, key, type, mailbox, priority, aftermath, wants_reply,
-                queued_at, due_at, run_at, state)
-            VALUES (one.message_id, one.task_id, route.agent, v_key, one.type,
-                CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, v_key) END, coalesce(one.priority, 0),
-                one.aftermath IS TRUE, one.wants_reply IS TRUE, v_now, v_due_at, coalesce(v_due_at, v_now), 'ready')
-            RETURNING id INTO v_id;
-            v_ready := v_ready || v_id;
-        END LOOP;
-        IF v_fans_out THEN
-            -- Subscriptions may name any number of instances, so the rest go in one statement.
-            WITH owed AS (
-                SELECT * FROM postbus._recipients(
-                    one.message_id, one.type, one.topic, one.key, one.task_id, one.recipient, one.sender, one.sender_key)
-            ), delivered AS (
-                INSERT INTO postbus._deliveries (
-                    message_id, task_id, agent, key, type, mailbox, priority, aftermath, wants_reply,
-                    queued_at, due_at, run_at, state)
-                SELECT one.message_id, one.task_id, agent, key, one.type, mailbox, coalesce(one.priority, 0),
-                    one.aftermath IS TRUE, one.wants_reply IS TRUE, v_now, v_due_at, coalesce(v_due_at, v_now), 'ready'
-                FROM owed WHERE key IS DISTINCT FROM v_keys[array_position(v_agents, agent)]
-                RETURNING id
-            )
-            SELECT v_ready || array(SELECT id FROM delivered), v_counts OR EXISTS (SELECT FROM owed WHERE counts)
-            INTO v_ready, v_counts;
-            PERFORM postbus._notify(agent, count(*))
-            FROM postbus._deliveries WHERE p_notify AND id = ANY (v_ready) GROUP BY agent;
-        ELSIF p_notify THEN
-            FOREACH v_agent IN ARRAY coalesce(v_agents, '{}') LOOP
-                PERFORM postbus._notify(v_agent, 1);
-            END LOOP;
-        END IF;
-        IF v_counts IS NOT TRUE AND one.sender IS DISTINCT FROM 'postbus' THEN
-            INSERT INTO postbus._unrouted (position, message_id, topic, type, overheard)
-            VALUES (v_position, one.message_id, one.topic, one.type, v_ready IS NOT NULL);
-        END IF;
-        v_opens_task := postbus._opens_task(one.message_id, one.task_id, one.sender);
-    ELSE
-        WITH stored AS (
-            INSERT INTO postbus.outbox (
-                message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
-                caused_by, depth, aftermath, wants_reply, trace, dropped, published_at, due_at)
-            SELECT message_id, task_id, topic, key, type, payload, recipient, coalesce(priority, 0), sender,
-                sender_key, caused_by, coalesce(depth, 0), aftermath IS TRUE, wants_reply IS TRUE, trace, dropped,
-                v_now, v_now + make_interval(secs => delay)
-            FROM unnest(p_messages)
-            ON CONFLICT DO NOTHING
-            RETURNING position, message_id, task_id, topic, key, type, recipient, priority, sender, sender_key,
-                aftermath, wants_reply, due_at, dropped
-        ), routes AS MATERIALIZED (
-            SELECT * FROM (SELECT DISTINCT type, topic, recipient FROM stored) k,
-                LATERAL (SELECT * FROM postbus._routes(k.type, k.topic, k.recipient) OFFSET 0) r
-        ), routed AS (
-            SELECT DISTINCT ON (position, agent, key) * FROM (
-                SELECT m.position, m.message_id, m.task_id, m.topic, m.type, m.priority, m.sender, m.aftermath,
-                    m.wants_reply, m.due_at, r.agent, r.per, r.counts,
-                    postbus._instance(r.per, r.instance, m.key, m.task_id) AS key
-                FROM stored m LEFT JOIN routes r
-                    ON (r.type, r.topic, coalesce(r.recipient, '')) = (m.type, m.topic, coalesce(m.recipient, ''))
-                    AND NOT postbus._is_echo(r.agent, r.per, postbus._instance(r.per, r.instance, m.key, m.task_id),
-                        m.message_id, m.task_id, m.recipient, m.sender, m.sender_key)
-                WHERE m.dropped IS NULL) matched
-            ORDER BY position, agent, key, counts DESC
-        ), delivered AS (
-            -- A mailbox's later rows start parked: whoever ends the first one wakes the next.
-            INSERT INTO postbus._deliveries (
-                message_id, task_id, agent, key, type, mailbox, priority, aftermath, wants_reply,
-                queued_at, due_at, run_at, state)
-            SELECT message_id, task_id, agent, key, type, mailbox, priority, aftermath, wants_reply,
-                v_now, due_at, coalesce(due_at, v_now),
-                CASE WHEN mailbox IS NOT NULL AND due_at IS NULL
-                    AND row_number() OVER (PARTITION BY line, agent, key, due_at ORDER BY position) > 1
-                    THEN 'parked' ELSE 'ready' END
-            FROM (
-                SELECT *, CASE WHEN per IS NOT NULL THEN postbus._mailbox(agent, key) END AS mailbox,
-                    CASE WHEN per IS NULL THEN position ELSE postbus._mailbox(agent, key) END AS line
-                FROM routed WHERE agent IS NOT NULL) owed
-            ORDER BY position
-            RETURNING id, agent, state
-        ), unrouted AS (
-            INSERT INTO postbus._unrouted (position, message_id, topic, type, overheard)
-            SELECT position, message_id, topic, type, count(agent) > 0 FROM routed
-            WHERE sender IS DISTINCT FROM 'postbus' AND EXISTS (SELECT FROM routed WHERE counts IS NOT TRUE)
-            GROUP BY position, message_id, topic, type HAVING bool_or(counts) IS NOT TRUE
-        )
-        SELECT array_agg(id),
-            EXISTS (SELECT FROM stored WHERE postbus._opens_task(message_id, task_id, sender)),
-            (SELECT array_agg(message_id) FROM stored WHERE dropped IS NOT NULL),
-            (SELECT count(postbus._notify(agent, count)) FROM (
-                SELECT agent, count(*) FROM delivered WHERE p_notify AND state = 'ready' GROUP BY agent) agents)
-        INTO v_ready, v_opens_task, v_dropped, v_notified
-        FROM delivered WHERE state = 'ready';
-    END IF;
+            caused_by, depth, aftermath, wants_reply, trace, dropped, published_at, due_at)
+        SELECT message_id, task_id, topic, key, type, payload, recipient, coalesce(priority, 0), sender,
+            sender_key, caused_by, coalesce(depth, 0), aftermath IS TRUE, wants_reply IS TRUE, trace, dropped,
+            v_now, v_now + make_interval(secs => delay)
+        FROM unnest(p_messages)
+        ON CONFLICT DO NOTHING
+        RETURNING position, message_id, task_id, topic, key, type, recipient, priority, sender, sender_key,
+            aftermath, wants_reply, due_at, dropped
+    ), routes AS MATERIALIZED (
+        SELECT * FROM (SELECT DISTINCT type, topic, recipient FROM stored) k,
+            LATERAL (SELECT * FROM postbus._routes(k.type, k.topic, k.recipient) OFFSET 0) r
+    ), routed AS (
+        SELECT DISTINCT ON (position, agent, key) * FROM (
+            SELECT m.position, m.message_id, m.task_id, m.topic, m.type, m.priority, m.sender, m.aftermath,
+                m.wants_reply, m.due_at, r.agent, r.per, r.counts,
+                postbus._instance(r.per, r.instance, m.key, m.task_id) AS key
+            FROM stored m LEFT JOIN routes r
+                ON (r.type, r.topic, coalesce(r.recipient, '')) = (m.type, m.topic, coalesce(m.recipient, ''))
+                AND NOT postbus._is_echo(r.agent, r.per, postbus._instance(r.per, r.instance, m.key, m.task_id),
+                    m.message_id, m.task_id, m.recipient, m.sender, m.sender_key)
+            WHERE m.dropped IS NULL) matched
+        ORDER BY position, agent, key, counts DESC
+    ), delivered AS (
+        -- A mailbox's later rows start parked: whoever ends the first one wakes the next.
+        INSERT INTO postbus._deliveries (
+            message_id, task_id, agent, key, type, mailbox, priority, aftermath, wants_reply,
+            queued_at, due_at, run_at, state)
+        SELECT message_id, task_id, agent, key, type, mailbox, priority, aftermath, wants_reply,
+            v_now, due_at, coalesce(due_at, v_now),
+            CASE WHEN mailbox IS NOT NULL AND due_at IS NULL
+                AND row_number() OVER (PARTITION BY line, agent, key, due_at ORDER BY position) > 1
+                THEN 'parked' ELSE 'ready' END
+        FROM (
+            SELECT *, CASE WHEN per IS NOT NULL THEN postbus._mailbox(agent, key) END AS mailbox,
+                CASE WHEN per IS NULL THEN position ELSE postbus._mailbox(agent, key) END AS line
+            FROM routed WHERE agent IS NOT NULL) owed
+        ORDER BY position
+        RETURNING id, agent, state
+    ), unrouted AS (
+        INSERT INTO postbus._unrouted (position, message_id, topic, type, overheard)
+        SELECT position, message_id, topic, type, count(agent) > 0 FROM routed
+        WHERE sender IS DISTINCT FROM 'postbus' AND EXISTS (SELECT FROM routed WHERE counts IS NOT TRUE)
+        GROUP BY position, message_id, topic, type HAVING bool_or(counts) IS NOT TRUE
+    )
+    SELECT array_agg(id),
+        EXISTS (SELECT FROM stored WHERE postbus._opens_task(message_id, task_id, sender)),
+        (SELECT array_agg(message_id) FROM stored WHERE dropped IS NOT NULL),
+        (SELECT count(postbus._notify(agent, count)) FROM (
+            SELECT agent, count(*) FROM delivered WHERE p_notify AND state = 'ready' GROUP BY agent) agents)
+    INTO v_ready, v_opens_task, v_dropped, v_notified
+    FROM delivered WHERE state = 'ready';
 
     IF v_dropped IS NOT NULL THEN
         PERFORM postbus._record_drops(v_dropped);
     END IF;
     IF v_opens_task THEN
         PERFORM postbus._open_tasks(p_messages, v_now);
+    END IF;
+    RETURN v_ready;
+END $$;
+
+CREATE FUNCTION postbus._relay_one(one postbus._message, p_notify boolean) RETURNS bigint[]
+    LANGUAGE plpgsql
+    AS $$
+DECLARE
+    v_now timestamptz;
+    v_due_at timestamptz;
+    v_position bigint;
+    v_routes postbus._route[];
+    route postbus._route;
+    v_id bigint;
+    v_ready bigint[];
+    v_key text;
+    v_agents text[];                        -- with v_keys, the first instance of each agent
+    v_keys text[];
+    v_fans_out boolean;
+    v_counts boolean;
+    v_called boolean;                       -- an assignment calls a function at less cost than PERFORM
+BEGIN
+    v_now := postbus._now();
+    v_due_at := v_now + make_interval(secs => one.delay);
+    INSERT INTO postbus.outbox (
+        message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
+        caused_by, depth, aftermath, wants_reply, trace, published_at, due_at)
+    VALUES (one.message_id, one.task_id, one.topic, one.key, one.type, one.payload, one.recipient,
+        coalesce(one.priority, 0), one.sender, one.sender_key, one.caused_by, coalesce(one.depth, 0),
+        one.aftermath IS TRUE, one.wants_reply IS TRUE, one.trace, v_now, v_due_at)
+    ON CONFLICT DO NOTHING RETURNING position INTO v_position;
+    IF NOT FOUND THEN
+        RETURN NULL;
+    ELSIF one.recipient IS NULL THEN
+        v_routes := array(SELECT r::postbus._route FROM postbus._routes(one.type, one.topic, NULL) r);
+    ELSE
+        SELECT ARRAY[(name, per, NULL, true)::postbus._route] INTO v_routes FROM postbus._agents
+        WHERE name = one.recipient AND (one.type = ANY (types) OR '*' = ANY (types));
+    END IF;
+
+    FOREACH route IN ARRAY coalesce(v_routes, '{}') LOOP
+        v_key := postbus._instance(route.per, route.instance, one.key, one.task_id);
+        CONTINUE WHEN postbus._is_echo(
+            route.agent, route.per, v_key, one.message_id, one.task_id, one.recipient, one.sender, one.sender_key);
+        v_counts := route.counts OR v_counts IS TRUE;
+        IF route.agent = ANY (v_agents) THEN
+            v_fans_out := v_key <> v_keys[array_position(v_agents, route.agent)];
+            EXIT WHEN v_fans_out;
+            CONTINUE;
+        END IF;
+        v_agents := v_agents || route.agent;
+        v_keys := v_keys || v_key;
+        INSERT INTO postbus._deliveries (
+            message_id, task_id, agent, key, type, mailbox, priority, aftermath, wants_reply,
+            queued_at, due_at, run_at, state)
+        VALUES (one.message_id, one.task_id, route.agent, v_key, one.type,
+            CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, v_key) END, coalesce(one.priority, 0),
+            one.aftermath IS TRUE, one.wants_reply IS TRUE, v_now, v_due_at, coalesce(v_due_at, v_now), 'ready')
+        RETURNING id INTO v_id;
+        v_ready := v_ready || v_id;
+    END LOOP;
+
+    IF v_fans_out THEN
+        -- Subscriptions may name any number of instances, so the rest go in one statement.
+        WITH owed AS (
+            SELECT * FROM postbus._recipients(
+                one.message_id, one.type, one.topic, one.key, one.task_id, one.recipient, one.sender, one.sender_key)
+        ), delivered AS (
+            INSERT INTO postbus._deliveries (
+                message_id, task_id, agent, key, type, mailbox, priority, aftermath, wants_reply,
+                queued_at, due_at, run_at, state)
+            SELECT one.message_id, one.task_id, agent, key, one.type, mailbox, coalesce(one.priority, 0),
+                one.aftermath IS TRUE, one.wants_reply IS TRUE, v_now, v_due_at, coalesce(v_due_at, v_now), 'ready'
+            FROM owed WHERE key IS DISTINCT FROM v_keys[array_position(v_agents, agent)]
+            RETURNING id
+        )
+        SELECT v_ready || array(SELECT id FROM delivered), v_counts OR EXISTS (SELECT FROM owed WHERE counts)
+        INTO v_ready, v_counts;
+        PERFORM postbus._notify(agent, count(*))
+        FROM postbus._deliveries WHERE p_notify AND id = ANY (v_ready) GROUP BY agent;
+    ELSIF p_notify THEN
+        FOREACH route.agent IN ARRAY coalesce(v_agents, '{}') LOOP
+            v_called := postbus._notify(route.agent, 1) IS NULL;
+        END LOOP;
+    END IF;
+    IF v_counts IS NOT TRUE AND one.sender IS DISTINCT FROM 'postbus' THEN
+        INSERT INTO postbus._unrouted (position, message_id, topic, type, overheard)
+        VALUES (v_position, one.message_id, one.topic, one.type, v_ready IS NOT NULL);
+    END IF;
+    IF postbus._opens_task(one.message_id, one.task_id, one.sender) THEN
+        PERFORM postbus._open_tasks(ARRAY[one], v_now);
     END IF;
     RETURN v_ready;
 END $$;
@@ -2067,6 +2279,158 @@ BEGIN
         INSERT INTO postbus._samples SELECT * FROM postbus._reading() ON CONFLICT DO NOTHING;
         DELETE FROM postbus._samples WHERE at < v_now - interval '7 days 3 hours';
     END IF;
+END $$;
+
+CREATE FUNCTION postbus._take_turn(p_worker text, p_epoch integer, p_steps postbus._step_write[], p_done postbus._done[], p_undone postbus._undone[], p_token bigint, p_want integer, p_agents text[], p_since timestamp with time zone[], p_after bigint[], p_limited text[], p_suspects integer) RETURNS SETOF postbus._turn_row
+    LANGUAGE plpgsql
+    SET lock_timeout TO '200ms'
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET jit TO 'off'
+    AS $$
+DECLARE
+    v_handles jsonb;
+    v_now timestamptz;
+    v_fresh bigint[];
+    v_ids bigint[];                         -- null for a row whose mailbox is locked
+    v_taken integer;
+    v_needs_more boolean;
+    v_called boolean;                       -- an assignment calls a function at less cost than PERFORM
+    v_stored record;
+    v_finished record;
+    v_claim record;
+    notes postbus._turn_notes;
+    last postbus._turn_row;
+    u postbus._undone;
+    lost postbus._deliveries;
+BEGIN
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        RAISE EXCEPTION USING ERRCODE = 'PB003', MESSAGE = 'Postbus needs READ COMMITTED. Run: '
+            'ALTER ROLE CURRENT_USER SET default_transaction_isolation = ''read committed''';
+    ELSIF current_setting('transaction_read_only') = 'on' THEN
+        PERFORM postbus._require_primary();
+    END IF;
+    -- Eviction and _resync take this lock alone. An advisory lock writes nothing, so an idle turn is free.
+    v_called := pg_advisory_xact_lock_shared(hashtext('postbus.worker'), hashtext(p_worker)) IS NULL;
+    SELECT handles INTO v_handles FROM postbus._workers WHERE name = p_worker AND epoch = coalesce(p_epoch, epoch);
+    IF NOT FOUND THEN
+        RAISE EXCEPTION USING ERRCODE = 'PB002', MESSAGE = 'This worker was evicted, or has reconnected since.';
+    END IF;
+
+    IF cardinality(p_done) = 1 AND p_undone IS NULL AND p_steps IS NULL THEN
+        v_called := pg_advisory_xact_lock(hashtext('postbus.mailbox'), p_done[1].mailbox) IS NULL;
+        v_finished := postbus._finish_one(p_done[1]);
+        v_fresh := v_finished.fresh;
+        notes.paused := v_finished.paused;
+    ELSIF num_nonnulls(p_done, p_undone, p_steps) > 0 THEN
+        IF p_done IS NOT NULL OR p_undone IS NOT NULL THEN
+            PERFORM postbus._lock_mailboxes(array(
+                SELECT mailbox FROM unnest(p_done) UNION ALL SELECT mailbox FROM unnest(p_undone)));
+        END IF;
+        IF p_steps IS NOT NULL THEN
+            v_stored := postbus._store_steps(p_steps);
+            v_fresh := v_stored.fresh;
+            notes := (NULL, v_stored.refused, v_stored.waits, v_stored.paused, NULL)::postbus._turn_notes;
+        END IF;
+        FOREACH u IN ARRAY coalesce(p_undone, '{}') LOOP
+            SELECT * INTO lost FROM postbus._deliveries WHERE id = u.id AND token = u.token FOR UPDATE;
+            CONTINUE WHEN NOT FOUND;
+            v_fresh := v_fresh || postbus._set_back(lost, u.kind, u.delay, u.error, u.traceback);
+            IF u.tokens IS NOT NULL OR u.cost IS NOT NULL THEN
+                notes.paused := notes.paused
+                    || postbus._charge(ARRAY[lost.task_id], ARRAY[lost.agent], ARRAY[0], ARRAY[u.tokens], ARRAY[u.cost]);
+            END IF;
+        END LOOP;
+        IF p_done IS NOT NULL THEN
+            v_finished := postbus._finish(p_done);
+            v_fresh := v_fresh || v_finished.fresh;
+            notes.paused := notes.paused || v_finished.paused;
+        END IF;
+    END IF;
+
+    -- Most deliveries may simply start, and two statements claim those. _claim deals with the rest: priorities, limits,
+    -- timers, halted tasks, repeated crashes, and rows that are not the head of their mailbox.
+    IF p_want > 0 THEN
+        v_now := postbus._now();
+        SELECT true INTO v_needs_more FROM postbus._deliveries
+        WHERE priority <> 0 AND state IN ('ready', 'waiting') ORDER BY priority;
+        IF FOUND OR cardinality(p_limited) > 0 THEN
+            v_needs_more := true;
+        ELSE
+            v_ids := array(
+                SELECT CASE WHEN mailbox IS NULL OR pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), mailbox)
+                    THEN id END
+                FROM unnest(p_agents) WITH ORDINALITY a (name, place), LATERAL (
+                    SELECT id, mailbox FROM postbus._deliveries
+                    WHERE agent = a.name AND priority = 0 AND state IN ('ready', 'waiting') AND run_at <= v_now
+                        AND (run_at, id) > (coalesce(p_since[place], '-infinity'), coalesce(p_after[place], 0))
+                        AND (v_handles -> a.name ? type OR v_handles -> a.name ? '*')
+                    ORDER BY run_at, id LIMIT p_want FOR UPDATE SKIP LOCKED) due
+                LIMIT p_want);
+            IF cardinality(v_ids) > 0 THEN
+                -- A new statement has a new snapshot, taken with the mailbox locks held.
+                RETURN QUERY WITH d AS (
+                    UPDATE postbus._deliveries d SET state = 'running', worker = p_worker, token = p_token # id,
+                        held = mailbox IS NOT NULL, stale = false, runs = runs + 1, started_at = v_now
+                    WHERE id = ANY (v_ids) AND crashes < 3
+                        AND (task_id IS NULL OR NOT EXISTS (
+                            SELECT FROM postbus._tasks t WHERE t.task_id = d.task_id AND CASE WHEN outcome IS NULL
+                                THEN paused_by_hand OR over_budget OR deadline <= v_now
+                                ELSE outcome IN ('cancelled', 'timed_out') END
+                            OFFSET 0))
+                        AND (mailbox IS NULL OR held OR NOT EXISTS (
+                            SELECT FROM postbus._deliveries h WHERE h.agent = d.agent AND h.key = d.key AND h.held OFFSET 0
+                        ) AND (
+                            SELECT other.id > d.id AND postbus._is_head(d.id, d.agent, d.key, v_now)
+                            FROM postbus._deliveries other
+                            WHERE other.agent = d.agent AND other.key = d.key AND other.id <> d.id
+                                AND other.mailbox IS NOT NULL AND NOT other.held AND other.state IN ('ready', 'parked')
+                            ORDER BY other.due_at NULLS FIRST, other.id LIMIT 1
+                        ) IS NOT FALSE)
+                    RETURNING id, token, mailbox, agent, key, type, message_id, task_id, attempts, runs, crashes,
+                        priority, wants_reply, aftermath, run_at
+                )
+                SELECT d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs,
+                    d.crashes, d.priority, d.wants_reply, d.aftermath, m.topic, m.key, m.sender, m.depth,
+                    CASE WHEN octet_length(m.payload) <= 4096 THEN m.payload END,
+                    s.turn, CASE WHEN octet_length(s.state) <= 4096 THEN s.state END, octet_length(s.state) > 4096,
+                    d.run_at, m.trace, NULL::postbus._turn_notes
+                FROM d LEFT JOIN LATERAL (
+                    SELECT topic, key, sender, depth, trace, payload FROM postbus.outbox
+                    WHERE message_id = d.message_id OFFSET 0
+                ) m ON true LEFT JOIN LATERAL (
+                    SELECT turn, state FROM postbus._states
+                    WHERE d.mailbox IS NOT NULL AND agent = d.agent AND key = d.key OFFSET 0
+                ) s ON true;
+                GET DIAGNOSTICS v_taken = ROW_COUNT;
+                p_want := p_want - v_taken;
+                v_needs_more := v_taken < cardinality(v_ids);
+            END IF;
+            IF p_want = 0 THEN
+                notes.swept_at := v_now;
+            ELSIF v_needs_more IS NOT TRUE THEN
+                -- A worker looks again within a second, so a later timer need not be found yet.
+                SELECT true INTO v_needs_more FROM postbus._deliveries
+                WHERE agent = ANY (p_agents) AND priority = 0 AND state IN ('ready', 'waiting')
+                    AND run_at > v_now AND run_at < v_now + interval '2s'
+                ORDER BY agent, priority, run_at;
+            END IF;
+        END IF;
+        IF v_needs_more THEN
+            v_claim := postbus._claim(p_worker, v_handles, p_token, p_want, p_agents, p_since, p_limited, p_suspects);
+            notes.next_in := v_claim.next_in;
+            IF v_claim.claimed IS NOT NULL THEN
+                RETURN QUERY SELECT *, NULL::postbus._turn_notes FROM unnest(v_claim.claimed);
+            END IF;
+            v_ids := ARRAY[v_claim.claimed[1].id];
+        END IF;
+    END IF;
+    IF v_fresh IS NOT NULL AND v_fresh IS DISTINCT FROM v_ids THEN
+        PERFORM postbus._announce(v_fresh);
+    END IF;
+    last.notes := notes;
+    RETURN NEXT last;
 END $$;
 
 CREATE FUNCTION postbus._time_out_tasks() RETURNS integer

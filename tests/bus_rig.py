@@ -13,7 +13,7 @@ from pydantic import RootModel
 from postbus import Agent, Bus, Message, handler
 from postbus._storage.database import Database
 from postbus._storage.dsn import Dsn
-from postbus._storage.rows import Claimed
+from postbus._storage.rows import Claimed, TurnNotes
 
 HOUR = 3600
 AGENTS = ["Counter", "Strict", "Audit", "Planner"]
@@ -29,7 +29,8 @@ _EMPTYING = """
 SELECT string_agg(format('DELETE FROM postbus.%I', tablename), ';') FROM pg_tables
 WHERE schemaname = 'postbus' AND tablename NOT IN ('_agents', '_subscriptions', 'alembic_version')
 """
-_TURN = "SELECT claimed, next_in FROM postbus._turn($1, $2, NULL, $3, $4, $5, $6, $7, NULL, NULL, 1000)"
+_TURN = "SELECT * FROM postbus._take_turn($1, $2, NULL, $3, $4, $5, $6, $7, NULL, NULL, NULL, 1000)"
+_EARLIER_TURN = "SELECT claimed, next_in FROM postbus._turn($1, $2, NULL, $3, $4, $5, $6, $7, NULL, NULL, 1000)"
 _VIEWS = """
 SELECT jsonb_build_array('message', CASE sender WHEN 'postbus' THEN caused_by ELSE message_id END, topic, key, task_id)
 FROM postbus.messages
@@ -79,6 +80,10 @@ class Worker(NamedTuple):
     name: str
     epoch: int
 
+    @property
+    def is_earlier(self):
+        return int(self.name[1:]) % 3 == 2
+
 
 @contextmanager
 def rigged(dsn, flaw=None):
@@ -98,7 +103,6 @@ def rigged(dsn, flaw=None):
 class Rig:
     def __init__(self, run, bus, db):
         self.run, self.bus, self.db = run, bus, db
-        self._names = (f"w{n}" for n in count())
         self._tokens = Random(0)
 
     def execute(self, statements):
@@ -112,6 +116,7 @@ class Rig:
 
     def reset(self):
         self.execute(self.value(_EMPTYING))
+        self._names = (f"w{n}" for n in count())
 
     def views(self):
         return Counter(tuple(json.loads(row)) for (row,) in self.rows(_VIEWS))
@@ -133,7 +138,12 @@ class Rig:
         return worker
 
     def turn(self, worker, *, done=None, undone=None, want=0, agents=None):
-        return self.rows(_TURN, *worker, done or None, undone, self._tokens.getrandbits(63), want, agents)[0]
+        """Every third worker is of the release with revision 0001, as during a deploy."""
+        arguments = (*worker, done or None, undone, self._tokens.getrandbits(63), want, agents)
+        if worker.is_earlier:
+            return self.rows(_EARLIER_TURN, *arguments)[0]
+        *claimed, last = self.run(self.db.fetch_once(_TURN, *arguments, deadline=60))
+        return [row[:-1] for row in claimed], TurnNotes.of(last).next_in
 
     def claim(self, worker, agents, want):
         """Like a worker, it takes another turn at once when the last one says so."""

@@ -61,7 +61,7 @@ def arm(fuse):
     fetch_once, commit = Database.fetch_once, Session.commit
 
     async def fused_fetch_once(self, sql, *args, **options):
-        lists = [arg for arg in args if isinstance(arg, list)] if "postbus._turn(" in sql else []
+        lists = [arg for arg in args if isinstance(arg, list)] if "postbus._take_turn(" in sql else []
         rows = [row for arg in lists for row in arg if isinstance(row, StepWrite | Done | Undone)]
         return await fuse.commit(rows, lambda: fetch_once(self, sql, *args, **options))
 

@@ -194,11 +194,11 @@ def after_setup(monkeypatch, statements):
 
 # The messages of a worker that has lost its delivery are stored all the same.
 NO_FENCING = rewritten(
-    "_finish",
-    "IF cardinality(p_done) = 1 THEN",
+    "_take_turn",
+    "IF cardinality(p_done) = 1 AND",
     """PERFORM postbus._relay(array(SELECT unnest(messages) FROM unnest(p_done) p WHERE NOT EXISTS (
         SELECT FROM postbus._deliveries g WHERE g.id = p.id AND g.token = p.token)), true);
-    IF cardinality(p_done) = 1 THEN""",
+    IF cardinality(p_done) = 1 AND""",
 )
 # A mailbox takes its newest message first.
 NO_ORDER = rewritten("_head", "NULLS FIRST, id", "NULLS FIRST, id DESC")
@@ -211,7 +211,14 @@ NO_ATOMICITY = (
         "INSERT INTO chaos.unsent SELECT worker, v_now, v_messages FROM postbus.inbox WHERE delivery_id = accepted[1];",
     )
     + rewritten(
-        "_turn",
+        "_finish_one",
+        "IF cardinality(one.messages) = 1 AND",
+        """INSERT INTO chaos.unsent SELECT ended.worker, v_now, one.messages WHERE one.messages IS NOT NULL;
+        one.messages := NULL;
+        IF cardinality(one.messages) = 1 AND""",
+    )
+    + rewritten(
+        "_take_turn",
         "IF p_want > 0 THEN",
         """DECLARE v record; BEGIN
         FOR v IN DELETE FROM chaos.unsent WHERE worker = p_worker AND at < now() - interval '0.2s' RETURNING *
@@ -220,7 +227,10 @@ NO_ATOMICITY = (
     )
 )
 # A later run finds no stored steps.
-NO_MEMORY = rewritten("_claim", "d.attempts, d.runs,", "d.attempts, CASE d.agent WHEN 'Maker' THEN 1 ELSE d.runs END,")
+NO_MEMORY = "".join(
+    rewritten(function, "d.attempts, d.runs,", "d.attempts, CASE d.agent WHEN 'Maker' THEN 1 ELSE d.runs END,")
+    for function in ("_take_turn", "_claim")
+)
 
 
 @pytest.mark.slow
@@ -289,7 +299,7 @@ async def test_a_broken_engine_is_caught(flaw, fault, harm, caught_as, dsn, sql,
 
 @pytest.mark.slow
 async def test_a_run_in_which_nothing_is_handled_ends_and_keeps_its_stopped_server(scratch, monkeypatch):
-    after_setup(monkeypatch, rewritten("_turn", "IF p_want > 0 THEN", "IF false THEN"))
+    after_setup(monkeypatch, rewritten("_take_turn", "IF p_want > 0 THEN", "IF false THEN"))
     monkeypatch.setattr(trial, "_PATIENCE", 1)
     result = await Cli(None).run("chaos", *BRIEFLY)
 

@@ -53,9 +53,9 @@ def test_it_does_so_in_many_more_histories_which_take_every_rarer_turn(dsn):
 
 
 FLAWS = {
-    "fencing": (rewritten("_turn", "id = u.id AND token = u.token", "id = u.id"), "only stored"),
+    "fencing": (rewritten("_take_turn", "id = u.id AND token = u.token", "id = u.id"), "only stored"),
     "ordering": (rewritten("_head", "NULLS FIRST, id", "NULLS FIRST, id DESC"), "claimed"),
-    "atomicity": (rewritten("_finish", "cardinality(v_messages) > 0", "cardinality(v_messages) = 1"), "only owed"),
+    "atomicity": (rewritten("_finish_one", "cardinality(one.messages) > 0", "false"), "only owed"),
     "waking": (rewritten("_bury", "IF d.mailbox IS NOT NULL THEN", "IF false THEN"), "claimed"),
 }
 

@@ -11,6 +11,7 @@ import tenacity
 
 from postbus._errors import DatabaseUnavailable, DeclarationError, PostbusError
 from postbus._storage.dsn import Connection, Dsn
+from postbus._storage.line import Line
 from postbus._storage.pooler import check_for_pooler
 
 T = TypeVar("T")
@@ -88,26 +89,6 @@ async def _has_committed(connection: Connection, mark: asyncpg.Record | None) ->
     return bool(await connection.fetch("SELECT FROM postbus._commits WHERE marked_at = $1 AND xid = $2", *mark))
 
 
-class _Deadline:
-    """Ends a connection that stays silent."""
-
-    def __init__(self, connection: Connection, seconds: float) -> None:
-        self.passed = False
-        self._connection = connection
-        self._timer = asyncio.get_running_loop().call_later(seconds - 1, self._warn)
-
-    def _warn(self) -> None:
-        # In two parts: after the event loop was blocked, the answer is there but not yet read.
-        self._timer = asyncio.get_running_loop().call_later(1, self._expire)
-
-    def _expire(self) -> None:
-        self.passed = True
-        self._connection.terminate()
-
-    def cancel(self) -> None:
-        self._timer.cancel()
-
-
 class Database:
     """Not asyncpg's pool: that one spends a task and a reset on each release, and has no deadlines."""
 
@@ -122,7 +103,7 @@ class Database:
         self.dsn = dsn
         self._on_connect = on_connect
         self._reports_loss = reports_loss  # raises for a connection that closed while idle, too
-        self._idle: list[Connection] = []
+        self._idle: list[Line] = []
         self._slots = asyncio.Semaphore(size)
         self._reached = False
         self._closed = False
@@ -139,44 +120,64 @@ class Database:
 
     def _drop_idle(self) -> None:
         while self._idle:
-            self._idle.pop().terminate()
+            self._idle.pop().close()
 
     @asynccontextmanager
     async def connection(self, deadline: float = DEADLINE) -> AsyncIterator[Connection]:
         """Lends a connection for at most `deadline` seconds. Losing it raises DatabaseUnavailable."""
-        async with self._slots:
-            while self._idle and self._idle[-1].is_closed():
-                self._idle.pop()
+        line = await self._borrow(deadline)
+        try:
+            yield line.connection
+        except BaseException as error:
+            self._take_back_failed(line, error, deadline)
+            raise
+        self._take_back(line)
+
+    async def _borrow(self, deadline: float) -> Line:
+        await self._slots.acquire()
+        try:
+            while self._idle and self._idle[-1].connection.is_closed():
+                self._idle.pop().close()
                 if self._reports_loss:
                     raise DatabaseUnavailable(f"Lost Postgres at {self.dsn.place}: the connection was closed.")
-            is_new = not self._idle
-            connection = await self.dsn.connect() if is_new else self._idle.pop()
+            line = self._idle.pop() if self._idle else Line(await self.dsn.connect())
+        except BaseException:
+            self._slots.release()
+            raise
+        line.lend(deadline)
+        if line.is_new:
             self._reached = True
-            timer = _Deadline(connection, deadline)
-            reusable = False
             try:
-                if is_new:
-                    await self._prepare(connection)
-                yield connection
-                reusable = True
-            except Exception as error:
-                stale = isinstance(error, asyncpg.InternalClientError)  # a migration changed a type, or the server left
-                if stale or connection.is_closed() or is_outage(error):
-                    self._drop_idle()  # they lead to the same server
-                    if timer.passed:
-                        raise NoAnswer(f"Postgres at {self.dsn.place} gave no answer in {deadline:.0f} s.") from None
-                    raise DatabaseUnavailable(f"Lost Postgres at {self.dsn.place}: {error}.") from error
-                reusable = not is_new and not connection.is_in_transaction()
-                if ours := _RAISED_BY_US.get(sqlstate(error)):
-                    raise ours(str(error)) from None
-                check_for_pooler(error)
+                await self._prepare(line.connection)
+            except BaseException as error:
+                self._take_back_failed(line, error, deadline)
                 raise
-            finally:
-                timer.cancel()
-                if reusable and not self._closed:
-                    self._idle.append(connection)
-                elif not connection.is_closed():
-                    connection.terminate()
+        return line
+
+    def _take_back(self, line: Line, reusable: bool = True) -> None:
+        self._slots.release()
+        if reusable and not self._closed:
+            line.is_new = False
+            line.rest()
+            self._idle.append(line)
+        else:
+            line.close()
+
+    def _take_back_failed(self, line: Line, error: BaseException, deadline: float) -> None:
+        """Raises our own error in place of the driver's, where there is one."""
+        if not isinstance(error, Exception):
+            return self._take_back(line, reusable=False)
+        stale = isinstance(error, asyncpg.InternalClientError)  # a migration changed a type, or the server left
+        if stale or line.connection.is_closed() or is_outage(error):
+            self._take_back(line, reusable=False)
+            self._drop_idle()  # they lead to the same server
+            if line.is_overdue:
+                raise NoAnswer(f"Postgres at {self.dsn.place} gave no answer in {deadline:.0f} s.") from None
+            raise DatabaseUnavailable(f"Lost Postgres at {self.dsn.place}: {error}.") from error
+        self._take_back(line, reusable=not line.is_new and not line.connection.is_in_transaction())
+        if ours := _RAISED_BY_US.get(sqlstate(error)):
+            raise ours(str(error)) from None
+        return check_for_pooler(error)
 
     async def _prepare(self, connection: Connection) -> None:
         # Each statement of a turn must see what was committed before it.
@@ -192,8 +193,14 @@ class Database:
             await self._on_connect(connection)
 
     async def fetch_once(self, sql: str, *args: object, deadline: float = DEADLINE) -> list[asyncpg.Record]:
-        async with self.connection(deadline) as connection:
-            return await connection.fetch(sql, *args)
+        line = await self._borrow(deadline)  # not through `connection`, as every publish and turn passes here
+        try:
+            rows = await line.connection.fetch(sql, *args)
+        except BaseException as error:
+            self._take_back_failed(line, error, deadline)
+            raise
+        self._take_back(line)
+        return rows
 
     async def fetch(self, sql: str, *args: object, deadline: float = DEADLINE) -> list[asyncpg.Record]:
         """Rides out an outage, so the statement must be safe to repeat: a lost answer may hide a commit."""

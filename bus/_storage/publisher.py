@@ -3,20 +3,25 @@
 import asyncio
 from collections import deque
 from collections.abc import Coroutine
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import asyncpg
 
+from postbus._errors import DatabaseUnavailable
 from postbus._storage.database import Database
 from postbus._storage.rows import MessageRow, deadline_for, weight
 
 _PUBLISH = "SELECT postbus._publish($1)"
+_PLAIN = "SELECT postbus._publish_plain($1, $2, $3, $4, $5)"
+_PLAIN_MANY = "SELECT postbus._publish_plain_many($1, $2, $3, $4, $5)"
+_EXTRAS = MessageRow._fields.index("recipient")
 _BATCH_WEIGHT = 4_000_000
 
 
 class _Publish(NamedTuple):
     rows: list[MessageRow]
     weight: int
+    has_new_ids: bool
     committed: asyncio.Future[None]
 
 
@@ -27,23 +32,42 @@ class Publisher:
         self._db = db
         self._queue: deque[_Publish] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._draining = False
+        self._at_rest = asyncio.Event()  # set while no shared commit is in flight
+        self._at_rest.set()
+        self._has_company = True  # until a commit turns out to have one caller
 
-    def publish(self, rows: list[MessageRow]) -> asyncio.Future[None]:
-        """Commits the rows together."""
-        item = _Publish(rows, weight(rows), asyncio.get_running_loop().create_future())
-        if item.weight > _BATCH_WEIGHT:
-            self._commit_alone(item)
-        else:
-            self._queue.append(item)
-            if not self._draining:
-                self._draining = True
-                self._spawn(self._drain())
-        return item.committed
+    async def publish(self, rows: list[MessageRow], has_new_ids: bool) -> None:
+        """Commits the rows together. `has_new_ids` says that none can be a duplicate."""
+        total = weight(rows)
+        if total > _BATCH_WEIGHT:
+            self._commit_alone(item := _waiting(rows, total))
+        elif self._has_company or not self._at_rest.is_set():
+            self._queue.append(item := _waiting(rows, total, has_new_ids))
+            if self._at_rest.is_set():
+                self._hand_on()
+        else:  # a caller that is alone needs no task to commit for it
+            self._at_rest.clear()
+            try:
+                await self._db.fetch_once(*_statement(rows, has_new_ids), deadline=deadline_for(total))
+                return
+            except DatabaseUnavailable:
+                self._queue.appendleft(item := _waiting(rows, total))
+            except asyncpg.PostgresError:
+                self._commit_alone(item := _waiting(rows, total))
+            finally:
+                self._hand_on()
+        await item.committed
 
     async def close(self) -> None:
-        while self._tasks:
-            await asyncio.wait(self._tasks)
+        while self._tasks or not self._at_rest.is_set():
+            await (asyncio.wait(self._tasks) if self._tasks else self._at_rest.wait())
+
+    def _hand_on(self) -> None:
+        if self._queue:
+            self._at_rest.clear()
+            self._spawn(self._drain())
+        else:
+            self._at_rest.set()
 
     def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work, name="postbus publisher")
@@ -61,17 +85,21 @@ class Publisher:
                         batch.append(item)
                         total += item.weight
                 await self._commit(batch, total)
+                self._has_company = len(batch) > 1
         finally:
-            self._draining = False
+            self._at_rest.set()
 
     async def _commit(self, batch: list[_Publish], total: int) -> None:
         rows = [row for item in batch for row in item.rows]
+        has_new_ids = all(item.has_new_ids for item in batch)
 
         async def attempt() -> bool:
+            nonlocal has_new_ids
             if all(item.committed.cancelled() for item in batch):
                 return True
+            statement, has_new_ids = _statement(rows, has_new_ids), False
             try:
-                await self._db.fetch_once(_PUBLISH, rows, deadline=deadline_for(total))
+                await self._db.fetch_once(*statement, deadline=deadline_for(total))
             except asyncpg.PostgresError:  # not an outage: one of them is bad or blocked
                 return False
             return True
@@ -99,6 +127,23 @@ class Publisher:
 
         task = self._spawn(commit())
         item.committed.add_done_callback(lambda _: task.cancel())
+
+
+def _waiting(rows: list[MessageRow], total: int, has_new_ids: bool = False) -> _Publish:
+    return _Publish(rows, total, has_new_ids, asyncio.get_running_loop().create_future())
+
+
+def _statement(rows: list[MessageRow], has_new_ids: bool) -> tuple[Any, ...]:
+    """Plain messages of one kind take a shorter path: see postbus._publish_plain."""
+    first = rows[0]
+    if not has_new_ids or first.task_id or any(first[_EXTRAS:]):
+        return _PUBLISH, rows
+    if len(rows) == 1:
+        return _PLAIN, first.type, first.topic, first.message_id, first.key, first.payload
+    ids, task_ids, topics, keys, types, payloads, *extras = zip(*rows, strict=True)
+    if any(task_ids) or any(map(any, extras)) or len({*topics}) > 1 or len({*types}) > 1:
+        return _PUBLISH, rows
+    return _PLAIN_MANY, first.type, first.topic, ids, keys, payloads
 
 
 def _settle(item: _Publish, error: Exception | None) -> None:

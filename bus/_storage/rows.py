@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from datetime import datetime
 from decimal import Decimal
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 class MessageRow(NamedTuple):
@@ -54,19 +54,31 @@ class Claimed(NamedTuple):
     trace: str | None
 
 
+class TurnNotes(NamedTuple):
+    next_in: float | None = None
+    refused: list[int] | None = None
+    waits: list[Any] | None = None  # each has the fields of a StepState
+    paused: list[str] | None = None
+    swept_at: datetime | None = None
+
+    @classmethod
+    def of(cls, last_row: Any) -> "TurnNotes":
+        return cls(*last_row["notes"] or ())
+
+
 class Done(NamedTuple):
     id: int
     token: int
-    mailbox: int | None
-    turn: int | None
-    state: str | None
-    messages: list[MessageRow] | None
-    reply: str | None
-    reply_type: str | None
-    outcome: str | None
-    result: str | None
-    tokens: int | None
-    cost: Decimal | None
+    mailbox: int | None = None
+    turn: int | None = None
+    state: str | None = None
+    messages: list[MessageRow] | None = None
+    reply: str | None = None
+    reply_type: str | None = None
+    outcome: str | None = None
+    result: str | None = None
+    tokens: int | None = None
+    cost: Decimal | None = None
     reply_dropped: str | None = None
 
 

@@ -8,7 +8,7 @@ from postbus._storage.database import Database, sqlstate
 from postbus._storage.dsn import Dsn
 
 # The revision that this code needs. A newer one is fine: revisions only add what old workers ignore.
-REQUIRED = "0001"
+REQUIRED = "0002"
 
 # Alembic keeps its context in module globals, so a process runs one migration at a time.
 _alembic = threading.Lock()

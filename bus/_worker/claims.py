@@ -6,14 +6,13 @@ from datetime import datetime, timedelta
 from time import monotonic
 from typing import Any
 
-import asyncpg
-
 from postbus._declaration import Declaration
+from postbus._storage.rows import Claimed, TurnNotes
 
 _TRAIL = timedelta(milliseconds=50)
 _FULL_SCAN_EVERY = 1.0
 POLL = 1.0
-NO_CLAIM = (None, 0, None, None, None, None)
+NO_CLAIM = (None, 0, None, None, None, None, None)
 
 
 class Claims:
@@ -21,7 +20,7 @@ class Claims:
         self.has_backlog = False
         self._agents = deque(hosted)
         self._limited = [name for name, declaration in hosted.items() if declaration.is_limited]
-        self._cursors: dict[str, datetime] = {}
+        self._cursors: dict[str, tuple[datetime, int]] = {}  # a run_at and an id, after which an agent's scan starts
         self._scanned_at = 0.0
         self._heard: int | None = 0  # its share of the mail heard of since the last turn; None for all that there is
         self._next_look = 0.0
@@ -34,24 +33,28 @@ class Claims:
         return share or None
 
     def arguments(self, want: int, has_suspect: bool) -> tuple[Any, ...]:
-        """The last six arguments of postbus._turn."""
+        """The last seven arguments of postbus._take_turn."""
         if not want:
             return NO_CLAIM
         self._agents.rotate(-1)  # so that one agent's backlog starves no other
         if not self._cursors or monotonic() - self._scanned_at > _FULL_SCAN_EVERY:  # finds late commits
             self._cursors.clear()
             self._scanned_at = monotonic()
-        since = [self._cursors.get(agent) for agent in self._agents] if self._cursors else None
+        since = after = None
+        if self._cursors:
+            since, after = zip(*(self._cursors.get(agent, (None, None)) for agent in self._agents), strict=True)
         # Random, not counted: a failover can lose commits, and a counter would then repeat.
-        return secrets.randbits(63), want, list(self._agents), since, self._limited, int(not has_suspect)
+        return secrets.randbits(63), want, list(self._agents), since, after, self._limited, int(not has_suspect)
 
-    def note(self, claimed: list[asyncpg.Record], want: int, share: int | None, next_in: float | None) -> float:
+    def note(self, claimed: list[Claimed], want: int, share: int | None, notes: TurnNotes) -> float:
         """Returns how soon to look again, if there is room."""
-        pause, now = POLL if next_in is None else min(next_in, POLL), monotonic()
+        pause, now = POLL if notes.next_in is None else min(notes.next_in, POLL), monotonic()
         self.has_backlog = len(claimed) == want and not share
         if self.has_backlog:
-            latest = {claim["agent"]: claim["run_at"] for claim in claimed if not claim["priority"]}
-            self._cursors.update({agent: run_at - _TRAIL for agent, run_at in latest.items()})
+            for agent, last in {claim.agent: claim for claim in claimed if not claim.priority}.items():
+                # Behind a recent row, an earlier one may be about to commit.
+                is_settled = notes.swept_at and last.run_at < notes.swept_at - _TRAIL
+                self._cursors[agent] = (last.run_at, last.id) if is_settled else (last.run_at - _TRAIL, 0)
             pause = 0
         elif self._cursors:  # they last only while there is a backlog, and may have hidden due rows
             self._cursors.clear()

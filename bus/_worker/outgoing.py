@@ -3,12 +3,9 @@
 import asyncio
 from collections import deque
 from collections.abc import Iterable
-from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import asyncpg
-
-from postbus._storage.rows import Done, StepState, StepWrite, Undone, weight
+from postbus._storage.rows import Done, StepState, StepWrite, TurnNotes, Undone, weight
 
 if TYPE_CHECKING:
     from postbus._worker.run import Run
@@ -33,54 +30,69 @@ class Batch:
     def __init__(self, items: Iterable[Write | Ending] = ()) -> None:
         self.items: list[Write | Ending] = []
         self.weight = 0
+        self.ended: list[int] = []  # tokens
+        self.plain_ids: list[int] = []  # of the deliveries that postbus._finish_plain could commit
+        self._writes: list[Write] = []
+        self._done: list[Done] = []
+        self._undone: list[tuple[Undone, Run]] = []
         for item in items:
             self.add(item)
 
     def add(self, item: Write | Ending) -> None:
-        row = item.row
         self.items.append(item)
+        if isinstance(item, Write):
+            self._writes.append(item)
+            self.weight += weight(item.row.messages, item.row.result)
+            return
+        row = item.row
+        self.ended.append(row.token)
         if isinstance(row, Done):
-            self.weight += weight(row.messages, row.state, row.reply, row.result)
-        elif isinstance(row, StepWrite):
-            self.weight += weight(row.messages, row.result)
+            self._done.append(row)
+            if item.run.is_plain:
+                self.plain_ids.append(row.id)
+            else:
+                self.weight += weight(row.messages, row.state, row.reply, row.result)
         else:
+            self._undone.append((row, item.run))
             self.weight += weight(None, row.traceback)
 
     def arguments(self) -> tuple[list[Any] | None, ...]:
-        """The steps, done and undone of postbus._turn."""
-        rows: dict[type, list[Any]] = {StepWrite: [], Done: [], Undone: []}
-        for item in self.items:
-            row = item.row
-            if (
-                isinstance(item, Ending)
-                and isinstance(row, Undone)
-                and row.kind == "crash"
-                and item.run.blames_outage()
-            ):
-                row = row._replace(kind="release")
-            rows[type(row)].append(row)
-        return tuple(kind or None for kind in rows.values())
+        """The steps, done and undone of postbus._take_turn."""
+        undone = [
+            row._replace(kind="release") if row.kind == "crash" and run.blames_outage() else row
+            for row, run in self._undone
+        ]
+        return [write.row for write in self._writes] or None, self._done or None, undone or None
 
-    def acknowledge_writes(self, answer: asyncpg.Record | None) -> None:
-        """No answer means that the worker was evicted, and all are refused."""
-        refused = set(answer["refused"] or ()) if answer else None
-        waits = {(w["token"], w["name"]): StepState(*w) for w in (answer["waits"] or () if answer else ())}
-        for item in self.items:
-            if isinstance(item, Write) and not item.stored.done():
-                if refused is None or item.row.token in refused:
-                    item.stored.cancel()
-                else:
-                    item.stored.set_result(waits.get((item.row.token, item.row.name)))
+    def acknowledge_writes(self, notes: TurnNotes | None) -> None:
+        """No notes mean that the worker was evicted, and all are refused."""
+        if not self._writes:
+            return
+        refused = set(notes.refused or ()) if notes else None
+        waits = {(w["token"], w["name"]): StepState(*w) for w in (notes.waits or () if notes else ())}
+        for row, stored in self._writes:
+            if stored.done():
+                continue
+            if refused is None or row.token in refused:
+                stored.cancel()
+            else:
+                stored.set_result(waits.get((row.token, row.name)))
 
 
 def take_batch(queue: deque[Write | Ending], most: int) -> Batch:
-    batch, most = Batch(), min(most, MAX_BATCH)
-    while queue and len(batch.items) < most and batch.weight < _MAX_WEIGHT:
+    batch = Batch()
+    for _ in range(min(most, MAX_BATCH, len(queue))):
         batch.add(queue.popleft())
+        if batch.weight >= _MAX_WEIGHT:
+            break
     return batch
 
 
-def take_plain_endings(queue: deque[Write | Ending]) -> Batch | None:
+def take_stepless_endings(queue: deque[Write | Ending]) -> Batch | None:
     """The runs at the front that stored no step, so that no write must commit before them. None if they are few."""
-    plain = sum(1 for _ in takewhile(lambda item: isinstance(item, Ending) and not item.run.has_journal, queue))
-    return take_batch(queue, plain) if plain >= WORTH_A_COMMIT else None
+    count = 0
+    for item in queue:
+        if isinstance(item, Write) or item.run.has_journal:
+            break
+        count += 1
+    return take_batch(queue, count) if count >= WORTH_A_COMMIT else None

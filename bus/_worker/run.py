@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 import traceback
 from contextlib import AbstractAsyncContextManager, suppress
 from time import monotonic
@@ -43,6 +44,17 @@ Result: TypeAlias = Done | Undone | BaseException | None
 
 
 class Run:
+    task: asyncio.Task[None]  # from `start` on
+    interrupted: Setback | None = None
+    is_plain = False  # it ended well, and leaves nothing but an inbox row
+    _cause: BaseException | None = None
+    _journal: Journal | None = None
+    _session: "Session | None" = None
+    _timer: asyncio.TimerHandle | None = None
+    _has_streamed = False
+    _in_handler = False
+    _ended = False
+
     def __init__(self, worker: "Worker", declaration: Declaration, claim: Claimed) -> None:
         self.worker = worker
         self.claim = claim
@@ -50,17 +62,15 @@ class Run:
         self.handler = declaration.routing.handler_for(claim.type, claim.topic or "")
         self.chain = declaration.chain
         self.began = monotonic()
-        self.interrupted: Setback | None = None
         self._declaration = declaration
         self._connection_era = worker.connection_era
-        self._cause: BaseException | None = None
-        self._journal: Journal | None = None
-        self._session: Session | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._has_streamed = False
-        self._in_handler = False
-        self._ended = False
-        self.task = asyncio.create_task(self._main(), name=self.handler.name)
+
+    def start(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Where Python can, it runs at once until it first waits. One that never waits then costs far less."""
+        if sys.version_info >= (3, 12) and loop.get_task_factory() is None:
+            asyncio.Task(self._main(loop), loop=loop, name=self.handler.name, eager_start=True)
+        else:
+            self.task = loop.create_task(self._main(loop), name=self.handler.name)
 
     # What the context needs: the Host protocol.
 
@@ -154,7 +164,8 @@ class Run:
 
     # The run itself.
 
-    async def _main(self) -> None:
+    async def _main(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.task = asyncio.current_task(loop)  # type: ignore[assignment]
         result: Result = None
         _logs.delivery.set(self.claim)
         if not self.interrupted:
@@ -195,7 +206,7 @@ class Run:
             return self._undone("drop", error=dropped)
         if declaration.routing.has_predicates or self.chain.sees_incoming:
             self.handler = declaration.routing.matching_handler(message, claim.topic)
-            self._watch_timeout()
+            self.watch_timeout()
         context = Context(claim, self, self.effects, declaration.options.max_depth)
         value, state = await declaration.invoke(self.handler, message, stored_state, context, self._after_handler)
         if self._session and not self.interrupted:
@@ -206,22 +217,13 @@ class Run:
         effects = self.effects
         messages = await self._intercepted_outgoing() if self.chain.sees_outgoing else effects.outgoing()
         log.debug("%s finished message %r.", self.handler.name, claim.message_id)
-        tokens, cost = effects.spending()
-        return Done(
-            claim.id,
-            claim.token,
-            claim.mailbox,
-            turn=None if state is None else (claim.turn or 0) + 1,
-            state=None if state == stored_state else state,
-            messages=messages,
-            reply=reply,
-            reply_type=reply_type,
-            outcome=effects.outcome,
-            result=effects.result,
-            tokens=tokens,
-            cost=cost,
-            reply_dropped=dropped,
-        )
+        if not (messages or effects.spent or claim.task_id or claim.wants_reply) and claim.mailbox is None:
+            self.is_plain = True
+            return Done(claim.id, claim.token)
+        turn = None if state is None else (claim.turn or 0) + 1
+        state = None if state == stored_state else state
+        ending = (reply, reply_type, effects.outcome, effects.result, *effects.spending(), dropped)
+        return Done(claim.id, claim.token, claim.mailbox, turn, state, messages, *ending)
 
     async def _intercepted_outgoing(self) -> list[MessageRow] | None:
         """A branch that outlives its handler may buffer more while the hooks run."""
@@ -258,7 +260,7 @@ class Run:
             return self.failure(self._cause)
         if self.interrupted or result is None:
             return self._undone(self.interrupted or "release")
-        if isinstance(result, Done | Undone):
+        if isinstance(result, (Done, Undone)):
             return result
         if isinstance(result, DatabaseUnavailable):
             return self._lost(result)
@@ -311,7 +313,7 @@ class Run:
         timeout = self.handler.options.timeout or float("inf")
         return timeout - (monotonic() - self.began - (self._journal.waited if self._journal else 0))
 
-    def _watch_timeout(self) -> None:
+    def watch_timeout(self) -> None:
         if self._in_handler and self.handler.options.timeout and not self.interrupted:
             self._set_timer(min(max(self.time_left(), 0), _LONGEST_TIMER), self._time_out)
 
@@ -329,12 +331,6 @@ class Run:
     def _leave_behind(self) -> None:
         log.warning("%s ignores its cancellation. It runs on, but can commit nothing.", self.handler.name)
         self.worker.spawn(self._end(None))
-
-
-def watch_timeouts(runs: list[Run]) -> None:
-    """Call it after their first stretch, so that a handler that never has to wait costs no timer."""
-    for run in runs:
-        run._watch_timeout()
 
 
 def _root_cause(error: BaseException) -> BaseException:

@@ -15,27 +15,23 @@ from postbus._declaration import Declaration
 from postbus._errors import DatabaseUnavailable, PostbusError
 from postbus._storage.connections import Connections
 from postbus._storage.database import Database, Evicted, NoAnswer, is_transient, riding_out
-from postbus._storage.rows import Claimed, Done, StepState, StepWrite, Undone, deadline_for
+from postbus._storage.rows import Claimed, Done, StepState, StepWrite, TurnNotes, Undone, deadline_for
 from postbus._worker.chunks import ChunkWriter
 from postbus._worker.claims import NO_CLAIM, POLL, Claims
 from postbus._worker.heartbeat import Heartbeat
 from postbus._worker.lots import Lots
-from postbus._worker.outgoing import MAX_BATCH, Batch, Ending, Write, take_batch, take_plain_endings
+from postbus._worker.outgoing import MAX_BATCH, Batch, Ending, Write, take_batch, take_stepless_endings
 from postbus._worker.overlap import Overlap
-from postbus._worker.run import Run, watch_timeouts
+from postbus._worker.run import Run
 
 if TYPE_CHECKING:
     from postbus._worker.session import Session, Sessions
 
 log = logging.getLogger("postbus")
 
-# A row for each claim, which Postgres sends at half the cost of an array. The first row also has the rest.
-_TURN = """
-SELECT next_in, CASE WHEN is_first THEN refused END AS refused, CASE WHEN is_first THEN waits END AS waits,
-    CASE WHEN is_first THEN paused END AS paused, c.*
-FROM postbus._turn($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
-LEFT JOIN LATERAL unnest(claimed) WITH ORDINALITY c ON true, LATERAL (SELECT coalesce(c.ordinality, 1) = 1) f (is_first)
-"""
+# A row for each claim, and a last one with the notes.
+_TURN = "SELECT * FROM postbus._take_turn($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)"
+_FINISH_PLAIN = "SELECT postbus._finish_plain($1, $2, $3)"
 _HELD = """
 SELECT token, (SELECT postbus._is_paused(t) FROM postbus._tasks t WHERE t.task_id = d.task_id)
 FROM postbus._deliveries d WHERE state = 'running' AND worker = $1
@@ -230,7 +226,12 @@ class Worker:
 
     async def _turn(self) -> float:
         want = 0 if self.draining else max(min(self._room, self._claim_size), 0)
-        if want and self._claims.has_backlog and not self._commits_aside and (aside := take_plain_endings(self._queue)):
+        if (
+            want
+            and self._claims.has_backlog
+            and not self._commits_aside
+            and (aside := take_stepless_endings(self._queue))
+        ):
             self._commits_aside = True
             self.spawn(self._commit_aside(aside))
         batch = take_batch(self._queue, self._overlap.sending(len(self._queue)))
@@ -255,12 +256,12 @@ class Worker:
                 self.spawn(self._commit_alone(item))
             return 0.01
 
-        answer = rows[0]
-        self._acknowledge(batch, answer)
-        claimed = [] if answer["id"] is None else rows
+        notes = TurnNotes.of(rows.pop())
+        self._acknowledge(batch, notes)
+        claimed = [Claimed._make(row[:-1]) for row in rows]
         self._starting += len(claimed)
-        self._suspects.update(row["token"] for row in claimed if row["crashes"] >= _SUSPECT_CRASHES)
-        pause = self._claims.note(claimed, want, share, answer["next_in"]) if want else POLL
+        self._suspects.update([claim.token for claim in claimed if claim.crashes >= _SUSPECT_CRASHES])
+        pause = self._claims.note(claimed, want, share, notes) if want else POLL
         has_room = not self.is_full
         has_more = self._overlap.answered(len(self._queue)) or (has_room and want and self._claims.has_backlog)
         # Only a turn may come before the new runs exist: the loop's other parts must know all that it holds.
@@ -270,39 +271,50 @@ class Worker:
         self._start(claimed)
         return pause if has_room else POLL
 
-    def _start(self, claimed: list[asyncpg.Record]) -> None:
-        runs = [Run(self, self.declared[row["agent"]], Claimed._make(row[4:-1])) for row in claimed]
-        self._starting -= len(runs)
-        for run in runs:
-            self._active[run.claim.token] = run
+    def _start(self, claimed: list[Claimed]) -> None:
+        loop = asyncio.get_running_loop()
+        for claim in claimed:
+            run = self._active[claim.token] = Run(self, self.declared[claim.agent], claim)
+            self._starting -= 1
             if self.draining:
                 run.interrupt("release")
-        if runs:
-            asyncio.get_running_loop().call_soon(watch_timeouts, runs)
+            run.start(loop)
+        if claimed and self._active:
+            loop.call_soon(self._watch_timeouts, [claim.token for claim in claimed])
 
-    def _acknowledge(self, batch: Batch, answer: asyncpg.Record | None) -> None:
-        if answer:
-            for token in answer["refused"] or ():
+    def _watch_timeouts(self, tokens: list[int]) -> None:
+        """After their first stretch, so that a handler that never has to wait costs no timer."""
+        for token in tokens:
+            if run := self._active.get(token):
+                run.watch_timeout()
+
+    def _acknowledge(self, batch: Batch, notes: TurnNotes | None) -> None:
+        if notes:
+            for token in notes.refused or ():
                 if run := self._active.get(token):
                     run.interrupt("release")
-            if answer["paused"]:  # before their next step can begin
+            if notes.paused:  # before their next step can begin
                 for run in self._active.values():
-                    if run.claim.task_id in answer["paused"]:
+                    if run.claim.task_id in notes.paused:
                         run.journal.yield_at_rest()
-        batch.acknowledge_writes(answer)
-        self._unacknowledged.difference_update(item.row.token for item in batch.items if isinstance(item, Ending))
+        batch.acknowledge_writes(notes)
+        self._unacknowledged.difference_update(batch.ended)
 
     async def _commit_aside(self, batch: Batch) -> None:
         """Under a backlog a second connection commits, so that the next claim need not wait for it."""
-        arguments = (self.name, self._epoch, *batch.arguments(), *NO_CLAIM)
+        db, notes = self.connections.db, TurnNotes()
         try:
-            rows = await self.connections.db.fetch_once(_TURN, *arguments, deadline=deadline_for(batch.weight))
+            if len(batch.plain_ids) == len(batch.items):
+                await db.fetch_once(_FINISH_PLAIN, self.name, batch.plain_ids, batch.ended)
+            else:
+                arguments = (self.name, self._epoch, *batch.arguments(), *NO_CLAIM)
+                notes = TurnNotes.of((await db.fetch_once(_TURN, *arguments, deadline=deadline_for(batch.weight)))[0])
         except Exception:  # the turns meet the same trouble, and deal with it
             self._queue.extendleft(reversed(batch.items))
             self._wake.set()
             await asyncio.sleep(POLL)
         else:
-            self._acknowledge(batch, rows[0])
+            self._acknowledge(batch, notes)
             self._wake.set()
         self._commits_aside = False
 
@@ -310,15 +322,16 @@ class Worker:
         """After its batch failed. An item that is blocked waits here, and one that is bad fails here."""
         name = self.name
 
-        async def attempt() -> asyncpg.Record:
+        async def attempt() -> TurnNotes:
             batch = Batch([item])
             arguments = (name, None, *batch.arguments(), *NO_CLAIM)
-            return (await self.connections.db.fetch_once(_TURN, *arguments, deadline=deadline_for(batch.weight)))[0]
+            rows = await self.connections.db.fetch_once(_TURN, *arguments, deadline=deadline_for(batch.weight))
+            return TurnNotes.of(rows[0])
 
-        answer: asyncpg.Record | None = None
-        while answer is None:
+        notes: TurnNotes | None = None
+        while notes is None:
             try:
-                answer = await riding_out(None)(attempt)
+                notes = await riding_out(None)(attempt)
             except Evicted:
                 if run := self._active.get(item.row.token):
                     run.interrupt("release")
@@ -333,7 +346,7 @@ class Worker:
                 else:
                     log.error("The failure of message %r cannot be stored: %s", item.run.claim.message_id, error)
                     await asyncio.sleep(5)
-        self._acknowledge(Batch([item]), answer)
+        self._acknowledge(Batch([item]), notes)
         self._wake.set()
 
     async def _resync(self) -> None:
