@@ -1,8 +1,10 @@
 -- Committing finished handlers. As in publishing, one alone has a function of its own, and a change to either
 -- belongs in the other too.
 
-CREATE FUNCTION postbus._finish_one(one postbus._done, OUT accepted bigint[], OUT fresh bigint[], OUT paused text[])
-LANGUAGE plpgsql AS $$
+-- With p_keeps_messages it only counts them, and the caller must store them if the run is accepted.
+CREATE FUNCTION postbus._finish_one(
+    one postbus._done, p_keeps_messages boolean, OUT accepted bigint[], OUT fresh bigint[], OUT paused text[]
+) LANGUAGE plpgsql AS $$
 DECLARE
     v_now timestamptz := postbus._now();
     v_dead_end boolean;
@@ -38,9 +40,7 @@ BEGIN
     IF ended.has_parked THEN
         fresh := postbus._wake_heads(ARRAY[ended.agent], ARRAY[ended.key]);
     END IF;
-    IF cardinality(one.messages) = 1 AND one.messages[1].dropped IS NULL THEN
-        fresh := fresh || postbus._relay_one(one.messages[1], false);
-    ELSIF cardinality(one.messages) > 0 THEN
+    IF cardinality(one.messages) > 0 AND NOT p_keeps_messages THEN
         fresh := fresh || postbus._relay(one.messages, false);
     END IF;
     IF ended.wants_reply THEN
@@ -74,7 +74,7 @@ DECLARE
     d postbus._deliveries;
 BEGIN
     IF cardinality(p_done) = 1 THEN
-        v_alone := postbus._finish_one(p_done[1]);
+        v_alone := postbus._finish_one(p_done[1], false);
         accepted := v_alone.accepted;
         fresh := v_alone.fresh;
         paused := v_alone.paused;

@@ -1,4 +1,4 @@
--- The planner settings of 0001/13_plans.sql. _relay_one, _finish_one and _is_head run under those of their callers.
+-- The planner settings of 0001/13_plans.sql. The other new functions run under those of their callers.
 DO $$
 DECLARE
     v_name text;

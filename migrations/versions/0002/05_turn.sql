@@ -1,20 +1,6 @@
 -- A worker's one call: commit all that its handlers finished, and claim new work. It takes the place of _turn,
 -- which stays for workers of the earlier release.
 
-CREATE TYPE postbus._turn_notes AS (
-    next_in float8, refused bigint[], waits postbus._step_state[], paused text[],
-    swept_at timestamptz                    -- when it claimed, if it passed over no row that it could have had
-);
-
--- The columns of _claimed. The last row of a turn has notes and nothing else.
-CREATE TYPE postbus._turn_row AS (
-    id bigint, token bigint, mailbox integer, agent text, key text, type text, message_id text, task_id text,
-    attempts integer, runs integer, crashes smallint, priority smallint, wants_reply boolean, aftermath boolean,
-    topic text, message_key text, sender text, depth integer, payload text,
-    turn bigint, state text, state_is_large boolean, run_at timestamptz, trace text,
-    notes postbus._turn_notes
-);
-
 -- A function, so that a statement pays to start this search only when it needs it.
 CREATE FUNCTION postbus._is_head(p_id bigint, p_agent text, p_key text, p_now timestamptz) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
@@ -44,6 +30,9 @@ DECLARE
     v_claim record;
     notes postbus._turn_notes;
     last postbus._turn_row;
+    sent postbus._message;
+    v_is_hop boolean;
+    handed postbus._turn_row;
     u postbus._undone;
     lost postbus._deliveries;
 BEGIN
@@ -62,9 +51,22 @@ BEGIN
 
     IF cardinality(p_done) = 1 AND p_undone IS NULL AND p_steps IS NULL THEN
         v_called := pg_advisory_xact_lock(hashtext('postbus.mailbox'), p_done[1].mailbox) IS NULL;
-        v_finished := postbus._finish_one(p_done[1]);
+        sent := p_done[1].messages[1];
+        v_is_hop := cardinality(p_done[1].messages) = 1 AND p_want > 0 AND p_since IS NULL
+            AND coalesce(cardinality(p_limited), 0) = 0 AND sent.delay IS NULL AND coalesce(sent.priority, 0) = 0
+            AND sent.dropped IS NULL AND NOT postbus._opens_task(sent.message_id, sent.task_id, sent.sender);
+        v_finished := postbus._finish_one(p_done[1], v_is_hop);
         v_fresh := v_finished.fresh;
         notes.paused := v_finished.paused;
+        IF v_is_hop AND v_finished.accepted IS NOT NULL THEN
+            handed := postbus._hand_off(sent, p_worker, v_handles, p_token, p_agents);
+            IF handed.id IS NULL THEN
+                v_fresh := v_fresh || postbus._relay_one(sent, false);
+            ELSE
+                RETURN NEXT handed;
+                p_want := 0;
+            END IF;
+        END IF;
     ELSIF num_nonnulls(p_done, p_undone, p_steps) > 0 THEN
         IF p_done IS NOT NULL OR p_undone IS NOT NULL THEN
             PERFORM postbus._lock_mailboxes(array(
@@ -117,10 +119,8 @@ BEGIN
                         held = mailbox IS NOT NULL, stale = false, runs = runs + 1, started_at = v_now
                     WHERE id = ANY (v_ids) AND crashes < 3
                         AND (task_id IS NULL OR NOT EXISTS (
-                            SELECT FROM postbus._tasks t WHERE t.task_id = d.task_id AND CASE WHEN outcome IS NULL
-                                THEN paused_by_hand OR over_budget OR deadline <= v_now
-                                ELSE outcome IN ('cancelled', 'timed_out') END
-                            OFFSET 0))
+                            SELECT FROM postbus._tasks t
+                            WHERE t.task_id = d.task_id AND postbus._bars_claims(t, v_now) OFFSET 0))
                         AND (mailbox IS NULL OR held OR NOT EXISTS (
                             SELECT FROM postbus._deliveries h WHERE h.agent = d.agent AND h.key = d.key AND h.held OFFSET 0
                         ) AND (
