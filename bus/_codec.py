@@ -28,14 +28,14 @@ class Undecodable(Exception):
 
 class Codec:
     def __init__(self, annotation: Any, upgrade: Upgrade | None = None) -> None:
-        has_config = is_typeddict(annotation) or dataclasses.is_dataclass(annotation)
-        has_config = has_config or (isinstance(annotation, type) and issubclass(annotation, BaseModel))
+        self._is_model = isinstance(annotation, type) and issubclass(annotation, BaseModel)
+        has_config = self._is_model or is_typeddict(annotation) or dataclasses.is_dataclass(annotation)
         self._adapter: TypeAdapter[Any] = TypeAdapter(annotation, config=None if has_config else LOSSLESS)
         self._adapter.rebuild()
         self._upgrade = upgrade
-
-    def decode(self, text: str | bytes) -> Any:
-        return self._validate(self._upgraded(text) if self._upgrade else text)
+        self._to_json = self._adapter.serializer.to_json
+        self._from_json = self._adapter.validator.validate_json
+        self.decode: Callable[[str | bytes], Any] = self._upgrade_and_validate if upgrade else self._validate
 
     def decode_whole(self, text: str) -> tuple[Any, dict[str, Any]]:
         """For a value that will be written back. Also returns the top-level fields that its model lacks.
@@ -44,7 +44,7 @@ class Codec:
         """
         data = self._upgraded(text)
         try:
-            return self._adapter.validator.validate_json(data, by_name=True, extra="forbid"), {}
+            return self._from_json(data, by_name=True, extra="forbid"), {}
         except ValidationError as error:
             unknown = [fault["loc"] for fault in error.errors() if fault["type"] == "extra_forbidden"]
         value, others = self._validate(data), []
@@ -64,9 +64,12 @@ class Codec:
         except Exception as error:
             raise Undecodable(f"its upgrade function raised {error!r}") from error
 
+    def _upgrade_and_validate(self, text: str | bytes) -> Any:
+        return self._validate(self._upgraded(text))
+
     def _validate(self, text: str | bytes) -> Any:
         try:
-            return self._adapter.validator.validate_json(text, by_name=True)
+            return self._from_json(text, by_name=True)
         except ValidationError as error:
             raise Undecodable(_faults(error)) from None
 
@@ -78,10 +81,11 @@ class Codec:
 
     def encode(self, subject: str, value: Any) -> str:
         try:
-            data = self._adapter.serializer.to_json(value, round_trip=True, warnings=False)
+            data = self._to_json(value, round_trip=True, warnings=False)
         except ValueError as error:
             raise InvalidInput(_unwritable(subject, value, error)) from None
-        _check_size(subject, len(data))
+        if len(data) > MAX_VALUE_BYTES:
+            raise _too_large(subject, len(data))
         try:
             copy = self.decode(data)
         except Undecodable as error:
@@ -89,7 +93,11 @@ class Codec:
                 f"{subject} would not read back: {error}. Give the field a value of its declared type. For NaN or "
                 "infinity, set ser_json_inf_nan='strings' in the model_config of the model that holds it."
             ) from None
-        if copy != value and (difference := _difference(value, copy, "")):
+        if self._is_model and type(copy) is type(value) and not value.__pydantic_extra__:
+            is_equal = copy.__dict__ == value.__dict__  # far quicker than a model's ==
+        else:
+            is_equal = copy == value
+        if not is_equal and (difference := _difference(value, copy, "")):
             raise InvalidInput(
                 f"{subject} would not read back equal: {difference}. Declare the field with the value's exact "
                 "type, or as a union that has it."
@@ -114,7 +122,8 @@ def encode_plain(subject: str, value: Any, *, remedy: str, models: bool = False)
         raise InvalidInput(f"{subject} contains itself or is nested too deeply. {remedy}") from None
     except ValueError as error:
         raise InvalidInput(_unwritable(subject, value, error)) from None
-    _check_size(subject, len(data))
+    if len(data) > MAX_VALUE_BYTES:
+        raise _too_large(subject, len(data))
     return data.decode()
 
 
@@ -123,12 +132,11 @@ def decode_as(annotation: Any, text: str) -> Any:
     return json.loads(text) if annotation is None else codec_for(annotation).decode(text)
 
 
-def _check_size(subject: str, size: int) -> None:
-    if size > MAX_VALUE_BYTES:
-        raise InvalidInput(
-            f"{subject} has {size:,} bytes as JSON, and the limit is {MAX_VALUE_BYTES >> 20} MiB. "
-            "Store the content elsewhere and pass a reference to it."
-        )
+def _too_large(subject: str, size: int) -> InvalidInput:
+    return InvalidInput(
+        f"{subject} has {size:,} bytes as JSON, and the limit is {MAX_VALUE_BYTES >> 20} MiB. "
+        "Store the content elsewhere and pass a reference to it."
+    )
 
 
 def _faults(error: ValidationError) -> str:

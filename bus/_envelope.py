@@ -60,7 +60,7 @@ def encoded(message: Message) -> tuple[str, str]:
         given = f"the class {message.__name__}" if isinstance(message, type) else f"a {type(message).__name__}"
         raise InvalidInput(f"The message is {given}; pass an instance of a postbus.Message subclass.")
     name = message.__wire_name__
-    return name, codec_of(type(message)).encode(name, message)
+    return name, (message.__codec__ or codec_of(type(message))).encode(name, message)
 
 
 def addressed(

@@ -256,6 +256,35 @@ BEGIN
     RETURN false;
 END $$;
 
+CREATE TABLE postbus._tasks (
+    task_id text NOT NULL COLLATE pg_catalog."C",
+    key text NOT NULL COLLATE pg_catalog."C",
+    created_at timestamp with time zone NOT NULL,
+    deadline timestamp with time zone,
+    finished_at timestamp with time zone,
+    outcome text,
+    result text,
+    error text,
+    withdrawing boolean DEFAULT false NOT NULL,
+    stall_reported boolean DEFAULT false NOT NULL,
+    paused_by_hand boolean DEFAULT false NOT NULL,
+    max_messages bigint,
+    max_tokens bigint,
+    max_cost numeric,
+    spent_messages bigint DEFAULT 1 NOT NULL,
+    spent_tokens bigint DEFAULT 0 NOT NULL,
+    spent_cost numeric DEFAULT 0 NOT NULL,
+    over_budget boolean GENERATED ALWAYS AS ((((spent_messages > max_messages) OR (spent_tokens >= max_tokens) OR (spent_cost >= max_cost)) IS TRUE)) STORED
+)
+WITH (fillfactor='90');
+
+CREATE FUNCTION postbus._bars_claims(t postbus._tasks, p_now timestamp with time zone) RETURNS boolean
+    LANGUAGE sql IMMUTABLE
+    AS $$
+    SELECT CASE WHEN t.outcome IS NULL THEN t.paused_by_hand OR t.over_budget OR t.deadline <= p_now
+        ELSE t.outcome IN ('cancelled', 'timed_out') END
+$$;
+
 CREATE TABLE postbus._deliveries (
     id bigint NOT NULL,
     queued_at timestamp with time zone NOT NULL,
@@ -875,7 +904,7 @@ DECLARE
     d postbus._deliveries;
 BEGIN
     IF cardinality(p_done) = 1 THEN
-        v_alone := postbus._finish_one(p_done[1]);
+        v_alone := postbus._finish_one(p_done[1], false);
         accepted := v_alone.accepted;
         fresh := v_alone.fresh;
         paused := v_alone.paused;
@@ -948,7 +977,7 @@ BEGIN
     RETURN v.accepted IS NOT NULL;
 END $$;
 
-CREATE FUNCTION postbus._finish_one(one postbus._done, OUT accepted bigint[], OUT fresh bigint[], OUT paused text[]) RETURNS record
+CREATE FUNCTION postbus._finish_one(one postbus._done, p_keeps_messages boolean, OUT accepted bigint[], OUT fresh bigint[], OUT paused text[]) RETURNS record
     LANGUAGE plpgsql
     AS $$
 DECLARE
@@ -986,9 +1015,7 @@ BEGIN
     IF ended.has_parked THEN
         fresh := postbus._wake_heads(ARRAY[ended.agent], ARRAY[ended.key]);
     END IF;
-    IF cardinality(one.messages) = 1 AND one.messages[1].dropped IS NULL THEN
-        fresh := fresh || postbus._relay_one(one.messages[1], false);
-    ELSIF cardinality(one.messages) > 0 THEN
+    IF cardinality(one.messages) > 0 AND NOT p_keeps_messages THEN
         fresh := fresh || postbus._relay(one.messages, false);
     END IF;
     IF ended.wants_reply THEN
@@ -1032,6 +1059,85 @@ CREATE FUNCTION postbus._halted(p_task_id text, p_aftermath boolean) RETURNS SET
     SELECT true FROM postbus._tasks
     WHERE task_id = p_task_id AND (outcome = 'cancelled' OR outcome = 'timed_out' AND NOT p_aftermath) OFFSET 0
 $$;
+
+CREATE FUNCTION postbus._hand_off(m postbus._message, p_worker text, p_handles jsonb, p_token bigint, p_agents text[]) RETURNS postbus._turn_row
+    LANGUAGE plpgsql
+    AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_routes postbus._route[];
+    route postbus._route;
+    v_key text;
+    v_mailbox integer;
+    v_id bigint;
+    v_is_busy boolean;
+    v_turn bigint;
+    v_state text;
+    v_is_large boolean;
+BEGIN
+    IF m.recipient IS NULL THEN
+        v_routes := array(
+            SELECT r::postbus._route FROM postbus._routes(m.type, m.topic, NULL) r
+            WHERE NOT postbus._is_echo(agent, per, postbus._instance(per, instance, m.key, m.task_id),
+                m.message_id, m.task_id, NULL, m.sender, m.sender_key)
+            LIMIT 2);
+        route := CASE cardinality(v_routes) WHEN 1 THEN v_routes[1] END;
+    ELSE
+        SELECT name, per, NULL, true INTO route FROM postbus._agents
+        WHERE name = m.recipient AND (m.type = ANY (types) OR '*' = ANY (types));
+    END IF;
+    IF (route.counts AND route.agent = ANY (p_agents) AND p_handles -> route.agent ?| ARRAY[m.type, '*']) IS NOT TRUE THEN
+        RETURN NULL;
+    END IF;
+    v_key := postbus._instance(route.per, route.instance, m.key, m.task_id);
+    v_mailbox := CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, v_key) END;
+    IF NOT pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), v_mailbox) THEN
+        RETURN NULL;
+    END IF;
+
+    -- A new statement has a new snapshot, taken with the mailbox's lock held.
+    SELECT EXISTS (SELECT FROM postbus._deliveries WHERE priority <> 0 AND state IN ('ready', 'waiting'))
+        OR EXISTS (
+            SELECT FROM postbus._deliveries WHERE agent = ANY (p_agents) AND priority = 0
+                AND state IN ('ready', 'waiting') AND run_at < v_now + interval '2s')
+        OR EXISTS (SELECT FROM postbus._deliveries WHERE agent = route.agent AND key = v_key AND held)
+        OR EXISTS (
+            SELECT FROM postbus._deliveries WHERE agent = route.agent AND key = v_key
+                AND mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked'))
+    INTO v_is_busy;
+    IF v_is_busy THEN
+        RETURN NULL;
+    ELSIF m.task_id IS NOT NULL THEN
+        SELECT true INTO v_is_busy FROM postbus._tasks t WHERE task_id = m.task_id AND postbus._bars_claims(t, v_now);
+        IF FOUND THEN
+            RETURN NULL;
+        END IF;
+    END IF;
+
+    INSERT INTO postbus.outbox (
+        message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
+        caused_by, depth, aftermath, wants_reply, trace, published_at)
+    VALUES (m.message_id, m.task_id, m.topic, m.key, m.type, m.payload, m.recipient, 0, m.sender, m.sender_key,
+        m.caused_by, coalesce(m.depth, 0), m.aftermath IS TRUE, m.wants_reply IS TRUE, m.trace, v_now)
+    ON CONFLICT DO NOTHING;
+    IF NOT FOUND THEN
+        RETURN NULL;
+    END IF;
+    INSERT INTO postbus._deliveries (
+        message_id, task_id, agent, key, type, mailbox, priority, aftermath, wants_reply,
+        queued_at, run_at, started_at, state, worker, token, held, runs)
+    VALUES (m.message_id, m.task_id, route.agent, v_key, m.type, v_mailbox, 0, m.aftermath IS TRUE, m.wants_reply IS TRUE,
+        v_now, v_now, v_now, 'running', p_worker, p_token, v_mailbox IS NOT NULL, 1)
+    RETURNING id INTO v_id;
+    IF v_mailbox IS NOT NULL THEN
+        SELECT turn, CASE WHEN octet_length(state) <= 4096 THEN state END, octet_length(state) > 4096
+        INTO v_turn, v_state, v_is_large FROM postbus._states WHERE agent = route.agent AND key = v_key;
+    END IF;
+    RETURN (v_id, p_token, v_mailbox, route.agent, v_key, m.type, m.message_id, m.task_id, 0, 1, 0, 0,
+        m.wants_reply IS TRUE, m.aftermath IS TRUE, m.topic, m.key, m.sender, coalesce(m.depth, 0),
+        CASE WHEN octet_length(m.payload) <= 4096 THEN m.payload END, v_turn, v_state, v_is_large, v_now, m.trace,
+        NULL)::postbus._turn_row;
+END $$;
 
 CREATE FUNCTION postbus._head(p_agent text, p_key text, p_now timestamp with time zone) RETURNS TABLE(id bigint, state text)
     LANGUAGE sql STABLE
@@ -1105,28 +1211,6 @@ CREATE FUNCTION postbus._is_head(p_id bigint, p_agent text, p_key text, p_now ti
 BEGIN
     RETURN EXISTS (SELECT FROM postbus._head(p_agent, p_key, p_now) WHERE id = p_id);
 END $$;
-
-CREATE TABLE postbus._tasks (
-    task_id text NOT NULL COLLATE pg_catalog."C",
-    key text NOT NULL COLLATE pg_catalog."C",
-    created_at timestamp with time zone NOT NULL,
-    deadline timestamp with time zone,
-    finished_at timestamp with time zone,
-    outcome text,
-    result text,
-    error text,
-    withdrawing boolean DEFAULT false NOT NULL,
-    stall_reported boolean DEFAULT false NOT NULL,
-    paused_by_hand boolean DEFAULT false NOT NULL,
-    max_messages bigint,
-    max_tokens bigint,
-    max_cost numeric,
-    spent_messages bigint DEFAULT 1 NOT NULL,
-    spent_tokens bigint DEFAULT 0 NOT NULL,
-    spent_cost numeric DEFAULT 0 NOT NULL,
-    over_budget boolean GENERATED ALWAYS AS ((((spent_messages > max_messages) OR (spent_tokens >= max_tokens) OR (spent_cost >= max_cost)) IS TRUE)) STORED
-)
-WITH (fillfactor='90');
 
 CREATE FUNCTION postbus._is_paused(t postbus._tasks) RETURNS boolean
     LANGUAGE sql IMMUTABLE
@@ -2302,6 +2386,9 @@ DECLARE
     v_claim record;
     notes postbus._turn_notes;
     last postbus._turn_row;
+    sent postbus._message;
+    v_is_hop boolean;
+    handed postbus._turn_row;
     u postbus._undone;
     lost postbus._deliveries;
 BEGIN
@@ -2320,9 +2407,22 @@ BEGIN
 
     IF cardinality(p_done) = 1 AND p_undone IS NULL AND p_steps IS NULL THEN
         v_called := pg_advisory_xact_lock(hashtext('postbus.mailbox'), p_done[1].mailbox) IS NULL;
-        v_finished := postbus._finish_one(p_done[1]);
+        sent := p_done[1].messages[1];
+        v_is_hop := cardinality(p_done[1].messages) = 1 AND p_want > 0 AND p_since IS NULL
+            AND coalesce(cardinality(p_limited), 0) = 0 AND sent.delay IS NULL AND coalesce(sent.priority, 0) = 0
+            AND sent.dropped IS NULL AND NOT postbus._opens_task(sent.message_id, sent.task_id, sent.sender);
+        v_finished := postbus._finish_one(p_done[1], v_is_hop);
         v_fresh := v_finished.fresh;
         notes.paused := v_finished.paused;
+        IF v_is_hop AND v_finished.accepted IS NOT NULL THEN
+            handed := postbus._hand_off(sent, p_worker, v_handles, p_token, p_agents);
+            IF handed.id IS NULL THEN
+                v_fresh := v_fresh || postbus._relay_one(sent, false);
+            ELSE
+                RETURN NEXT handed;
+                p_want := 0;
+            END IF;
+        END IF;
     ELSIF num_nonnulls(p_done, p_undone, p_steps) > 0 THEN
         IF p_done IS NOT NULL OR p_undone IS NOT NULL THEN
             PERFORM postbus._lock_mailboxes(array(
@@ -2375,10 +2475,8 @@ BEGIN
                         held = mailbox IS NOT NULL, stale = false, runs = runs + 1, started_at = v_now
                     WHERE id = ANY (v_ids) AND crashes < 3
                         AND (task_id IS NULL OR NOT EXISTS (
-                            SELECT FROM postbus._tasks t WHERE t.task_id = d.task_id AND CASE WHEN outcome IS NULL
-                                THEN paused_by_hand OR over_budget OR deadline <= v_now
-                                ELSE outcome IN ('cancelled', 'timed_out') END
-                            OFFSET 0))
+                            SELECT FROM postbus._tasks t
+                            WHERE t.task_id = d.task_id AND postbus._bars_claims(t, v_now) OFFSET 0))
                         AND (mailbox IS NULL OR held OR NOT EXISTS (
                             SELECT FROM postbus._deliveries h WHERE h.agent = d.agent AND h.key = d.key AND h.held OFFSET 0
                         ) AND (

@@ -19,7 +19,7 @@ class Claims:
     def __init__(self, hosted: dict[str, Declaration]) -> None:
         self.has_backlog = False
         self._agents = deque(hosted)
-        self._limited = [name for name, declaration in hosted.items() if declaration.is_limited]
+        self._limited = [name for name, declaration in hosted.items() if declaration.is_limited] or None
         self._cursors: dict[str, tuple[datetime, int]] = {}  # a run_at and an id, after which an agent's scan starts
         self._scanned_at = 0.0
         self._heard: int | None = 0  # its share of the mail heard of since the last turn; None for all that there is
