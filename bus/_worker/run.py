@@ -39,12 +39,14 @@ _READS_HISTORY = "INSERT INTO postbus._history_readers VALUES ($1) ON CONFLICT D
 _FINAL = (Reject, AskFailed, WaitTimedOut)
 _GRACE = 5.0  # how long a cancelled handler may take to stop before it is left behind
 _LONGEST_TIMER = 86400.0
+_NO_EFFECTS = Effects()
+_NO_EFFECTS.closed = True
 
 Result: TypeAlias = Done | Undone | BaseException | None
 
 
 class Run:
-    task: asyncio.Task[None]  # from `start` on
+    task: asyncio.Task[None] | None = None  # while it runs
     interrupted: Setback | None = None
     is_plain = False  # it ended well, and leaves nothing but an inbox row
     _cause: BaseException | None = None
@@ -135,7 +137,7 @@ class Run:
             return
         self.interrupted, self._cause = setback, cause
         self.effects.closed = True
-        if self._in_handler:
+        if self._in_handler and self.task:
             self.task.cancel()
             self._set_timer(_GRACE, self._leave_behind)
 
@@ -165,7 +167,7 @@ class Run:
     # The run itself.
 
     async def _main(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.task = asyncio.current_task(loop)  # type: ignore[assignment]
+        self.task = asyncio.current_task(loop)
         result: Result = None
         _logs.delivery.set(self.claim)
         if not self.interrupted:
@@ -251,6 +253,10 @@ class Run:
             outcome = await self._end_session(self._session, result)
         else:
             outcome = self._outcome(result)
+        # It stays until its commit, among hundreds. The less they hold, the less often the garbage collector runs.
+        self.task = None
+        if not (self._journal or self.effects.spent):
+            self.effects = _NO_EFFECTS
         self.worker.finish(self, outcome)
 
     def _outcome(self, result: Result) -> Done | Undone:

@@ -126,7 +126,7 @@ class Worker:
         self._wake.set()
 
     def run_of(self, task: asyncio.Task[Any] | None) -> Run | None:
-        return next((run for run in list(self._active.values()) if run.task is task), None)
+        return next((run for run in list(self._active.values()) if task and run.task is task), None)
 
     def new_session(self, token: int) -> "Session":
         from postbus._worker.session import Session, Sessions  # SQLAlchemy is slow to import
