@@ -83,8 +83,8 @@ class BusMachine(RuleBasedStateMachine):
         while self.claim_some(worker, agents, at_a_time) == at_a_time:
             pass
 
-    def claim_some(self, worker, agents, want):
-        model, claims = self.model, self.rig.claim(self.workers[worker], agents, want)
+    def claim_some(self, worker, agents, want, done=None):
+        model, claims = self.model, self.rig.claim(self.workers[worker], agents, want, done)
         # When a claim withdraws the late mail of a cancelled task is left open. It must not start or block.
         doomed = [d for d in model.where("queued") if model.is_doomed(d)]
         withdrawn = self.rig.rows("SELECT message_id, agent, key FROM postbus.withdrawn") if doomed else []
@@ -125,6 +125,21 @@ class BusMachine(RuleBasedStateMachine):
         else:
             self.rig.turn(self.workers[delivery.worker], done=[done])
         self.model.complete(delivery, messages, task and outcome)
+
+    @precondition(running)
+    @rule(pick=picks, topic=topics, key=keys, outcome=st.sampled_from([None, None, "completed"]))
+    def complete_and_claim_in_one_turn(self, pick, topic, key, outcome):
+        delivery = picked(self.running(), pick)
+        worker, task = delivery.worker, delivery.message.task
+        message = Message(next(self.ids), topic, key, task)
+        done = done_with(self.claims[delivery], [message], task and outcome)
+        self.model.complete(delivery, [message], task and outcome)
+        if self.claim_some(worker, AGENTS, 50, [done]) == 50:
+            self.claim(worker, AGENTS, 50)
+        if self.rig.rows(
+            "SELECT FROM postbus._deliveries WHERE message_id = $1 AND started_at = queued_at", message.id
+        ):
+            self.model.seen["handed off"] += 1
 
     @precondition(running)
     @rule(worker=workers, outcome=st.sampled_from(["completed", None]))

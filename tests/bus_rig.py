@@ -145,11 +145,12 @@ class Rig:
         *claimed, last = self.run(self.db.fetch_once(_TURN, *arguments, deadline=60))
         return [row[:-1] for row in claimed], TurnNotes.of(last).next_in
 
-    def claim(self, worker, agents, want):
-        """Like a worker, it takes another turn at once when the last one says so."""
+    def claim(self, worker, agents, want, done=None):
+        """Like a worker, it takes another turn at once when the last one says so. The first commits `done`."""
         claims = []
         for _ in range(100):
-            claimed, next_in = self.turn(worker, want=want - len(claims), agents=agents)
+            claimed, next_in = self.turn(worker, done=done, want=want - len(claims), agents=agents)
+            done = None
             claims += map(Claimed._make, claimed or [])
             if len(claims) >= want or next_in is None or next_in > 0:
                 return claims

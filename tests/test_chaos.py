@@ -212,11 +212,10 @@ NO_ATOMICITY = (
     )
     + rewritten(
         "_finish_one",
-        "IF cardinality(one.messages) = 1 AND",
-        """INSERT INTO chaos.unsent SELECT ended.worker, v_now, one.messages WHERE one.messages IS NOT NULL;
-        one.messages := NULL;
-        IF cardinality(one.messages) = 1 AND""",
+        "fresh := fresh || postbus._relay(one.messages, false);",
+        "INSERT INTO chaos.unsent VALUES (ended.worker, v_now, one.messages);",
     )
+    + rewritten("_take_turn", "v_is_hop := ", "v_is_hop := false AND ")
     + rewritten(
         "_take_turn",
         "IF p_want > 0 THEN",

@@ -9,11 +9,13 @@ from pathlib import Path
 import asyncpg
 import pytest
 from alembic.script import ScriptDirectory
+from pydantic import BaseModel
 
-from postbus import Bus, Message, SchemaError, migrations
+from postbus import Agent, Bus, Message, SchemaError, handler, migrations
 from postbus._storage import schema
+from postbus._storage.rows import Claimed, Done
 from tests.schema_dump import FILE
-from tests.support import ROOT
+from tests.support import ROOT, Sql, running
 
 _DEFINITIONS = """
 WITH relations AS (SELECT * FROM pg_class WHERE relnamespace = 'postbus'::regnamespace)
@@ -114,3 +116,43 @@ async def test_an_older_schema_is_refused_and_a_newer_one_accepted(dsn, sql):
         await bus.migrate()
         await bus.publish(Ping())
     assert await sql.count("messages") == 1
+
+
+async def test_work_that_was_begun_at_revision_0001_is_finished_after_a_migration(empty_dsn, monkeypatch):
+    class Ids(BaseModel):
+        seen: list[str] = []
+
+    class Keeper(Agent[Ids]):
+        @handler
+        async def on_ping(self, message: Ping, ctx):
+            self.state.seen.append(ctx.message_id)
+            if ctx.task_id:
+                ctx.complete(self.state.seen)
+
+    async def earlier_turn(token, done=None):
+        turn = "SELECT claimed FROM postbus._turn('earlier', 0, NULL, $1, NULL, $2, 1, '{Keeper}', NULL, NULL, 1)"
+        return Claimed._make((await sql.value(turn, done, token))[0])
+
+    assert await run_module("alembic", "upgrade", "0001", dsn=empty_dsn) == (0, "")
+    sql = await Sql.on(await asyncpg.connect(empty_dsn))
+    with monkeypatch.context() as patch:
+        patch.setattr(schema, "REQUIRED", "0001")
+        async with Bus(empty_dsn, agents=[Keeper]) as bus:
+            for id, delay in [("handled", None), ("running", None), ("queued", None), ("delayed", 3600)]:
+                await bus.publish(Ping(), id=id, delay=delay)
+            await bus.start(Ping(), task_id="job", key="default")
+    await sql.execute(
+        "INSERT INTO postbus._workers (name, host, pid, handles) VALUES ('earlier', '', 0, $1)", {"Keeper": ["Ping"]}
+    )
+    first = await earlier_turn(1 << 40)
+    await earlier_turn(1 << 50, [Done(first.id, first.token, first.mailbox, 1, '{"seen": ["handled"]}')])
+    views = [f"SELECT * FROM postbus.{view}" for view in ("messages", "pending", "handled", "agent_states", "tasks")]
+    before = [await sql.rows(view) for view in views]
+
+    await Bus(empty_dsn).migrate()
+    assert [await sql.rows(view) for view in views] == before
+    async with running(Bus(empty_dsn, agents=[Keeper])) as bus:
+        assert await bus.task("job").result(timeout=60) == ["handled", "running", "queued", "postbus.start:job"]
+        await sql.skip(3600)
+        await sql.until_count("handled WHERE message_id = 'delayed'", 1)
+    await sql.connection.close()

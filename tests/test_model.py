@@ -16,6 +16,7 @@ RARER_TURNS = {
     "same id twice",
     "write beside a successor",
     "crashed out",
+    "handed off",
     "commit after cancel",
     "withdrawn while queued",
     "withdrawn while running",
