@@ -53,7 +53,10 @@ def elements(text: str) -> Iterator[str]:
 
     start = skip(1)
     while text[start] not in "]}":
-        _, end = DECODER.raw_decode(text, start)
+        try:
+            _, end = DECODER.raw_decode(text, start)
+        except RecursionError:  # the stack is deeper here than where it was found valid
+            raise InvalidInput("The JSON is nested too deeply; flatten it.") from None
         yield text[start:end]
         start = skip(end)
 
