@@ -93,7 +93,7 @@ class Codec:
                 f"{subject} would not read back: {error}. Give the field a value of its declared type. For NaN or "
                 "infinity, set ser_json_inf_nan='strings' in the model_config of the model that holds it."
             ) from None
-        if self._is_model and type(copy) is type(value) and not value.__pydantic_extra__:
+        if self._is_model and type(copy) is type(value) and not (value.__pydantic_extra__ or copy.__pydantic_extra__):
             is_equal = copy.__dict__ == value.__dict__  # far quicker than a model's ==
         else:
             is_equal = copy == value

@@ -40,6 +40,7 @@ from postbus import AskFailed, Bus, DeclarationError, InvalidInput, SchemaError
 from postbus.agents.autogen import DurableRuntime, StateLossWarning
 from tests.apps.autogen_teams import model
 from tests.cli import Cli
+from tests.support import until
 
 pytestmark = pytest.mark.filterwarnings("error::postbus.agents.autogen.StateLossWarning")
 
@@ -266,6 +267,29 @@ async def test_a_call_may_outlive_the_handler_that_made_it(either):
     assert await asyncio.gather(*calls, return_exceptions=True) == [Note("done")]
     assert await notes(runtime, A) == ["begin", "back"]
     await runtime.stop()
+
+
+async def test_a_call_is_sent_though_its_replayed_handler_ends_first(durable, dsn, sql):
+    is_broken, calls = True, []
+
+    async def leave_early(self, value, ctx):
+        if is_broken:
+            raise OutOfInk(colour="red")
+        calls.append(asyncio.create_task(self.send_message(Note(), B)))
+        for _ in range(3):  # the call is now reading what the first run stored
+            await asyncio.sleep(0)
+
+    async def answer(self, value, ctx):
+        return Note("done")
+
+    await scribe(runtime := durable(), "a", leave_early, topic="work")
+    await scribe(runtime, "b", answer)
+    runtime.start()
+    await runtime.publish_message(Note(), DefaultTopicId("work"), message_id="job")
+    await sql.until_count("dead_letters", 1)
+    is_broken = False
+    await Cli(dsn).ok("replay", "job")
+    assert await asyncio.gather(*await until(lambda: calls)) == [Note("done")]
 
 
 async def test_an_unhandled_exception_stops_a_runtime_that_does_not_ignore_them(either):

@@ -118,6 +118,16 @@ async def test_closing_waits_for_a_lone_publish(dsn, sql):
     await publishing
 
 
+async def test_a_bus_closes_though_its_publisher_was_cancelled_before_it_began(dsn):
+    async with asyncio.timeout(30), Bus(dsn, agents=[Plain]) as bus:
+        others = asyncio.all_tasks()
+        publishing = asyncio.create_task(bus.publish(Note()))
+        await asyncio.sleep(0)
+        for task in asyncio.all_tasks() - others:  # as asyncio.run does at its end
+            task.cancel()
+    assert publishing.cancelled()
+
+
 async def test_a_lone_publish_whose_answer_is_lost_is_one_message(dsn, sql):
     async with Proxy(dsn) as proxy, Bus(proxy.url, agents=[Plain]) as bus:
         await bus.publish(Note())

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel, Field, SecretStr, ValidationError, create_model
+from pydantic import BaseModel, Field, SecretStr, ValidationError, create_model, model_serializer
 
 from postbus import Agent, Bus, InvalidInput, Message, Retry, _checks, handler
 from postbus._message import codec_of
@@ -112,6 +112,16 @@ async def test_nan_arrives_in_a_message_and_is_refused_by_name_in_state(dsn, sql
 async def test_a_value_that_would_change_is_refused_by_name(parcel, field):
     with pytest.raises(InvalidInput, match=f"field '{field}'"):
         await Bus().publish(parcel)
+
+
+async def test_a_value_that_would_gain_a_field_is_refused():
+    class Stamped(Message, extra="allow"):
+        @model_serializer(mode="wrap")
+        def stamp(self, plain):
+            return plain(self) | {"stamp": 2}
+
+    with pytest.raises(InvalidInput, match="would not read back equal"):
+        await Bus().publish(Stamped())
 
 
 json_like = st.recursive(

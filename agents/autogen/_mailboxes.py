@@ -145,8 +145,9 @@ class Mailboxes:
         run = scope.delivery.run
         call = asyncio.create_task(Call(scope, row, await self._open_signals(), self._reenter).make(callee))
         try:
-            with self._host.lending_slot(run):
-                await asyncio.wait([call, run.task], return_when=asyncio.FIRST_COMPLETED)
+            if run.task:
+                with self._host.lending_slot(run):
+                    await asyncio.wait([call, run.task], return_when=asyncio.FIRST_COMPLETED)
         finally:
             call.cancel()
             await asyncio.wait([call])

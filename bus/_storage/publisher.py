@@ -65,8 +65,13 @@ class Publisher:
     def _hand_on(self) -> None:
         if self._queue:
             self._at_rest.clear()
-            self._spawn(self._drain())
+            self._spawn(self._drain()).add_done_callback(self._rest_if_cancelled)
         else:
+            self._at_rest.set()
+
+    def _rest_if_cancelled(self, drain: asyncio.Task[None]) -> None:
+        """A task that is cancelled before its first step runs none of its own clean-up."""
+        if drain.cancelled():
             self._at_rest.set()
 
     def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:

@@ -255,7 +255,7 @@ class Run:
             outcome = self._outcome(result)
         # It stays until its commit, among hundreds. The less they hold, the less often the garbage collector runs.
         self.task = None
-        if not (self._journal or self.effects.spent):
+        if not (self._journal or self.interrupted or self.effects.spent):
             self.effects = _NO_EFFECTS
         self.worker.finish(self, outcome)
 
