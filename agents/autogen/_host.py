@@ -218,7 +218,7 @@ class Host:
         if drain and runs():
             for run in runs() if at_rest else ():
                 run.journal.yield_at_rest()
-            await asyncio.wait([run.task for run in runs()], timeout=_DRAIN)
+            await asyncio.wait([run.task for run in runs() if run.task], timeout=_DRAIN)
         for run in runs():
             run.interrupt("release")
 
