@@ -88,11 +88,11 @@ def take_batch(queue: deque[Write | Ending], most: int) -> Batch:
     return batch
 
 
-def take_stepless_endings(queue: deque[Write | Ending]) -> Batch | None:
-    """The runs at the front that stored no step, so that no write must commit before them. None if they are few."""
+def count_stepless_endings(queue: deque[Write | Ending]) -> int:
+    """The runs at the front that stored no step, so that no write must commit before them."""
     count = 0
     for item in queue:
         if isinstance(item, Write) or item.run.has_journal:
             break
         count += 1
-    return take_batch(queue, count) if count >= WORTH_A_COMMIT else None
+    return count

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Coroutine
 from contextlib import suppress
 from functools import cached_property
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import asyncpg
@@ -20,7 +21,7 @@ from postbus._worker.chunks import ChunkWriter
 from postbus._worker.claims import NO_CLAIM, POLL, Claims
 from postbus._worker.heartbeat import Heartbeat
 from postbus._worker.lots import Lots
-from postbus._worker.outgoing import MAX_BATCH, Batch, Ending, Write, take_batch, take_stepless_endings
+from postbus._worker.outgoing import MAX_BATCH, WORTH_A_COMMIT, Batch, Ending, Write, count_stepless_endings, take_batch
 from postbus._worker.overlap import Overlap
 from postbus._worker.run import Run
 
@@ -77,6 +78,7 @@ class Worker:
         self._wake = asyncio.Event()
         self._overlap = Overlap()
         self._commits_aside = False
+        self._aside_rests_until = 0.0
         self._recalled = False
         self._out_of_step = False
 
@@ -226,15 +228,8 @@ class Worker:
 
     async def _turn(self) -> float:
         want = 0 if self.draining else max(min(self._room, self._claim_size), 0)
-        if (
-            want
-            and self._claims.has_backlog
-            and not self._commits_aside
-            and (aside := take_stepless_endings(self._queue))
-        ):
-            self._commits_aside = True
-            self.spawn(self._commit_aside(aside))
-        batch = take_batch(self._queue, self._overlap.sending(len(self._queue)))
+        is_left = want and self._claims.has_backlog and self._leaves_endings_aside()
+        batch = take_batch(self._queue, self._overlap.sending(0 if is_left else len(self._queue)))
         share = self._claims.take_share()
         if batch.items:  # a worker that has just finished something takes what it can
             share = None
@@ -300,23 +295,35 @@ class Worker:
         batch.acknowledge_writes(notes)
         self._unacknowledged.difference_update(batch.ended)
 
-    async def _commit_aside(self, batch: Batch) -> None:
-        """Under a backlog a second connection commits, so that the next claim need not wait for it."""
-        db, notes = self.connections.db, TurnNotes()
-        try:
-            if len(batch.plain_ids) == len(batch.items):
-                await db.fetch_once(_FINISH_PLAIN, self.name, batch.plain_ids, batch.ended)
-            else:
-                arguments = (self.name, self._epoch, *batch.arguments(), *NO_CLAIM)
-                notes = TurnNotes.of((await db.fetch_once(_TURN, *arguments, deadline=deadline_for(batch.weight)))[0])
-        except Exception:  # the turns meet the same trouble, and deal with it
-            self._queue.extendleft(reversed(batch.items))
-            self._wake.set()
-            await asyncio.sleep(POLL)
-        else:
-            self._acknowledge(batch, notes)
-            self._wake.set()
+    def _leaves_endings_aside(self) -> bool:
+        """Under a backlog a second connection commits, so that claims need not wait for it, unless it falls behind."""
+        if monotonic() < self._aside_rests_until:
+            return False
+        if not self._commits_aside:
+            self._commits_aside = True
+            self.spawn(self._keep_committing_aside())
+        return WORTH_A_COMMIT <= len(self._queue) == count_stepless_endings(self._queue) <= self._concurrency
+
+    async def _keep_committing_aside(self) -> None:
+        while self._claims.has_backlog and (count := count_stepless_endings(self._queue)) >= WORTH_A_COMMIT:
+            batch = take_batch(self._queue, count)
+            try:
+                self._acknowledge(batch, await self._commit_aside(batch))
+            except Exception:  # the turns meet the same trouble, and deal with it
+                self._queue.extendleft(reversed(batch.items))
+                self._aside_rests_until = monotonic() + POLL
+                break
+            finally:
+                self._wake.set()
         self._commits_aside = False
+
+    async def _commit_aside(self, batch: Batch) -> TurnNotes:
+        db = self.connections.db
+        if len(batch.plain_ids) == len(batch.items):
+            await db.fetch_once(_FINISH_PLAIN, self.name, batch.plain_ids, batch.ended)
+            return TurnNotes()
+        arguments = (self.name, self._epoch, *batch.arguments(), *NO_CLAIM)
+        return TurnNotes.of((await db.fetch_once(_TURN, *arguments, deadline=deadline_for(batch.weight)))[0])
 
     async def _commit_alone(self, item: Write | Ending) -> None:
         """After its batch failed. An item that is blocked waits here, and one that is bad fails here."""
