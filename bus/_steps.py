@@ -123,7 +123,8 @@ class Steps:
         once: bool,
         check: Callable[..., Any] | None,
     ) -> Any:
-        scope = self._host.agents[self._claim.agent].options.scope
+        claim = self._claim
+        scope = self._host.agents[claim.agent].options.scope
         returns = _declared_result(name, function, returns, once, check, scope)
         self.take_name(name)
         stored = await self.find(name, "step")
@@ -147,7 +148,7 @@ class Steps:
             finally:
                 inside_step.reset(outer)
             text = _encode(f"The result of step {name!r}", returns, value)
-            await self._host.store(self.write(name, "step", "done", result=text, elapsed=monotonic() - began))
+            await self._host.store(StepWrite(claim.id, claim.token, name, "step", "done", text, monotonic() - began))
         return self.decode(name, returns, text)
 
     async def _check(self, name: str, check: Callable[..., Any] | None, args: tuple[Any, ...]) -> Any:

@@ -6,6 +6,7 @@ import inspect
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from types import FunctionType
 from typing import Any
 
 
@@ -31,6 +32,7 @@ async def in_thread(function: Callable[..., Any], *args: Any) -> Any:
 
 
 async def call(function: Callable[..., Any], *args: Any) -> Any:
-    if inspect.iscoroutinefunction(function):
+    is_async_def = type(function) is FunctionType and function.__code__.co_flags & inspect.CO_COROUTINE
+    if is_async_def or inspect.iscoroutinefunction(function):  # which alone would be a tenth of a step's cost
         return await function(*args)
     return await in_thread(function, *args)

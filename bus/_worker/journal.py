@@ -125,8 +125,10 @@ class Journal:
 
     def _send(self, write: StepWrite) -> asyncio.Future[StepState | None]:
         # Only a step's result is sure to be written, and so to be charged.
-        tokens, cost = self._run.effects.take_spending() if write.status == "done" else (None, None)
-        return self._run.worker.store(write if tokens is None else write._replace(tokens=tokens, cost=cost))
+        if self._run.effects.spent and write.status == "done":
+            tokens, cost = self._run.effects.take_spending()
+            write = write._replace(tokens=tokens, cost=cost)
+        return self._run.worker.store(write)
 
     @asynccontextmanager
     async def _never(self) -> AsyncIterator[None]:
