@@ -6,6 +6,7 @@ import pytest
 from pydantic import BaseModel
 
 from postbus import Agent, Budget, Bus, Message, Rate, Reject, handler
+from postbus._worker.worker import Worker
 from tests.proxy import Proxy
 from tests.support import running, until
 
@@ -47,6 +48,15 @@ def first(action=lambda ctx: ctx.publish(Baton())):
     return First
 
 
+@pytest.fixture(autouse=True)
+def no_turn_fails(monkeypatch):
+    """A turn that an index refuses is made again with no claim, which would hide a wrong hand-off."""
+    failed, commit_alone = [], Worker._commit_alone
+    monkeypatch.setattr(Worker, "_commit_alone", lambda self, item: failed.append(item) or commit_alone(self, item))
+    yield
+    assert failed == []
+
+
 async def names(sql):
     return await sql.value("SELECT state -> 'names' FROM postbus.agent_states WHERE agent = 'Second'")
 
@@ -80,13 +90,13 @@ async def test_it_waits_behind_a_dead_letter_that_holds_the_mailbox(dsn, sql):
     assert (await sql.count("dead_letters"), await sql.count("pending"), await names(sql)) == (1, 1, None)
 
 
-async def test_a_conversation_does_not_keep_other_mail_from_a_full_worker(dsn, sql):
+async def test_an_endless_conversation_does_not_keep_other_mail_from_its_worker(dsn, sql):
     class Chatter(Agent, max_depth=None):
         @handler
         async def on_go(self, message: Go, ctx):
             ctx.send(Go(), to=Chatter)
 
-    async with running(Bus(dsn, agents=[Chatter, Second], concurrency=1)) as bus:
+    async with running(Bus(dsn, agents=[Chatter, Second])) as bus:
         await bus.publish(Go())
         await until(lambda: sql.column(HANDED_OFF))
         await bus.publish(Baton(name="outsider"))
