@@ -58,7 +58,11 @@ def test_the_code_requires_the_newest_revision():
 
 
 @pytest.mark.parametrize(
-    ("revision", "digest"), [("0001", "6ab273d9e0a91c07e4a649156c551b58565a2884529aa70a4013047a6f1ca59c")]
+    ("revision", "digest"),
+    [
+        ("0001", "6ab273d9e0a91c07e4a649156c551b58565a2884529aa70a4013047a6f1ca59c"),
+        ("0002", "8112d2fc65b3b44ebfaa94265dcfe0872047bfcc8abadd1c97e5e85c9eaf4752"),
+    ],
 )
 def test_a_released_revision_never_changes(revision, digest):
     files = sorted((ROOT / "migrations/versions" / revision).glob("*.sql"))
