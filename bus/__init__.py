@@ -4,11 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from postbus._agent import Agent, handler
     from postbus._bus import Bus
-    from postbus._chunks import Chunk
-    from postbus._context import Context
-    from postbus._errors import (
+    from postbus._engine.context import Context
+    from postbus._engine.logs import log_ids
+    from postbus._engine.ticker import Schedule
+    from postbus._model.agent import Agent, handler
+    from postbus._model.errors import (
         AskFailed,
         DatabaseUnavailable,
         DeclarationError,
@@ -20,11 +21,10 @@ if TYPE_CHECKING:
         SchemaError,
         TaskFailed,
     )
-    from postbus._interventions import Envelope, Intervention
-    from postbus._logs import log_ids
-    from postbus._message import DeliveryFailed, Message, TaskStalled, TaskTimedOut
-    from postbus._policies import Budget, Rate, Retry
-    from postbus._schedules import Schedule
+    from postbus._model.interventions import Envelope, Intervention
+    from postbus._model.message import DeliveryFailed, Message, TaskStalled, TaskTimedOut
+    from postbus._model.policies import Budget, Rate, Retry
+    from postbus._operations.live_text import Chunk
     from postbus._task import Task
 
 __all__ = [
@@ -59,8 +59,8 @@ __all__ = [
 
 # Names load on first use, so that the command line starts without pydantic and the driver.
 _MODULES = (
-    *("_errors", "_policies", "_logs", "_agent", "_message", "_interventions"),
-    *("_context", "_chunks", "_schedules", "_task", "_bus"),
+    *("_model.errors", "_model.policies", "_engine.logs", "_model.agent", "_model.message", "_model.interventions"),
+    *("_engine.context", "_operations.live_text", "_engine.ticker", "_task", "_bus"),
 )
 
 if not TYPE_CHECKING:

@@ -1,6 +1,6 @@
 """`python -m postbus`."""
 
-from postbus._cli import main
+from postbus._tools.cli import main
 
 if __name__ == "__main__":
     main()

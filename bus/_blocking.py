@@ -8,15 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakSet
 
-from postbus import _envelope, _tracing
-from postbus._checks import Duration
-from postbus._control import no_such_task
-from postbus._envelope import M, Recipient, encoded
-from postbus._interventions import Chain
-from postbus._message import Message
-from postbus._policies import Budget
-from postbus._storage import callers
-from postbus._storage.rows import MessageRow
+from postbus._db import callers
+from postbus._engine import tracing
+from postbus._model import addressing
+from postbus._model.addressing import M, Recipient, encoded
+from postbus._model.checks import Duration
+from postbus._model.interventions import Chain
+from postbus._model.message import Message
+from postbus._model.policies import Budget
+from postbus._model.rows import MessageRow
+from postbus._operations.task_control import no_such_task
 from postbus._task import signal_statement
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class BlockingBus:
         self._call(lambda bus: bus.migrate())
 
     def publish(self, message: Message, *, session: Any = None, **address: Any) -> str:
-        row = _envelope.addressed(encoded(message), **address)
+        row = addressing.addressed(encoded(message), **address)
         return self._publish([row], [message], session, address.get("id") is None)[0]
 
     def publish_many(
@@ -55,8 +56,8 @@ class BlockingBus:
         session: Any = None,
         **address: Any,
     ) -> list[str]:
-        messages = _envelope.listed(messages)
-        return self._publish(_envelope.many(messages, key=key, **address), messages, session, True)
+        messages = addressing.listed(messages)
+        return self._publish(addressing.many(messages, key=key, **address), messages, session, True)
 
     def send(self, message: Message, *, to: Recipient, session: Any = None, **address: Any) -> str:
         return self.publish(message, to=to, session=session, **address)
@@ -67,8 +68,8 @@ class BlockingBus:
     def start(
         self, message: Message, *, task_id: str | None = None, session: Any = None, **options: Any
     ) -> "BlockingTask":
-        task = self.task(_envelope.new_id() if task_id is None else task_id)
-        self._publish([_envelope.starting(encoded(message), task_id=task.id, **options)], [message], session)
+        task = self.task(addressing.new_id() if task_id is None else task_id)
+        self._publish([addressing.starting(encoded(message), task_id=task.id, **options)], [message], session)
         return task
 
     def task(self, task_id: str) -> "BlockingTask":
@@ -98,7 +99,7 @@ class BlockingBus:
             if self._chain.sees_outgoing:  # not through _call, which connects
                 with ThreadPoolExecutor(1) as thread:
                     rows = thread.submit(asyncio.run, self._chain.all_outgoing(rows, messages)).result()
-            with _tracing.sending(rows) as traced:
+            with tracing.sending(rows) as traced:
                 callers.run_blocking_in(session, callers.publishing(traced))
         return [row.message_id for row in rows]
 

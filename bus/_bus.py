@@ -10,25 +10,27 @@ from typing import Any, Self, TypeVar, overload
 
 import asyncpg
 
-from postbus import _checks, _envelope, _tracing, _wiring
+from postbus import _wiring
 from postbus._blocking import BlockingBus
-from postbus._checks import Duration
-from postbus._declaration import Declaration, Factory, declare
-from postbus._envelope import M, Recipient, encoded
-from postbus._errors import AskFailed, DeclarationError, InvalidInput, PostbusError, SchemaError, TaskFailed
-from postbus._interventions import Chain, Intervention
-from postbus._message import Message
-from postbus._policies import Budget
-from postbus._replies import decode_reply, expected_reply
-from postbus._schedules import Schedule, Ticker, by_name
-from postbus._storage import callers, queries, schema
-from postbus._storage.connections import Connections
-from postbus._storage.database import LONG_DEADLINE
-from postbus._storage.dsn import Dsn
-from postbus._storage.rows import MessageRow
+from postbus._db import callers, schema, user_sql
+from postbus._db.database import LONG_DEADLINE
+from postbus._db.dsn import Dsn
+from postbus._engine import tracing
+from postbus._engine.connections import Connections
+from postbus._engine.service import Service
+from postbus._engine.ticker import Schedule, Ticker, by_name
+from postbus._engine.worker import Worker
+from postbus._model import addressing, checks
+from postbus._model.addressing import M, Recipient, encoded
+from postbus._model.checks import Duration
+from postbus._model.declaration import Declaration, Factory, declare
+from postbus._model.errors import AskFailed, DeclarationError, InvalidInput, PostbusError, SchemaError, TaskFailed
+from postbus._model.interventions import Chain, Intervention
+from postbus._model.message import Message
+from postbus._model.policies import Budget
+from postbus._model.replies import decode_reply, expected_reply
+from postbus._model.rows import MessageRow
 from postbus._task import Task
-from postbus._worker.service import Service
-from postbus._worker.worker import Worker
 
 T = TypeVar("T")
 
@@ -69,10 +71,10 @@ class Bus:
         self._chain = Chain(interventions)
         self._declared = declare(self._factories, self._chain)
         self._schedules = by_name(schedules)
-        self._concurrency = _checks.whole("concurrency", concurrency)
-        self._max_sessions = _checks.whole("max_sessions", max_sessions)
-        self._drain_timeout = _checks.seconds("drain_timeout", drain_timeout)
-        self._retention = _checks.optional_seconds("retention", retention)
+        self._concurrency = checks.whole("concurrency", concurrency)
+        self._max_sessions = checks.whole("max_sessions", max_sessions)
+        self._drain_timeout = checks.seconds("drain_timeout", drain_timeout)
+        self._retention = checks.optional_seconds("retention", retention)
         self._connections: Connections | None = None
         self._entered = 0
         self._registered = False
@@ -122,7 +124,7 @@ class Bus:
         With `session` (a SQLAlchemy session or connection, or an asyncpg connection) the message joins
         that transaction instead, and exists only if the caller commits.
         """
-        row = _envelope.addressed(
+        row = addressing.addressed(
             encoded(message), topic=topic, key=key, task_id=task_id, id=id, delay=delay, priority=priority
         )
         await self._store([row], [message], session, id is None)
@@ -139,8 +141,8 @@ class Bus:
         session: Any = None,
     ) -> list[str]:
         """Publishes all or none, in order. `key` may be a function of the message."""
-        messages = _envelope.listed(messages)
-        rows = _envelope.many(messages, topic=topic, key=key, task_id=task_id, priority=priority)
+        messages = addressing.listed(messages)
+        rows = addressing.many(messages, topic=topic, key=key, task_id=task_id, priority=priority)
         await self._store(rows, messages, session, True)
         return [row.message_id for row in rows]
 
@@ -157,7 +159,7 @@ class Bus:
         session: Any = None,
     ) -> str:
         """Like `publish`, to one agent whatever its subscriptions. Unrouted until that agent first starts."""
-        row = _envelope.addressed(
+        row = addressing.addressed(
             encoded(message), to=to, key=key, task_id=task_id, id=id, delay=delay, priority=priority
         )
         await self._store([row], [message], session)
@@ -204,8 +206,8 @@ class Bus:
         """Like `send`, and returns what the handler returned. Asking again with the same `id` gets that
         same reply. Raises AskFailed, or TimeoutError, after which the request is still handled.
         """
-        seconds = _checks.optional_seconds("timeout", timeout)
-        row = _envelope.addressed(encoded(message), to=to, key=key, task_id=task_id, id=id, priority=priority)
+        seconds = checks.optional_seconds("timeout", timeout)
+        row = addressing.addressed(encoded(message), to=to, key=key, task_id=task_id, id=id, priority=priority)
         await self._store([row._replace(wants_reply=True)], [message], None)
         try:
             answer = await asyncio.wait_for((await self._ready()).answer(row.message_id), seconds)
@@ -232,8 +234,8 @@ class Bus:
         session: Any = None,
     ) -> Task:
         """Publishes the first message of a task. The same `task_id` twice is one task."""
-        task = self.task(_envelope.new_id() if task_id is None else task_id)
-        row = _envelope.starting(
+        task = self.task(addressing.new_id() if task_id is None else task_id)
+        row = addressing.starting(
             encoded(message),
             topic=topic,
             key=key,
@@ -250,11 +252,11 @@ class Bus:
 
     async def fetch(self, sql: str, *args: Any) -> list[asyncpg.Record]:
         """Runs one statement that only reads, with $1 parameters. JSON comes back as text."""
-        return await queries.fetch((await self._ready()).queries, sql, args, may_write=False)
+        return await user_sql.fetch((await self._ready()).queries, sql, args, may_write=False)
 
     async def execute(self, sql: str, *args: Any) -> list[asyncpg.Record]:
         """Like `fetch`, and may write. It is sent again if its answer is lost, so make it safe to repeat."""
-        return await queries.fetch((await self._ready()).queries, sql, args, may_write=True)
+        return await user_sql.fetch((await self._ready()).queries, sql, args, may_write=True)
 
     async def subscribe(self, topic: str, *, to: Recipient, key: str | None = None) -> None:
         """Stores a subscription to a topic, or a prefix ending in `*`, for every type that the agent handles.
@@ -279,12 +281,12 @@ class Bus:
 
         `since` is an age or an instant. What an instance has had, it does not get again.
         """
-        return await _wiring.backfill((await self._ready()).db, _envelope.agent_name(agent), since)
+        return await _wiring.backfill((await self._ready()).db, addressing.agent_name(agent), since)
 
     async def export_state(self, agent: Recipient, *, keys: Iterable[str] | None = None) -> dict[str, Any]:
         """The committed state of each of the agent's instances, or of those in `keys`, as plain JSON, by key."""
-        only = None if keys is None else [_checks.text("key", k) for k in ([keys] if isinstance(keys, str) else keys)]
-        return await _wiring.export_state((await self._ready()).db, _envelope.agent_name(agent), only)
+        only = None if keys is None else [checks.text("key", k) for k in ([keys] if isinstance(keys, str) else keys)]
+        return await _wiring.export_state((await self._ready()).db, addressing.agent_name(agent), only)
 
     async def import_state(self, agent: Recipient, states: Mapping[str, Any]) -> None:
         """Replaces the state of those keys of one of this bus's agents. A handler in mid-run runs again."""
@@ -346,25 +348,25 @@ class Bus:
     ) -> None:
         if self._chain.sees_outgoing:
             rows = await self._chain.all_outgoing(rows, messages)
-        with _tracing.sending(rows) as rows:
+        with tracing.sending(rows) as rows:
             if session is not None:
                 await callers.run_in(session, callers.publishing(rows))
             elif rows:
                 await (await self._ready()).publisher.publish(rows, has_new_ids)
 
     def _declaration(self, agent: Recipient) -> Declaration:
-        name = _envelope.agent_name(agent)
+        name = addressing.agent_name(agent)
         if name not in self._declared:
             raise InvalidInput(f"This bus has no agent {name!r}. It has: {', '.join(self._declared) or 'none'}.")
         return self._declared[name]
 
     def _subscription(self, topic: str, to: Recipient, key: str | None) -> tuple[str, str, str | None]:
-        name = _envelope.agent_name(to)
+        name = addressing.agent_name(to)
         if key is not None:
-            _checks.text("key", key)
+            checks.text("key", key)
             if name in self._declared and not self._declared[name].has_state:
                 raise InvalidInput(f"{name} has no state, and so no instances for key= to name. Leave it out.")
-        return _checks.topic_pattern(topic), name, key
+        return checks.topic_pattern(topic), name, key
 
     @asynccontextmanager
     async def _service(self, agents: Iterable[Recipient] | None) -> AsyncIterator[Service]:

@@ -5,16 +5,18 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from postbus import _checks, _control, _wiring
-from postbus._checks import Duration
-from postbus._chunks import Chunk, Follower
-from postbus._codec import Undecodable, decode_as, encode_plain
-from postbus._control import no_such_task
-from postbus._envelope import new_id
-from postbus._errors import InvalidInput, TaskFailed
-from postbus._policies import Budget
-from postbus._storage import callers
-from postbus._storage.connections import Connections
+from postbus import _wiring
+from postbus._db import callers
+from postbus._engine.connections import Connections
+from postbus._model import checks
+from postbus._model.addressing import new_id
+from postbus._model.checks import Duration
+from postbus._model.codec import Undecodable, decode_as, encode_plain
+from postbus._model.errors import InvalidInput, TaskFailed
+from postbus._model.policies import Budget
+from postbus._operations import task_control
+from postbus._operations.live_text import Chunk, Follower
+from postbus._operations.task_control import no_such_task
 
 if TYPE_CHECKING:
     from postbus.recovery import Explanation, Replay
@@ -26,7 +28,7 @@ class Task:
     """Get one from `bus.start` or `bus.task`. It holds no state, and works in any process."""
 
     def __init__(self, id: str, connections: Callable[[], Awaitable[Connections]]) -> None:
-        self.id = _checks.text("task_id", id)
+        self.id = checks.text("task_id", id)
         self._connections = connections
 
     def __repr__(self) -> str:
@@ -34,7 +36,7 @@ class Task:
 
     async def status(self) -> str:
         """running, waiting, stalled, failed, paused, completed, cancelled or timed_out."""
-        return await _control.status((await self._connections()).db, self.id)
+        return await task_control.status((await self._connections()).db, self.id)
 
     @overload
     async def result(self, timeout: Duration | None = ..., *, returns: type[T]) -> T: ...
@@ -46,7 +48,7 @@ class Task:
         Raises TaskFailed if it failed, was cancelled or timed out, and TimeoutError after `timeout`.
         A stalled or paused task may yet go on, so the wait goes on too.
         """
-        seconds = _checks.optional_seconds("timeout", timeout)
+        seconds = checks.optional_seconds("timeout", timeout)
         connections = await self._connections()
         try:
             ending = await asyncio.wait_for(connections.endings.wait(self.id), seconds)
@@ -82,19 +84,19 @@ class Task:
 
     async def cancel(self) -> bool:
         """Ends the task and withdraws its deliveries, running ones too. False if it had already ended."""
-        return await _control.cancel((await self._connections()).db, self.id)
+        return await task_control.cancel((await self._connections()).db, self.id)
 
     async def pause(self) -> bool:
         """Starts nothing more. Running handlers stop once their steps are stored. False if it has ended."""
-        return await _control.pause((await self._connections()).db, self.id)
+        return await task_control.pause((await self._connections()).db, self.id)
 
     async def resume(self) -> bool:
         """Undoes `pause`. False if the task was not paused; a spent budget needs `set_budget`."""
-        return await _control.resume((await self._connections()).db, self.id)
+        return await task_control.resume((await self._connections()).db, self.id)
 
     async def set_budget(self, budget: Budget) -> None:
         """Sets the limits that `budget` names and keeps the others. With room again, the task goes on."""
-        await _control.set_budget((await self._connections()).db, self.id, budget)
+        await task_control.set_budget((await self._connections()).db, self.id, budget)
 
     async def replay(
         self,
@@ -116,6 +118,6 @@ class Task:
 
 
 def signal_statement(task_id: str, name: str, value: Any, id: str | None) -> callers.Statement:
-    _checks.text("A signal's name", name, _checks.MAX_NAME_BYTES)
+    checks.text("A signal's name", name, checks.MAX_NAME_BYTES)
     text = encode_plain(f"The signal {name!r}", value, remedy="Convert it, or put it in a model.", models=True)
-    return callers.signalling(task_id, name, text, new_id() if id is None else _checks.text("id", id))
+    return callers.signalling(task_id, name, text, new_id() if id is None else checks.text("id", id))

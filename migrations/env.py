@@ -5,9 +5,9 @@ import asyncio
 from alembic import context
 from sqlalchemy import Connection
 
-from postbus._errors import PostbusError
-from postbus._storage.dsn import Dsn
-from postbus._storage.engine import in_transaction
+from postbus._db.alchemy import in_transaction
+from postbus._db.dsn import Dsn
+from postbus._model.errors import PostbusError
 
 PREPARE = (
     # Whoever comes second waits here, and must then see the first one's work.

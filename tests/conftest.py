@@ -8,9 +8,9 @@ import asyncpg
 import pytest
 
 from postbus import Bus
-from tests.scene import staged
-from tests.server import postgres_server
 from tests.support import Sql, Workers, create_database, drop_database
+from tests.support.scene import staged
+from tests.support.server import postgres_server
 
 _resources = ExitStack()
 

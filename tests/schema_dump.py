@@ -5,8 +5,9 @@ import re
 import subprocess
 from pathlib import Path
 
-from postbus import Bus, _embedded
-from tests.server import private_server
+from postbus import Bus
+from postbus._tools import embedded
+from tests.support.server import private_server
 
 FILE = Path(__file__).parent.parent / "migrations" / "schema.sql"
 HEADER = """\
@@ -18,7 +19,7 @@ SET check_function_bodies = false;
 if __name__ == "__main__":
     with private_server() as server:
         asyncio.run(Bus(server.url).migrate())
-        command = [_embedded.program("pg_dump"), "--schema-only", "--no-owner", "--no-privileges", server.url]
+        command = [embedded.program("pg_dump"), "--schema-only", "--no-owner", "--no-privileges", server.url]
         dump = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     # Drops pg_dump's banners and settings, which differ from version to version.
     body = re.sub(r"^(--.*|\\.*|SET .*|SELECT pg_catalog.*)\n", "", dump, flags=re.MULTILINE)

@@ -21,7 +21,7 @@ from autogen_core import (
 from autogen_core.exceptions import MessageDroppedException
 from autogen_core.logging import AgentConstructionExceptionEvent
 
-from postbus import _envelope
+from postbus._model import addressing
 from postbus.agents.autogen._letters import Letter
 from postbus.agents.autogen._outcomes import INTERRUPTIONS
 from postbus.agents.autogen._pipeline import Pipeline, events, log
@@ -229,7 +229,7 @@ def _letter(message: Any, to: AgentId | TopicId, sender: AgentId | None, id: str
         verb = "send" if isinstance(to, AgentId) else "publish"
         key = derived_id(scope.origin, scope.name(f"{verb}:{to}:{type(message).__name__}", message))
     else:
-        key = _envelope.new_id() if id is None else id
+        key = addressing.new_id() if id is None else id
     return Letter(id=key if id is None else id, message=message, to=to, sender=sender), key
 
 

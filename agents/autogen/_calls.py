@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from postbus import AskFailed
-from postbus._storage.rows import MessageRow
+from postbus._model.rows import MessageRow
 from postbus.agents.autogen._delivery import Delivery
 from postbus.agents.autogen._outcomes import Outcome
 from postbus.agents.autogen._scope import Scope

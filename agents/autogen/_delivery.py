@@ -5,9 +5,10 @@ import hashlib
 from contextlib import suppress
 from typing import Any, cast
 
-from postbus import Context, _envelope
-from postbus._storage.rows import MessageRow, StepState, StepWrite
-from postbus._worker.run import Run
+from postbus import Context
+from postbus._engine.run import Run
+from postbus._model import addressing
+from postbus._model.rows import MessageRow, StepState, StepWrite
 
 _LINGER = 0.1  # how long a handler's messages wait for it to end, and so to commit with its state
 _FAILURES = "SELECT count(*) FROM postbus._failures WHERE delivery_id = $1 AND NOT crashed"
@@ -34,7 +35,7 @@ class Delivery:
 
     def row(self, type_name: str, payload: str, **address: Any) -> MessageRow:
         """A message that descends from this one."""
-        row = _envelope.addressed((type_name, payload), task_id=self.claim.task_id, **address)
+        row = addressing.addressed((type_name, payload), task_id=self.claim.task_id, **address)
         return self.ctx._descendant(row, cast(Any, None))
 
     def write(self, name: str, kind: str, status: str, **fields: Any) -> asyncio.Future[StepState | None]:
@@ -42,7 +43,7 @@ class Delivery:
         return self.run.worker.store(StepWrite(self.claim.id, self.claim.token, name, kind, status, **fields))
 
     def post(self, row: MessageRow) -> None:
-        self._size = _envelope.grown(self._size, row)
+        self._size = addressing.grown(self._size, row)
         self._unsent.append(row)
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(_LINGER, self.flush)

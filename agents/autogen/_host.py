@@ -8,18 +8,18 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from typing import Any, TypeVar, cast
 
 from postbus import Bus, Context, PostbusError, Retry, _wiring
-from postbus._agent import AgentOptions, HandlerOptions
-from postbus._declaration import Declaration
-from postbus._interventions import Chain
-from postbus._routing import Handler, Routing
-from postbus._schedules import Ticker
-from postbus._storage.connections import Connections
-from postbus._storage.database import LONG_DEADLINE
-from postbus._storage.rows import Claimed, MessageRow
-from postbus._worker.claims import Claims
-from postbus._worker.run import Run
-from postbus._worker.service import Service
-from postbus._worker.worker import Worker
+from postbus._db.database import LONG_DEADLINE
+from postbus._engine.claims import Claims
+from postbus._engine.connections import Connections
+from postbus._engine.run import Run
+from postbus._engine.service import Service
+from postbus._engine.ticker import Ticker
+from postbus._engine.worker import Worker
+from postbus._model.agent import AgentOptions, HandlerOptions
+from postbus._model.declaration import Declaration
+from postbus._model.interventions import Chain
+from postbus._model.routing import Handler, Routing
+from postbus._model.rows import Claimed, MessageRow
 from postbus.agents.autogen._delivery import Delivery
 
 T = TypeVar("T")

@@ -10,8 +10,9 @@ from typing import Any
 
 from autogen_core import Agent, AgentId, CancellationToken, TopicId
 
-from postbus import AskFailed, DatabaseUnavailable, InvalidInput, _checks, _envelope
-from postbus._storage.rows import MessageRow
+from postbus import AskFailed, DatabaseUnavailable, InvalidInput
+from postbus._model import addressing, checks
+from postbus._model.rows import MessageRow
 from postbus.agents.autogen._calls import Call, request_id
 from postbus.agents.autogen._delivery import Delivery
 from postbus.agents.autogen._host import Host
@@ -55,7 +56,7 @@ class Mailboxes:
         self._errors: dict[str, BaseException | None] = {}  # by request, for callers in this process
 
     async def declare(self, agent_type: str) -> None:
-        name = _checks.text("The namespace with the agent type", self.prefix + agent_type, _checks.MAX_NAME_BYTES)
+        name = checks.text("The namespace with the agent type", self.prefix + agent_type, checks.MAX_NAME_BYTES)
         await self._host.declare(name, partial(self._deliver, agent_type), has_state=True)
 
     async def close(self) -> None:
@@ -83,11 +84,11 @@ class Mailboxes:
         """Without its content, which may be why it was dropped, and under an id that blocks no second try."""
         scope = current_scope()
         row = self._row(scope, replace(letter, message=None), derived_id(key, "dropped"))
-        row = row._replace(type=letter.type, dropped=_checks.storable(reason, 8000))
+        row = row._replace(type=letter.type, dropped=checks.storable(reason, 8000))
         if scope:
             scope.delivery.post(row)
         else:
-            await self._host.store(row._replace(message_id=_envelope.new_id(), task_id=None))
+            await self._host.store(row._replace(message_id=addressing.new_id(), task_id=None))
 
     async def request(self, letter: Letter, key: str, token: CancellationToken) -> Any:
         scope = current_scope()
@@ -118,10 +119,10 @@ class Mailboxes:
             if scope and scope.agent:
                 stored["callers"] = scope.callers | {str(scope.agent): (key, scope.delivery.claim.id)}
         payload = dumps(stored)
-        if len(payload.encode()) > _checks.MAX_VALUE_BYTES:
-            raise InvalidInput(f"The {letter.type} is over {_checks.MAX_VALUE_BYTES >> 20} MiB. Send a reference.")
+        if len(payload.encode()) > checks.MAX_VALUE_BYTES:
+            raise InvalidInput(f"The {letter.type} is over {checks.MAX_VALUE_BYTES >> 20} MiB. Send a reference.")
         if scope is None:
-            return _envelope.starting((letter.type, payload), task_id=key, **address)
+            return addressing.starting((letter.type, payload), task_id=key, **address)
         row = scope.delivery.row(letter.type, payload, id=key, **address)
         # The bus skips the mailbox that publishes. AutoGen skips it only if it is named as the sender.
         return row if letter.sender == scope.agent else row._replace(sender_key=None)

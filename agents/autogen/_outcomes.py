@@ -5,7 +5,8 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
-from postbus import InvalidInput, _checks
+from postbus import InvalidInput
+from postbus._model import checks
 from postbus.agents.autogen._values import Codec
 
 Outcome = dict[str, Any]  # {"value": ...} or {"error": ...}
@@ -26,7 +27,7 @@ def returned(codec: Codec, value: Any) -> Outcome:
 
 
 def raised(codec: Codec, error: BaseException) -> Outcome:
-    text = _checks.storable(str(error), 64_000)
+    text = checks.storable(str(error), 64_000)
     args, attributes = [text], {}
     with suppress(InvalidInput):
         args = codec.encode(list(error.args))
@@ -40,7 +41,7 @@ def raised(codec: Codec, error: BaseException) -> Outcome:
             "text": text,
             "args": args,
             "attributes": attributes,
-            "traceback": _checks.storable("".join(traceback.format_exception(error)), 64_000),
+            "traceback": checks.storable("".join(traceback.format_exception(error)), 64_000),
         }
     }
 
@@ -67,6 +68,6 @@ def _rebuilt(codec: Codec, stored: dict[str, Any]) -> BaseException:
                 error: BaseException = kind(*values) if kind.__module__ == "builtins" else kind.__new__(kind, *values)
                 error.args = tuple(values)
                 vars(error).update(codec.decode(stored["attributes"]))
-                if _checks.storable(str(error), 64_000) == stored["text"]:
+                if checks.storable(str(error), 64_000) == stored["text"]:
                     return error
     return Exception(stored["summary"])

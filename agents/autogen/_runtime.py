@@ -31,7 +31,7 @@ from postbus.agents.autogen._mailboxes import Mailboxes
 from postbus.agents.autogen._pipeline import Pipeline
 from postbus.agents.autogen._teams import TeamFactory, Teams, TeamTask
 from postbus.agents.autogen._values import Codec
-from postbus.recovery._states import replace_states
+from postbus.recovery.rebuild.states import replace_states
 
 _IS_DECLARED = "SELECT true FROM postbus._agents WHERE name = $1"
 _STATE = "SELECT state FROM postbus._states WHERE agent = $1 AND key = $2"

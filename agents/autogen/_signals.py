@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from postbus._storage.connections import Connections
-from postbus._storage.listener import ANSWERS
-from postbus._storage.watcher import Watcher
+from postbus._db.listener import ANSWERS
+from postbus._db.watcher import Watcher
+from postbus._engine.connections import Connections
 from postbus.agents.autogen._delivery import Delivery
 from postbus.agents.autogen._values import dumps
 

@@ -8,8 +8,8 @@ from typing import Any
 from autogen_agentchat.messages import ModelClientStreamingChunkEvent
 
 from postbus import Chunk
-from postbus._chunks import Follower
-from postbus._storage.database import Database
+from postbus._db.database import Database
+from postbus._operations.live_text import Follower
 from postbus.agents.autogen._delivery import Delivery
 from postbus.agents.autogen._values import Codec, dumps
 

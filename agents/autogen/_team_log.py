@@ -10,7 +10,7 @@ from typing import Any
 
 from autogen_core import AgentId
 
-from postbus._storage.database import LONG_DEADLINE
+from postbus._db.database import LONG_DEADLINE
 from postbus.agents.autogen._changes import Change, applied
 from postbus.agents.autogen._delivery import Delivery
 from postbus.agents.autogen._letters import Letter

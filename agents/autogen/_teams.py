@@ -19,8 +19,9 @@ from autogen_agentchat.base import TaskResult, Team
 from autogen_agentchat.messages import BaseChatMessage, ModelClientStreamingChunkEvent
 from autogen_core import CancellationToken
 
-from postbus import DatabaseUnavailable, InvalidInput, NotFound, TaskFailed, _checks, _envelope
-from postbus._storage.database import LONG_DEADLINE, Database
+from postbus import DatabaseUnavailable, InvalidInput, NotFound, TaskFailed
+from postbus._db.database import LONG_DEADLINE, Database
+from postbus._model import addressing, checks
 from postbus.agents.autogen._base import BaseRuntime
 from postbus.agents.autogen._delivery import Delivery
 from postbus.agents.autogen._host import Host
@@ -108,7 +109,7 @@ class Teams:
 
     async def final_state(self, run_id: str) -> Mapping[str, Any]:
         db = await self._db()
-        if rows := await db.fetch(_STEP, _checks.text("run_id", run_id), "state", deadline=LONG_DEADLINE):
+        if rows := await db.fetch(_STEP, checks.text("run_id", run_id), "state", deadline=LONG_DEADLINE):
             return dict(self._codec.decode(json.loads(rows[0]["result"])))
         raise NotFound(f"No team's run with the id {run_id!r} has completed. Await run_team first.")
 
@@ -146,7 +147,7 @@ class Teams:
     async def _attending(
         self, team: TeamFactory | str, run_id: str, start: dict[str, Any], streams: bool
     ) -> AsyncIterator[_Caller]:
-        caller = _Caller(_checks.text("run_id", run_id, _checks.MAX_NAME_BYTES))
+        caller = _Caller(checks.text("run_id", run_id, checks.MAX_NAME_BYTES))
         if streams:
             caller.feed = asyncio.Queue()
             for item in self._held[run_id].events if run_id in self._held else ():
@@ -166,13 +167,13 @@ class Teams:
         """Builds the team first, so that a fault in make_team stores nothing."""
         run_id, (agent, factory) = caller.run_id, await self._resolve(team)
         payload = dumps({"$team": self._codec.encode(_checked(start), "The task or state")})
-        if len(payload.encode()) > _checks.MAX_VALUE_BYTES:
-            raise InvalidInput(f"The task and state are over {_checks.MAX_VALUE_BYTES >> 20} MiB. Send a reference.")
+        if len(payload.encode()) > checks.MAX_VALUE_BYTES:
+            raise InvalidInput(f"The task and state are over {checks.MAX_VALUE_BYTES >> 20} MiB. Send a reference.")
         db, built = await self._db(), None
         if not (rows := await db.fetch(_FIRST, run_id, deadline=LONG_DEADLINE)):
             built = await self._build(factory, run_id, json.loads(payload)) if factory else None
             await self._host.declare(agent, self._hold, has_state=False)
-            row = _envelope.starting((_type_of(run_id), payload), task_id=run_id, topic=agent, to=agent)
+            row = addressing.starting((_type_of(run_id), payload), task_id=run_id, topic=agent, to=agent)
             await self._host.store(row)
             rows = await db.fetch(_FIRST, run_id, deadline=LONG_DEADLINE)
         owner, first, status = rows[0]

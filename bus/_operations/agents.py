@@ -4,11 +4,11 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from postbus import _checks, _envelope
-from postbus._errors import InvalidInput, NotFound
+from postbus._db.database import LONG_DEADLINE, Database
+from postbus._model import addressing, checks
+from postbus._model.errors import InvalidInput, NotFound
+from postbus._model.policies import Rate
 from postbus._operations.publishing import type_name
-from postbus._policies import Rate
-from postbus._storage.database import LONG_DEADLINE, Database
 
 _AGENT = """
 SELECT name, per, CASE WHEN holds_on_dead_letter THEN 'hold' ELSE 'continue' END AS on_dead_letter, concurrency,
@@ -32,11 +32,11 @@ async def declare(
     rate: Rate | None,
 ) -> None:
     """`subscriptions` are types, each with a topic or None. It only adds, so old and new code can run together."""
-    if _envelope.agent_name(name) == "postbus":
+    if addressing.agent_name(name) == "postbus":
         raise InvalidInput("The name 'postbus' is the bus's own; choose another.")
     if holds and per is None:
         raise InvalidInput('An agent with no state has no mailbox to hold. Set "per", or leave on_dead_letter out.')
-    pairs = [(_checks.topic_pattern(topic or type_name(kind)), type_name(kind)) for kind, topic in subscriptions]
+    pairs = [(checks.topic_pattern(topic or type_name(kind)), type_name(kind)) for kind, topic in subscriptions]
     agent = {
         "name": name,
         "per": per,
@@ -51,7 +51,7 @@ async def declare(
 
 
 async def describe(db: Database, name: str) -> dict[str, Any]:
-    rows = await db.fetch(_AGENT, _envelope.agent_name(name))
+    rows = await db.fetch(_AGENT, addressing.agent_name(name))
     if not rows:
         raise NotFound(f"There is no agent {name!r}.")
     *settings, count, period, subscriptions = rows[0]
@@ -65,7 +65,7 @@ async def unsubscribe(db: Database, name: str, topic: str, kind: str | None) -> 
     """Deliveries already made still run."""
     await db.fetch(
         _UNSUBSCRIBE,
-        _envelope.agent_name(name),
-        _checks.topic_pattern(topic),
+        addressing.agent_name(name),
+        checks.topic_pattern(topic),
         None if kind is None else type_name(kind),
     )

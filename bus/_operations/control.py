@@ -3,12 +3,13 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from postbus import _checks, _control
-from postbus._envelope import new_id
-from postbus._errors import PostbusError
-from postbus._policies import Budget
-from postbus._storage.database import Database
-from postbus.recovery._json_text import json_value
+from postbus._db.database import Database
+from postbus._model import checks
+from postbus._model.addressing import new_id
+from postbus._model.errors import PostbusError
+from postbus._model.json_text import json_value
+from postbus._model.policies import Budget
+from postbus._operations import task_control
 
 BUDGET_PARTS = ("messages", "tokens", "cost")
 
@@ -36,24 +37,24 @@ class Signalled(NamedTuple):
 
 
 async def cancel(db: Database, task_id: str) -> Change:
-    return _unless_ended(await _change(db, task_id, _control.cancel), "cancelled")
+    return _unless_ended(await _change(db, task_id, task_control.cancel), "cancelled")
 
 
 async def pause(db: Database, task_id: str) -> Change:
-    before = await _control.status(db, _checks.text("The task id", task_id))
-    return _unless_ended(await _change(db, task_id, _control.pause), "paused")._replace(changed=before != "paused")
+    before = await task_control.status(db, checks.text("The task id", task_id))
+    return _unless_ended(await _change(db, task_id, task_control.pause), "paused")._replace(changed=before != "paused")
 
 
 async def resume(db: Database, task_id: str) -> Change:
-    return await _change(db, task_id, _control.resume)
+    return await _change(db, task_id, task_control.resume)
 
 
 async def budget(db: Database, task_id: str, limits: Budget) -> dict[str, Any]:
     """Sets the limits that are named, and returns them all with what is spent."""
-    _checks.text("The task id", task_id)
+    checks.text("The task id", task_id)
     if limits != Budget():
-        await _control.set_budget(db, task_id, limits)
-    status = await _control.status(db, task_id)
+        await task_control.set_budget(db, task_id, limits)
+    status = await task_control.status(db, task_id)
     (row,) = await db.fetch(_BUDGET, task_id)
     parts = {part: {"spent": row[f"spent_{part}"], "limit": row[f"max_{part}"]} for part in BUDGET_PARTS}
     return {"task_id": task_id, "status": status, **parts}
@@ -61,19 +62,19 @@ async def budget(db: Database, task_id: str, limits: Budget) -> dict[str, Any]:
 
 async def signal(db: Database, task_id: str, name: str, value: str, id: str | None = None) -> Signalled:
     """`value` is JSON text."""
-    _checks.text("The task id", task_id)
-    _checks.text("The signal's name", name, _checks.MAX_NAME_BYTES)
-    signal_id = new_id() if id is None else _checks.text("id", id)
+    checks.text("The task id", task_id)
+    checks.text("The signal's name", name, checks.MAX_NAME_BYTES)
+    signal_id = new_id() if id is None else checks.text("id", id)
     text = json_value("The value", value)
     awaited = await db.value(_AWAITED, task_id)  # first, since a worker may take the signal at once
     if not await db.value("SELECT postbus._signal($1, $2, $3, $4)", task_id, name, text, signal_id):
-        raise _control.no_such_task(task_id)
+        raise task_control.no_such_task(task_id)
     return Signalled(signal_id, awaited or [])
 
 
 async def _change(db: Database, task_id: str, action: Callable[[Database, str], Awaitable[bool]]) -> Change:
-    changed = await action(db, _checks.text("The task id", task_id))
-    return Change(task_id, await _control.status(db, task_id), changed)
+    changed = await action(db, checks.text("The task id", task_id))
+    return Change(task_id, await task_control.status(db, task_id), changed)
 
 
 def _unless_ended(change: Change, wanted: str) -> Change:

@@ -11,8 +11,8 @@ from typing import Any
 
 import asyncpg
 
-from postbus._errors import InvalidInput
-from postbus.recovery._json_text import DECODER
+from postbus._model.errors import InvalidInput
+from postbus._model.json_text import DECODER
 
 _PUNCTUATION = re.compile(r"[\s,:]*")
 

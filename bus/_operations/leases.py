@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, NoReturn
 
 import asyncpg
 
-from postbus import _checks, _envelope
-from postbus._errors import InvalidInput, NotFound, PostbusError
+from postbus._db.database import Database
+from postbus._db.dsn import Connection
+from postbus._model import addressing, checks
+from postbus._model.errors import InvalidInput, NotFound, PostbusError
+from postbus._model.policies import Retry, rest_after
+from postbus._model.rows import Claimed, Done, MessageRow, Undone, deadline_for, weight
 from postbus._operations.exact_json import raw
 from postbus._operations.publishing import Draft
-from postbus._policies import Retry, rest_after
-from postbus._storage.database import Database
-from postbus._storage.dsn import Connection
-from postbus._storage.rows import Claimed, Done, MessageRow, Undone, deadline_for, weight
 
 _LEASE = "SELECT * FROM postbus._lease($1, $2, $3, $4, $5, $6, $7)"
 _LARGE_VALUES = """
@@ -61,7 +61,7 @@ class Claim(NamedTuple):
 
 async def appear(db: Database, worker: str, host: str, agent: str, types: Sequence[str] | None) -> list[str]:
     """Shows the worker as running. Returns the types that it takes: by default all of the agent's."""
-    known = await db.value("SELECT types FROM postbus._agents WHERE name = $1", _envelope.agent_name(agent))
+    known = await db.value("SELECT types FROM postbus._agents WHERE name = $1", addressing.agent_name(agent))
     if known is None:
         raise NotFound(f"There is no agent {agent!r}. Declare it first, with PUT /api/agents/NAME.")
     for name in types or ():
@@ -188,8 +188,8 @@ async def fail(
             held["mailbox"],
             kind="dead" if attempt >= retry.attempts else "retry",
             delay=rest_after(retry, attempt) if delay is None else delay,
-            error=_checks.storable(error, 8000),
-            traceback=traceback and _checks.storable(traceback, 64_000),
+            error=checks.storable(error, 8000),
+            traceback=traceback and checks.storable(traceback, 64_000),
             tokens=spent.tokens,
             cost=spent.cost,
         )

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import asyncpg
 
-from postbus import _checks
-from postbus._errors import InvalidInput
-from postbus._storage.database import Database
-from postbus._storage.dsn import Connection
-from postbus.recovery._snapshot import in_snapshot
+from postbus._db.database import Database
+from postbus._db.dsn import Connection
+from postbus._db.snapshot import in_snapshot
+from postbus._model import checks
+from postbus._model.errors import InvalidInput
 
 LISTED_BYTES = 64 * 2**10  # a longer payload or result is left out of a list
 
@@ -48,7 +48,7 @@ class Query:
 
 
 def filter_text(what: str, value: str) -> str:
-    return _checks.text(what, value, 2 * _checks.MAX_ID_BYTES)
+    return checks.text(what, value, 2 * checks.MAX_ID_BYTES)
 
 
 def containing(search: str) -> str:

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import NamedTuple
 
-from postbus import _checks, _envelope
-from postbus._checks import Duration
-from postbus._errors import InvalidInput
-from postbus._policies import Budget
-from postbus._storage.database import Database
-from postbus._storage.dsn import Connection
-from postbus._storage.rows import MessageRow, deadline_for, weight
-from postbus.recovery._json_text import json_object
+from postbus._db.database import Database
+from postbus._db.dsn import Connection
+from postbus._model import addressing, checks
+from postbus._model.checks import Duration
+from postbus._model.errors import InvalidInput
+from postbus._model.json_text import json_object
+from postbus._model.policies import Budget
+from postbus._model.rows import MessageRow, deadline_for, weight
 
 _BATCH = 2000
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
@@ -52,7 +52,7 @@ class Draft(NamedTuple):
     def _addressed(self) -> MessageRow:
         content = (type_name(self.type), json_object("The payload", self.payload or ""))
         if not self.starts_task:
-            return _envelope.addressed(
+            return addressing.addressed(
                 content,
                 topic=self.topic,
                 key=self.key,
@@ -64,11 +64,11 @@ class Draft(NamedTuple):
             )
         if self.id is not None:
             raise InvalidInput("A task's first message takes its id from the task; give a task_id instead of an id.")
-        return _envelope.starting(
+        return addressing.starting(
             content,
             topic=self.topic,
             key=self.key,
-            task_id=_envelope.new_id() if self.task_id is None else self.task_id,
+            task_id=addressing.new_id() if self.task_id is None else self.task_id,
             to=self.to,
             deadline=self.deadline,
             budget=self.budget,
@@ -87,7 +87,7 @@ class Receipt(NamedTuple):
 
 
 def type_name(value: object) -> str:
-    name = _checks.text("type", value, _checks.MAX_NAME_BYTES)
+    name = checks.text("type", value, checks.MAX_NAME_BYTES)
     if "*" in name:
         raise InvalidInput(f"The type {name!r} is also a topic, so remove the * from it.")
     return name

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import asyncpg
 
-from postbus import _checks
-from postbus._chunks import Chunk, Follower
-from postbus._control import no_such_task
+from postbus._db.database import Database
+from postbus._model import checks
 from postbus._operations.exact_json import raw
+from postbus._operations.live_text import Chunk, Follower
 from postbus._operations.message_list import LISTED, described
 from postbus._operations.paging import LISTED_BYTES
-from postbus._storage.database import Database
+from postbus._operations.task_control import no_such_task
 
 _PAGE = 200
 _DEADLINE = 60.0
@@ -44,7 +44,7 @@ class Watch:
     def __init__(self, db: Database, task_id: str, after: int | None) -> None:
         self.has_ended = False
         self._db = db
-        self._task_id = _checks.text("The task id", task_id)
+        self._task_id = checks.text("The task id", task_id)
         self._sent = after or 0
         self._last = 0
         self._follower = Follower(db, task_id)

@@ -4,12 +4,12 @@ from base64 import urlsafe_b64decode, urlsafe_b64encode
 from datetime import UTC, datetime
 from typing import Any
 
-from postbus import _checks
-from postbus._control import no_such_task
+from postbus._db.database import Database
+from postbus._model import checks
 from postbus._operations.exact_json import raw
 from postbus._operations.paging import LISTED_BYTES, Page, Query, bad_cursor, containing, filter_text
-from postbus._storage.database import Database
-from postbus.recovery._history import history
+from postbus._operations.task_control import no_such_task
+from postbus.recovery.explain.history import history
 
 # The view works a status out task by task, so it is asked only about the page. The result is the stored
 # text, which keeps its order of keys.
@@ -85,7 +85,7 @@ async def list_tasks(
 
 
 async def get_task(db: Database, task_id: str, *, with_history: bool = True) -> dict[str, Any]:
-    _checks.text("The task id", task_id)
+    checks.text("The task id", task_id)
     past = await history(db, task_id) if with_history else {}
     rows = await db.fetch(_DESCRIBE.format(result="t.result", chosen="SELECT $1::text AS task_id"), task_id)
     if not rows:
@@ -104,6 +104,6 @@ def _cursor(task: dict[str, Any]) -> str:
 def _place(cursor: str) -> tuple[datetime, str]:
     try:
         created_at, task_id = urlsafe_b64decode(cursor + "==").decode().split(" ", 1)
-        return datetime.fromisoformat(created_at).astimezone(UTC), _checks.text("cursor", task_id)
+        return datetime.fromisoformat(created_at).astimezone(UTC), checks.text("cursor", task_id)
     except (ValueError, OverflowError):
         raise bad_cursor() from None

@@ -18,7 +18,7 @@ __all__ = ["ScratchBus", "scratch_bus", "scratch_dsn"]
 
 @pytest.fixture(scope="session")
 def _postbus_databases() -> Iterator["Databases"]:
-    from postbus._errors import PostbusError
+    from postbus._model.errors import PostbusError
     from postbus.testing._databases import scratch_databases
 
     with ExitStack() as stack:

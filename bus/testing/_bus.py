@@ -8,13 +8,13 @@ from typing import Any, Self
 
 import asyncpg
 
-from postbus import _checks
 from postbus._bus import Bus
-from postbus._checks import Duration
-from postbus._envelope import M, new_id
-from postbus._errors import AskFailed, InvalidInput
-from postbus._message import Message, codec_of, family
-from postbus._storage.dsn import Dsn
+from postbus._db.dsn import Dsn
+from postbus._model import checks
+from postbus._model.addressing import M, new_id
+from postbus._model.checks import Duration
+from postbus._model.errors import AskFailed, InvalidInput
+from postbus._model.message import Message, codec_of, family
 from postbus.testing._clock import Clock
 from postbus.testing._dead_letters import DeadLetters
 
@@ -67,7 +67,7 @@ class ScratchBus(Bus):
     async def skip(self, duration: Duration, *, dead_letters: int = 0) -> None:
         """Moves the clock on, and runs until idle at the start, at each timer, deadline or tick, and at the end."""
         __tracebackhide__ = True
-        span = timedelta(seconds=_checks.seconds("duration", duration))
+        span = timedelta(seconds=checks.seconds("duration", duration))
         async with self:
             clock = await self._clock()
             target = (await clock.outlook()).lead + span

@@ -9,10 +9,10 @@ from zoneinfo import ZoneInfo
 
 from cronsim import CronSim
 
-from postbus._declaration import Declaration
-from postbus._envelope import encoded
-from postbus._schedules import Schedule
-from postbus._storage.database import Database
+from postbus._db.database import Database
+from postbus._engine.ticker import Schedule
+from postbus._model.addressing import encoded
+from postbus._model.declaration import Declaration
 
 _OUTLOOK = """
 WITH clock AS (

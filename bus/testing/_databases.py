@@ -13,11 +13,11 @@ from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
 import asyncpg
 
-from postbus._embedded import Server
-from postbus._errors import PostbusError
-from postbus._storage import schema
-from postbus._storage.database import LONG_DEADLINE, Database
-from postbus._storage.dsn import Dsn
+from postbus._db import schema
+from postbus._db.database import LONG_DEADLINE, Database
+from postbus._db.dsn import Dsn
+from postbus._model.errors import PostbusError
+from postbus._tools.embedded import Server
 
 T = TypeVar("T")
 

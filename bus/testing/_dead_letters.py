@@ -3,8 +3,8 @@
 import asyncpg
 import pytest
 
-from postbus._storage.database import Database
-from postbus._storage.dsn import Dsn
+from postbus._db.database import Database
+from postbus._db.dsn import Dsn
 from postbus.testing._databases import run_apart
 
 _ALL = """

@@ -11,7 +11,7 @@ from autogen_core.models import CreateResult, RequestUsage
 from autogen_ext.models.replay import ReplayChatCompletionClient
 
 from postbus.agents.autogen import DurableRuntime, durable_model, durable_tool
-from tests.kills import note
+from tests.support.kills import note
 
 INFO = {"vision": False, "function_calling": True, "json_output": True, "family": "unknown", "structured_output": True}
 

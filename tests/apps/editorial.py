@@ -5,8 +5,8 @@ import hashlib
 from postbus import Bus
 from postbus.agents.assistant import Assistant
 from postbus.agents.teams import SelectorTeam, TextMention
-from tests.kills import note
-from tests.models import call, model, results
+from tests.support.kills import note
+from tests.support.models import call, model, results
 
 
 def digest(messages):

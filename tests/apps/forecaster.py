@@ -7,8 +7,8 @@ from pydantic_ai import ModelResponse
 from postbus import Agent, Bus, Context, Message, handler
 from postbus.agents.assistant import Assistant
 from postbus.agents.chat import ChatMessage
-from tests.kills import note
-from tests.models import call, model, results
+from tests.support.kills import note
+from tests.support.models import call, model, results
 
 
 class Forecast(Message):

@@ -6,8 +6,8 @@ from pathlib import Path
 from postbus import Agent, Bus, Intervention, Message, Reject, handler
 from postbus.agents.coordinator import Coordinator
 from postbus.agents.router import Router
-from tests.kills import note
 from tests.support import until
+from tests.support.kills import note
 
 
 class Job(Message, name="joins.Job"):

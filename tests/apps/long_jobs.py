@@ -6,7 +6,7 @@ import os
 from pydantic import BaseModel
 
 from postbus import Agent, AskFailed, Bus, Context, Message, Rate, Schedule, TaskTimedOut, handler
-from tests.jobs import Go, Note, Trace
+from tests.support.jobs import Go, Note, Trace
 
 
 async def gated(name):

@@ -5,8 +5,8 @@ import asyncio
 from sqlalchemy import text
 
 from postbus import Agent, Bus, Context, Message, handler
-from tests.jobs import Go, Note
-from tests.kills import note
+from tests.support.jobs import Go, Note
+from tests.support.kills import note
 
 TABLE = "CREATE TABLE filed (task_id text)"
 

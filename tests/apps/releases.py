@@ -37,8 +37,8 @@ bus = Bus(agents=[Tally, Clerk])
 
 if __name__ == "__main__":
     from postbus import migrations
-    from postbus._cli import main
-    from postbus._storage import schema
+    from postbus._db import schema
+    from postbus._tools.cli import main
 
     migrations.__file__ = os.path.join(os.environ["TEST_FOLDER"], "migrations", "__init__.py")
     schema.REQUIRED = "9000"

@@ -7,7 +7,7 @@ from postbus import Bus
 from postbus.agents.chat import Participant, Person
 from postbus.agents.hub import Hub
 from postbus.agents.teams import MaxTurns, RoundRobinTeam
-from tests.kills import note
+from tests.support.kills import note
 
 
 class Guest(Participant):

@@ -1,4 +1,4 @@
-"""A user's application, which tests/test_testing.py copies into a project of its own."""
+"""A user's application, which tests/testing/test_fixtures.py copies into a project of its own."""
 
 from datetime import timedelta
 

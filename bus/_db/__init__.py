@@ -1,0 +1,1 @@
+"""Connections to Postgres, and named statements."""

@@ -1,0 +1,243 @@
+"""A few connections with a deadline on every call, and the rules for trying a call again."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import asyncpg
+import tenacity
+
+from postbus._db.dsn import Connection, Dsn
+from postbus._db.pooler import check_for_pooler
+from postbus._db.timed_connection import Line
+from postbus._model.errors import DatabaseUnavailable, DeclarationError, PostbusError
+
+T = TypeVar("T")
+log = logging.getLogger("postbus")
+
+DEADLINE = 10.0
+LONG_DEADLINE = 600.0  # for an operator's statement, which may touch millions of rows
+PATIENCE = 60.0
+
+# Connection lost, out of resources, shutting down, I/O failure, and a former primary that is read-only.
+_OUTAGE = ("08", "53", "57P", "58", "25006", "25P03")
+# Lock time-out, deadlock, serialization failure, cancelled statement.
+_CONTENTION = ("55P03", "40P01", "40001", "57014")
+
+
+class NoAnswer(DatabaseUnavailable):
+    """The connection stayed open, but the deadline passed."""
+
+
+class Evicted(PostbusError):
+    """The database no longer knows this worker, or this epoch of it."""
+
+
+_RAISED_BY_US = {"PB001": DeclarationError, "PB002": Evicted, "PB003": PostbusError}
+
+
+def sqlstate(error: BaseException) -> str:
+    """The SQLSTATE of a driver's error, also when SQLAlchemy has wrapped it."""
+    return getattr(getattr(error, "orig", error), "sqlstate", None) or ""
+
+
+def is_outage(error: BaseException) -> bool:
+    return isinstance(error, DatabaseUnavailable) or sqlstate(error).startswith(_OUTAGE)
+
+
+def is_transient(error: BaseException) -> bool:
+    return is_outage(error) or sqlstate(error) in _CONTENTION
+
+
+def riding_out(patience: float | None) -> tenacity.AsyncRetrying:
+    """Retries through contention without end, and through an outage for `patience` seconds (None: for ever)."""
+    outage_began: float | None = None
+
+    def gives_up(state: tenacity.RetryCallState) -> bool:
+        nonlocal outage_began
+        error = state.outcome.exception() if state.outcome else None
+        now = state.seconds_since_start or 0.0
+        if error is None or not is_outage(error):
+            outage_began = None
+            return False
+        if outage_began is None:
+            outage_began = now
+            if patience != 0:
+                log.warning("%s Trying again.", error)
+        return patience is not None and now - outage_began >= patience
+
+    return tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception(is_transient),
+        wait=tenacity.wait_random_exponential(multiplier=0.02, max=0.5),
+        stop=gives_up,
+        reraise=True,
+    )
+
+
+async def _has_committed(connection: Connection, mark: asyncpg.Record | None) -> bool:
+    if mark is None:  # it wrote nothing
+        return False
+    await connection.execute("SELECT postbus._require_primary()")
+    try:
+        status = await connection.fetchval("SELECT pg_xact_status($1)", mark["xid"])
+    except asyncpg.InvalidParameterValueError:  # a crash or failover lost it
+        return False
+    if status == "in progress":
+        raise DatabaseUnavailable("the last COMMIT has no outcome yet")
+    return bool(await connection.fetch("SELECT FROM postbus._commits WHERE marked_at = $1 AND xid = $2", *mark))
+
+
+class Database:
+    """Not asyncpg's pool: that one spends a task and a reset on each release, and has no deadlines."""
+
+    def __init__(
+        self,
+        dsn: Dsn,
+        size: int = 4,
+        *,
+        on_connect: Callable[[Connection], Awaitable[Any]] | None = None,
+        reports_loss: bool = False,
+    ) -> None:
+        self.dsn = dsn
+        self._on_connect = on_connect
+        self._reports_loss = reports_loss  # raises for a connection that closed while idle, too
+        self._idle: list[Line] = []
+        self._slots = asyncio.Semaphore(size)
+        self._reached = False
+        self._closed = False
+
+    async def __aenter__(self) -> "Database":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._closed = True
+        self._drop_idle()
+
+    def _drop_idle(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    @asynccontextmanager
+    async def connection(self, deadline: float = DEADLINE) -> AsyncIterator[Connection]:
+        """Lends a connection for at most `deadline` seconds. Losing it raises DatabaseUnavailable."""
+        line = await self._borrow(deadline)
+        try:
+            yield line.connection
+        except BaseException as error:
+            self._take_back_failed(line, error, deadline)
+            raise
+        self._take_back(line)
+
+    async def _borrow(self, deadline: float) -> Line:
+        await self._slots.acquire()
+        try:
+            while self._idle and self._idle[-1].connection.is_closed():
+                self._idle.pop().close()
+                if self._reports_loss:
+                    raise DatabaseUnavailable(f"Lost Postgres at {self.dsn.place}: the connection was closed.")
+            line = self._idle.pop() if self._idle else Line(await self.dsn.connect())
+        except BaseException:
+            self._slots.release()
+            raise
+        line.lend(deadline)
+        if line.is_new:
+            self._reached = True
+            try:
+                await self._prepare(line.connection)
+            except BaseException as error:
+                self._take_back_failed(line, error, deadline)
+                raise
+        return line
+
+    def _take_back(self, line: Line, reusable: bool = True) -> None:
+        self._slots.release()
+        if reusable and not self._closed:
+            line.is_new = False
+            line.rest()
+            self._idle.append(line)
+        else:
+            line.close()
+
+    def _take_back_failed(self, line: Line, error: BaseException, deadline: float) -> None:
+        """Raises our own error in place of the driver's, where there is one."""
+        if not isinstance(error, Exception):
+            return self._take_back(line, reusable=False)
+        stale = isinstance(error, asyncpg.InternalClientError)  # a migration changed a type, or the server left
+        if stale or line.connection.is_closed() or is_outage(error):
+            self._take_back(line, reusable=False)
+            self._drop_idle()  # they lead to the same server
+            if line.is_overdue:
+                raise NoAnswer(f"Postgres at {self.dsn.place} gave no answer in {deadline:.0f} s.") from None
+            raise DatabaseUnavailable(f"Lost Postgres at {self.dsn.place}: {error}.") from error
+        self._take_back(line, reusable=not line.is_new and not line.connection.is_in_transaction())
+        if ours := _RAISED_BY_US.get(sqlstate(error)):
+            raise ours(str(error)) from None
+        return check_for_pooler(error)
+
+    async def _prepare(self, connection: Connection) -> None:
+        # Each statement of a turn must see what was committed before it.
+        if await connection.fetchval("SHOW transaction_isolation") != "read committed":
+            if self.dsn.pooled:
+                raise PostbusError(
+                    "Postbus needs READ COMMITTED, and cannot set it through a transaction pooler. Run "
+                    "ALTER ROLE ... SET default_transaction_isolation = 'read committed' for its role, "
+                    "and have the pooler reconnect."
+                )
+            await connection.execute("SET default_transaction_isolation = 'read committed'")
+        if self._on_connect:
+            await self._on_connect(connection)
+
+    async def fetch_once(self, sql: str, *args: object, deadline: float = DEADLINE) -> list[asyncpg.Record]:
+        line = await self._borrow(deadline)  # not through `connection`, as every publish and turn passes here
+        try:
+            rows = await line.connection.fetch(sql, *args)
+        except BaseException as error:
+            self._take_back_failed(line, error, deadline)
+            raise
+        self._take_back(line)
+        return rows
+
+    async def fetch(self, sql: str, *args: object, deadline: float = DEADLINE) -> list[asyncpg.Record]:
+        """Rides out an outage, so the statement must be safe to repeat: a lost answer may hide a commit."""
+        return await self.retrying(lambda: self.fetch_once(sql, *args, deadline=deadline))
+
+    async def value(self, sql: str, *args: object, deadline: float = DEADLINE) -> Any:
+        """The first column of the first row of `fetch`, or None."""
+        rows = await self.fetch(sql, *args, deadline=deadline)
+        return rows[0][0] if rows else None
+
+    async def transact(self, work: Callable[[Connection], Awaitable[T]], deadline: float = LONG_DEADLINE) -> T:
+        """Runs `work` in one transaction. After an outage or a deadlock it starts again, unless it had committed."""
+        sent: tuple[asyncpg.Record | None, T] | None = None  # the transaction whose COMMIT was sent, and its result
+
+        async def attempt() -> T:
+            nonlocal sent
+            async with self.connection(deadline) as connection:
+                if sent and await _has_committed(connection, sent[0]):
+                    return sent[1]
+                async with connection.transaction():
+                    # Should this process freeze, its locks must not outlast it.
+                    await connection.execute("SET LOCAL idle_in_transaction_session_timeout = '30s'")
+                    result = await work(connection)
+                    sent = await connection.fetchrow("SELECT * FROM postbus._mark_commit()"), result
+                return result
+
+        return await self.retrying(attempt)
+
+    async def retrying(self, call: Callable[[], Awaitable[T]]) -> T:
+        """A database that was never reached is a wrong URL more likely than an outage, and fails at once."""
+        try:
+            return await call()
+        except Exception as error:
+            if not self._reached or not is_transient(error):
+                raise
+
+        async def again() -> T:
+            return await call()
+
+        return await riding_out(PATIENCE)(again)

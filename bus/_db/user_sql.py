@@ -1,0 +1,38 @@
+"""Users' own statements, on connections apart from the engine's, so that a slow one delays no commit."""
+
+from typing import Any
+
+import asyncpg
+
+from postbus._db.database import Database
+from postbus._model.errors import InvalidInput, PostbusError, Reject
+
+_LIMIT = 30
+
+
+class WriteRefused(InvalidInput, Reject):
+    """A retry would fail in the same way."""
+
+
+async def fetch(db: Database, sql: str, args: tuple[Any, ...], *, may_write: bool) -> list[asyncpg.Record]:
+    async def attempt() -> list[asyncpg.Record]:
+        async with db.connection(_LIMIT + 5) as connection:
+            await connection.execute(
+                f"BEGIN {'' if may_write else 'READ ONLY'}; SET LOCAL statement_timeout = '{_LIMIT}s'"
+            )
+            try:
+                rows = await connection.fetch(sql, *args)
+            except asyncpg.QueryCanceledError:
+                raise PostbusError(
+                    f"The statement was cancelled, or ran for over {_LIMIT} s. Make it cheaper, or use ctx.session()."
+                ) from None
+            except asyncpg.ReadOnlySQLTransactionError:
+                if may_write:
+                    raise  # a failover
+                raise WriteRefused(
+                    "fetch only reads, except inside a step. To write, use ctx.session() or bus.execute."
+                ) from None
+            await connection.execute("COMMIT" if may_write else "ROLLBACK")
+            return rows
+
+    return await db.retrying(attempt)

@@ -1,0 +1,1 @@
+"""Publishing, the worker, and what a handler runs on."""

@@ -1,0 +1,62 @@
+"""Says in each log record which delivery it is about."""
+
+import json
+import logging
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from typing import Any
+
+from postbus._model.rows import Claimed
+
+_IDS = ("task_id", "message_id", "agent")
+
+delivery: ContextVar[Claimed | None] = ContextVar("postbus_delivery", default=None)
+
+# Has a level of its own, so that DEBUG on a parent logger does not switch it on.
+payloads = logging.getLogger("postbus.payloads")
+payloads.setLevel(payloads.level or logging.WARNING)
+
+
+def log_ids(record: logging.LogRecord) -> bool:
+    """A logging filter that gives each record `task_id`, `message_id` and `agent`: None outside a handler.
+
+    Add it to a handler of your own, `handler.addFilter(postbus.log_ids)`, and use them in its format.
+    """
+    for name, value in ids_of(delivery.get()).items():
+        vars(record).setdefault(name, value)
+    return True
+
+
+def ids_of(claim: Claimed | None) -> dict[str, Any]:
+    return {name: getattr(claim, name, None) for name in _IDS}
+
+
+def _known_ids(record: logging.LogRecord) -> dict[str, Any]:
+    return {name: value for name in _IDS if (value := getattr(record, name, None)) is not None}
+
+
+class TextFormatter(logging.Formatter):
+    def __init__(self) -> None:
+        super().__init__("%(asctime)s %(levelname)s %(name)s[%(process)d] %(message)s")
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return " ".join([super().formatMessage(record), *(f"{n}={v!r}" for n, v in _known_ids(record).items())])
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname,
+            "logger": record.name,
+            "pid": record.process,
+            "message": record.getMessage(),
+            **_known_ids(record),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line, default=str)
+
+
+logging.getLogger("postbus").addFilter(log_ids)
+payloads.addFilter(log_ids)

@@ -1,0 +1,1 @@
+"""Speed-ups. The worker would be correct without any of them."""

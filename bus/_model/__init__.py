@@ -1,0 +1,1 @@
+"""Messages, agents, policies, errors and their stored forms. Nothing here does I/O."""

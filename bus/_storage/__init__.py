@@ -1,1 +1,0 @@
-"""Connections to Postgres, and the rows that cross them."""

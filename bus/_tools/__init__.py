@@ -1,0 +1,1 @@
+"""Programs on top of the bus: the command line, the server, chaos, the demo and embedded Postgres."""

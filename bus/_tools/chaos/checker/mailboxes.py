@@ -1,0 +1,68 @@
+"""A mailbox commits one message at a time and in order, and only through the worker that holds it."""
+
+from typing import Any
+
+from postbus._tools.chaos.checker.evidence import Evidence, Handled, grouped
+from postbus._tools.chaos.checker.verdict import Verdict
+
+
+def check(e: Evidence, verdict: Verdict) -> None:
+    mailboxes = grouped(e.inbox, lambda row: (row.agent, row.key))
+    sent = {
+        message["payload"]["label"]: (publish, index)
+        for publish in e.publishes.values()
+        for index, message in enumerate(publish.messages)
+    }
+    for agent, key in sorted(mailboxes.keys() | e.states.keys()):
+        line, state = mailboxes.get((agent, key), []), e.states.get((agent, key)) or {}
+        counted = len(state.get("values", [])) if agent == "Joiner" else state.get("count", 0)
+        if agent in ("Counter", "Ledger", "Joiner"):
+            verdict.count(f"Messages counted in the state of {agent}/{key}", counted, len(line))
+        if agent in ("Counter", "Ledger"):
+            _check_succession(e, verdict, line)
+        if agent == "Counter":
+            _check_publishing_order(e, verdict, line, sent)
+        elif agent == "Ledger":
+            _check_relayed_order(e, verdict, line, mailboxes.get(("Counter", key), []))
+
+
+def _check_succession(e: Evidence, verdict: Verdict, line: list[Handled]) -> None:
+    """Each commit says which state it started from. That must be the one that the commit before it left."""
+    for before, row in zip([None, *line], line, strict=False):
+        traces = [counted.payload for counted in e.caused(row.message_id, "Counted")]
+        where = f"{row.agent}/{row.key} committed message {row.message_id}"
+        for trace in traces + e.entries.get(row.message_id, []):
+            if trace["previous"] != (before and before.message_id):
+                verdict.add("overlapping", f"{where} on a state that another commit had replaced.")
+            elif str(trace["pid"]) != row.worker.split(":")[-2]:  # a worker's name is host:pid:random
+                verdict.add("overlapping", f"{where} from process {trace['pid']}, while {row.worker} held it.")
+
+
+def _check_publishing_order(e: Evidence, verdict: Verdict, line: list[Handled], sent: dict[str, Any]) -> None:
+    """If one publish committed before another began, or both are one transaction, that is their order."""
+    latest = None  # of the publishes handled so far, the one that began last
+    reached: dict[str, int] = {}
+    for row in line:
+        message = e.messages.get(row.message_id)
+        if message is None or message.payload["label"] not in sent:
+            continue
+        publish, index = sent[message.payload["label"]]
+        where = f"Counter/{row.key} handled message {message.payload['label']}"
+        if latest and publish.ended < latest.began and not publish.is_delayed:
+            verdict.add("out_of_order", f"{where} after publish {latest.name}, which began once it had committed.")
+        elif index < reached.get(publish.name, 0):
+            verdict.add("out_of_order", f"{where} after a later one of its transaction.")
+        reached[publish.name] = max(index, reached.get(publish.name, 0))
+        if latest is None or publish.began > latest.began:
+            latest = publish
+
+
+def _check_relayed_order(e: Evidence, verdict: Verdict, line: list[Handled], source: list[Handled]) -> None:
+    """What one mailbox published, another gets in that order."""
+    places: dict[str | None, int] = {row.message_id: place for place, row in enumerate(source)}
+    reached = 0
+    for row in line:
+        if (message := e.messages.get(row.message_id)) and message.caused_by in places:
+            if places[message.caused_by] < reached:
+                verdict.add("out_of_order", f"Ledger/{row.key} handled {message} after one that was published later.")
+            reached = max(reached, places[message.caused_by])

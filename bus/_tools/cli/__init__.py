@@ -1,0 +1,74 @@
+"""The command line. Commands import the engine inside their functions, so that `--help` starts quickly."""
+
+from collections.abc import Sequence
+
+import typer
+
+from postbus._tools.cli import (
+    chaos,
+    control,
+    db,
+    demo,
+    doctor,
+    explain,
+    migrate,
+    prune,
+    publish,
+    repair,
+    run,
+    serve,
+    show,
+    state,
+    sweep,
+    tail,
+    tasks,
+    worker,
+)
+from postbus._tools.cli.common import reporting_errors
+
+app = typer.Typer(
+    help="A durable outbox/inbox event bus on Postgres. With no --dsn or POSTBUS_DSN, it uses the embedded database.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+# In the order that --help lists them.
+for _command in (
+    demo.demo,
+    migrate.migrate,
+    worker.worker,
+    serve.serve,
+    run.run,
+    publish.publish,
+    tasks.tasks,
+    show.show,
+    explain.explain,
+    tail.tail,
+    repair.replay,
+    repair.discard,
+    repair.settle,
+    control.cancel,
+    control.pause,
+    control.resume,
+    control.budget,
+    control.signal,
+    state.rebuild,
+    state.backfill,
+    sweep.sweep,
+    doctor.doctor,
+    doctor.unsubscribe,
+    prune.prune,
+    chaos.chaos,
+):
+    app.command()(_command)
+app.add_typer(state.app, name="state")
+app.add_typer(db.app, name="db")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Always ends in SystemExit: 0 done, 1 failed, 2 wrong usage."""
+    with reporting_errors():
+        app(arguments, prog_name="postbus")

@@ -1,0 +1,90 @@
+"""`postbus cancel`, `pause`, `resume`, `budget` and `signal`."""
+
+from typing import Annotated
+
+import typer
+
+from postbus._tools.cli.common import DsnOption, JsonOption, TaskArgument, print_json, say, with_database
+
+
+def cancel(task: TaskArgument, dsn: DsnOption = None, as_json: JsonOption = False) -> None:
+    """End a task for good, running handlers included."""
+    from postbus._operations import control
+
+    _, status, changed = with_database(dsn, lambda db: control.cancel(db, task))
+    _report(as_json, task, status, f"Cancelled task {task!r}." if changed else "It was cancelled already.")
+
+
+def pause(task: TaskArgument, dsn: DsnOption = None, as_json: JsonOption = False) -> None:
+    """Start nothing more in a task until it is resumed."""
+    from postbus._operations import control
+
+    _, status, _ = with_database(dsn, lambda db: control.pause(db, task))
+    _report(as_json, task, status, f"Task {task!r} is paused. Running handlers stop after their current steps.")
+
+
+def resume(task: TaskArgument, dsn: DsnOption = None, as_json: JsonOption = False) -> None:
+    """Let a paused task go on."""
+    from postbus._operations import control
+
+    _, status, changed = with_database(dsn, lambda db: control.resume(db, task))
+    text = f"Resumed task {task!r}." if changed else f"Task {task!r} was not paused. Its status is {status}."
+    _report(as_json, task, status, text)
+
+
+def budget(
+    task: TaskArgument,
+    messages: Annotated[int | None, typer.Option(min=1, metavar="N", help="The new limit on messages.")] = None,
+    tokens: Annotated[int | None, typer.Option(min=1, metavar="N", help="The new limit on tokens.")] = None,
+    cost: Annotated[float | None, typer.Option(min=0, metavar="AMOUNT", help="The new limit on cost.")] = None,
+    dsn: DsnOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show or set a task's budget.
+
+    A limit counts from the task's start. With room again, a task that its budget paused goes on.
+    """
+    from postbus._model.policies import Budget
+    from postbus._operations import control
+
+    limits = Budget(messages=messages, tokens=tokens, cost=cost)
+    funds = with_database(dsn, lambda db: control.budget(db, task, limits))
+    if as_json:
+        print_json(funds)
+        return
+    say(f"Task {task!r}: {funds['status']}")
+    for part in control.BUDGET_PARTS:
+        spent, limit = funds[part].values()
+        used = "not counted" if spent is None else f"{spent:,} spent"
+        say(f"  {part}: {used}, " + ("no limit" if limit is None else f"limit {limit:,}"))
+
+
+def signal(
+    task: TaskArgument,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The name given to ctx.wait_for.")],
+    value: Annotated[str, typer.Argument(metavar="JSON", help="The value that it returns.")] = "null",
+    id: Annotated[str | None, typer.Option("--id", metavar="ID", help="The same id twice is one signal.")] = None,
+    dsn: DsnOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Send a value to a task's ctx.wait_for.
+
+    A signal that nothing awaits yet is kept.
+    """
+    from postbus._operations import control
+
+    signal_id, awaited = with_database(dsn, lambda db: control.signal(db, task, name, value, id))
+    if as_json:
+        print_json({"task_id": task, "name": name, "id": signal_id, "awaited": name in awaited})
+    elif name in awaited:
+        say(f"Sent {name!r} to task {task!r}.")
+    else:
+        others = f" The task waits for {', '.join(map(repr, awaited))}." if awaited else ""
+        say(f"Nothing in task {task!r} waits for {name!r} now, so the signal is kept.{others}")
+
+
+def _report(as_json: bool, task: str, status: str, text: str) -> None:
+    if as_json:
+        print_json({"task_id": task, "status": status})
+    else:
+        say(text)

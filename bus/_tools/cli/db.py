@@ -1,0 +1,63 @@
+"""`postbus db`: manages the embedded database."""
+
+import json
+import os
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(
+    help="Manage the embedded database, which lives in POSTBUS_HOME or your data folder.",
+    no_args_is_help=True,
+)
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def start(as_json: AsJson = False) -> None:
+    """Start the server, creating it on first use. It runs until it is stopped."""
+    from postbus._tools import embedded
+
+    server = embedded.Server(embedded.default_home())
+    address = server.start()
+    if as_json:
+        typer.echo(json.dumps({"url": address, "home": str(server.home)}))
+    else:
+        typer.echo(f"The embedded database is running in {server.home}\n{address}")
+
+
+@app.command()
+def stop(as_json: AsJson = False) -> None:
+    """Stop the server. Its data stays."""
+    from postbus._tools import embedded
+
+    stopped = embedded.stop()
+    if as_json:
+        typer.echo(json.dumps({"stopped": stopped}))
+    else:
+        typer.echo("Stopped the embedded database." if stopped else "The embedded database is not running.")
+
+
+@app.command()
+def url(as_json: AsJson = False) -> None:
+    """Print the connection URL and nothing else, starting the server if needed."""
+    from postbus._tools import embedded
+
+    address = embedded.start()
+    typer.echo(json.dumps({"url": address}) if as_json else address)
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+def shell(
+    arguments: Annotated[
+        list[str] | None, typer.Argument(help="Passed on to psql, as in: -c 'select 1'", show_default=False)
+    ] = None,
+) -> None:
+    """Open psql on the database, starting the server if needed."""
+    from postbus._tools import embedded
+
+    address = embedded.start()
+    psql = embedded.program("psql")
+    # psql takes this process's place, so that Ctrl-C and the exit status are its own.
+    os.execv(psql, [str(psql), f"--dbname={address}", *(arguments or [])])

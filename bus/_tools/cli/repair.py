@@ -1,0 +1,187 @@
+"""`postbus replay`, `discard` and `settle`."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from postbus._tools.cli.common import DsnOption, JsonOption, one_line, print_json, say, with_database
+from postbus._tools.cli.times import moment
+
+if TYPE_CHECKING:
+    from postbus.recovery import Replay, Rerun
+    from postbus.recovery.replay.discard import Discarded
+
+_LISTED = 50
+
+Tasks = Annotated[list[str] | None, typer.Argument(metavar="TASK", help="The dead letters of these tasks.")]
+Failed = Annotated[bool, typer.Option("--failed", help="Every dead letter outside cancelled and timed-out tasks.")]
+MessageId = Annotated[str | None, typer.Option("--message", metavar="ID", help="The dead letters of one message.")]
+AgentName = Annotated[str | None, typer.Option("--agent", metavar="NAME", help="Only those of this agent.")]
+Error = Annotated[str | None, typer.Option("--error", metavar="TEXT", help="Only those whose error holds this text.")]
+Since = Annotated[str | None, typer.Option(metavar="WHEN", help="Only those that failed since: 2h, or an ISO time.")]
+Until = Annotated[str | None, typer.Option(metavar="WHEN", help="Only those that failed by then.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would happen, and change nothing.")]
+
+
+def replay(
+    context: typer.Context,
+    tasks: Tasks = None,
+    failed: Failed = False,
+    message: MessageId = None,
+    agent: AgentName = None,
+    error: Error = None,
+    since: Since = None,
+    until: Until = None,
+    from_step: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Drop this stored step and the later ones.")
+    ] = None,
+    payload: Annotated[str | None, typer.Option(metavar="JSON", help="Correct the payload of the --message.")] = None,
+    deadline: Annotated[
+        str | None, typer.Option(metavar="WHEN", help="A new deadline, which reopens a timed-out task: 2h, or a time.")
+    ] = None,
+    dry_run: DryRun = False,
+    dsn: DsnOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run dead letters again, reusing their stored steps."""
+    if [bool(tasks), failed, message is not None].count(True) != 1:
+        context.fail("Give one of: TASK..., --failed or --message ID.")
+    if payload is not None and message is None:
+        context.fail("--payload corrects one message: name it with --message ID.")
+    selectors = _selectors(tasks, failed, message, agent, error, since, until)
+    new_deadline = moment("--deadline", deadline)
+
+    from postbus.recovery.replay.deliveries import replay
+
+    result = with_database(
+        dsn,
+        lambda db: replay(
+            db, from_step=from_step, payload=payload, deadline=new_deadline, dry_run=dry_run, **selectors
+        ),
+    )
+    if as_json:
+        print_json(result)
+        return
+    if not result.deliveries:
+        say("Nothing to replay.")
+    _print_replay(result)
+
+
+def discard(
+    context: typer.Context,
+    tasks: Tasks = None,
+    failed: Failed = False,
+    message: MessageId = None,
+    agent: AgentName = None,
+    error: Error = None,
+    since: Since = None,
+    until: Until = None,
+    pending: Annotated[
+        bool, typer.Option("--pending", help="Discard pending deliveries instead, except running ones.")
+    ] = False,
+    dry_run: DryRun = False,
+    dsn: DsnOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Give up on dead letters, for good.
+
+    They move to the view postbus.withdrawn, and their mailboxes go on.
+    """
+    named = [bool(tasks), failed, message is not None].count(True)
+    if pending and (failed or named > 1 or not (named or agent)):
+        context.fail("With --pending, give one of: TASK..., --message ID or --agent NAME.")
+    if not pending and named != 1:
+        context.fail("Give one of: TASK..., --failed or --message ID.")
+    selectors = _selectors(tasks, failed, message, agent, error, since, until)
+
+    from postbus.recovery._wording import counted
+    from postbus.recovery.replay.discard import discard
+
+    gone = with_database(dsn, lambda db: discard(db, pending=pending, dry_run=dry_run, **selectors))
+    noun = "pending delivery" if pending else "dead letter"
+    if as_json:
+        print_json({"deliveries": [row._asdict() for row in gone], "dry_run": dry_run})
+    elif gone:
+        say(f"{'Would discard' if dry_run else 'Discarded'} {counted(len(gone), noun)}:")
+        _print_some([_line(row) for row in gone])
+    else:
+        say(f"Nothing to discard: no {noun} matches.")
+
+
+def settle(
+    context: typer.Context,
+    message: Annotated[str, typer.Argument(metavar="MESSAGE", help="The message's id.")],
+    step: Annotated[str, typer.Argument(metavar="STEP", help="The step's name.")],
+    result: Annotated[str | None, typer.Option(metavar="JSON", help="It took effect, and returned this.")] = None,
+    not_done: Annotated[bool, typer.Option("--not-done", help="It took no effect, so run it again.")] = False,
+    agent: Annotated[str | None, typer.Option(metavar="NAME", help="If several agents have that step.")] = None,
+    key: Annotated[str | None, typer.Option("--key", metavar="KEY", help="If several instances have it.")] = None,
+    dsn: DsnOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Say what became of a step whose outcome is unknown.
+
+    Its delivery is then replayed.
+    """
+    if not_done == (result is not None):
+        context.fail("Give one of: --result JSON or --not-done.")
+
+    from postbus.recovery.replay.settle import settle
+
+    replayed = with_database(dsn, lambda db: settle(db, message, step, result=result, agent=agent, key=key))
+    if as_json:
+        print_json(replayed)
+    else:
+        say(f"Settled step {step!r} as {'not done' if not_done else 'done'}.")
+        _print_replay(replayed)
+
+
+def _selectors(
+    tasks: list[str] | None,
+    failed: bool,
+    message: str | None,
+    agent: str | None,
+    error: str | None,
+    since: str | None,
+    until: str | None,
+) -> dict[str, Any]:
+    named = {"task_ids": tasks or (), "failed": failed, "message_id": message}
+    return named | {
+        "agent": agent,
+        "error": error,
+        "since": moment("--since", since),
+        "until": moment("--until", until),
+    }
+
+
+def _print_replay(result: "Replay") -> None:
+    from postbus.recovery._wording import counted
+
+    if result.deliveries:
+        say(f"{'Would replay' if result.dry_run else 'Replayed'} {counted(len(result.deliveries), 'delivery')}:")
+    _print_some(
+        [
+            _line(rerun) + _steps("reuses", rerun.reused_steps) + _steps("drops", rerun.dropped_steps)
+            for rerun in result.deliveries
+        ]
+    )
+    _print_some([f"{'Would reopen' if result.dry_run else 'Reopened'} task {task!r}." for task in result.reopened])
+    _print_some(result.notes)
+
+
+def _line(delivery: "Rerun | Discarded") -> str:
+    task = f"  task {delivery.task_id}" if delivery.task_id else ""
+    return one_line(f"  {delivery.type} to {delivery.agent}/{delivery.key}  message {delivery.message_id}{task}")
+
+
+def _steps(verb: str, names: tuple[str, ...]) -> str:
+    more = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
+    return f"\n    {verb} {one_line(', '.join(names[:_LISTED]))}{more}" if names else ""
+
+
+def _print_some(lines: Sequence[str]) -> None:
+    for line in lines[:_LISTED]:
+        say(line)
+    if len(lines) > _LISTED:
+        say(f"... and {len(lines) - _LISTED:,} more, which --json lists.")

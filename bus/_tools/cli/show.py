@@ -1,0 +1,159 @@
+"""`postbus show`."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Annotated, Any, TypeAlias
+
+import typer
+
+from postbus._tools.cli.common import (
+    DsnOption,
+    JsonOption,
+    TaskArgument,
+    one_line,
+    print_json,
+    safe,
+    tinted,
+    with_database,
+)
+
+Row: TypeAlias = dict[str, Any]
+
+_DEEPEST_INDENT = 8  # messages; deeper ones stay in this column and are numbered
+
+
+def show(
+    task: TaskArgument,
+    tracebacks: Annotated[bool, typer.Option("--tracebacks", help="Print each failure's traceback.")] = False,
+    dsn: DsnOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print a task's causal tree, with steps and errors."""
+    from postbus.recovery.explain.history import history
+
+    found = with_database(dsn, lambda db: history(db, task))
+    if as_json:
+        print_json(found)
+    else:
+        typer.echo("\n".join(_Tree(found, tracebacks).lines()))
+
+
+class _Tree:
+    """Walks with a stack of its own, since a chain may be deeper than Python's."""
+
+    def __init__(self, task: Row, tracebacks: bool) -> None:
+        self._task = task
+        self._tracebacks = tracebacks
+        # Messages by their cause: (message, agent, key), else (message,) if no delivery sent them, else ().
+        self._caused: dict[tuple[str, ...], list[Row]] = defaultdict(list)
+        places: set[tuple[str, ...]] = set()
+        for message in task["messages"]:
+            cause = message["caused_by"]
+            sender = (cause, message["sender"], message["sender_key"])
+            self._caused[sender if sender in places else (cause,) if (cause,) in places else ()].append(message)
+            places.add((message["message_id"],))
+            places.update((message["message_id"], each["agent"], each["key"]) for each in message["deliveries"])
+
+    def lines(self) -> Iterator[str]:
+        yield from self._heading()
+        yield ""
+        stack = [self._message(root, 0) for root in reversed(self._caused[()])]
+        while stack:
+            item = next(stack[-1], None)
+            if item is None:
+                stack.pop()
+            elif isinstance(item, str):
+                yield item
+            else:
+                stack.append(self._message(*item))
+        if self._task["log"]:
+            yield "\nWhat people did:"
+        for entry in self._task["log"]:
+            detail = f": {one_line(entry['detail'])}" if entry["detail"] else ""
+            yield f"  {self._at(entry['at'])}  {entry['event']}{detail}"
+
+    def _heading(self) -> Iterator[str]:
+        from postbus.recovery._wording import instant
+
+        task = self._task
+        yield f"Task {one_line(task['task_id'])}: {tinted(task['status'])}"
+        facts = {
+            "created": f"{instant(task['created_at'])}, which the times below count from",
+            "finished": task["finished_at"] and self._at(task["finished_at"]),
+            "deadline": task["deadline"] and instant(task["deadline"]),
+            "spent": (task["tokens"] or task["cost"]) and f"{task['tokens']:,} tokens, cost {task['cost']:,}",
+            "result": task["result_preview"],
+            "error": task["error"],
+        }
+        yield from (f"  {name:<9}{one_line(value)}" for name, value in facts.items() if value)
+
+    def _message(self, message: Row, depth: int) -> Iterator[str | tuple[Row, int]]:
+        """Its lines, and in their places the messages that it caused."""
+        indent, message_id = "    " * min(depth, _DEEPEST_INDENT), message["message_id"]
+        title = f"[{depth}] {message['type']}" if depth >= _DEEPEST_INDENT else message["type"]
+        parts = [
+            title,
+            message["topic"] != message["type"] and f"topic {message['topic']}",
+            message["recipient"] and f"to {message['recipient']}",
+            message_id,
+            self._at(message["published_at"]),
+            message["payload_preview"],
+        ]
+        yield indent + _joined(parts)
+        if message["unrouted"]:
+            yield f"{indent}  -> {tinted('unrouted')}: nobody takes it"
+        for delivery in message["deliveries"]:
+            yield from (f"{indent}  {line}" for line in self._delivery(delivery))
+            yield from ((child, depth + 1) for child in self._caused[message_id, delivery["agent"], delivery["key"]])
+        yield from ((child, depth + 1) for child in self._caused[message_id,])
+
+    def _delivery(self, delivery: Row) -> Iterator[str]:
+        from postbus.recovery._wording import counted
+
+        status, attempts = delivery["status"], delivery["attempts"]
+        parts = [
+            delivery["reason"] and f"({delivery['reason']})",
+            status in ("handled", "dead") and counted(attempts, "attempt"),
+            status not in ("handled", "dead") and attempts and counted(attempts, "failed attempt"),
+            self._span(delivery["started_at"], delivery["ended_at"]),
+            status in ("delayed", "retrying") and f"due {self._at(delivery['run_at'])}",
+            status == "running" and f"on {delivery['worker']}",
+        ]
+        name = delivery["agent"] + ("" if delivery["key"] == self._task["task_id"] else f"/{delivery['key']}")
+        yield f"-> {one_line(name)}  {tinted(status)}  {_joined(parts)}".rstrip()
+        for failure in delivery["failures"]:
+            what = "crashed" if failure["crashed"] else f"attempt {failure['attempt']} failed"
+            yield f"  ! {what}  {self._at(failure['failed_at'])}  {one_line(failure['error'])}"
+            if self._tracebacks and failure["traceback"]:
+                yield from (f"       {line}" for line in safe(failure["traceback"]).splitlines())
+        for step in delivery["steps"]:
+            parts = [
+                self._span(step["started_at"], step["finished_at"]),
+                step["status"] == "waiting" and step["wake_at"] and f"until {self._at(step['wake_at'])}",
+                step["error"] or step["result_preview"],
+            ]
+            yield f"  * {one_line(step['name'])}  {tinted(step['status'])}  {_joined(parts)}"
+
+    def _at(self, instant: datetime) -> str:
+        return f"+{_duration(max((instant - self._task['created_at']).total_seconds(), 0))}"
+
+    def _span(self, start: datetime | None, end: datetime | None) -> str:
+        if start and end:
+            return f"{self._at(start)}, took {_duration((end - start).total_seconds())}"
+        return f"began {self._at(start)}" if start else self._at(end) if end else ""
+
+
+def _joined(parts: list[Any]) -> str:
+    return one_line("  ".join(part for part in parts if part))
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.3f}s"
+    minutes, seconds = divmod(int(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    return (
+        f"{days}d{hours}h{minutes:02}m" if days else f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s"
+    )

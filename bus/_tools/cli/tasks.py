@@ -1,0 +1,65 @@
+"""`postbus tasks`."""
+
+import json
+from typing import Annotated, Literal
+
+import typer
+
+from postbus._tools.cli.common import (
+    STATUS_COLOURS,
+    DsnOption,
+    JsonOption,
+    note,
+    one_line,
+    print_json,
+    say,
+    with_database,
+)
+
+Status = Literal["running", "waiting", "stalled", "failed", "paused", "completed", "cancelled", "timed_out"]
+
+_SUMMARY = 80
+
+
+def tasks(
+    status: Annotated[Status | None, typer.Option(help="Only tasks with this status.")] = None,
+    search: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A message's id, or a part of the task's id, error or result.")
+    ] = None,
+    limit: Annotated[int, typer.Option(min=1, max=10**9, metavar="N", help="At most this many.")] = 50,
+    dsn: DsnOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List tasks, the newest first."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    from postbus._model.checks import MAX_VALUE_BYTES
+    from postbus._operations.task_list import list_tasks
+    from postbus.recovery._wording import instant
+
+    length = MAX_VALUE_BYTES if as_json else _SUMMARY + 1
+    rows, more = with_database(
+        dsn, lambda db: list_tasks(db, status=status, search=search, limit=limit, result_length=length)
+    )
+    if as_json:
+        print_json([row | {"result": json.loads(row["result"] or "null")} for row in rows])
+    elif rows:
+        table = Table("TASK", "STATUS", "CREATED", "RESULT OR ERROR", box=None, pad_edge=False)
+        for row in rows:
+            summary = one_line(row["error"] or row["result"] or "")
+            table.add_row(
+                Text(one_line(row["task_id"])),
+                Text(row["status"], STATUS_COLOURS.get(row["status"], "")),
+                instant(row["created_at"]),
+                Text(summary if len(summary) <= _SUMMARY else f"{summary[: _SUMMARY - 3]}..."),
+            )
+        # Wider than any id, so that Rich neither cuts nor folds one.
+        Console(width=10_000, height=25).print(table)
+    elif search:
+        say("No task matches.")
+    else:
+        say(f"No task is {status}." if status else "There are no tasks. `postbus publish --start` starts one.")
+    if more:
+        note(f"These are the newest {limit:,}. Raise --limit for more.")

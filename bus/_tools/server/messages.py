@@ -1,0 +1,103 @@
+"""/api/messages."""
+
+from typing import Annotated, Any, Literal
+from urllib.parse import quote
+
+from fastapi import Query, Request
+
+from postbus._model.errors import InvalidInput
+from postbus._operations import message_list, publishing
+from postbus._operations.publishing import Draft, Receipt
+from postbus._tools.server import cloud_events, replies
+from postbus._tools.server.bodies import api_router, json_text, validated
+from postbus._tools.server.guard import media_type
+from postbus._tools.server.headers import IdempotencyKey, TraceParent
+from postbus._tools.server.requests import Publish
+from postbus._tools.server.resources import Db
+from postbus._tools.server.responses import Json
+
+router = api_router("messages")
+
+Limit = Annotated[int, Query(ge=1, le=500)]
+Cursor = Annotated[str | None, Query(description="The next_cursor of the page before.")]
+
+_BINARY_DATA = {"type": "object", "description": "With ce- headers: the CloudEvent's data."}
+_PUBLISH: dict[str, Any] = {
+    "parameters": cloud_events.HEADERS,
+    "requestBody": {
+        "content": {
+            "application/json": {"schema": {"anyOf": [Publish.model_json_schema(), _BINARY_DATA]}},
+            cloud_events.STRUCTURED: {"schema": cloud_events.SCHEMA},
+            cloud_events.BATCH: {"schema": {"type": "array", "items": cloud_events.SCHEMA}},
+        }
+    },
+}
+
+
+def created(receipt: Receipt, collection: str, id: str | None) -> Json:
+    location = f"/api/{collection}/{quote(id or '', safe='')}"
+    return Json(receipt._asdict(), 200 if receipt.duplicate else 201, {"Location": location})
+
+
+@router.post(
+    "/messages",
+    status_code=201,
+    response_model=replies.Receipt,
+    responses={200: {"model": replies.Receipt | replies.Receipts, "description": "A duplicate, or a batch."}},
+    openapi_extra=_PUBLISH,
+)
+async def publish(request: Request, db: Db, key: IdempotencyKey, traceparent: TraceParent = None) -> Json:
+    """Publishes a message, a CloudEvent in structured or binary mode, or a batch of CloudEvents in one commit."""
+    kind = media_type(request.headers.get("content-type", ""))
+    if kind == cloud_events.BATCH:
+        rows = []
+        for number, event in enumerate(cloud_events.batch(await json_text(request)), 1):
+            try:
+                rows.append(cloud_events.structured(event).traced(traceparent).row())
+            except InvalidInput as problem:
+                raise InvalidInput(f"Event {number}: {problem} Nothing was published.") from None
+        return Json({"items": [receipt._asdict() for receipt in await publishing.publish(db, rows)]})
+    if kind == cloud_events.STRUCTURED:
+        draft = cloud_events.structured(await json_text(request))
+    elif cloud_events.is_binary(request.headers):
+        draft = cloud_events.binary(request.headers, await json_text(request) if await request.body() else None)
+    else:
+        body = validated(Publish, await json_text(request))
+        draft = Draft(**body.address(), id=body.id or key, task_id=body.task_id)
+    (receipt,) = await publishing.publish(db, [draft.traced(traceparent).row()])
+    return created(receipt, "messages", receipt.message_id)
+
+
+@router.get("/messages", response_model=replies.MessagePage)
+async def list_messages(
+    db: Db,
+    task_id: str | None = None,
+    type: str | None = None,
+    topic: str | None = None,
+    key: str | None = None,
+    sender: str | None = None,
+    status: Literal["pending", "dead", "withdrawn", "unrouted"] | None = None,
+    q: Annotated[str | None, Query(description="A part of the id, or of the payload's first 200 characters.")] = None,
+    limit: Limit = 50,
+    cursor: Cursor = None,
+) -> Json:
+    """Lists messages, the newest first. With a filter, a page may be short and yet not the last."""
+    page = await message_list.list_messages(
+        db,
+        task_id=task_id,
+        type=type,
+        topic=topic,
+        key=key,
+        sender=sender,
+        status=status,
+        search=q,
+        limit=limit,
+        cursor=cursor,
+    )
+    return Json(page._asdict())
+
+
+@router.get("/messages/{message_id:id}", response_model=replies.MessageDetail)
+async def get_message(db: Db, message_id: str) -> Json:
+    """One message, with its whole payload and what became of it at each agent."""
+    return Json(await message_list.get_message(db, message_id))

@@ -1,0 +1,108 @@
+"""The bodies that the routes for messages and tasks take."""
+
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from postbus._model import checks
+from postbus._model.policies import Budget
+from postbus._operations.exact_json import Raw
+from postbus._tools.server.bodies import AnyJson, JsonObject
+
+
+def _parsed(value: object) -> object:
+    return datetime.fromisoformat(value) if isinstance(value, str) else value
+
+
+def _in_utc(value: datetime) -> datetime:
+    if value.utcoffset() is None or not 1970 <= value.year < 9999:
+        raise ValueError("Give a time from 1970 on, with its zone, as in 2030-01-31T09:00:00Z")
+    return value.astimezone(UTC)
+
+
+Id = Annotated[str, Field(min_length=1, max_length=checks.MAX_ID_BYTES)]
+Name = Annotated[str, Field(min_length=1, max_length=checks.MAX_NAME_BYTES)]
+MessageId = Annotated[str, Field(min_length=1, max_length=2 * checks.MAX_ID_BYTES)]
+Seconds = Annotated[float, Field(ge=0, le=checks.MAX_SECONDS)]
+Instant = Annotated[datetime, BeforeValidator(_parsed), AfterValidator(_in_utc)]
+Priority = Annotated[int, Field(ge=-checks.MAX_PRIORITY, le=checks.MAX_PRIORITY)]
+Deadline = Annotated[Seconds | Instant | None, Field(description="Seconds from now, or a time.")]
+Ago = Annotated[Seconds | Instant | None, Field(description="Of the last failure: seconds ago, or a time.")]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Limits(Body):
+    messages: Annotated[int, Field(ge=1, le=2**53)] | None = None
+    tokens: Annotated[int, Field(ge=1, le=2**53)] | None = None
+    cost: Annotated[float, Field(gt=0, lt=1e18)] | None = None
+
+    def budget(self) -> Budget:
+        return Budget(messages=self.messages, tokens=self.tokens, cost=self.cost)
+
+
+class Addressed(Body):
+    type: Name = Field(description="The message's wire name.", examples=["Job"])
+    payload: JsonObject = Field(description="Its fields. The text is stored as it is sent.")
+    topic: Id | None = Field(None, description="By default the type.")
+    key: Id | None = Field(None, description="Picks the agent's instance.")
+    to: Name | None = Field(None, description="Send it to this agent alone.")
+    delay: Seconds | None = None
+    priority: Priority | None = None
+
+    def address(self) -> dict[str, Any]:
+        """The fields of a Draft."""
+        return {name: getattr(self, name) for name in Addressed.model_fields} | {"payload": self.payload.text}
+
+
+class Publish(Addressed):
+    id: Id | None = Field(None, description="The same id twice is one message. By default the Idempotency-Key.")
+    task_id: Id | None = None
+
+
+class Start(Addressed):
+    task_id: Id | None = Field(None, description="The same id twice is one task. By default the Idempotency-Key.")
+    deadline: Deadline = None
+    budget: Limits | None = None
+
+
+class Signal(Body):
+    name: Name = Field(description="The name given to ctx.wait_for.")
+    value: AnyJson = Field(default_factory=lambda: Raw("null"))
+    id: Id | None = Field(None, description="The same id twice is one signal. By default the Idempotency-Key.")
+
+
+class ReplayTask(Body):
+    from_step: MessageId | None = Field(None, description="Drop this stored step and the later ones.")
+    deadline: Deadline = None
+    dry_run: bool = False
+
+
+class Selected(Body):
+    """Name tasks, one message, or all that failed. The other fields narrow that down."""
+
+    task_ids: list[Id] = []
+    message_id: MessageId | None = None
+    failed: bool = Field(False, description="Every dead letter outside cancelled and timed-out tasks.")
+    agent: Name | None = None
+    key: Id | None = None
+    error: Annotated[str, Field(min_length=1)] | None = Field(None, description="A part of the last error.")
+    since: Ago = None
+    until: Ago = None
+
+    def selectors(self) -> dict[str, Any]:
+        chosen = {name: getattr(self, name) for name in Selected.model_fields}
+        ages = {name: chosen[name] for name in ("since", "until") if isinstance(chosen[name], int | float)}
+        return chosen | {name: timedelta(seconds=age) for name, age in ages.items()}
+
+
+class ReplaySelected(Selected, ReplayTask):
+    payload: JsonObject | None = Field(None, description="A corrected payload for the one message.")
+
+
+class Discard(Selected):
+    pending: bool = Field(False, description="Discard pending deliveries instead, except running ones.")
+    dry_run: bool = False

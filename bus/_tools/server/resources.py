@@ -1,0 +1,47 @@
+"""What routes are given: the database, and ids from the path."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated, TypeVar
+from urllib.parse import quote, unquote
+
+from fastapi import Depends, Request
+from starlette.convertors import Convertor, register_url_convertor
+
+from postbus._db.database import Database, riding_out
+
+T = TypeVar("T")
+
+_PATIENCE = 3.0
+
+
+class ServingDatabase(Database):
+    """Gives up on an outage soon, since a client is better off with a 503 than with a minute's silence."""
+
+    async def retrying(self, call: Callable[[], Awaitable[T]]) -> T:
+        async def attempt() -> T:
+            return await call()
+
+        return await riding_out(_PATIENCE if self._reached else 0)(attempt)
+
+
+async def _database(request: Request) -> Database:
+    db: Database = request.app.state.db
+    return db
+
+
+Db = Annotated[Database, Depends(_database)]
+
+
+class _Id(Convertor[str]):
+    """Routes see the path still encoded, so that a %2F in an id does not end it."""
+
+    regex = "[^/]+"
+
+    def convert(self, value: str) -> str:
+        return unquote(value, errors="surrogateescape")
+
+    def to_string(self, value: str) -> str:
+        return quote(value, safe="")
+
+
+register_url_convertor("id", _Id())

@@ -1,0 +1,83 @@
+"""Answers as JSON, and errors in one shape."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import asyncpg
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse, Response
+
+from postbus._db.schema import missing_schema
+from postbus._model.errors import DatabaseUnavailable, InvalidInput, NotFound, PostbusError, SchemaError
+from postbus._operations.exact_json import dumps
+
+ERRORS = {
+    400: "malformed",
+    401: "unauthorized",
+    403: "forbidden",
+    404: "not_found",
+    405: "method_not_allowed",
+    409: "conflict",
+    413: "too_large",
+    415: "unsupported_media_type",
+    422: "invalid",
+    500: "internal",
+    503: "unavailable",
+}
+_STATUSES = {InvalidInput: 422, NotFound: 404, DatabaseUnavailable: 503, SchemaError: 503, PostbusError: 409}
+_NO_SCHEMA = (asyncpg.InvalidSchemaNameError, asyncpg.UndefinedTableError, asyncpg.UndefinedFunctionError)
+
+
+class Json(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return dumps(content).encode()
+
+
+def error(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Json:
+    retry = {"Retry-After": "1"} if status == 503 else {}
+    return Json({"error": ERRORS.get(status, "error"), "detail": detail}, status, {**retry, **(headers or {})})
+
+
+def too_large(limit: int) -> Json:
+    detail = (
+        f"The body is larger than this server's limit of {limit:,} bytes. "
+        "Store the content elsewhere and send a reference, or raise `postbus serve --max-body`."
+    )
+    return error(413, detail, {"Connection": "close"})  # or the server would go on reading it
+
+
+def handle_errors(app: FastAPI) -> None:
+    for kind in (PostbusError, HTTPException, RequestValidationError, ClientDisconnect, Exception, *_NO_SCHEMA):
+        app.add_exception_handler(kind, _answer)
+    app.add_exception_handler(asyncpg.InsufficientPrivilegeError, _answer)
+
+
+async def _answer(request: Request, problem: Exception) -> Response:
+    if isinstance(problem, _NO_SCHEMA):
+        problem = missing_schema(request.app.state.db.dsn.place)
+    match problem:
+        case PostbusError():
+            return error(next(code for kind, code in _STATUSES.items() if isinstance(problem, kind)), str(problem))
+        case RequestValidationError():
+            return error(422, " ".join(_complaint(each) for each in problem.errors()[:10]))
+        case HTTPException(status_code=413):
+            return too_large(request.app.state.settings.max_body)
+        case HTTPException(status_code=404, detail="Not Found"):
+            return error(404, "There is no such route. /openapi.json lists them; write a / in an id as %2F.")
+        case HTTPException():
+            return error(problem.status_code, problem.detail, problem.headers)
+        case ClientDisconnect():
+            return error(400, "The body ended early.")
+        case asyncpg.InsufficientPrivilegeError():
+            return error(403, f"Postgres refused: {problem}. Grant the server's role that right.")
+    return error(500, "The server met an error that it did not expect. Its log has the details.")
+
+
+def _complaint(problem: Mapping[str, Any]) -> str:
+    """Leaves the value out, which may be long or private."""
+    place = ".".join(map(str, problem["loc"][1:] or problem["loc"]))[:200]
+    text = "This is no field of this request" if problem["type"] == "extra_forbidden" else problem["msg"]
+    return f"{place}: {text.removeprefix('Value error, ').rstrip('.')}."

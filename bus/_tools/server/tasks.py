@@ -1,0 +1,132 @@
+"""/api/tasks, and the repair of dead letters."""
+
+from typing import Annotated
+
+from fastapi import Query
+
+from postbus._operations import control, publishing, task_list
+from postbus._operations.exact_json import raw
+from postbus._operations.publishing import Draft
+from postbus._tools.server import replies, requests
+from postbus._tools.server.bodies import api_router
+from postbus._tools.server.headers import IdempotencyKey, TraceParent
+from postbus._tools.server.messages import Cursor, Limit, created
+from postbus._tools.server.resources import Db
+from postbus._tools.server.responses import Json
+from postbus.recovery import Explanation, Replay
+from postbus.recovery.explain import findings
+from postbus.recovery.replay import deliveries
+from postbus.recovery.replay import discard as discarding
+
+router = api_router("tasks")
+
+_SEARCH = "A message's id, or a part of the task's id, error or result."
+
+
+@router.post(
+    "/tasks",
+    status_code=201,
+    response_model=replies.Receipt,
+    responses={200: {"model": replies.Receipt, "description": "A duplicate."}},
+)
+async def start(db: Db, body: requests.Start, key: IdempotencyKey, traceparent: TraceParent = None) -> Json:
+    """Starts a task with its first message."""
+    draft = Draft(
+        **body.address(),
+        starts_task=True,
+        task_id=body.task_id or key,
+        deadline=body.deadline,
+        budget=body.budget.budget() if body.budget else None,
+    )
+    (receipt,) = await publishing.publish(db, [draft.traced(traceparent).row()])
+    return created(receipt, "tasks", receipt.task_id)
+
+
+@router.get("/tasks", response_model=replies.TaskPage)
+async def list_tasks(
+    db: Db,
+    status: replies.TaskStatus | None = None,
+    q: Annotated[str | None, Query(description=_SEARCH)] = None,
+    type: Annotated[str | None, Query(description="Of the message that started it.")] = None,
+    since: requests.Instant | None = None,
+    until: requests.Instant | None = None,
+    limit: Limit = 50,
+    cursor: Cursor = None,
+) -> Json:
+    """Lists tasks, the newest first."""
+    items, following = await task_list.list_tasks(
+        db, status=status, search=q, type=type, since=since, until=until, limit=limit, cursor=cursor
+    )
+    return Json({"items": [task | {"result": raw(task["result"])} for task in items], "next_cursor": following})
+
+
+@router.get("/tasks/{task_id:id}", response_model=replies.TaskDetail)
+async def show(
+    db: Db, task_id: str, history: Annotated[bool, Query(description="False leaves out messages and log.")] = True
+) -> Json:
+    """One task, with its whole result and all that happened in it."""
+    return Json(await task_list.get_task(db, task_id, with_history=history))
+
+
+@router.get("/tasks/{task_id:id}/explain", response_model=Explanation)
+async def explain(db: Db, task_id: str) -> Json:
+    """Why the task has not completed, and how to mend it."""
+    return Json(await findings.explain(db, task_id))
+
+
+@router.post("/tasks/{task_id:id}/signal", response_model=replies.Signalled)
+async def signal(db: Db, task_id: str, body: requests.Signal, key: IdempotencyKey) -> Json:
+    """Sends a value to the task's ctx.wait_for."""
+    sent = await control.signal(db, task_id, body.name, body.value.text, body.id or key)
+    return Json({"task_id": task_id, "name": body.name, "id": sent.id, "awaited": body.name in sent.awaited})
+
+
+@router.post("/tasks/{task_id:id}/cancel", response_model=replies.Change)
+async def cancel(db: Db, task_id: str) -> Json:
+    """Ends the task for good, running handlers included."""
+    return Json((await control.cancel(db, task_id))._asdict())
+
+
+@router.post("/tasks/{task_id:id}/pause", response_model=replies.Change)
+async def pause(db: Db, task_id: str) -> Json:
+    """Starts nothing more in the task until it is resumed."""
+    return Json((await control.pause(db, task_id))._asdict())
+
+
+@router.post("/tasks/{task_id:id}/resume", response_model=replies.Change)
+async def resume(db: Db, task_id: str) -> Json:
+    """Lets a paused task go on."""
+    return Json((await control.resume(db, task_id))._asdict())
+
+
+@router.post("/tasks/{task_id:id}/budget", response_model=replies.Funds)
+async def set_budget(db: Db, task_id: str, body: requests.Limits) -> Json:
+    """Sets the limits that are named. With room again, a task that its budget paused goes on."""
+    return Json(await control.budget(db, task_id, body.budget()))
+
+
+@router.post("/tasks/{task_id:id}/replay", response_model=Replay)
+async def replay_task(db: Db, task_id: str, body: requests.ReplayTask | None = None) -> Json:
+    """Runs the task's dead letters again, reusing their stored steps, and reopens it."""
+    return Json(await deliveries.replay(db, task_ids=[task_id], **dict(body or ())))
+
+
+@router.post("/replay", response_model=Replay)
+async def replay(db: Db, body: requests.ReplaySelected) -> Json:
+    """Runs the selected dead letters again."""
+    result = await deliveries.replay(
+        db,
+        from_step=body.from_step,
+        payload=body.payload.text if body.payload else None,
+        deadline=body.deadline,
+        dry_run=body.dry_run,
+        **body.selectors(),
+    )
+    return Json(result)
+
+
+@router.post("/discard", response_model=replies.Discarded)
+async def discard(db: Db, body: requests.Discard) -> Json:
+    """Gives up on the selected dead letters, for good."""
+    gone = await discarding.discard(db, pending=body.pending, dry_run=body.dry_run, **body.selectors())
+    return Json({"deliveries": [row._asdict() for row in gone], "dry_run": body.dry_run})

@@ -1,0 +1,1 @@
+"""Checks of a server, its schema and its subscriptions."""

@@ -1,0 +1,155 @@
+"""Finds and removes the subscriptions that no code declares any more.
+
+Starting an agent only adds subscriptions, so that old and new code can run side by side. An old worker does not
+declare what new code added, so the lack of a declaration proves nothing unless that code is the newer.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TypeAlias
+
+import asyncpg
+
+from postbus._db.database import Database
+from postbus._db.dsn import Connection
+from postbus._model.declaration import Declaration
+from postbus._model.errors import NotFound
+
+Fetch: TypeAlias = Callable[[str], Awaitable[list[asyncpg.Record]]]
+Pairs: TypeAlias = frozenset[tuple[str, str]]  # topic and type
+Code: TypeAlias = Mapping[str, Sequence[Pairs]]  # by agent, what each of the given buses declares
+
+_STORED = "SELECT agent, topic, type, key, created_at FROM postbus._subscriptions ORDER BY agent, topic, type, key"
+_VERSIONS = "SELECT agent, first_seen, subscriptions FROM postbus._versions ORDER BY first_seen"
+# A worker that is frozen or cut off may come back, and so counts until it is evicted.
+_WORKERS = """
+SELECT name, handles, declares FROM postbus._workers
+UNION ALL SELECT worker, handles, '{}' FROM postbus._hosting WHERE worker NOT IN (SELECT name FROM postbus._workers)
+"""
+_DELETE = """
+DELETE FROM postbus._subscriptions WHERE agent = $1 AND topic = $2 AND type IS NOT DISTINCT FROM $3
+    AND key IS NOT DISTINCT FROM $4
+"""
+# Each type that an agent handles has a subscription. Without the type, mail sent to it is unrouted, not stuck.
+_TRIM_TYPES = """
+UPDATE postbus._agents a SET types = array(SELECT t FROM unnest(types) t WHERE t <> ALL ($2)
+    OR EXISTS (SELECT FROM postbus._subscriptions s WHERE s.agent = a.name AND s.type = t))
+WHERE name = $1
+"""
+_LEFT_BEHIND = """
+SELECT agent, count(*) FROM postbus._deliveries d JOIN postbus._agents a ON a.name = d.agent
+WHERE agent = ANY ($1) AND state <> 'dead' AND NOT ARRAY[type, '*'] && a.types GROUP BY agent ORDER BY agent
+"""
+
+
+@dataclass(frozen=True)
+class Stale:
+    agent: str
+    topic: str
+    type: str | None  # None: made at run time
+    key: str | None
+    kept: str | None  # why it must stay all the same
+
+    def __str__(self) -> str:
+        what = self.type or "any type"
+        instance = "" if self.key is None else f"/{self.key}"
+        return f"{what}{'' if self.topic == self.type else f' on {self.topic}'} to {self.agent}{instance}"
+
+
+def declared_by(buses: Sequence[Mapping[str, Declaration]]) -> Code:
+    code = defaultdict(list)
+    for declarations in buses:
+        for name, declaration in declarations.items():
+            code[name].append(frozenset(declaration.routing.subscriptions()))
+    return dict(code)
+
+
+def _pairs(listed: list[list[str]]) -> Pairs:
+    return frozenset((topic, type) for topic, type in listed)
+
+
+class Evidence:
+    def __init__(
+        self, stored: list[asyncpg.Record], versions: list[asyncpg.Record], workers: list[asyncpg.Record]
+    ) -> None:
+        self._stored = stored
+        self._workers = [(name, json.loads(handles), json.loads(declares)) for name, handles, declares in workers]
+        self._first_seen: dict[str, dict[Pairs, datetime]] = defaultdict(dict)  # by agent, the oldest first
+        for agent, at, subscriptions in versions:
+            self._first_seen[agent].setdefault(_pairs(json.loads(subscriptions)), at)
+
+    @classmethod
+    async def read(cls, fetch: Fetch) -> "Evidence":
+        return cls(await fetch(_STORED), await fetch(_VERSIONS), await fetch(_WORKERS))
+
+    def newest_code(self) -> Code:
+        """For each agent, what the latest code to appear in a worker declares."""
+        return {agent: [list(versions)[-1]] for agent, versions in self._first_seen.items() if versions}
+
+    def unhosted(self) -> list[str]:
+        """The agents that have subscriptions and no running worker."""
+        hosted = {agent for _, handles, _ in self._workers for agent in handles}
+        return sorted({row["agent"] for row in self._stored} - hosted)
+
+    def has_workers(self) -> bool:
+        return bool(self._workers)
+
+    def stale(self, code: Code, retired: Sequence[str] = (), *, trust_code: bool = False) -> Iterator[Stale]:
+        """What `code` does not declare for its own agents, and all of the `retired` agents' subscriptions."""
+        for agent, topic, type, key, created_at in self._stored:
+            if agent in retired:
+                yield Stale(agent, topic, type, key, self._running(agent, None))
+            elif agent in code and type is not None and not any((topic, type) in pairs for pairs in code[agent]):
+                kept = self._running(agent, (topic, type))
+                if not kept and not trust_code and self._is_newer(agent, (topic, type), created_at, code[agent]):
+                    kept = "newer code than this declares it. After a rollback, add --rolled-back."
+                yield Stale(agent, topic, type, key, kept)
+
+    def _running(self, agent: str, pair: tuple[str, str] | None) -> str | None:
+        for worker, handles, declares in self._workers:
+            if agent in handles and (
+                pair is None or (pair in _pairs(declares[agent]) if agent in declares else pair[1] in handles[agent])
+            ):
+                return f"worker {worker} still declares it. Stop that worker first."
+        return None
+
+    def _is_newer(self, agent: str, pair: tuple[str, str], created_at: datetime, code: Sequence[Pairs]) -> bool:
+        versions = self._first_seen[agent]
+        if any(pairs not in versions for pairs in code):  # no worker has run it yet
+            return False
+        seen = max(versions[pairs] for pairs in code)
+        return created_at > seen or any(at > seen and pair in pairs for pairs, at in versions.items())
+
+
+@dataclass(frozen=True)
+class Unsubscribed:
+    removed: list[Stale]
+    kept: list[Stale]
+    left_behind: dict[str, int]  # by agent, unfinished deliveries of types that it no longer handles
+
+
+async def unsubscribe(
+    db: Database, code: Code, retired: Sequence[str], *, rolled_back: bool = False, dry_run: bool = False
+) -> Unsubscribed:
+    async def work(connection: Connection) -> Unsubscribed:
+        await connection.execute("SAVEPOINT preview; SELECT postbus._lock_routing()")
+        known = [name for (name,) in await connection.fetch("SELECT name FROM postbus._agents ORDER BY 1")]
+        evidence = await Evidence.read(connection.fetch)
+        for agent in retired:
+            if agent not in known and agent not in evidence.unhosted():
+                raise NotFound(f"No agent is named {agent!r}. There are: {', '.join(known) or 'none'}.")
+        stale = list(evidence.stale(code, retired, trust_code=rolled_back))
+        removed = [each for each in stale if not each.kept]
+        await connection.executemany(_DELETE, [(each.agent, each.topic, each.type, each.key) for each in removed])
+        agents = sorted({each.agent for each in removed})
+        for agent in agents:
+            await connection.execute(_TRIM_TYPES, agent, [s.type for s in removed if s.agent == agent and s.type])
+        left_behind = {row["agent"]: row["count"] for row in await connection.fetch(_LEFT_BEHIND, agents)}
+        if dry_run:
+            await connection.execute("ROLLBACK TO preview")
+        return Unsubscribed(removed, [each for each in stale if each.kept], left_behind)
+
+    return await db.transact(work)

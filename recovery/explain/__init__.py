@@ -1,0 +1,1 @@
+"""Reading what happened in a task, and why it has not completed."""

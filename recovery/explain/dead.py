@@ -1,0 +1,70 @@
+"""Explains a task's dead letters. Those that failed alike make one finding."""
+
+from collections import defaultdict
+
+import asyncpg
+
+from postbus._db.dsn import Connection
+from postbus.recovery._results import Finding
+from postbus.recovery._wording import command, counted, excerpt, settle_commands
+from postbus.recovery.replay.selection import LAST_ERROR, WAIT_TIMED_OUT
+
+_DEAD = f"""
+SELECT message_id, agent, key, type, attempts, held, aftermath, coalesce({LAST_ERROR}, '') AS error,
+    array(SELECT name FROM postbus._steps WHERE delivery_id = d.id AND status = 'started' ORDER BY position) AS unknown,
+    (SELECT name FROM postbus._steps WHERE delivery_id = d.id AND status = 'timed_out' AND {WAIT_TIMED_OUT}
+     ORDER BY position DESC LIMIT 1) AS timed_out_wait
+FROM postbus._deliveries d WHERE task_id = $1 AND state = 'dead' ORDER BY id
+"""
+_BAD_PAYLOAD = "Reject: The payload"
+
+
+async def dead_letters(connection: Connection, task: asyncpg.Record) -> list[Finding]:
+    findings = []
+    alike = defaultdict(list)
+    for row in await connection.fetch(_DEAD, task["task_id"]):
+        findings += [_unknown(row, step) for step in row["unknown"]]
+        if not row["unknown"]:
+            alike[row["agent"], row["type"], row["error"]].append(row)
+    # A caller that failed with its callee comes after it.
+    groups = sorted(alike.values(), key=lambda rows: rows[0]["error"].startswith("AskFailed"))
+    return findings + [_dead(rows, task) for rows in groups]
+
+
+def _unknown(row: asyncpg.Record, step: str) -> Finding:
+    return Finding(
+        kind="outcome_unknown",
+        text=f"{row['agent']} began step {step!r} for message {row['message_id']!r}, and stored no result. The step is "
+        "unsafe to repeat, so it has not run again.\n"
+        "Find out whether it took effect. Then give its result, or have it run again:",
+        commands=settle_commands(row["message_id"], step, row["agent"], row["key"]),
+    )
+
+
+def _dead(rows: list[asyncpg.Record], task: asyncpg.Record) -> Finding:
+    row, task_id = rows[0], task["task_id"]
+    one = {"message": row["message_id"], "agent": row["agent"]}
+    is_late = task["is_overdue"] and task["outcome"] != "completed" and not row["aftermath"]
+    deadline = "1h" if is_late else None
+    after = f" after {counted(row['attempts'], 'attempt')}" if row["attempts"] else ""
+    others = f", and on {len(rows) - 1:,} more alike" if len(rows) > 1 else ""
+    text = f"{row['agent']} failed on {row['type']} {row['message_id']!r}{after}{others}:\n{excerpt(row['error'])}\n"
+    if row["held"]:
+        text += f"The dead letter holds the mailbox {row['key']!r}. "
+
+    if row["error"].startswith(_BAD_PAYLOAD):
+        text += "Correct the payload, or mend the message's class and replay, or discard it:"
+        fixes = [
+            command("replay", **one, payload="JSON", deadline=deadline),
+            command("replay", task_id, deadline=deadline),
+        ]
+    elif row["timed_out_wait"]:
+        text += "That time-out is stored. Wait afresh, or discard it:"
+        fixes = [command("replay", **one, from_step=row["timed_out_wait"], deadline=deadline)]
+    else:
+        text += "Mend the cause and replay, or discard it:"
+        fixes = [command("replay", **one) if row["aftermath"] else command("replay", task_id, deadline=deadline)]
+    discard = command("discard", **one)
+    if len(rows) > 1:  # only a preview, since the text may be part of other errors too
+        discard = command("discard", task_id, agent=row["agent"], error=row["error"][:200], dry_run=True)
+    return Finding(kind="dead_letter", text=text, commands=(*fixes, discard))

@@ -1,0 +1,141 @@
+"""Says why a task has not completed. This part looks at the task itself, and gathers the others' findings."""
+
+from collections import Counter
+from functools import partial
+
+import asyncpg
+
+from postbus._db.database import Database
+from postbus._db.dsn import Connection
+from postbus._db.snapshot import in_snapshot
+from postbus._model import checks
+from postbus._operations.task_control import no_such_task
+from postbus.recovery._results import Explanation, Finding
+from postbus.recovery._wording import command, counted, excerpt, instant
+from postbus.recovery.explain.dead import dead_letters
+from postbus.recovery.explain.dropped import dropped_messages
+from postbus.recovery.explain.pending import pending_deliveries
+from postbus.recovery.explain.unrouted import PAYLOAD, unrouted_messages
+
+_MOST_OF_A_KIND = 10
+# What needs a person comes before what only needs time.
+_ORDER = (
+    *("completed", "cancelled", "timed_out", "failed", "overdue", "paused", "budget"),
+    *("outcome_unknown", "dead_letter", "unrouted", "dropped", "worker_lost", "no_worker", "signal", "idle"),
+    *("mailbox", "concurrency", "rate", "retry", "reply", "timer", "delay", "running", "queued"),
+)
+
+_TASK = """
+SELECT task_id, v.status, t.outcome, t.error, t.deadline, t.finished_at, t.paused_by_hand, t.over_budget,
+    t.max_messages, t.max_tokens, t.max_cost, t.spent_messages, t.spent_tokens, t.spent_cost,
+    now, t.deadline <= now AS is_overdue, postbus._is_paused(t) AS is_paused
+FROM postbus._tasks t JOIN postbus.tasks v USING (task_id), postbus._now() now WHERE task_id = $1
+"""
+_FIRST = f"""
+SELECT type, topic, key, recipient, {PAYLOAD} AS payload FROM postbus.outbox m
+WHERE task_id = $1 ORDER BY position LIMIT 1
+"""
+_STATES = """
+SELECT s.agent, s.key, left(s.state, 2001) AS state, a.types, i.handled_at
+FROM (SELECT agent, key, max(handled_at) AS handled_at FROM postbus.inbox WHERE task_id = $1 GROUP BY agent, key) i
+JOIN postbus._states s USING (agent, key) JOIN postbus._agents a ON a.name = s.agent
+ORDER BY a.per = 'task' DESC, i.handled_at DESC
+"""
+_DISCARDED = "SELECT count(*) FROM postbus._withdrawn WHERE task_id = $1 AND reason = 'discarded'"
+
+
+async def explain(db: Database, task_id: str) -> Explanation:
+    return await in_snapshot(db, partial(_explain, task_id=checks.text("The task id", task_id)))
+
+
+async def _explain(connection: Connection, task_id: str) -> Explanation:
+    task = await connection.fetchrow(_TASK, task_id)
+    if task is None:
+        raise no_such_task(task_id)
+    findings = []
+    if task["outcome"] != "cancelled":
+        findings += await dead_letters(connection, task)
+        findings += await unrouted_messages(connection, task)
+        findings += await dropped_messages(connection, task)
+        findings += await pending_deliveries(connection, task)
+    if task["outcome"]:
+        has_dead = any(finding.kind in ("dead_letter", "outcome_unknown") for finding in findings)
+        findings.append(await _ending(connection, task, has_dead))
+    else:
+        findings += _restraints(task)
+    if task["status"] == "stalled":
+        findings += await _idle(connection, task_id)
+    return Explanation(task_id=task_id, status=task["status"], findings=_ranked(findings, task_id))
+
+
+def _ranked(findings: list[Finding], task_id: str) -> tuple[Finding, ...]:
+    totals = Counter(finding.kind for finding in findings)
+    ranked = []
+    for kind in sorted(totals, key=_ORDER.index):
+        ranked += [finding for finding in findings if finding.kind == kind][:_MOST_OF_A_KIND]
+        if (more := totals[kind] - _MOST_OF_A_KIND) > 0:
+            ranked.append(
+                Finding(kind=kind, text=f"And {more:,} more like these.", commands=(command("show", task_id),))
+            )
+    return tuple(ranked)
+
+
+async def _ending(connection: Connection, task: asyncpg.Record, has_dead: bool) -> Finding:
+    task_id, outcome, at = task["task_id"], task["outcome"], instant(task["finished_at"])
+    if outcome == "completed":
+        return Finding(kind=outcome, text=f"It completed at {at}.", commands=())
+    if outcome == "timed_out":
+        text = f"Its deadline passed at {instant(task['deadline'])}. With a new one, it goes on where it stopped:"
+        return Finding(kind=outcome, text=text, commands=(command("replay", task_id, deadline="1h"),))
+    text = f"It was cancelled at {at}, which is final."
+    if outcome == "failed":
+        text = f"A handler ended it with ctx.fail at {at}:\n{excerpt(task['error'])}\n"
+        if has_dead:
+            replay = command("replay", task_id, deadline="1h" if task["is_overdue"] else None)
+            return Finding(kind=outcome, text=f"{text}Replaying its dead letters reopens it:", commands=(replay,))
+        text += "It has no dead letter, so a replay has nothing to run."
+    again = command("publish", "TYPE", "JSON", start=True)
+    if first := await connection.fetchrow(_FIRST, task_id):
+        topic = None if first["topic"] == first["type"] else first["topic"]
+        key = None if first["key"] == task_id else first["key"]
+        again = command(
+            "publish", first["type"], first["payload"], start=True, topic=topic, to=first["recipient"], key=key
+        )
+    return Finding(kind=outcome, text=f"{text} To do the job again as a new task:", commands=(again,))
+
+
+def _restraints(task: asyncpg.Record) -> list[Finding]:
+    task_id, findings = task["task_id"], []
+    if task["is_overdue"]:
+        text = f"Its deadline passed at {instant(task['deadline'])}, and the next sweep will time it out:"
+        findings.append(Finding(kind="overdue", text=text, commands=(command("sweep"),)))
+    if task["paused_by_hand"]:
+        findings.append(Finding(kind="paused", text="Someone paused it.", commands=(command("resume", task_id),)))
+    if task["over_budget"]:
+        amounts = {part: (task[f"spent_{part}"], task[f"max_{part}"]) for part in ("messages", "tokens", "cost")}
+        spent = {part: (used, limit) for part, (used, limit) in amounts.items() if limit is not None and used >= limit}
+        text = "; ".join(f"{part} {used:,} of {limit:,}" for part, (used, limit) in spent.items())
+        doubled = command("budget", task_id, **{part: str(2 * used) for part, (used, _) in spent.items()})
+        findings.append(Finding(kind="budget", text=f"Its budget is spent: {text}. To raise it:", commands=(doubled,)))
+    return findings
+
+
+async def _idle(connection: Connection, task_id: str) -> list[Finding]:
+    cancel = command("cancel", task_id)
+    discarded = await connection.fetchval(_DISCARDED, task_id)
+    text = "Nothing is left to run, and no handler called ctx.complete or ctx.fail."
+    text += f" Someone discarded {counted(discarded, 'delivery')}." if discarded else ""
+    findings = [
+        Finding(
+            kind="idle",
+            text=f"{text}\n{row['agent']} (key {row['key']!r}) has been idle since {instant(row['handled_at'])}, "
+            f"in this state:\n{excerpt(row['state'] or 'null')}\nIt takes {', '.join(sorted(row['types']))}. "
+            "Send it what it lacks, or end the task:",
+            commands=(command("publish", "TYPE", "JSON", to=row["agent"], key=row["key"], task=task_id), cancel),
+        )
+        for row in await connection.fetch(_STATES, task_id)
+    ]
+    publish = command("publish", "TYPE", "JSON", task=task_id)
+    return findings or [
+        Finding(kind="idle", text=f"{text} Publish what it lacks, or end it:", commands=(publish, cancel))
+    ]

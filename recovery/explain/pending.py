@@ -1,0 +1,235 @@
+"""Explains what each unfinished delivery of a task waits for. Those that wait alike make one finding."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TypeAlias
+
+import asyncpg
+
+from postbus._db.dsn import Connection
+from postbus.recovery._results import Finding
+from postbus.recovery._wording import command, counted, excerpt, instant
+from postbus.recovery.replay.selection import LAST_ERROR
+
+# A finding, and what makes another one count as the same.
+Cause: TypeAlias = tuple[tuple[object, ...], Finding]
+
+_PENDING = f"""
+SELECT id, message_id, agent, key, type, state, worker, attempts, runs, started_at, mailbox,
+    nullif(run_at, 'infinity') AS run_at, run_at <= $2 AS is_due, CASE WHEN runs > 0 THEN {LAST_ERROR} END AS error
+FROM postbus._deliveries d WHERE task_id = $1 AND state <> 'dead' AND (aftermath OR NOT $3) ORDER BY d.run_at, id
+"""
+_WAITS = """
+SELECT s.delivery_id, s.kind, s.awaits, s.wake_at, s.started_at, m.recipient, m.type,
+    s.kind = 'signal' AND EXISTS (SELECT FROM postbus._signals_for(s)) AS has_signal
+FROM postbus._steps s LEFT JOIN postbus.outbox m ON s.kind = 'ask' AND m.message_id = s.awaits
+WHERE s.task_id = $1 AND s.status = 'waiting' ORDER BY s.wake_at, s.position
+"""
+_HEADS = """
+SELECT h.id, h.message_id, h.task_id, h.agent, h.key, h.type, h.state, h.held
+FROM (
+    SELECT DISTINCT agent, key FROM postbus._deliveries WHERE task_id = $1 AND mailbox IS NOT NULL AND state <> 'dead'
+) m, postbus._head(m.agent, m.key, $2) head JOIN postbus._deliveries h USING (id)
+"""
+_HOSTED = """
+SELECT w.worker AS name, h.agent, h.type FROM postbus._hosting w
+LEFT JOIN LATERAL (SELECT agent, jsonb_array_elements_text(types) AS type FROM jsonb_each(w.handles) e (agent, types)) h
+    ON true
+"""
+_LIMITS = """
+SELECT name, concurrency, rate_count, rate_period,
+    (SELECT count(*) FROM postbus._deliveries WHERE agent = a.name AND state = 'running') AS running,
+    (SELECT coalesce(sum(count), 0) FROM postbus._starts WHERE agent = a.name AND at + a.rate_period > $1) AS started,
+    (SELECT min(at) FROM postbus._starts WHERE agent = a.name AND at + a.rate_period > $1) + a.rate_period AS again_at
+FROM postbus._agents a WHERE concurrency IS NOT NULL OR rate_count IS NOT NULL
+"""
+_UNTAKEN = "SELECT DISTINCT name FROM postbus._signals WHERE task_id = $1 AND taken_at IS NULL ORDER BY name LIMIT 10"
+_HEAD_STATES = {
+    "running": "is running",
+    "waiting": "is in a wait",
+    "dead": "is a dead letter",
+    "paused": "belongs to a paused task",
+}
+
+
+async def pending_deliveries(connection: Connection, task: asyncpg.Record) -> list[Finding]:
+    task_id, now = task["task_id"], task["now"]
+    deliveries = await connection.fetch(_PENDING, task_id, now, task["outcome"] == "timed_out")
+    scene = _Scene(
+        task,
+        waits=await connection.fetch(_WAITS, task_id),
+        heads=await connection.fetch(_HEADS, task_id, now),
+        hosted=await connection.fetch(_HOSTED),
+        limits=await connection.fetch(_LIMITS, now),
+        untaken=await connection.fetch(_UNTAKEN, task_id),
+    )
+    firsts: dict[tuple[object, ...], Finding] = {}
+    counts: Counter[tuple[object, ...]] = Counter()
+    for delivery in deliveries:
+        for likeness, finding in scene.causes(delivery):
+            firsts.setdefault((finding.kind, *likeness), finding)
+            counts[finding.kind, *likeness] += 1
+    return [
+        replace(first, text=f"({counts[same]:,} alike) {first.text}") if counts[same] > 1 else first
+        for same, first in firsts.items()
+    ]
+
+
+class _Scene:
+    def __init__(
+        self,
+        task: asyncpg.Record,
+        *,
+        waits: list[asyncpg.Record],
+        heads: list[asyncpg.Record],
+        hosted: list[asyncpg.Record],
+        limits: list[asyncpg.Record],
+        untaken: list[asyncpg.Record],
+    ) -> None:
+        self._task = task
+        self._show = (command("show", task["task_id"]),)
+        self._waits: dict[int, list[asyncpg.Record]] = {}
+        for wait in waits:
+            self._waits.setdefault(wait["delivery_id"], []).append(wait)
+        self._heads = {(head["agent"], head["key"]): head for head in heads}
+        self._workers = {row["name"] for row in hosted}
+        self._agents = {row["agent"] for row in hosted}
+        self._hosted = {(row["agent"], row["type"]) for row in hosted}
+        self._limits = {row["name"]: row for row in limits}
+        self._untaken = [row["name"] for row in untaken]
+
+    def _is_hosted(self, agent: str, type_name: str) -> bool:
+        return (agent, type_name) in self._hosted or (agent, "*") in self._hosted
+
+    def causes(self, delivery: asyncpg.Record) -> Iterator[Cause]:
+        waits = self._waits.get(delivery["id"], [])
+        if delivery["state"] == "running":
+            if delivery["worker"] not in self._workers:
+                yield self._worker_lost(delivery)
+            elif waits:
+                yield from (self._wait(delivery, wait) for wait in waits)
+            else:
+                yield self._running(delivery)
+            return
+        if self._task["is_paused"]:
+            return
+        is_hosted = self._is_hosted(delivery["agent"], delivery["type"])
+        if not is_hosted:
+            yield self._no_worker(delivery)
+        head = self._heads.get((delivery["agent"], delivery["key"]))
+        if not delivery["is_due"]:
+            if delivery["state"] == "waiting":
+                yield from (self._wait(delivery, wait) for wait in waits)
+            else:
+                yield self._later(delivery)
+        elif head and head["id"] != delivery["id"]:
+            if head["held"] or head["task_id"] != self._task["task_id"]:  # else the head's own finding says it all
+                yield self._behind(delivery, head)
+        elif is_hosted:
+            yield self._due(delivery)
+
+    def _running(self, delivery: asyncpg.Record) -> Cause:
+        text = f"{_handling(delivery)} on worker {delivery['worker']}, since {instant(delivery['started_at'])}."
+        return (delivery["agent"],), Finding(kind="running", text=f"{text} To see its steps:", commands=self._show)
+
+    def _worker_lost(self, delivery: asyncpg.Record) -> Cause:
+        text = (
+            f"Worker {delivery['worker']} stopped answering while it ran {_mail(delivery)}. "
+            "Any worker frees that by itself; so does a sweep:"
+        )
+        commands = command("sweep"), command("worker", "MODULE:BUS")
+        return (delivery["worker"],), Finding(kind="worker_lost", text=text, commands=commands)
+
+    def _no_worker(self, delivery: asyncpg.Record) -> Cause:
+        agent, kind = delivery["agent"], delivery["type"]
+        if agent in self._agents:
+            text = f"The workers that host {agent} have no handler for {kind} {delivery['message_id']!r}."
+        else:
+            text = f"No running worker hosts {agent}, which is owed {kind} {delivery['message_id']!r}."
+        commands = (
+            command("worker", "MODULE:BUS"),
+            command("discard", message=delivery["message_id"], agent=agent, pending=True),
+        )
+        text += " Start one that does or, if that code is gone for good, discard the delivery:"
+        return (agent, kind if agent in self._agents else None), Finding(kind="no_worker", text=text, commands=commands)
+
+    def _wait(self, delivery: asyncpg.Record, wait: asyncpg.Record) -> Cause:
+        agent, since = delivery["agent"], instant(wait["started_at"])
+        until = f", until {instant(wait['wake_at'])}" if wait["wake_at"] else ""
+        if wait["kind"] == "sleep":
+            text = f"{agent} sleeps until {instant(wait['wake_at'])}, and then goes on by itself. To see its steps:"
+            return (agent,), Finding(kind="timer", text=text, commands=self._show)
+        if wait["kind"] == "ask":
+            callee = wait["recipient"]
+            text = f"{agent} has waited since {since} for {callee}'s reply to {wait['type']} {wait['awaits']!r}{until}."
+            if self._is_hosted(callee, wait["type"]):
+                return (agent, callee), Finding(kind="reply", text=f"{text} To see the request:", commands=self._show)
+            text += " No running worker takes that request:"
+            return (agent, callee), Finding(kind="reply", text=text, commands=(command("worker", "MODULE:BUS"),))
+        name = wait["awaits"]
+        if wait["has_signal"]:
+            text = f"The signal {name!r} has arrived, and {agent} takes it when a worker next runs it."
+            return (agent, name), Finding(kind="queued", text=text, commands=self._show)
+        text = f"{agent} has waited since {since} for the signal {name!r}{until}."
+        if others := [other for other in self._untaken if other != name]:
+            text += f" Signals that nothing has taken: {', '.join(map(repr, others))}."
+        send = command("signal", self._task["task_id"], name, "JSON")
+        return (agent, name), Finding(kind="signal", text=f"{text} To send it:", commands=(send,))
+
+    def _later(self, delivery: asyncpg.Record) -> Cause:
+        at = instant(delivery["run_at"])
+        if not delivery["runs"]:
+            text = f"{_mail(delivery)} is delayed until {at}, and then runs by itself. To see it:"
+            return (delivery["agent"],), Finding(kind="delay", text=text, commands=self._show)
+        text = (
+            f"{_mail(delivery)} runs again at {at}, after {counted(delivery['attempts'], 'failed attempt')}:\n"
+            f"{excerpt(delivery['error'] or 'It was handed back.')}\nTo see every failure:"
+        )
+        show = command("show", self._task["task_id"], tracebacks=True)
+        return (delivery["agent"], delivery["error"]), Finding(kind="retry", text=text, commands=(show,))
+
+    def _behind(self, delivery: asyncpg.Record, head: asyncpg.Record) -> Cause:
+        is_foreign = head["task_id"] not in (None, self._task["task_id"])
+        state = _HEAD_STATES.get(head["state"], "is to run again" if head["held"] else "is first in line")
+        text = (
+            f"{_mail(delivery)} waits for the mailbox {head['key']!r}, where {head['type']} {head['message_id']!r}"
+            + (f" of task {head['task_id']!r}" if is_foreign else "")
+            + f" {state}."
+        )
+        one = {"message": head["message_id"], "agent": head["agent"]}
+        explain = (command("explain", head["task_id"]),) if is_foreign else ()
+        if head["state"] == "dead":
+            text += " Replay or discard that one:"
+            commands = (command("replay", **one), command("discard", **one), *explain)
+        elif head["state"] == "running":
+            commands = explain or self._show
+        else:
+            text += " Get that one going, or discard it:"
+            commands = (*(explain or self._show), command("discard", **one, pending=True))
+        return (head["id"],), Finding(kind="mailbox", text=text, commands=commands)
+
+    def _due(self, delivery: asyncpg.Record) -> Cause:
+        agent, worker = delivery["agent"], (command("worker", "MODULE:BUS"),)
+        limit = self._limits.get(agent)
+        if limit and limit["concurrency"] and limit["running"] >= limit["concurrency"]:
+            kind, text = "concurrency", f"waits for room: {agent} runs its limit of {limit['concurrency']:,} at once."
+        elif limit and limit["rate_count"] and limit["started"] >= limit["rate_count"]:
+            kind = "rate"
+            text = (
+                f"waits until {instant(limit['again_at'])} or later: {agent} has used its "
+                f"{counted(limit['rate_count'], 'start')} per {limit['rate_period'].total_seconds():g} s."
+            )
+        else:
+            text = f"{_mail(delivery)} is ready, and runs as soon as a worker has room. If that takes long, add one:"
+            return (agent,), Finding(kind="queued", text=text, commands=worker)
+        text = f"{_mail(delivery)} {text} To go faster, raise the agent's {kind}= and restart its workers:"
+        return (agent,), Finding(kind=kind, text=text, commands=worker)
+
+
+def _mail(delivery: asyncpg.Record) -> str:
+    return f"{delivery['type']} {delivery['message_id']!r} for {delivery['agent']}"
+
+
+def _handling(delivery: asyncpg.Record) -> str:
+    return f"{delivery['agent']} is handling {delivery['type']} {delivery['message_id']!r}"

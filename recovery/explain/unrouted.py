@@ -1,0 +1,139 @@
+"""Explains messages that nobody takes, and looks for the name that was meant."""
+
+from difflib import get_close_matches
+from typing import NamedTuple
+
+import asyncpg
+
+from postbus._db.dsn import Connection
+from postbus.recovery._results import Finding
+from postbus.recovery._wording import command, counted
+
+# For a suggested command. A payload too long for one is left to be filled in.
+PAYLOAD = "CASE WHEN octet_length(m.payload) <= 2000 THEN m.payload ELSE 'JSON' END"
+# The id of a suggested copy. Sending it twice is harmless, and once it exists the original needs no mention.
+_COPY_ID = "'resent:' || m.position"
+_MOST_REASONS = 10
+
+_GROUPS = f"""
+SELECT DISTINCT ON (m.type, m.topic, m.recipient) m.message_id, m.type, m.topic, m.recipient, m.key, m.sender,
+    m.wants_reply, {PAYLOAD} AS payload, {_COPY_ID} AS copy_id,
+    count(*) OVER (PARTITION BY m.type, m.topic, m.recipient)
+FROM postbus._unrouted JOIN postbus.outbox m USING (message_id) WHERE {{}}
+ORDER BY m.type, m.topic, m.recipient, m.position
+"""
+_NOT_RESENT = f"NOT EXISTS (SELECT FROM postbus.outbox r WHERE r.message_id = {_COPY_ID})"
+
+
+class _Diagnosis(NamedTuple):
+    text: str
+    meant: dict[str, str]  # the type, topic or recipient that would have been routed
+
+
+class _Routes:
+    """Who takes what."""
+
+    def __init__(self, agents: list[asyncpg.Record], subscriptions: list[asyncpg.Record]) -> None:
+        self._types: dict[str, list[str]] = {row["name"]: row["types"] for row in agents}
+        self._subscriptions = subscriptions
+
+    @classmethod
+    async def read(cls, connection: Connection) -> "_Routes":
+        return cls(
+            await connection.fetch("SELECT name, types FROM postbus._agents"),
+            await connection.fetch("SELECT DISTINCT topic, type, agent FROM postbus._subscriptions WHERE topic <> '*'"),
+        )
+
+    def diagnose(self, message: asyncpg.Record) -> _Diagnosis:
+        kind, topic, recipient = message["type"], message["topic"], message["recipient"]
+        if recipient is not None and recipient not in self._types:
+            takers = [agent for agent, types in self._types.items() if kind in types]
+            return _guess(f"No agent named {recipient!r} has ever started.", "recipient", recipient, takers)
+        if recipient is not None:
+            return _guess(f"{recipient} has no handler for {kind}.", "type", kind, self._types[recipient])
+        known = sorted({name for types in self._types.values() for name in types})
+        if kind not in known:
+            text, meant = _guess(f"No agent that has started handles the type {kind!r}.", "type", kind, known)
+            topics = self._topics(meant["type"]) if meant else []
+            if topics and not any(_covers(pattern, topic) for pattern in topics):
+                meant["topic"] = _instance(topics[0], topic)
+            return _Diagnosis(text, meant)
+        topics = self._topics(kind)
+        if any(_covers(pattern, topic) for pattern in topics):
+            text = f"Only the mailbox that published it subscribes to {topic!r}, and publish skips that one; use send."
+            if message["sender"] is None:
+                return _Diagnosis("A subscription has just appeared, and the next sweep delivers it.", {})
+            return _Diagnosis(text, {"recipient": message["sender"]})
+        text = f"Nobody subscribes to {kind} on the topic {topic!r}."
+        exact = [_instance(pattern, topic) for pattern in topics]
+        guess = _guess(text, "topic", topic, exact)
+        if guess.meant or not topics:
+            return guess
+        listed = f"{text} It is taken on {', '.join(map(repr, topics[:10]))}."
+        return _Diagnosis(listed, {"topic": exact[0]} if len(topics) == 1 else {})
+
+    def _topics(self, kind: str) -> list[str]:
+        return sorted(
+            {
+                row["topic"]
+                for row in self._subscriptions
+                if row["type"] == kind or (row["type"] is None and kind in self._types.get(row["agent"], ()))
+            }
+        )
+
+
+def _covers(pattern: str, topic: str) -> bool:
+    return topic.startswith(pattern[:-1]) if pattern.endswith("*") else topic == pattern
+
+
+def _instance(pattern: str, topic: str) -> str:
+    """The topic under a pattern that is most like the given one: 'parts.*' and 'part.x' give 'parts.x'."""
+    return pattern[:-1] + topic.rpartition(".")[2] if pattern.endswith("*") else pattern
+
+
+def _guess(text: str, part: str, given: str, known: list[str]) -> _Diagnosis:
+    by_folded = {name.casefold(): name for name in known}
+    near = [by_folded[name] for name in get_close_matches(given.casefold(), by_folded)]
+    if not near:
+        return _Diagnosis(text, {})
+    return _Diagnosis(f"{text} Did you mean {' or '.join(map(repr, near))}?", {part: near[0]})
+
+
+async def unrouted_among(connection: Connection, message_ids: list[str]) -> tuple[int, list[str]]:
+    """How many of these are unrouted, and why."""
+    groups = await connection.fetch(_GROUPS.format("m.message_id = ANY ($1)"), message_ids)
+    if not groups:
+        return 0, []
+    routes, total = await _Routes.read(connection), sum(group["count"] for group in groups)
+    heading = f"Unrouted: {counted(total, 'message')}, kept until an agent subscribes."
+    return total, [heading, *dict.fromkeys(routes.diagnose(group).text for group in groups[:_MOST_REASONS])]
+
+
+async def unrouted_messages(connection: Connection, task: asyncpg.Record) -> list[Finding]:
+    groups = await connection.fetch(_GROUPS.format(f"m.task_id = $1 AND {_NOT_RESENT}"), task["task_id"])
+    routes = await _Routes.read(connection)
+    return [_finding(group, routes.diagnose(group), task["task_id"]) for group in groups]
+
+
+def _finding(message: asyncpg.Record, diagnosis: _Diagnosis, task_id: str) -> Finding:
+    others = f", like {message['count'] - 1:,} more" if message["count"] > 1 else ""
+    text = f"{message['type']} {message['message_id']!r} is unrouted{others}. {diagnosis.text}\n"
+    worker = command("worker", "MODULE:BUS")
+    # A copy of a request would answer nobody.
+    if not diagnosis.meant or message["wants_reply"]:
+        return Finding(
+            kind="unrouted", text=f"{text}It is delivered once an agent that takes it starts:", commands=(worker,)
+        )
+    meant = dict(message) | diagnosis.meant
+    again = command(
+        "publish",
+        meant["type"],
+        meant["payload"],
+        topic=None if meant["recipient"] else meant["topic"],
+        to=meant["recipient"],
+        key=meant["key"],
+        task=task_id,
+        id=message["copy_id"],
+    )
+    text += "Publish it again under that name, or start an agent that takes it as it is:"
+    return Finding(kind="unrouted", text=text, commands=(again, worker))

@@ -1,0 +1,1 @@
+"""Agents' state: rebuild, export, import and backfill."""

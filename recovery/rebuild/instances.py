@@ -1,0 +1,153 @@
+"""Derives an agent instance's state afresh from its inbox, in the order handled."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+import asyncpg
+from sqlalchemy.ext.asyncio import AsyncEngine
+
+from postbus._db.alchemy import make_engine
+from postbus._db.database import LONG_DEADLINE, Database
+from postbus._db.dsn import Connection
+from postbus._engine.context import Context
+from postbus._engine.steps import StoredStep
+from postbus._model.declaration import Declaration
+from postbus._model.effects import Effects
+from postbus._model.errors import NotFound, PostbusError
+from postbus._model.rows import Claimed
+from postbus.recovery.rebuild.rerun import CannotRerun, Rerun
+from postbus.recovery.rebuild.states import lock_mailboxes, replace_states, require_state
+
+_PAGE = 100
+_KEYS = """
+SELECT key FROM postbus.inbox WHERE agent = $1 AND turn IS NOT NULL AND key = coalesce($2, key)
+UNION SELECT key FROM postbus._states WHERE agent = $1 AND turn > 0 AND key = coalesce($2, key)
+ORDER BY 1
+"""
+_HISTORY = f"""
+SELECT i.position, i.delivery_id, i.turn, i.attempts, i.started_at, i.message_id, i.task_id,
+    m.type, m.topic, m.key AS message_key, m.sender, m.payload,
+    array(SELECT ROW(name, kind, status, result, result_type, error, message_id)
+        FROM postbus._steps s WHERE s.delivery_id = i.delivery_id) AS steps
+FROM postbus.inbox i LEFT JOIN postbus.outbox m USING (message_id)
+WHERE i.agent = $1 AND i.key = $2 AND i.turn IS NOT NULL AND i.position > $3 ORDER BY i.position LIMIT {_PAGE}
+"""
+
+
+@dataclass(frozen=True)
+class Rebuilt:
+    """The states are JSON. With a `refusal`, there is no derived state and nothing was written."""
+
+    key: str
+    messages: int
+    stored: str | None = None
+    derived: str | None = None
+    refusal: str | None = None
+
+
+class _Refusal(PostbusError):
+    pass
+
+
+async def rebuild(
+    db: Database, agents: dict[str, Declaration], declaration: Declaration, key: str | None, *, check: bool
+) -> AsyncIterator[Rebuilt]:
+    """Takes the key, or else each key with a history. With `check` it writes nothing."""
+    require_state(declaration)
+    keys = [key for (key,) in await db.fetch(_KEYS, declaration.name, key, deadline=LONG_DEADLINE)]
+    if key is not None and not keys:
+        raise NotFound(
+            f"{declaration.name} has handled no message with the key {key!r}, so there is nothing to rebuild from. "
+            "Leave the key out to take all of them."
+        )
+    engine = make_engine(db.dsn, 1)
+    try:
+        for each in keys:
+            derivation = _Derivation(db, engine, agents, declaration, each)
+            try:
+                yield await derivation.run(check)
+            except _Refusal as refusal:
+                yield Rebuilt(each, derivation.count, refusal=str(refusal))
+    finally:
+        await engine.dispose()
+
+
+class _Derivation:
+    def __init__(
+        self, db: Database, engine: AsyncEngine, agents: dict[str, Declaration], declaration: Declaration, key: str
+    ) -> None:
+        self._db = db
+        self._engine = engine
+        self._agents = agents
+        self._declaration = declaration
+        self._key = key
+        self._state: str | None = None
+        self._position = 0
+        self._turn = 0
+        self.count = 0
+
+    async def run(self, check: bool) -> Rebuilt:
+        """Workers go on while most of the history is read. Only the last stretch holds the mailbox."""
+        agent = self._declaration.name
+        while await self._apply(await self._db.fetch(_HISTORY, agent, self._key, self._position, deadline=60)) == _PAGE:
+            pass
+
+        async def finish(connection: Connection) -> Rebuilt:
+            await lock_mailboxes(connection, agent, [self._key])
+            while await self._apply(await connection.fetch(_HISTORY, agent, self._key, self._position)):
+                pass
+            row = await connection.fetchrow(
+                "SELECT turn, state FROM postbus._states WHERE agent = $1 AND key = $2", agent, self._key
+            )
+            if self._state is None or (row and row["turn"] not in (0, self._turn)):
+                raise self._pruned()
+            stored = row["state"] if row else None
+            if not check and stored != self._state:
+                await replace_states(connection, agent, {self._key: self._state}, self._turn)
+            return Rebuilt(self._key, self.count, stored, self._state)
+
+        return await self._db.transact(finish)
+
+    async def _apply(self, rows: list[asyncpg.Record]) -> int:
+        for row in rows:
+            # The count starts again at 1 where the state was deleted and a worker went on without it.
+            if row["turn"] not in (1, self._turn + 1) or row["payload"] is None:
+                raise self._pruned()
+            try:
+                self._state = await self._rerun(row)
+            except (Exception, CannotRerun, BaseExceptionGroup) as error:
+                reason = error if isinstance(error, CannotRerun) else f"it raised {error!r}"
+                raise _Refusal(
+                    f"The handler cannot run again on message {row['message_id']!r}: {reason}. "
+                    "Make it accept its past messages, or set the state with `postbus state import`."
+                ) from error
+            self._position, self._turn, self.count = row["position"], row["turn"], self.count + 1
+        return len(rows)
+
+    async def _rerun(self, row: asyncpg.Record) -> str | None:
+        declaration = self._declaration
+        if row["type"] not in declaration.routing.types:
+            raise CannotRerun(f"{declaration.name} no longer has a handler for {row['type']}")
+        known = dict(row.items()) | {"id": row["delivery_id"], "agent": declaration.name, "key": self._key, "depth": 0}
+        claim = Claimed._make(known.get(name) for name in Claimed._fields)._replace(attempts=row["attempts"] - 1)
+        host = Rerun(self._agents, self._db, self._engine, [StoredStep(*step) for step in row["steps"]])
+        message, dropped = await declaration.receive(claim, row["payload"])
+        if dropped:
+            raise CannotRerun(f"it is now {dropped}")
+        handler = declaration.routing.matching_handler(message, claim.topic)
+        try:
+            async with asyncio.timeout(handler.options.timeout):
+                context = Context(claim, host, Effects(), max_depth=None)
+                _, state = await declaration.invoke(handler, message, self._state, context)
+        finally:
+            await host.close()
+            if host.refusal:
+                raise host.refusal
+        return state
+
+    def _pruned(self) -> _Refusal:
+        return _Refusal(
+            f"Its history was pruned after {self.count} messages, so a rebuild would give a wrong state. "
+            "Restore the missing rows of postbus.inbox and postbus.outbox, or use `postbus state import`."
+        )

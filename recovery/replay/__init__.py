@@ -1,0 +1,1 @@
+"""Repairing dead letters: replay, discard and settle."""

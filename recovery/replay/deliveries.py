@@ -1,0 +1,193 @@
+"""Runs dead letters again. A replay is one transaction, and a preview is the same one, rolled back."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+import asyncpg
+
+from postbus._db.database import Database
+from postbus._db.dsn import Connection
+from postbus._model import checks
+from postbus._model.checks import Duration
+from postbus._model.errors import InvalidInput, NotFound
+from postbus._model.json_text import json_object
+from postbus.recovery._results import Replay, Rerun
+from postbus.recovery._wording import command
+from postbus.recovery.replay import reopening, steps
+from postbus.recovery.replay.correction import correct
+from postbus.recovery.replay.selection import Selection
+
+_LOCK_DEAD = (
+    "SELECT id, task_id, aftermath FROM postbus._deliveries d WHERE state = 'dead' AND {} ORDER BY id FOR UPDATE"
+)
+# The agent may have gained or changed its state since. A key that a subscription chose stays.
+_ADDRESSED = """
+SELECT d.id, d.message_id, d.task_id, d.agent, k.key, d.type, a.per IS NOT NULL AS has_state,
+    EXISTS (SELECT FROM postbus.inbox i WHERE (i.message_id, i.agent, i.key) = (d.message_id, d.agent, k.key))
+    OR k.key <> d.key AND (d.message_id, d.agent, k.key) IN (
+        SELECT message_id, agent, key FROM postbus._withdrawn
+        UNION ALL SELECT message_id, agent, key FROM postbus._deliveries) AS handled
+FROM postbus._deliveries d LEFT JOIN postbus._agents a ON a.name = d.agent
+LEFT JOIN postbus.outbox m USING (message_id),
+LATERAL (SELECT CASE
+    WHEN d.held OR a.per IS NULL OR (d.key = m.key OR d.key = d.task_id) IS NOT TRUE
+        OR EXISTS (SELECT FROM postbus._subscriptions s WHERE s.agent = d.agent AND s.key = d.key) THEN d.key
+    WHEN a.per = 'task' THEN coalesce(d.task_id, m.key) ELSE coalesce(m.key, d.key) END AS key) k
+WHERE d.id = ANY ($1) ORDER BY d.id
+"""
+_HAS_ENDED = """
+SELECT t.outcome IS NOT NULL FROM postbus.outbox m JOIN postbus._tasks t USING (task_id) WHERE m.message_id = $1
+"""
+# A ready row needs no mailbox lock: a claimer parks it if it is not at the head.
+_REVIVE = """
+WITH revived AS (
+    UPDATE postbus._deliveries d SET state = 'ready', attempts = 0, crashes = 0, key = r.key,
+        due_at = greatest(d.due_at, $4), run_at = greatest(d.due_at, $4), held = d.held AND r.has_state,
+        mailbox = CASE WHEN r.has_state THEN postbus._mailbox(d.agent, r.key) END
+    FROM unnest($1::bigint[], $2::text[], $3::boolean[]) r (id, key, has_state) WHERE d.id = r.id
+    RETURNING d.id, d.key
+)
+UPDATE postbus._steps s SET key = r.key FROM revived r WHERE s.delivery_id = r.id AND s.key <> r.key
+"""
+
+
+async def replay(
+    db: Database,
+    *,
+    from_step: str | None = None,
+    payload: str | None = None,
+    deadline: Duration | datetime | None = None,
+    dry_run: bool = False,
+    **selectors: Any,
+) -> Replay:
+    """`selectors` are the fields of a Selection. `payload` is JSON text, and corrects one message."""
+    selection = Selection(**selectors)
+    if not (selection.task_ids or selection.failed or selection.message_id):
+        raise InvalidInput("Name what to replay: tasks, one message, or all that failed.")
+    if from_step is not None:
+        checks.text("from_step", from_step, 2 * checks.MAX_ID_BYTES)
+    if payload is not None:
+        if selection.message_id is None:
+            raise InvalidInput("A corrected payload is for one message; name it.")
+        payload = json_object("The payload", payload)
+
+    async def work(connection: Connection) -> Replay:
+        await connection.execute("SAVEPOINT preview")
+        result = await replay_in(connection, selection, from_step=from_step, payload=payload, deadline=deadline)
+        if dry_run:
+            await connection.execute("ROLLBACK TO preview")
+        return replace(result, dry_run=dry_run)
+
+    return await db.transact(work)
+
+
+async def replay_unless_ended(db: Database, message_id: str, agent: str, key: str) -> None:
+    """For handlers. Unlike a person's replay, it never undoes a task's outcome."""
+
+    async def work(connection: Connection) -> None:
+        await connection.execute("SAVEPOINT undo")
+        try:
+            done = await replay_in(connection, Selection(message_id=message_id, agent=agent, key=key))
+        except (reopening.NeedsDeadline, NotFound):
+            done = None
+        if done is None or done.reopened or await connection.fetchval(_HAS_ENDED, message_id):
+            await connection.execute("ROLLBACK TO undo")
+
+    await db.transact(work)
+
+
+async def replay_in(
+    connection: Connection,
+    selection: Selection,
+    *,
+    from_step: str | None = None,
+    payload: str | None = None,
+    deadline: Duration | datetime | None = None,
+) -> Replay:
+    """Locks in the engine's order: mailboxes, deliveries, tasks."""
+    named = await selection.named_tasks(connection)
+    now: datetime = await connection.fetchval("SELECT postbus._now()")
+    new_deadline = reopening.deadline_at(deadline, now)
+    if new_deadline:
+        await reopening.hold_off_withdrawal(connection, named)
+    condition, arguments = selection.condition()
+    dead = await connection.fetch(_LOCK_DEAD.format(condition), *arguments)
+    tasks = await reopening.lock_tasks(connection, [*named, *(row["task_id"] for row in dead)])
+
+    notes: list[str] = []
+    ids = _admitted(dead, tasks, selection, now if new_deadline is None else None, notes)
+    timed_out = [task_id for task_id in named if task_id in tasks and tasks[task_id]["outcome"] == "timed_out"]
+    if new_deadline:
+        ids += await reopening.bring_back(connection, timed_out)
+    elif timed_out and not ids:
+        raise reopening.NeedsDeadline(tasks[timed_out[0]])
+
+    if payload is not None and selection.message_id is not None:
+        await correct(connection, ids, selection.message_id, selection.agent, payload)
+    dropped = [] if from_step is None else await steps.drop_from(connection, ids, from_step)
+    rows = _unhandled(await connection.fetch(_ADDRESSED, ids), notes)
+    ids = [row["id"] for row in rows]
+    await connection.execute(_REVIVE, ids, [row["key"] for row in rows], [row["has_state"] for row in rows], now)
+    dropped += await steps.renew_asks(connection, ids, now)
+    await connection.execute("SELECT postbus._announce($1)", ids)
+
+    counts = Counter({task_id: 0 for task_id in timed_out if new_deadline})
+    counts.update(row["task_id"] for row in rows if row["task_id"] in tasks)
+    reopened = await reopening.reopen(connection, [tasks[task_id] for task_id in counts], counts, new_deadline)
+    if not rows or selection.task_ids:
+        notes += await advice.nothing_to_run(connection, selection, [t for t in named if t not in counts])
+    notes += await advice.obstacles(connection, ids)
+
+    reused_by = await steps.reused(connection, ids)
+    dropped_by = steps.names_by_delivery(dropped)
+    reruns = (
+        Rerun(
+            **{name: row[name] for name in ("message_id", "task_id", "agent", "key", "type")},
+            reused_steps=reused_by.get(row["id"], ()),
+            dropped_steps=dropped_by.get(row["id"], ()),
+        )
+        for row in rows
+    )
+    return Replay(deliveries=tuple(reruns), reopened=tuple(reopened), notes=tuple(notes), dry_run=False)
+
+
+def _admitted(
+    dead: Sequence[asyncpg.Record],
+    tasks: dict[str, asyncpg.Record],
+    selection: Selection,
+    overdue_at: datetime | None,
+    notes: list[str],
+) -> list[int]:
+    """The dead letters that their tasks let run. `overdue_at` is None when a new deadline is given."""
+    ids, overdue = [], {}
+    for row in dead:
+        task = tasks.get(row["task_id"])
+        if task and (task["outcome"] == "cancelled" or (task["outcome"] == "timed_out" and selection.failed)):
+            continue
+        # What descends from TaskTimedOut runs in the ended task, so it can be replayed alone.
+        if task is None or task["outcome"] == "completed" or (row["aftermath"] and selection.message_id):
+            ids.append(row["id"])
+        elif overdue_at and (task["outcome"] == "timed_out" or (task["deadline"] and task["deadline"] <= overdue_at)):
+            overdue[task["task_id"]] = reopening.NeedsDeadline(task)
+        else:
+            ids.append(row["id"])
+    for refusal in overdue.values():
+        if not selection.failed:
+            raise refusal
+        notes.append(str(refusal))
+    return ids
+
+
+def _unhandled(rows: Sequence[asyncpg.Record], notes: list[str]) -> list[asyncpg.Record]:
+    """What the inbox has is never delivered again, and one instance gets a message once."""
+    fresh: dict[tuple[str, str, str], asyncpg.Record] = {}
+    for row in rows:
+        if row["handled"] or fresh.setdefault((row["message_id"], row["agent"], row["key"]), row) is not row:
+            notes.append(
+                f"{row['agent']} already has message {row['message_id']!r} under the key {row['key']!r}, so its dead "
+                f"letter stays. To remove it: {command('discard', message=row['message_id'], agent=row['agent'])}"
+            )
+    return list(fresh.values())

@@ -1,0 +1,1 @@
+"""The sweeper: evictions, timed chores, samples and retention."""

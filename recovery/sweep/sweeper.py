@@ -1,0 +1,164 @@
+"""Evicts workers that stopped, so that their deliveries run elsewhere, and does the bus's timed chores."""
+
+import asyncio
+import logging
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from time import monotonic
+
+import asyncpg
+
+from postbus._db.database import Database, is_transient
+from postbus._model.errors import DatabaseUnavailable
+from postbus.recovery.prune.passes import Pruned, prune
+from postbus.recovery.sweep.retention import keep_pruning
+from postbus.recovery.sweep.samples import keep_sampling
+
+log = logging.getLogger("postbus")
+
+_INTERVAL = 0.25
+_GONE_AFTER = 2.0  # with its lock free: the process died
+_FROZEN_AFTER = 20.0  # with its lock held: frozen, cut off, or behind a pooler
+_GRACE_AFTER_OUTAGE = 3.0  # the others need a moment to reconnect too
+_CHORE_DEADLINE = 60.0
+
+_LOOK = "SELECT postbus._chores_due(), array(SELECT ROW(name, beats) FROM postbus._workers)"
+_EVICT = "SELECT postbus._remove_worker($1, $2) WHERE $3 OR NOT postbus._is_connected($1)"
+
+
+@dataclass
+class _Sighting:
+    beats: int
+    still_for: float = 0.0
+    has_moved: bool = False
+
+
+@dataclass
+class Swept:
+    evicted: dict[str, int] = field(default_factory=dict)  # how many deliveries each worker held
+    chores: Counter[str] = field(default_factory=Counter)  # how many rows each chore took
+    pruned: Pruned | None = None
+
+
+class Sweeper:
+    """Stateless but for its stopwatches: any number may run, and any may die in mid-pass.
+
+    It times how long each worker's counter stands still, on its own clock and only while it reaches the
+    database itself. So neither skewed clocks nor a database restart evict anyone.
+    """
+
+    def __init__(self, db: Database, retention_seconds: float | None = None) -> None:
+        self._db = db
+        self._retention = None if retention_seconds is None else timedelta(seconds=retention_seconds)
+        self._sightings: dict[str, _Sighting] = {}
+        self._looked_at = monotonic()
+        self._chores_due = asyncio.Event()
+        self._evictions: dict[str, int] | None = None
+
+    def nudge(self) -> None:
+        self._chores_due.set()
+
+    async def run(self) -> None:
+        # Apart, so that a long chore delays no takeover.
+        loops = [self._watch_workers(), self._do_chores(), keep_sampling(self._db)]
+        if self._retention is not None:
+            loops.append(keep_pruning(self._db, self._retention))
+        tasks = [asyncio.create_task(loop) for loop in loops]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    async def once(self) -> Swept:
+        """Watches until each worker present has shown life or is evicted, then does all due chores and prunes."""
+        swept = Swept()
+        self._evictions = swept.evicted
+        await self._db.retrying(self._look)
+        doubted = set(self._sightings)
+        while doubted := {n for n in doubted if n in self._sightings and not self._sightings[n].has_moved}:
+            await asyncio.sleep(_INTERVAL)
+            await self._db.retrying(self._look)
+        await self.finish_chores(swept.chores)
+        if self._retention is not None:
+            swept.pruned = await prune(self._db, self._retention)
+        return swept
+
+    async def finish_chores(self, counts: Counter[str] | None = None) -> bool:
+        """Returns whether there were any."""
+        had_any = False
+        while chores := await self._db.value("SELECT postbus._chores_due()"):
+            had_any = True
+            taken = {chore: await self._chore(chore) for chore in chores}
+            if counts is not None:
+                counts.update(taken)
+            if not any(taken.values()):  # another sweeper has them
+                await asyncio.sleep(0.02)
+        return had_any
+
+    async def _chore(self, name: str) -> int:
+        try:
+            rows = await self._db.fetch_once(f"SELECT postbus._{name}()", deadline=_CHORE_DEADLINE)
+        except Exception as error:
+            if not is_transient(error):
+                raise
+            return 0
+        return int(rows[0][0])
+
+    async def _do_chores(self) -> None:
+        while True:
+            await self._chores_due.wait()
+            self._chores_due.clear()
+            try:
+                await self.finish_chores()
+            except DatabaseUnavailable:
+                pass
+            except asyncpg.PostgresError:
+                log.exception("A chore of the sweeper failed. It will be tried again.")
+                await asyncio.sleep(5)
+
+    async def _watch_workers(self) -> None:
+        while True:
+            with suppress(DatabaseUnavailable):
+                await self._look()
+            await asyncio.sleep(_INTERVAL)
+
+    async def _look(self) -> None:
+        try:
+            ((chores, workers),) = await self._db.fetch_once(_LOOK)
+            if chores:
+                self.nudge()
+            for name, sighting in self._time_workers(workers).items():
+                if sighting.still_for >= _GONE_AFTER:
+                    await self._evict(name, sighting)
+        except DatabaseUnavailable:
+            for sighting in self._sightings.values():
+                sighting.still_for = -_GRACE_AFTER_OUTAGE
+            raise
+        except asyncpg.PostgresError as error:
+            if not is_transient(error):
+                raise
+
+    def _time_workers(self, workers: list[tuple[str, int]]) -> dict[str, _Sighting]:
+        # A long gap means that we were held up ourselves, and perhaps they were too.
+        now = monotonic()
+        watched, self._looked_at = min(now - self._looked_at, 1.0), now
+        before, self._sightings = self._sightings, {}
+        for name, beats in workers:
+            sighting = self._sightings[name] = before.get(name) or _Sighting(beats, -watched)
+            sighting.still_for += watched
+            if sighting.beats != beats:
+                self._sightings[name] = _Sighting(beats, has_moved=True)
+        return self._sightings
+
+    async def _evict(self, name: str, sighting: _Sighting) -> None:
+        rows = await self._db.fetch_once(
+            _EVICT, name, sighting.beats, sighting.still_for >= _FROZEN_AFTER, deadline=_CHORE_DEADLINE
+        )
+        if rows and rows[0][0] is not None:
+            log.warning("Evicted worker %s, which stopped. Deliveries that run again: %d.", name, rows[0][0])
+            if self._evictions is not None:
+                self._evictions[name] = rows[0][0]

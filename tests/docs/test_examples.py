@@ -1,0 +1,64 @@
+"""The examples, run as their docstrings say."""
+
+import re
+import shlex
+from asyncio.subprocess import PIPE
+
+import pytest
+
+from tests.support import forks
+
+
+@pytest.fixture
+async def python(dsn):
+    started = []
+
+    async def start(*arguments):
+        process = await forks.python(*arguments, env={"POSTBUS_DSN": dsn}, stdout=PIPE)
+        started.append(process)
+        return process
+
+    yield start
+    for process in started:
+        if process.returncode is None:
+            process.kill()
+        await process.wait()
+
+
+async def output(process):
+    text = (await process.communicate())[0].decode()
+    assert process.returncode == 0, text
+    return text
+
+
+async def test_a_refund_outlives_its_process_and_is_assessed_and_paid_once(python, sql):
+    first = await python("examples/approval.py", "7")
+    await sql.until_count("pending WHERE status = 'waiting' AND worker IS NULL", 1)
+    first.kill()
+    before = (await first.communicate())[0].decode()
+    (amount,) = re.findall(r"Assessed order 7 at ([\d.]+) EUR", before)
+
+    (approve,) = re.findall(r"To approve: (.*)", before)
+    await output(await python("-m", *shlex.split(approve)))
+    after = await output(await python("examples/approval.py", "7"))
+
+    assert after.splitlines()[1:] == [f"Paid {amount} EUR for order 7.", f"Order 7: refunded {amount} EUR."]
+    assert await sql.rows("SELECT task_id, result FROM postbus.tasks") == [("refund-7", f"refunded {amount} EUR")]
+
+
+async def test_a_refund_that_is_declined_is_not_paid(python, sql):
+    process = await python("examples/approval.py", "8")
+    await sql.until_count("tasks WHERE status = 'waiting'", 1)
+    await output(await python("-m", "postbus", "signal", "refund-8", "decision", '{"approved": false}'))
+    assert (await output(process)).splitlines()[2:] == ["Order 8: declined."]
+
+
+async def test_a_refund_that_nobody_decides_expires(python):
+    printed = await output(await python("examples/approval.py", "9", "--patience", "0.2"))
+    assert printed.splitlines()[2:] == ["Order 9: expired."]
+
+
+async def test_a_thousand_parts_are_each_counted_once(python, sql):
+    assert "78,498 primes below 1,000,000, in 1,000 parts" in await output(await python("examples/fan_out.py"))
+    handled = await sql.rows("SELECT agent, count(*) FROM postbus.handled GROUP BY agent ORDER BY agent")
+    assert handled == [("PrimeCounter", 1000), ("PrimeTally", 1001)]

@@ -1,0 +1,74 @@
+"""A server of the tests' own, set up as docs/deploy.md says by an administrator who is no superuser."""
+
+import asyncio
+import re
+from contextlib import asynccontextmanager
+
+import asyncpg
+import pytest
+
+from postbus import Bus
+from tests.support import ROOT, Sql
+from tests.support.server import private_server
+
+PAGE = (ROOT / "docs/deploy.md").read_text()
+CREATE_ROLES, GRANT_ACCESS = re.findall(r"```sql\n(.+?)```", PAGE, re.DOTALL)
+
+
+class Site:
+    def __init__(self, server):
+        self.program = server._server.program
+        self._options = server.url.partition("?")[2]
+
+    def url(self, role, database="shop"):
+        return f"postgresql://{role}@/{database}?{self._options}"
+
+    @asynccontextmanager
+    async def sql(self, role, database="shop"):
+        connection = await asyncpg.connect(self.url(role, database))
+        try:
+            yield await Sql.on(connection)
+        finally:
+            await connection.close()
+
+    async def execute(self, role, *statements, database="shop"):
+        async with self.sql(role, database) as sql:
+            for statement in statements:
+                await sql.execute(statement)
+
+    async def set_up(self):
+        await self.execute(
+            "postgres",
+            "ALTER SYSTEM SET fsync = off",
+            "SELECT pg_reload_conf()",
+            "CREATE ROLE admin LOGIN CREATEROLE CREATEDB",
+            "CREATE DATABASE blank OWNER admin",
+            database="postgres",
+        )
+        await self.execute("admin", CREATE_ROLES, "REVOKE TEMPORARY ON DATABASE blank FROM PUBLIC", database="blank")
+        # As on a hardened server, so that no right comes by way of PUBLIC.
+        hardening = "ALTER DEFAULT PRIVILEGES REVOKE EXECUTE ON ROUTINES FROM PUBLIC"
+        await self.execute("bus_owner", hardening, database="blank")
+        await Bus(self.url("bus_owner", "blank")).migrate()
+        await self.execute("bus_owner", GRANT_ACCESS, database="blank")
+
+
+@pytest.fixture(name="prepared_site", scope="module")
+def prepared_site_fixture():
+    with private_server() as server:
+        site = Site(server)
+        asyncio.run(site.set_up())
+        yield site
+
+
+@pytest.fixture(name="site")
+async def site_fixture(prepared_site):
+    """With a fresh copy of the database, named shop."""
+    await prepared_site.execute(
+        "postgres",
+        "DROP DATABASE IF EXISTS shop WITH (FORCE)",
+        "CREATE DATABASE shop TEMPLATE blank OWNER admin",
+        "REVOKE TEMPORARY ON DATABASE shop FROM PUBLIC",
+        database="postgres",
+    )
+    return prepared_site

@@ -1,0 +1,72 @@
+"""`postbus serve` as a process, and as Compose starts it."""
+
+import asyncio
+import os
+import re
+import socket
+import sys
+from asyncio.subprocess import PIPE, STDOUT
+from pathlib import Path
+
+import pytest
+import yaml
+
+from postbus import Bus
+from tests.support import ROOT, until
+from tests.support.cli import cli_fixture  # noqa: F401
+from tests.support.serving import client, ok, refused, served, start
+
+
+@pytest.fixture(autouse=True)
+def no_tokens(monkeypatch):
+    monkeypatch.delenv("POSTBUS_TOKEN", raising=False)
+    monkeypatch.delenv("POSTBUS_READ_TOKEN", raising=False)
+
+
+async def test_it_refuses_to_start_unguarded_or_on_a_port_that_is_taken(cli, monkeypatch):
+    for host in ("0.0.0.0", "::", "", "localhost.example"):
+        assert "Set POSTBUS_TOKEN" in await cli.fails("serve", "--host", host)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Choose another" in await cli.fails("serve", "--port", taken.getsockname()[1])
+    monkeypatch.setenv("POSTBUS_TOKEN", "same")
+    monkeypatch.setenv("POSTBUS_READ_TOKEN", "same\r\n")
+    assert "could write" in await cli.fails("serve")
+
+
+async def test_it_is_not_ready_until_the_database_is_migrated(empty_dsn):
+    async with served(empty_dsn) as api:
+        ok(await api.get("/healthz"))
+        for path in ("/readyz", "/api/tasks"):
+            assert "postbus migrate" in refused(await api.get(path), 503)
+        await Bus(empty_dsn).migrate()
+        ok(await api.get("/readyz"))
+        await start(api, "A")
+
+
+async def test_the_compose_command_serves_behind_a_new_token_and_stops_cleanly(dsn, sql):
+    service = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]["serve"]
+    here = {"0.0.0.0": "127.0.0.1", "8000": "0"}
+    command = [here.get(word, word).replace("$$", "$") for word in service["entrypoint"] + service["command"]]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    env = os.environ | {"PATH": path, "POSTBUS_DSN": dsn, "POSTBUS_TOKEN": "", "POSTBUS_READ_TOKEN": ""}
+    process = await asyncio.create_subprocess_exec(*command, env=env, stdout=PIPE, stderr=STDOUT)
+    try:
+        token = (await process.stdout.readline()).split()[-1].decode()
+        (url,) = re.findall(r"http://\S+", (await process.stdout.readline()).decode())
+        async with client(url, token) as api, client(url) as stranger:
+            ok(await stranger.get("/readyz"))
+            refused(await stranger.get("/api/tasks"), 401)
+            await start(api, "A", task_id="job")
+            ok(await api.put("/api/agents/Idle", json={"subscriptions": [{"type": "B"}]}))
+            claiming = asyncio.create_task(api.post("/api/agents/Idle/claim", json={"wait": 60}))
+            await until(lambda: sql.count("workers"))
+
+            async with api.stream("GET", "/api/tasks/job/events") as events:
+                process.terminate()
+                await events.aread()  # raises if the stream is cut instead of ended
+            assert ok(await claiming) == {"deliveries": []}
+        assert (await process.stdout.read(), await process.wait()) == (b"", 0)
+    finally:
+        if process.returncode is None:
+            process.kill()
+            await process.wait()
