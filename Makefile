@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint check schema bench install
+.PHONY: demo test test-slow lint check revision bench install
 
 demo: .venv/.installed
 	$(BIN)/postbus demo
@@ -23,8 +23,9 @@ lint: install
 
 check: lint test
 
-schema: install
-	$(BIN)/python -m tests.schema_dump
+# Freezes the changes to the schema's source into the unreleased revision.
+revision: install
+	$(BIN)/python -m tests.migrations.freeze
 
 # As in: make bench PARTS="peers growth" DSN=postgresql://... ARGS="--quick --json results.json"
 bench: .venv/bench/.installed

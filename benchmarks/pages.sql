@@ -1,7 +1,7 @@
 -- A week of reports, as the engine would have stored them. Each task has ten messages, and the fate of its last
 -- delivery makes its status. pages.py fills in the temporary table `wanted` first.
 
-SELECT postbus._register('[
+SELECT postbus._register_agents('[
     {"name": "Planner", "types": ["ReportRequested"], "holds": false, "subscriptions": [["ReportRequested", "ReportRequested"]]},
     {"name": "Writer", "types": ["SectionPlanned"], "holds": false, "subscriptions": [["SectionPlanned", "SectionPlanned"]]},
     {"name": "Editor", "per": "task", "types": ["SectionWritten"], "holds": false,
@@ -40,14 +40,14 @@ SELECT task_id, task_id, at, CASE fate WHEN 'timed_out' THEN at + interval '20 s
 FROM job, LATERAL (SELECT fate IN ('completed', 'failed', 'cancelled', 'timed_out') AS has_ended) e;
 
 INSERT INTO postbus.outbox (
-    published_at, depth, priority, wants_reply, aftermath, message_id, task_id, topic, key, type, sender, sender_key,
+    published_at, depth, priority, wants_reply, after_timeout, message_id, task_id, topic, key, type, sender, sender_key,
     caused_by, payload)
 SELECT sent, stage - 1, 0, false, false, message_id, task_id, CASE lot WHEN 'unrouted' THEN 'drafts' ELSE type END,
     task_id, type, sender, CASE WHEN i > 0 THEN task_id END, caused_by,
     format('{"report": %s, "section": %s, "text": "%s"}', n, i, repeat(md5(message_id) || ' ', 6))
 FROM mail;
 
-INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, turn, attempts, message_id, agent, key, task_id, worker)
+INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, ordinal, attempts, message_id, agent, key, task_id, worker)
 SELECT delivery_id, sent, sent + interval '2 seconds', CASE stage WHEN 3 THEN i - 4 END, 1, message_id, agent, task_id,
     task_id, 'worker-1'
 FROM mail WHERE lot = 'handled';
@@ -62,7 +62,7 @@ SELECT delivery_id, sent, NULL, 'signal:decision', 'signal', 'waiting', message_
 FROM mail WHERE lot = 'waiting';
 
 INSERT INTO postbus._deliveries (
-    id, queued_at, run_at, started_at, attempts, runs, priority, wants_reply, aftermath, state, message_id, task_id, agent,
+    id, queued_at, run_at, started_at, attempts, runs, priority, wants_reply, after_timeout, state, message_id, task_id, agent,
     key, type)
 SELECT delivery_id, sent, CASE lot WHEN 'waiting' THEN 'infinity' WHEN 'retrying' THEN now() + interval '1 day' ELSE sent END,
     CASE WHEN attempts > 0 OR lot = 'waiting' THEN sent END, attempts, attempts + (lot = 'waiting')::integer, 0, false,
@@ -84,7 +84,7 @@ SELECT delivery_id, sent, 0, message_id, agent, task_id, task_id, lot FROM mail 
 INSERT INTO postbus._unrouted (position, message_id, topic, type, overheard, checked)
 SELECT position, message_id, topic, type, false, true FROM postbus.outbox WHERE topic = 'drafts';
 
-INSERT INTO postbus._states (updated_at, turn, agent, key, state)
+INSERT INTO postbus._states (updated_at, ordinal, agent, key, state)
 SELECT at, 4, 'Editor', task_id, '{"sections": [1, 2, 3, 4]}' FROM job;
 
 INSERT INTO postbus._signals (sent_at, taken_at, task_id, name, signal_id, value)
@@ -93,7 +93,7 @@ SELECT at, at, task_id, 'decision', task_id, '{"approved": true}' FROM job WHERE
 INSERT INTO postbus._usage (at, tokens, task_id, agent, cost)
 SELECT at, 2600, task_id, agent, 0.02 FROM job, unnest(ARRAY['Planner', 'Writer']) agent;
 
-INSERT INTO postbus._said (id, said_at, position, conversation, task_id, message_id)
+INSERT INTO postbus._chat_entries (id, said_at, position, conversation, task_id, message_id)
 SELECT gen_random_uuid(), sent, i - 4, task_id, task_id, message_id FROM mail WHERE stage = 3 AND n % 10 = 1;
 
 INSERT INTO postbus._samples (at, published, handled, failed, backlog, oldest_wait)

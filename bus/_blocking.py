@@ -10,6 +10,7 @@ from weakref import WeakSet
 
 from postbus._db import callers
 from postbus._engine import tracing
+from postbus._engine.publish import in_transaction
 from postbus._model import addressing
 from postbus._model.addressing import M, Recipient, encoded
 from postbus._model.checks import Duration
@@ -100,7 +101,7 @@ class BlockingBus:
                 with ThreadPoolExecutor(1) as thread:
                     rows = thread.submit(asyncio.run, self._chain.all_outgoing(rows, messages)).result()
             with tracing.sending(rows) as traced:
-                callers.run_blocking_in(session, callers.publishing(traced))
+                callers.run_blocking_in(session, *in_transaction(traced))
         return [row.message_id for row in rows]
 
     def _call(self, work: Callable[["Bus"], Awaitable[T]]) -> T:
@@ -170,7 +171,7 @@ class BlockingTask:
     def signal(self, name: str, value: Any = None, *, id: str | None = None, session: Any = None) -> None:
         if session is None:
             self._bus._call(lambda bus: bus.task(self.id).signal(name, value, id=id))
-        elif not callers.run_blocking_in(session, signal_statement(self.id, name, value, id)):
+        elif not callers.run_blocking_in(session, *signal_statement(self.id, name, value, id)):
             raise no_such_task(self.id)
 
     def cancel(self) -> bool:

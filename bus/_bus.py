@@ -17,6 +17,7 @@ from postbus._db.database import LONG_DEADLINE
 from postbus._db.dsn import Dsn
 from postbus._engine import tracing
 from postbus._engine.connections import Connections
+from postbus._engine.publish import in_transaction
 from postbus._engine.service import Service
 from postbus._engine.ticker import Schedule, Ticker, by_name
 from postbus._engine.worker import Worker
@@ -35,7 +36,7 @@ from postbus._task import Task
 T = TypeVar("T")
 
 _UNSUBSCRIBE = """
-DELETE FROM postbus._subscriptions WHERE topic = $1 AND agent = $2 AND key IS NOT DISTINCT FROM $3 RETURNING true
+DELETE FROM postbus._subscribers WHERE topic = $1 AND agent = $2 AND key IS NOT DISTINCT FROM $3 RETURNING true
 """
 
 
@@ -264,7 +265,7 @@ class Bus:
         With `key`, messages go to that one instance whatever their own keys.
         """
         await (await self._ready()).db.fetch(
-            "SELECT postbus._subscribe($1, $2, $3)",
+            "SELECT postbus._add_subscription($1, $2, $3)",
             *self._subscription(topic, to, key),
             deadline=LONG_DEADLINE,
         )
@@ -338,7 +339,7 @@ class Bus:
             await schema.require(connections.db)
             if self._declared:
                 agents = json.dumps([declaration.registration() for declaration in self._declared.values()])
-                await connections.db.fetch("SELECT postbus._register($1)", agents, deadline=LONG_DEADLINE)
+                await connections.db.fetch("SELECT postbus._register_agents($1)", agents, deadline=LONG_DEADLINE)
             await Ticker(connections.db, self._schedules).store()
             self._registered = True
         return connections
@@ -350,7 +351,7 @@ class Bus:
             rows = await self._chain.all_outgoing(rows, messages)
         with tracing.sending(rows) as rows:
             if session is not None:
-                await callers.run_in(session, callers.publishing(rows))
+                await callers.run_in(session, *in_transaction(rows))
             elif rows:
                 await (await self._ready()).publisher.publish(rows, has_new_ids)
 

@@ -14,8 +14,8 @@ from postbus._model.checks import Duration
 from postbus._model.codec import Undecodable, decode_as, encode_plain
 from postbus._model.errors import InvalidInput, TaskFailed
 from postbus._model.policies import Budget
-from postbus._operations import task_control
-from postbus._operations.live_text import Chunk, Follower
+from postbus._operations import control, task_control
+from postbus._operations.reading.live_text import Chunk, Follower
 from postbus._operations.task_control import no_such_task
 
 if TYPE_CHECKING:
@@ -76,9 +76,9 @@ class Task:
         """Queues a value for `ctx.wait_for(name)`. The same `id` twice is one signal."""
         statement = signal_statement(self.id, name, value, id)
         if session is None:
-            found = await (await self._connections()).db.value(statement.numbered("${}"), *statement.args)
+            found = await (await self._connections()).db.value(*statement)
         else:
-            found = await callers.run_in(session, statement)
+            found = await callers.run_in(session, *statement)
         if not found:
             raise no_such_task(self.id)
 
@@ -117,7 +117,7 @@ class Task:
         return await _wiring.explain((await self._connections()).db, self.id)
 
 
-def signal_statement(task_id: str, name: str, value: Any, id: str | None) -> callers.Statement:
+def signal_statement(task_id: str, name: str, value: Any, id: str | None) -> tuple[str, ...]:
     checks.text("A signal's name", name, checks.MAX_NAME_BYTES)
     text = encode_plain(f"The signal {name!r}", value, remedy="Convert it, or put it in a model.", models=True)
-    return callers.signalling(task_id, name, text, new_id() if id is None else checks.text("id", id))
+    return control.sql.send_signal, task_id, name, text, new_id() if id is None else checks.text("id", id)

@@ -28,7 +28,7 @@ SELECT NOT EXISTS (SELECT FROM postbus._deliveries WHERE id = $1 AND state <> 'd
 """
 # The bus finds a cycle of requests. One that passes through a call back shows as a path to an earlier caller.
 _BREAK_CYCLE = """
-SELECT postbus._withdraw(array(SELECT id FROM postbus._deliveries WHERE message_id = $2 AND wants_reply),
+SELECT postbus._withdraw_deliveries(array(SELECT id FROM postbus._deliveries WHERE message_id = $2 AND wants_reply),
     format('Wait cycle: %s. Each holds its mailbox while it waits for the next.', path))
 FROM unnest($1::bigint[]) caller, postbus._wait_cycle(caller, $2) path WHERE path IS NOT NULL LIMIT 1
 """

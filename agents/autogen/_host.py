@@ -125,7 +125,7 @@ class Host:
             declared = _Declared(name, handle, has_state)
             db = (await self.connections()).db
             await db.fetch(
-                "SELECT postbus._register($1)", json.dumps([declared.registration()]), deadline=LONG_DEADLINE
+                "SELECT postbus._register_agents($1)", json.dumps([declared.registration()]), deadline=LONG_DEADLINE
             )
             self._declared.setdefault(name, declared)
 

@@ -16,7 +16,7 @@ SELECT id, found FROM unnest($1::text[]) id, LATERAL (
     WHERE task_id = id::jsonb ->> 0 AND name = id::jsonb ->> 1
 ) s WHERE coalesce(cardinality(found), 0) > (id::jsonb ->> 2)::integer
 """
-_SEND_IF_HELD = "SELECT postbus._signal(task_id, $3, $4, $5) FROM postbus._deliveries WHERE id = $1 AND token = $2"
+_SEND_IF_HELD = "SELECT postbus._send_signal(task_id, $3, $4, $5) FROM postbus._deliveries WHERE id = $1 AND token = $2"
 
 
 class Signals:

@@ -9,7 +9,7 @@ from autogen_agentchat.messages import ModelClientStreamingChunkEvent
 
 from postbus import Chunk
 from postbus._db.database import Database
-from postbus._operations.live_text import Follower
+from postbus._operations.reading.live_text import Follower
 from postbus.agents.autogen._delivery import Delivery
 from postbus.agents.autogen._values import Codec, dumps
 

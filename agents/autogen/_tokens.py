@@ -54,7 +54,9 @@ class Tokens:
 
     async def _tell(self, task_id: str, message_id: str) -> None:
         if connections := self._host.bus._connections:
-            await connections.db.fetch("SELECT postbus._signal($1, $2, 'null', 'cancel')", task_id, _name(message_id))
+            await connections.db.fetch(
+                "SELECT postbus._send_signal($1, $2, 'null', 'cancel')", task_id, _name(message_id)
+            )
 
 
 def _name(message_id: str) -> str:

@@ -8,19 +8,19 @@ from sqlalchemy import Result, text
 from postbus import Context
 from postbus.agents.chat._message import ChatMessage, for_others
 
-_LATEST = "SELECT coalesce(max(seq), 0) FROM postbus._heard WHERE agent = $1 AND key = $2"
+_LATEST = "SELECT coalesce(max(seq), 0) FROM postbus._chat_histories WHERE agent = $1 AND key = $2"
 _HISTORY = """
 SELECT h.own, coalesce(h.body, s.body) AS body
-FROM postbus._heard h CROSS JOIN LATERAL (SELECT body FROM postbus._spoken WHERE id = h.said OFFSET 0) s
+FROM postbus._chat_histories h CROSS JOIN LATERAL (SELECT body FROM postbus._chat_texts WHERE id = h.said OFFSET 0) s
 WHERE h.agent = $1 AND h.key = $2 AND h.seq <= $3 AND ($5 OR NOT h.own) ORDER BY h.seq DESC LIMIT $4
 """
-_SAID = "SELECT body FROM postbus._spoken WHERE id = $1"
+_SAID = "SELECT body FROM postbus._chat_texts WHERE id = $1"
 _HOLD_HUBS = "SELECT pg_advisory_xact_lock_shared(hashtext('postbus.hubs'), hashtext(:key))"
 _HUBS = """
-SELECT name, members FROM postbus._hubs WHERE key = :key AND :agent = ANY (members) AND auto_broadcast ORDER BY name
+SELECT name, members FROM postbus._chat_hubs WHERE key = :key AND :agent = ANY (members) AND auto_broadcast ORDER BY name
 """
-_SAY = "CALL postbus._say(:id, :conversation, :task_id, :message_id, :replier, :replier_key, :body)"
-_HEAR = "CALL postbus._hear(:said, :agent, :key, :own, :body)"
+_SAY = "CALL postbus._chat_append(:id, :conversation, :task_id, :message_id, :replier, :replier_key, :body)"
+_HEAR = "CALL postbus._chat_add_to_history(:said, :agent, :key, :own, :body)"
 
 
 def decoded(body: str, *, own: bool = False) -> ChatMessage:

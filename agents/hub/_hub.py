@@ -15,7 +15,7 @@ from postbus.agents.hub._membership import Membership
 
 _MAX_KEY_BYTES = 1000
 _REMEDY = "Check the name, or list it in Bus(agents=[...]) here or in a worker."
-_TRANSCRIPT = "SELECT body FROM postbus._spoken WHERE conversation = $1 ORDER BY position"
+_TRANSCRIPT = "SELECT body FROM postbus._chat_texts WHERE conversation = $1 ORDER BY position"
 
 
 class Hub:

@@ -8,21 +8,21 @@ from postbus import Bus, InvalidInput, PostbusError
 from postbus.agents.chat._protocol import hub_topic
 
 _OPEN = """
-INSERT INTO postbus._hubs AS old (key, name, task_id, session, auto_broadcast, members)
+INSERT INTO postbus._chat_hubs AS old (key, name, task_id, session, auto_broadcast, members)
 VALUES ($1, $2, $3, $4, $5, '{}')
 ON CONFLICT (key, name) DO UPDATE SET session = old.session RETURNING task_id, session
 """
 # Waits for the replies that have read the members and have yet to commit.
 _ALONE = "WITH alone AS (SELECT pg_advisory_xact_lock(hashtext('postbus.hubs'), hashtext($1)))"
 _CHANGE = f"""{_ALONE}
-UPDATE postbus._hubs SET changes = changes || $3::text, auto_broadcast = coalesce($6, auto_broadcast), members = array(
+UPDATE postbus._chat_hubs SET changes = changes || $3::text, auto_broadcast = coalesce($6, auto_broadcast), members = array(
     SELECT member FROM unnest(members || $4::text[]) WITH ORDINALITY m (member, n)
     WHERE member <> ALL ($5::text[]) GROUP BY member ORDER BY min(n))
 FROM alone WHERE key = $1 AND name = $2 AND $3 <> ALL (changes)
 """
-_MEMBERS = "SELECT members FROM postbus._hubs WHERE key = $1 AND name = $2"
-_STANDING = "SELECT members, $3 = ANY (changes) FROM postbus._hubs WHERE key = $1 AND name = $2"
-_CLOSE = f"{_ALONE} DELETE FROM postbus._hubs USING alone WHERE key = $1 AND name = $2"
+_MEMBERS = "SELECT members FROM postbus._chat_hubs WHERE key = $1 AND name = $2"
+_STANDING = "SELECT members, $3 = ANY (changes) FROM postbus._chat_hubs WHERE key = $1 AND name = $2"
+_CLOSE = f"{_ALONE} DELETE FROM postbus._chat_hubs USING alone WHERE key = $1 AND name = $2"
 _SUBSCRIBED = "SELECT agent FROM postbus.subscriptions WHERE topic = $1"
 
 

@@ -17,20 +17,20 @@ if TYPE_CHECKING:
 
 _HEARD = """
 SELECT i.n, h.said, h.own, h.body FROM unnest($1::text[], $2::text[]) WITH ORDINALITY i (agent, key, n)
-JOIN postbus._heard h USING (agent, key) ORDER BY h.seq
+JOIN postbus._chat_histories h USING (agent, key) ORDER BY h.seq
 """
-_SAID = "SELECT id, conversation, said_at, body FROM postbus._spoken WHERE id = ANY ($1) ORDER BY seq"
-_IS_USED = "SELECT FROM postbus._said WHERE conversation = $1 LIMIT 1"
+_SAID = "SELECT id, conversation, said_at, body FROM postbus._chat_texts WHERE id = ANY ($1) ORDER BY seq"
+_IS_USED = "SELECT FROM postbus._chat_entries WHERE conversation = $1 LIMIT 1"
 # One statement, and the ids are the same each time, so a repeat after a lost answer adds nothing.
 _LOAD = """
 WITH said AS (
-    INSERT INTO postbus._said (id, conversation, said_at, body, position)
+    INSERT INTO postbus._chat_entries (id, conversation, said_at, body, position)
     SELECT id, conversation, said_at, body, row_number() OVER (PARTITION BY conversation ORDER BY n)
     FROM unnest($1::uuid[], $2::text[], $3::timestamptz[], $4::text[])
         WITH ORDINALITY s (id, conversation, said_at, body, n)
     ORDER BY n ON CONFLICT (id) DO NOTHING RETURNING id
 )
-INSERT INTO postbus._heard (said, agent, key, own, body)
+INSERT INTO postbus._chat_histories (said, agent, key, own, body)
 SELECT id, agent, key, own, body
 FROM unnest($5::uuid[], $6::text[], $7::text[], $8::boolean[], $9::text[])
     WITH ORDINALITY h (id, agent, key, own, body, n)

@@ -12,12 +12,12 @@ from postbus.agents.chat._message import ChatMessage
 _SHORTEST_PAUSE = 0.04
 _LONGEST_PAUSE = 0.25
 
-_MESSAGES = "SELECT body FROM postbus._spoken WHERE task_id = $1 AND conversation = $2 ORDER BY position"
+_MESSAGES = "SELECT body FROM postbus._chat_texts WHERE task_id = $1 AND conversation = $2 ORDER BY position"
 # Inner teams' rows come too, with no text: they say whose chunks are over.
 _NEWS = """
 SELECT s.seq, (SELECT caused_by FROM postbus.messages WHERE message_id = s.message_id) AS turn,
-    (SELECT body FROM postbus._spoken WHERE id = s.id AND conversation = $2) AS body
-FROM postbus._said s WHERE task_id = $1 AND seq > $3 ORDER BY seq
+    (SELECT body FROM postbus._chat_texts WHERE id = s.id AND conversation = $2) AS body
+FROM postbus._chat_entries s WHERE task_id = $1 AND seq > $3 ORDER BY seq
 """
 _QUESTIONS = "SELECT message_id, person, prompt FROM postbus.questions WHERE task_id = $1 ORDER BY asked_at"
 _STUCK = """

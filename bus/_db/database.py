@@ -11,11 +11,13 @@ import tenacity
 
 from postbus._db.dsn import Connection, Dsn
 from postbus._db.pooler import check_for_pooler
-from postbus._db.timed_connection import Line
+from postbus._db.statements import Statements, check_for_other_revision
+from postbus._db.timed_connection import TimedConnection
 from postbus._model.errors import DatabaseUnavailable, DeclarationError, PostbusError
 
 T = TypeVar("T")
 log = logging.getLogger("postbus")
+sql = Statements(__file__)
 
 DEADLINE = 10.0
 LONG_DEADLINE = 600.0  # for an operator's statement, which may touch millions of rows
@@ -51,7 +53,7 @@ def is_transient(error: BaseException) -> bool:
     return is_outage(error) or sqlstate(error) in _CONTENTION
 
 
-def riding_out(patience: float | None) -> tenacity.AsyncRetrying:
+def retrying_transient(patience: float | None) -> tenacity.AsyncRetrying:
     """Retries through contention without end, and through an outage for `patience` seconds (None: for ever)."""
     outage_began: float | None = None
 
@@ -79,14 +81,13 @@ def riding_out(patience: float | None) -> tenacity.AsyncRetrying:
 async def _has_committed(connection: Connection, mark: asyncpg.Record | None) -> bool:
     if mark is None:  # it wrote nothing
         return False
-    await connection.execute("SELECT postbus._require_primary()")
     try:
-        status = await connection.fetchval("SELECT pg_xact_status($1)", mark["xid"])
+        status = await connection.fetchval(sql.transaction_status, mark["xid"])
     except asyncpg.InvalidParameterValueError:  # a crash or failover lost it
         return False
     if status == "in progress":
         raise DatabaseUnavailable("the last COMMIT has no outcome yet")
-    return bool(await connection.fetch("SELECT FROM postbus._commits WHERE marked_at = $1 AND xid = $2", *mark))
+    return bool(await connection.fetch(sql.find_commit, *mark))
 
 
 class Database:
@@ -103,7 +104,7 @@ class Database:
         self.dsn = dsn
         self._on_connect = on_connect
         self._reports_loss = reports_loss  # raises for a connection that closed while idle, too
-        self._idle: list[Line] = []
+        self._idle: list[TimedConnection] = []
         self._slots = asyncio.Semaphore(size)
         self._reached = False
         self._closed = False
@@ -125,90 +126,91 @@ class Database:
     @asynccontextmanager
     async def connection(self, deadline: float = DEADLINE) -> AsyncIterator[Connection]:
         """Lends a connection for at most `deadline` seconds. Losing it raises DatabaseUnavailable."""
-        line = await self._borrow(deadline)
+        timed = await self._borrow(deadline)
         try:
-            yield line.connection
+            yield timed.connection
         except BaseException as error:
-            self._take_back_failed(line, error, deadline)
+            self._take_back_failed(timed, error, deadline)
             raise
-        self._take_back(line)
+        self._take_back(timed)
 
-    async def _borrow(self, deadline: float) -> Line:
+    async def _borrow(self, deadline: float) -> TimedConnection:
         await self._slots.acquire()
         try:
             while self._idle and self._idle[-1].connection.is_closed():
                 self._idle.pop().close()
                 if self._reports_loss:
                     raise DatabaseUnavailable(f"Lost Postgres at {self.dsn.place}: the connection was closed.")
-            line = self._idle.pop() if self._idle else Line(await self.dsn.connect())
+            timed = self._idle.pop() if self._idle else TimedConnection(await self.dsn.connect())
         except BaseException:
             self._slots.release()
             raise
-        line.lend(deadline)
-        if line.is_new:
+        timed.lend(deadline)
+        if timed.is_new:
             self._reached = True
             try:
-                await self._prepare(line.connection)
+                await self._prepare(timed.connection)
             except BaseException as error:
-                self._take_back_failed(line, error, deadline)
+                self._take_back_failed(timed, error, deadline)
                 raise
-        return line
+        return timed
 
-    def _take_back(self, line: Line, reusable: bool = True) -> None:
+    def _take_back(self, timed: TimedConnection, reusable: bool = True) -> None:
         self._slots.release()
         if reusable and not self._closed:
-            line.is_new = False
-            line.rest()
-            self._idle.append(line)
+            timed.is_new = False
+            timed.take_back()
+            self._idle.append(timed)
         else:
-            line.close()
+            timed.close()
 
-    def _take_back_failed(self, line: Line, error: BaseException, deadline: float) -> None:
+    def _take_back_failed(self, timed: TimedConnection, error: BaseException, deadline: float) -> None:
         """Raises our own error in place of the driver's, where there is one."""
         if not isinstance(error, Exception):
-            return self._take_back(line, reusable=False)
+            return self._take_back(timed, reusable=False)
         stale = isinstance(error, asyncpg.InternalClientError)  # a migration changed a type, or the server left
-        if stale or line.connection.is_closed() or is_outage(error):
-            self._take_back(line, reusable=False)
+        if stale or timed.connection.is_closed() or is_outage(error):
+            self._take_back(timed, reusable=False)
             self._drop_idle()  # they lead to the same server
-            if line.is_overdue:
+            if timed.is_overdue:
                 raise NoAnswer(f"Postgres at {self.dsn.place} gave no answer in {deadline:.0f} s.") from None
             raise DatabaseUnavailable(f"Lost Postgres at {self.dsn.place}: {error}.") from error
-        self._take_back(line, reusable=not line.is_new and not line.connection.is_in_transaction())
+        self._take_back(timed, reusable=not timed.is_new and not timed.connection.is_in_transaction())
         if ours := _RAISED_BY_US.get(sqlstate(error)):
             raise ours(str(error)) from None
+        check_for_other_revision(error, self.dsn.place)
         return check_for_pooler(error)
 
     async def _prepare(self, connection: Connection) -> None:
-        # Each statement of a turn must see what was committed before it.
-        if await connection.fetchval("SHOW transaction_isolation") != "read committed":
+        # Each statement of a stored function must see what was committed before it.
+        if await connection.fetchval(sql.isolation_level) != "read committed":
             if self.dsn.pooled:
                 raise PostbusError(
                     "Postbus needs READ COMMITTED, and cannot set it through a transaction pooler. Run "
                     "ALTER ROLE ... SET default_transaction_isolation = 'read committed' for its role, "
                     "and have the pooler reconnect."
                 )
-            await connection.execute("SET default_transaction_isolation = 'read committed'")
+            await connection.execute(sql.use_read_committed)
         if self._on_connect:
             await self._on_connect(connection)
 
-    async def fetch_once(self, sql: str, *args: object, deadline: float = DEADLINE) -> list[asyncpg.Record]:
-        line = await self._borrow(deadline)  # not through `connection`, as every publish and turn passes here
+    async def fetch_once(self, statement: str, *args: object, deadline: float = DEADLINE) -> list[asyncpg.Record]:
+        timed = await self._borrow(deadline)  # not through `connection`, as every publish and commit passes here
         try:
-            rows = await line.connection.fetch(sql, *args)
+            rows = await timed.connection.fetch(statement, *args)
         except BaseException as error:
-            self._take_back_failed(line, error, deadline)
+            self._take_back_failed(timed, error, deadline)
             raise
-        self._take_back(line)
+        self._take_back(timed)
         return rows
 
-    async def fetch(self, sql: str, *args: object, deadline: float = DEADLINE) -> list[asyncpg.Record]:
+    async def fetch(self, statement: str, *args: object, deadline: float = DEADLINE) -> list[asyncpg.Record]:
         """Rides out an outage, so the statement must be safe to repeat: a lost answer may hide a commit."""
-        return await self.retrying(lambda: self.fetch_once(sql, *args, deadline=deadline))
+        return await self.retrying(lambda: self.fetch_once(statement, *args, deadline=deadline))
 
-    async def value(self, sql: str, *args: object, deadline: float = DEADLINE) -> Any:
+    async def value(self, statement: str, *args: object, deadline: float = DEADLINE) -> Any:
         """The first column of the first row of `fetch`, or None."""
-        rows = await self.fetch(sql, *args, deadline=deadline)
+        rows = await self.fetch(statement, *args, deadline=deadline)
         return rows[0][0] if rows else None
 
     async def transact(self, work: Callable[[Connection], Awaitable[T]], deadline: float = LONG_DEADLINE) -> T:
@@ -221,10 +223,9 @@ class Database:
                 if sent and await _has_committed(connection, sent[0]):
                     return sent[1]
                 async with connection.transaction():
-                    # Should this process freeze, its locks must not outlast it.
-                    await connection.execute("SET LOCAL idle_in_transaction_session_timeout = '30s'")
+                    await connection.execute(sql.limit_idle_transaction)
                     result = await work(connection)
-                    sent = await connection.fetchrow("SELECT * FROM postbus._mark_commit()"), result
+                    sent = await connection.fetchrow(sql.record_commit), result
                 return result
 
         return await self.retrying(attempt)
@@ -240,4 +241,4 @@ class Database:
         async def again() -> T:
             return await call()
 
-        return await riding_out(PATIENCE)(again)
+        return await retrying_transient(PATIENCE)(again)

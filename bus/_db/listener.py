@@ -10,9 +10,11 @@ import asyncpg
 
 from postbus._db.database import DEADLINE
 from postbus._db.dsn import Dsn
+from postbus._db.statements import Statements
 from postbus._model.errors import PostbusError
 
 log = logging.getLogger("postbus")
+sql = Statements(__file__)
 
 MAIL = "postbus"  # see Mail
 ANSWERS = "postbus_answers"  # a request was answered, or a signal sent
@@ -96,7 +98,7 @@ class Listener:
                     await connection.add_listener(channel, lambda _, __, on, text: self._tell(on, str(text)))
                 self._tell(channel, None)
             while not lost.is_set():
-                await connection.execute("SELECT", timeout=DEADLINE)
+                await connection.execute(sql.ping, timeout=DEADLINE)
                 with suppress(TimeoutError):
                     async with asyncio.timeout(DEADLINE):
                         await lost.wait()

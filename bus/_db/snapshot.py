@@ -5,8 +5,10 @@ from typing import TypeVar
 
 from postbus._db.database import LONG_DEADLINE, Database
 from postbus._db.dsn import Connection
+from postbus._db.statements import Statements
 
 T = TypeVar("T")
+sql = Statements(__file__)
 
 
 async def in_snapshot(db: Database, read: Callable[[Connection], Awaitable[T]]) -> T:
@@ -15,7 +17,7 @@ async def in_snapshot(db: Database, read: Callable[[Connection], Awaitable[T]]) 
             db.connection(LONG_DEADLINE) as connection,
             connection.transaction(isolation="repeatable_read", readonly=True),
         ):
-            await connection.execute("SET LOCAL jit = off")  # compiling would take longer than these reads
+            await connection.execute(sql.skip_jit)
             return await read(connection)
 
     return await db.retrying(attempt)

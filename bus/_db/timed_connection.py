@@ -8,25 +8,25 @@ from time import monotonic
 from postbus._db.dsn import Connection
 
 
-class Line:
-    """Ends a connection that stays silent. One timer serves many calls, and looks which is due when it rings."""
+class TimedConnection:
+    """Ends a connection that stays silent. One timer serves many calls, and looks which is due when it fires."""
 
-    __slots__ = ("_due", "_rings_at", "_timer", "connection", "is_new", "is_overdue")
+    __slots__ = ("_due", "_fires_at", "_timer", "connection", "is_new", "is_overdue")
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.is_new = True
         self.is_overdue = False
         self._due: float | None = None
-        self._rings_at = inf
+        self._fires_at = inf
         self._timer: asyncio.TimerHandle | None = None
 
     def lend(self, seconds: float) -> None:
         self._due = due = monotonic() + seconds - 1
-        if due < self._rings_at:
+        if due < self._fires_at:
             self._set_timer(due)
 
-    def rest(self) -> None:
+    def take_back(self) -> None:
         self._due = None
 
     def close(self) -> None:
@@ -38,11 +38,13 @@ class Line:
     def _set_timer(self, at: float, was_late: float | None = None) -> None:
         if self._timer:
             self._timer.cancel()
-        self._rings_at = at
-        self._timer = asyncio.get_running_loop().call_later(at - monotonic(), self._ring, was_late, context=Context())
+        self._fires_at = at
+        self._timer = asyncio.get_running_loop().call_later(
+            at - monotonic(), self._on_timer, was_late, context=Context()
+        )
 
-    def _ring(self, was_late: float | None) -> None:
-        due, now, self._rings_at = self._due, monotonic(), inf
+    def _on_timer(self, was_late: float | None) -> None:
+        due, now, self._fires_at = self._due, monotonic(), inf
         if due is None:
             return
         if due == was_late:

@@ -5,23 +5,24 @@ from typing import Any
 import asyncpg
 
 from postbus._db.database import Database
+from postbus._db.statements import Statements
 from postbus._model.errors import InvalidInput, PostbusError, Reject
 
-_LIMIT = 30
+sql = Statements(__file__)
+
+_LIMIT = 30  # seconds, as in the statements that begin the transaction
 
 
 class WriteRefused(InvalidInput, Reject):
     """A retry would fail in the same way."""
 
 
-async def fetch(db: Database, sql: str, args: tuple[Any, ...], *, may_write: bool) -> list[asyncpg.Record]:
+async def fetch(db: Database, statement: str, args: tuple[Any, ...], *, may_write: bool) -> list[asyncpg.Record]:
     async def attempt() -> list[asyncpg.Record]:
         async with db.connection(_LIMIT + 5) as connection:
-            await connection.execute(
-                f"BEGIN {'' if may_write else 'READ ONLY'}; SET LOCAL statement_timeout = '{_LIMIT}s'"
-            )
+            await connection.execute(sql.begin_user_write if may_write else sql.begin_user_read)
             try:
-                rows = await connection.fetch(sql, *args)
+                rows = await connection.fetch(statement, *args)
             except asyncpg.QueryCanceledError:
                 raise PostbusError(
                     f"The statement was cancelled, or ran for over {_LIMIT} s. Make it cheaper, or use ctx.session()."

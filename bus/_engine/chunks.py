@@ -59,7 +59,7 @@ class ChunkWriter:
                 written_at = monotonic()
                 await asyncio.sleep(_PAUSE)
             if monotonic() - cleared_at >= _KEPT_FOR / 2:
-                await self._execute("SELECT postbus._clear_chunks($1)", _KEPT_FOR)
+                await self._execute("SELECT postbus._clear_old_chunks($1)", _KEPT_FOR)
                 cleared_at = monotonic()
 
     async def _execute(self, sql: str, *args: object) -> None:

@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any
 
 from postbus._model.declaration import Declaration
-from postbus._model.rows import Claimed, TurnNotes
+from postbus._model.rows import Claimed, CommitNotes
 
 _TRAIL = timedelta(milliseconds=50)
 _FULL_SCAN_EVERY = 1.0
@@ -33,7 +33,7 @@ class Claims:
         return share or None
 
     def arguments(self, want: int, has_suspect: bool) -> tuple[Any, ...]:
-        """The last seven arguments of postbus._take_turn."""
+        """The last seven arguments of postbus._commit_and_claim."""
         if not want:
             return NO_CLAIM
         self._agents.rotate(-1)  # so that one agent's backlog starves no other
@@ -46,7 +46,7 @@ class Claims:
         # Random, not counted: a failover can lose commits, and a counter would then repeat.
         return secrets.randbits(63), want, list(self._agents), since, after, self._limited, int(not has_suspect)
 
-    def note(self, claimed: list[Claimed], want: int, share: int | None, notes: TurnNotes) -> float:
+    def note(self, claimed: list[Claimed], want: int, share: int | None, notes: CommitNotes) -> float:
         """Returns how soon to look again, if there is room."""
         pause, now = POLL if notes.next_in is None else min(notes.next_in, POLL), monotonic()
         self.has_backlog = len(claimed) == want and not share

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from postbus._model.rows import Done, StepState, StepWrite, TurnNotes, Undone, weight
+from postbus._model.rows import CommitNotes, Finished, StepState, StepWrite, Unfinished, weight
 
 if TYPE_CHECKING:
     from postbus._engine.run import Run
@@ -22,7 +22,7 @@ class Write(NamedTuple):
 
 
 class Ending(NamedTuple):
-    row: Done | Undone
+    row: Finished | Unfinished
     run: "Run"
 
 
@@ -33,8 +33,8 @@ class Batch:
         self.ended: list[int] = []  # tokens
         self.plain_ids: list[int] = []  # of the deliveries that postbus._finish_plain could commit
         self._writes: list[Write] = []
-        self._done: list[Done] = []
-        self._undone: list[tuple[Undone, Run]] = []
+        self._done: list[Finished] = []
+        self._undone: list[tuple[Unfinished, Run]] = []
         for item in items:
             self.add(item)
 
@@ -46,7 +46,7 @@ class Batch:
             return
         row = item.row
         self.ended.append(row.token)
-        if isinstance(row, Done):
+        if isinstance(row, Finished):
             self._done.append(row)
             if item.run.is_plain:
                 self.plain_ids.append(row.id)
@@ -57,14 +57,14 @@ class Batch:
             self.weight += weight(None, row.traceback)
 
     def arguments(self) -> tuple[list[Any] | None, ...]:
-        """The steps, done and undone of postbus._take_turn."""
+        """The steps, done and undone of postbus._commit_and_claim."""
         undone = [
             row._replace(kind="release") if row.kind == "crash" and run.blames_outage() else row
             for row, run in self._undone
         ]
         return [write.row for write in self._writes] or None, self._done or None, undone or None
 
-    def acknowledge_writes(self, notes: TurnNotes | None) -> None:
+    def acknowledge_writes(self, notes: CommitNotes | None) -> None:
         """No notes mean that the worker was evicted, and all are refused."""
         if not self._writes:
             return

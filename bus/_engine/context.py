@@ -367,7 +367,7 @@ class Context:
                 f"each other for ever. If the loop is meant, declare {claim.agent} with max_depth=None and replay."
             )
         priority = claim.priority if row.priority is None else row.priority
-        aftermath = claim.aftermath and row.task_id == claim.task_id
+        after_timeout = claim.after_timeout and row.task_id == claim.task_id
         return MessageRow(
             *row[:8],
             priority,
@@ -375,7 +375,7 @@ class Context:
             claim.key,
             claim.message_id,
             depth,
-            aftermath,
+            after_timeout,
             None,
             row.task_settings,
             tracing.created(row, claim),

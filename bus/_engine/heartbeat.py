@@ -33,7 +33,7 @@ ON CONFLICT DO NOTHING
 # A beat that a database crash loses harms nothing, so it does not wait for the disk.
 _BEAT = """
 UPDATE postbus._workers me SET beats = beats + 1, last_seen = clock_timestamp(), has_room = $2 WHERE name = $1
-RETURNING recalls, set_config('synchronous_commit', 'off', true), (
+RETURNING rechecks, set_config('synchronous_commit', 'off', true), (
     SELECT json_object_agg(agent, ARRAY[before, others]) FROM (
         SELECT agent, count(*) FILTER (WHERE w.name < me.name) AS before, count(*) AS others
         FROM postbus._workers w, jsonb_object_keys(w.handles) agent
@@ -97,13 +97,13 @@ class Heartbeat:
         if not rows:
             self._loop.call_soon_threadsafe(worker.recall, True)
             return
-        recalls, _, roster = rows[0]
-        if recalls != self._recalls:
+        rechecks, _, roster = rows[0]
+        if rechecks != self._recalls:
             self._loop.call_soon_threadsafe(worker.recall, False)
         if roster != self._roster:
             self._loop.call_soon_threadsafe(worker.lots.place, roster)
         calls_others = roster and self._had_room and not has_room
-        self._recalls, self._roster, self._had_room = recalls, roster, has_room
+        self._recalls, self._roster, self._had_room = rechecks, roster, has_room
         if calls_others:
             await db.fetch_once(_CALL_OTHERS, deadline=5)
 

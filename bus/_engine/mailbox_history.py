@@ -11,7 +11,7 @@ from postbus._model.rows import Claimed
 _HANDLED = """
 SELECT m.message_id, m.task_id, m.type, m.topic, m.sender, m.payload
 FROM postbus.inbox i JOIN postbus.outbox m USING (message_id)
-WHERE i.agent = $1 AND i.key = $2 AND i.turn IS NOT NULL AND m.type = ANY ($4) AND i.position < coalesce(
+WHERE i.agent = $1 AND i.key = $2 AND i.ordinal IS NOT NULL AND m.type = ANY ($4) AND i.position < coalesce(
     (SELECT position FROM postbus.inbox WHERE (message_id, agent, key) = ($3, $1, $2)), 9223372036854775807)
 ORDER BY i.position
 """

@@ -1,6 +1,7 @@
 """Group commit: publishes that arrive while a commit is in flight share the next one."""
 
 import asyncio
+import json
 from collections import deque
 from collections.abc import Coroutine
 from typing import Any, NamedTuple
@@ -8,12 +9,14 @@ from typing import Any, NamedTuple
 import asyncpg
 
 from postbus._db.database import Database
+from postbus._db.statements import Statements
 from postbus._model.errors import DatabaseUnavailable
 from postbus._model.rows import MessageRow, deadline_for, weight
 
-_PUBLISH = "SELECT postbus._publish($1)"
-_PLAIN = "SELECT postbus._publish_plain($1, $2, $3, $4, $5)"
-_PLAIN_MANY = "SELECT postbus._publish_plain_many($1, $2, $3, $4, $5)"
+sql = Statements(__file__)
+_PUBLISH = "SELECT postbus._publish_batch($1)"
+_PLAIN = "SELECT postbus._publish_plain_one($1, $2, $3, $4, $5)"
+_PLAIN_MANY = "SELECT postbus._publish_plain_batch($1, $2, $3, $4, $5)"
 _EXTRAS = MessageRow._fields.index("recipient")
 _BATCH_WEIGHT = 4_000_000
 
@@ -134,12 +137,16 @@ class Publisher:
         item.committed.add_done_callback(lambda _: task.cancel())
 
 
+def in_transaction(rows: list[MessageRow]) -> tuple[str, str]:
+    return sql.publish_in_transaction, json.dumps([row._asdict() for row in rows], ensure_ascii=False)
+
+
 def _waiting(rows: list[MessageRow], total: int, has_new_ids: bool = False) -> _Publish:
     return _Publish(rows, total, has_new_ids, asyncio.get_running_loop().create_future())
 
 
 def _statement(rows: list[MessageRow], has_new_ids: bool) -> tuple[Any, ...]:
-    """Plain messages of one kind take a shorter path: see postbus._publish_plain."""
+    """Plain messages of one kind take a shorter path: see postbus._publish_plain_one."""
     first = rows[0]
     if not has_new_ids or first.task_id or any(first[_EXTRAS:]):
         return _PUBLISH, rows

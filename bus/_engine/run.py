@@ -21,7 +21,7 @@ from postbus._model.effects import Effects
 from postbus._model.errors import AskFailed, DatabaseUnavailable, PostbusError, Reject
 from postbus._model.policies import rest_after
 from postbus._model.replies import encode_reply
-from postbus._model.rows import Claimed, Done, MessageRow, Setback, StepState, StepWrite, Undone
+from postbus._model.rows import Claimed, Finished, MessageRow, Setback, StepState, StepWrite, Unfinished
 
 if TYPE_CHECKING:
     import asyncpg
@@ -44,7 +44,7 @@ _LONGEST_TIMER = 86400.0
 _NO_EFFECTS = Effects()
 _NO_EFFECTS.closed = True
 
-Result: TypeAlias = Done | Undone | BaseException | None
+Result: TypeAlias = Finished | Unfinished | BaseException | None
 
 
 class Run:
@@ -148,7 +148,7 @@ class Run:
             self.interrupt("release")
             self._session.cut()
 
-    def failure(self, error: BaseException) -> Undone:
+    def failure(self, error: BaseException) -> Unfinished:
         """Counts the error against the delivery's attempts."""
         retry, attempt = self.handler.options.retry, self.claim.attempts + 1
         cause = _root_cause(error)
@@ -184,7 +184,7 @@ class Run:
             self._in_handler = False
         await self._end(result)
 
-    async def _handle_in_span(self) -> Done | Undone:
+    async def _handle_in_span(self) -> Finished | Unfinished:
         with tracing.processing(self.claim) as span:
             try:
                 return await self._handle()
@@ -192,7 +192,7 @@ class Run:
                 if self._cause:
                     tracing.mark_failed(span, type(self._cause).__name__)
 
-    async def _handle(self) -> Done | Undone:
+    async def _handle(self) -> Finished | Unfinished:
         claim, declaration = self.claim, self._declaration
         if declaration.has_state and claim.mailbox is None:
             raise Reject(f"This was addressed to {claim.agent} when it had no state. Stop its old workers; replay.")
@@ -223,11 +223,11 @@ class Run:
         log.debug("%s finished message %r.", self.handler.name, claim.message_id)
         if not (messages or effects.spent or claim.task_id or claim.wants_reply) and claim.mailbox is None:
             self.is_plain = True
-            return Done(claim.id, claim.token)
-        turn = None if state is None else (claim.turn or 0) + 1
+            return Finished(claim.id, claim.token)
+        ordinal = None if state is None else (claim.ordinal or 0) + 1
         state = None if state == stored_state else state
         ending = (reply, reply_type, effects.outcome, effects.result, *effects.spending(), dropped)
-        return Done(claim.id, claim.token, claim.mailbox, turn, state, messages, *ending)
+        return Finished(claim.id, claim.token, claim.mailbox, ordinal, state, messages, *ending)
 
     async def _intercepted_outgoing(self) -> list[MessageRow] | None:
         """A branch that outlives its handler may buffer more while the hooks run."""
@@ -250,7 +250,7 @@ class Run:
             self._timer.cancel()
         if self._journal:
             self._journal.close()
-        outcome: Done | Undone | None
+        outcome: Finished | Unfinished | None
         if self._session:
             outcome = await self._end_session(self._session, result)
         else:
@@ -261,23 +261,23 @@ class Run:
             self.effects = _NO_EFFECTS
         self.worker.finish(self, outcome)
 
-    def _outcome(self, result: Result) -> Done | Undone:
+    def _outcome(self, result: Result) -> Finished | Unfinished:
         if self._cause:
             if isinstance(result, BaseException):  # shows where the handler was
                 self._cause.__traceback__ = result.__traceback__
             return self.failure(self._cause)
         if self.interrupted or result is None:
             return self._undone(self.interrupted or "release")
-        if isinstance(result, (Done, Undone)):
+        if isinstance(result, (Finished, Unfinished)):
             return result
         if isinstance(result, DatabaseUnavailable):
             return self._lost(result)
         return self.failure(result)
 
-    async def _end_session(self, session: "Session", result: Result) -> Done | Undone | None:
+    async def _end_session(self, session: "Session", result: Result) -> Finished | Unfinished | None:
         """Returns None once the delivery is committed."""
         committed = False
-        if isinstance(result, Done) and not self.interrupted:
+        if isinstance(result, Finished) and not self.interrupted:
             try:
                 committed, result = await session.commit(result), None
             except Exception as error:
@@ -293,7 +293,7 @@ class Run:
             return self._lost(result)
         return self._outcome(result)
 
-    def _lost(self, error: BaseException) -> Undone:
+    def _lost(self, error: BaseException) -> Unfinished:
         """An outage costs a delivery nothing. But one that keeps losing connections while the worker
         loses none is at fault itself, so that counts as a crash: see `blames_outage`."""
         log.warning(
@@ -308,9 +308,9 @@ class Run:
 
     def _undone(
         self, kind: Setback, delay: float | None = None, error: str | None = None, trace: str | None = None
-    ) -> Undone:
+    ) -> Unfinished:
         claim, effects = self.claim, self.effects
-        return Undone(claim.id, claim.token, claim.mailbox, kind, delay, error, trace, *effects.spending())
+        return Unfinished(claim.id, claim.token, claim.mailbox, kind, delay, error, trace, *effects.spending())
 
     def _set_timer(self, delay: float, callback: Any) -> None:
         if self._timer:

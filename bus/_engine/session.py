@@ -10,11 +10,11 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession
 
 from postbus._db.alchemy import make_engine
-from postbus._db.database import DEADLINE, PATIENCE, is_outage, riding_out, sqlstate
+from postbus._db.database import DEADLINE, PATIENCE, is_outage, retrying_transient, sqlstate
 from postbus._db.dsn import Connection, Dsn
 from postbus._db.pooler import check_for_pooler
 from postbus._model.errors import DatabaseUnavailable, Reject
-from postbus._model.rows import Done, deadline_for, weight
+from postbus._model.rows import Finished, deadline_for, weight
 
 _DRIVER_ERRORS = (asyncpg.InterfaceError, asyncpg.InternalClientError, DBAPIError)
 
@@ -58,7 +58,7 @@ class Session:
             if self._session is None:
                 if not self._has_slot:
                     self._has_slot = await self._sessions.slots.acquire()
-                await riding_out(PATIENCE)(self._begin)
+                await retrying_transient(PATIENCE)(self._begin)
                 event.listen(self._sync_connection, "commit", self._refuse_commit)
                 # The user's commit() and rollback() act on a savepoint, and cannot end the transaction.
                 self._session = _HandlerSession(
@@ -108,7 +108,7 @@ class Session:
         if self._session:
             await self._session.commit()
 
-    async def commit(self, done: Done) -> bool:
+    async def commit(self, done: Finished) -> bool:
         """False, with nothing committed, if the delivery is no longer ours."""
         if self._connection is None or self._driver is None:
             raise DatabaseUnavailable("The handler's SQL session was never opened.")

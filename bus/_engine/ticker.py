@@ -23,7 +23,7 @@ _LAST_TICKS = "SELECT name, last_tick, postbus._now() FROM postbus._schedules WH
 # Of the workers that see a tick, the one that moves last_tick publishes.
 _FIRE = """
 WITH moved AS (UPDATE postbus._schedules SET last_tick = $2 WHERE name = $1 AND last_tick < $2 RETURNING name)
-SELECT postbus._relay($3, true) FROM moved
+SELECT postbus._relay_batch($3, true) FROM moved
 """
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import asyncpg
 
-from postbus._db.database import Database, Evicted, NoAnswer, is_transient, riding_out
+from postbus._db.database import Database, Evicted, NoAnswer, is_transient, retrying_transient
 from postbus._engine.chunks import ChunkWriter
 from postbus._engine.claims import NO_CLAIM, POLL, Claims
 from postbus._engine.commits import MAX_BATCH, WORTH_A_COMMIT, Batch, Ending, Write, count_stepless_endings, take_batch
@@ -23,7 +23,7 @@ from postbus._engine.tuning.sharing import Lots
 from postbus._engine.tuning.split_batches import Overlap
 from postbus._model.declaration import Declaration
 from postbus._model.errors import DatabaseUnavailable, PostbusError
-from postbus._model.rows import Claimed, Done, StepState, StepWrite, TurnNotes, Undone, deadline_for
+from postbus._model.rows import Claimed, CommitNotes, Finished, StepState, StepWrite, Unfinished, deadline_for
 
 if TYPE_CHECKING:
     from postbus._engine.session import Session, Sessions
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("postbus")
 
 # A row for each claim, and a last one with the notes.
-_TURN = "SELECT * FROM postbus._take_turn($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)"
+_TURN = "SELECT * FROM postbus._commit_and_claim($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)"
 _FINISH_PLAIN = "SELECT postbus._finish_plain($1, $2, $3)"
 _HELD = """
 SELECT token, (SELECT postbus._is_paused(t) FROM postbus._tasks t WHERE t.task_id = d.task_id)
@@ -113,7 +113,7 @@ class Worker:
         self._wake.set()
         return stored
 
-    def finish(self, run: Run, outcome: Done | Undone | None) -> None:
+    def finish(self, run: Run, outcome: Finished | Unfinished | None) -> None:
         token = run.claim.token
         del self._active[token]
         self._suspects.discard(token)
@@ -208,7 +208,7 @@ class Worker:
         """Returns how long the loop may rest."""
         try:
             if self._out_of_step:
-                await riding_out(None)(self._resync)
+                await retrying_transient(None)(self._resync)
             if self._recalled:
                 await self._check_held()
             return await self._turn()
@@ -251,7 +251,7 @@ class Worker:
                 self.spawn(self._commit_alone(item))
             return 0.01
 
-        notes = TurnNotes.of(rows.pop())
+        notes = CommitNotes.of(rows.pop())
         self._acknowledge(batch, notes)
         claimed = [Claimed._make(row[:-1]) for row in rows]
         self._starting += len(claimed)
@@ -283,7 +283,7 @@ class Worker:
             if run := self._active.get(token):
                 run.watch_timeout()
 
-    def _acknowledge(self, batch: Batch, notes: TurnNotes | None) -> None:
+    def _acknowledge(self, batch: Batch, notes: CommitNotes | None) -> None:
         if notes:
             for token in notes.refused or ():
                 if run := self._active.get(token):
@@ -317,28 +317,28 @@ class Worker:
                 self._wake.set()
         self._commits_aside = False
 
-    async def _commit_aside(self, batch: Batch) -> TurnNotes:
+    async def _commit_aside(self, batch: Batch) -> CommitNotes:
         db = self.connections.db
         if len(batch.plain_ids) == len(batch.items):
             await db.fetch_once(_FINISH_PLAIN, self.name, batch.plain_ids, batch.ended)
-            return TurnNotes()
+            return CommitNotes()
         arguments = (self.name, self._epoch, *batch.arguments(), *NO_CLAIM)
-        return TurnNotes.of((await db.fetch_once(_TURN, *arguments, deadline=deadline_for(batch.weight)))[0])
+        return CommitNotes.of((await db.fetch_once(_TURN, *arguments, deadline=deadline_for(batch.weight)))[0])
 
     async def _commit_alone(self, item: Write | Ending) -> None:
         """After its batch failed. An item that is blocked waits here, and one that is bad fails here."""
         name = self.name
 
-        async def attempt() -> TurnNotes:
+        async def attempt() -> CommitNotes:
             batch = Batch([item])
             arguments = (name, None, *batch.arguments(), *NO_CLAIM)
             rows = await self.connections.db.fetch_once(_TURN, *arguments, deadline=deadline_for(batch.weight))
-            return TurnNotes.of(rows[0])
+            return CommitNotes.of(rows[0])
 
-        notes: TurnNotes | None = None
+        notes: CommitNotes | None = None
         while notes is None:
             try:
-                notes = await riding_out(None)(attempt)
+                notes = await retrying_transient(None)(attempt)
             except Evicted:
                 if run := self._active.get(item.row.token):
                     run.interrupt("release")
@@ -348,7 +348,7 @@ class Worker:
                     if not item.stored.done():
                         item.stored.set_exception(error)
                     return
-                if isinstance(item.row, Done):
+                if isinstance(item.row, Finished):
                     item = Ending(item.run.failure(error), item.run)
                 else:
                     log.error("The failure of message %r cannot be stored: %s", item.run.claim.message_id, error)
@@ -359,7 +359,9 @@ class Worker:
     async def _resync(self) -> None:
         known = [*self._active, *self._unacknowledged]
         self._epoch += 1
-        ((alive,),) = await self._line.fetch_once("SELECT postbus._resync($1, $2, $3)", self.name, self._epoch, known)
+        ((alive,),) = await self._line.fetch_once(
+            "SELECT postbus._reconnect_worker($1, $2, $3)", self.name, self._epoch, known
+        )
         if not alive:
             log.warning("Worker %s was evicted, and others have its deliveries. It joins again.", self.name)
             for run in list(self._active.values()):

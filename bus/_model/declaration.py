@@ -81,7 +81,7 @@ class Declaration:
         return codec
 
     def registration(self) -> dict[str, Any]:
-        """What postbus._register stores."""
+        """What postbus._register_agents stores."""
         rate = self.options.rate
         return {
             "name": self.name,

@@ -20,7 +20,7 @@ class MessageRow(NamedTuple):
     sender_key: str | None = None
     caused_by: str | None = None
     depth: int | None = None
-    aftermath: bool | None = None
+    after_timeout: bool | None = None
     wants_reply: bool | None = None
     task_settings: str | None = None
     trace: str | None = None
@@ -41,20 +41,20 @@ class Claimed(NamedTuple):
     crashes: int
     priority: int
     wants_reply: bool
-    aftermath: bool
+    after_timeout: bool
     topic: str
     message_key: str
     sender: str | None
     depth: int
     payload: str | None  # None when large
-    turn: int | None
+    ordinal: int | None
     state: str | None
     state_is_large: bool | None
     run_at: datetime
     trace: str | None
 
 
-class TurnNotes(NamedTuple):
+class CommitNotes(NamedTuple):
     next_in: float | None = None
     refused: list[int] | None = None
     waits: list[Any] | None = None  # each has the fields of a StepState
@@ -62,15 +62,15 @@ class TurnNotes(NamedTuple):
     swept_at: datetime | None = None
 
     @classmethod
-    def of(cls, last_row: Any) -> "TurnNotes":
+    def of(cls, last_row: Any) -> "CommitNotes":
         return cls(*last_row["notes"] or ())
 
 
-class Done(NamedTuple):
+class Finished(NamedTuple):
     id: int
     token: int
     mailbox: int | None = None
-    turn: int | None = None
+    ordinal: int | None = None
     state: str | None = None
     messages: list[MessageRow] | None = None
     reply: str | None = None
@@ -85,7 +85,7 @@ class Done(NamedTuple):
 Setback = Literal["retry", "dead", "crash", "wait", "drop", "release"]
 
 
-class Undone(NamedTuple):
+class Unfinished(NamedTuple):
     id: int
     token: int
     mailbox: int | None

@@ -13,11 +13,11 @@ from postbus._operations.publishing import type_name
 _AGENT = """
 SELECT name, per, CASE WHEN holds_on_dead_letter THEN 'hold' ELSE 'continue' END AS on_dead_letter, concurrency,
     rate_count, extract(epoch FROM rate_period)::float8 AS rate_period,
-    array(SELECT ROW(type, topic, key) FROM postbus._subscriptions WHERE agent = name ORDER BY topic, type, key)
+    array(SELECT ROW(type, topic, key) FROM postbus._subscribers WHERE agent = name ORDER BY topic, type, key)
 FROM postbus._agents WHERE name = $1
 """
 _UNSUBSCRIBE = """
-DELETE FROM postbus._subscriptions WHERE agent = $1 AND topic = $2 AND ($3::text IS NULL OR type = $3) RETURNING true
+DELETE FROM postbus._subscribers WHERE agent = $1 AND topic = $2 AND ($3::text IS NULL OR type = $3) RETURNING true
 """
 
 
@@ -47,7 +47,7 @@ async def declare(
         "rate_period": rate and rate.per,
         "subscriptions": pairs,
     }
-    await db.fetch("SELECT postbus._register($1)", json.dumps([agent]), deadline=LONG_DEADLINE)
+    await db.fetch("SELECT postbus._register_agents($1)", json.dumps([agent]), deadline=LONG_DEADLINE)
 
 
 async def describe(db: Database, name: str) -> dict[str, Any]:

@@ -4,12 +4,15 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from postbus._db.database import Database
+from postbus._db.statements import Statements
 from postbus._model import checks
 from postbus._model.addressing import new_id
 from postbus._model.errors import PostbusError
 from postbus._model.json_text import json_value
 from postbus._model.policies import Budget
 from postbus._operations import task_control
+
+sql = Statements(__file__)
 
 BUDGET_PARTS = ("messages", "tokens", "cost")
 
@@ -67,7 +70,7 @@ async def signal(db: Database, task_id: str, name: str, value: str, id: str | No
     signal_id = new_id() if id is None else checks.text("id", id)
     text = json_value("The value", value)
     awaited = await db.value(_AWAITED, task_id)  # first, since a worker may take the signal at once
-    if not await db.value("SELECT postbus._signal($1, $2, $3, $4)", task_id, name, text, signal_id):
+    if not await db.value("SELECT postbus._send_signal($1, $2, $3, $4)", task_id, name, text, signal_id):
         raise task_control.no_such_task(task_id)
     return Signalled(signal_id, awaited or [])
 

@@ -15,7 +15,7 @@ from postbus._db.dsn import Connection
 from postbus._model import addressing, checks
 from postbus._model.errors import InvalidInput, NotFound, PostbusError
 from postbus._model.policies import Retry, rest_after
-from postbus._model.rows import Claimed, Done, MessageRow, Undone, deadline_for, weight
+from postbus._model.rows import Claimed, Finished, MessageRow, Unfinished, deadline_for, weight
 from postbus._operations.exact_json import raw
 from postbus._operations.publishing import Draft
 
@@ -27,10 +27,10 @@ SELECT (SELECT payload FROM postbus.outbox WHERE message_id = $1),
 # Read with no lock: none of it changes while the token stands, and the commit checks the token.
 _HELD = """
 SELECT d.*, coalesce(m.key, d.key) AS message_key, coalesce(m.depth, 0) AS depth, m.trace,
-    (SELECT turn FROM postbus._states s WHERE s.agent = d.agent AND s.key = d.key) AS turn
+    (SELECT ordinal FROM postbus._states s WHERE s.agent = d.agent AND s.key = d.key) AS ordinal
 FROM postbus._deliveries d LEFT JOIN postbus.outbox m USING (message_id) WHERE d.id = $1 AND d.token = $2
 """
-_END = "SELECT postbus._end_lease($1, $2, $3, $4)"
+_END = "SELECT postbus._close_lease($1, $2, $3, $4)"
 _ENDINGS = {"done": "completed", "retry": "failed", "dead": "failed", "release": "released"}
 
 
@@ -68,7 +68,7 @@ async def appear(db: Database, worker: str, host: str, agent: str, types: Sequen
         if name not in known:
             raise InvalidInput(f"{agent} does not subscribe to {name!r}; it takes {', '.join(known)}.")
     taken = list(types or known)
-    await db.fetch("SELECT postbus._see_http_worker($1, $2, $3)", worker, host, json.dumps({agent: taken}))
+    await db.fetch("SELECT postbus._record_http_worker($1, $2, $3)", worker, host, json.dumps({agent: taken}))
     return taken
 
 
@@ -104,7 +104,7 @@ async def _delivery(db: Database, claim: Claimed, expires_at: datetime) -> dict[
 
 async def extend(db: Database, lease: Lease, seconds: float | None) -> datetime:
     """From now, by default for as long as it was first taken."""
-    expires_at: datetime | None = await db.value("SELECT postbus._extend_lease($1, $2, $3)", *lease, seconds)
+    expires_at: datetime | None = await db.value("SELECT postbus._renew_lease($1, $2, $3)", *lease, seconds)
     return expires_at or _lost(None)
 
 
@@ -138,10 +138,10 @@ async def complete(
             await fail(db, lease, reason, None, Retry(attempts=1), None, spent)
             raise PostbusError(f"The delivery is now a dead letter. {reason}")
         rows = [_descendant(draft, held, depth) for draft in messages]
-        done = Done(
+        done = Finished(
             *lease,
             held["mailbox"],
-            turn=(held["turn"] or 0) + 1 if has_state else None,
+            ordinal=(held["ordinal"] or 0) + 1 if has_state else None,
             state=state,
             messages=rows or None,
             reply=(reply or "null") if held["wants_reply"] else None,
@@ -172,7 +172,7 @@ def _descendant(draft: Draft, held: asyncpg.Record, depth: int) -> MessageRow:
         sender_key=held["key"],
         caused_by=held["message_id"],
         depth=depth,
-        aftermath=held["aftermath"] and row.task_id == held["task_id"],
+        after_timeout=held["after_timeout"] and row.task_id == held["task_id"],
     )
 
 
@@ -183,7 +183,7 @@ async def fail(
     undone = None
     for held in await db.fetch(_HELD, *lease):
         attempt = held["attempts"] + 1
-        undone = Undone(
+        undone = Unfinished(
             *lease,
             held["mailbox"],
             kind="dead" if attempt >= retry.attempts else "retry",
@@ -199,7 +199,7 @@ async def fail(
 
 async def release(db: Database, lease: Lease) -> None:
     """Hands the delivery back at no cost."""
-    if (ended := await db.value(_END, *lease, None, [Undone(*lease, None, "release")])) != "release":
+    if (ended := await db.value(_END, *lease, None, [Unfinished(*lease, None, "release")])) != "release":
         _lost(ended)
 
 

@@ -102,7 +102,7 @@ async def publish(db: Database, rows: list[MessageRow], on_progress: Callable[[i
         receipts, seen = [], set()
         for first in range(0, len(rows), _BATCH):
             batch = rows[first : first + _BATCH]
-            await connection.execute("SELECT postbus._relay($1, true)", batch)
+            await connection.execute("SELECT postbus._relay_batch($1, true)", batch)
             stored = {row[0]: row for row in await connection.fetch(_STORED, [row.message_id for row in batch])}
             for row in batch:
                 message_id, task_id, is_new, unrouted = stored[row.message_id]

@@ -34,9 +34,9 @@ async def status(db: Database, task_id: str) -> str:
 
 async def cancel(db: Database, task_id: str) -> bool:
     await status(db, task_id)
-    ended: bool = await db.value("SELECT postbus._end_task($1, 'cancelled', NULL, NULL)", task_id)
+    ended: bool = await db.value("SELECT postbus._set_outcome($1, 'cancelled', NULL, NULL)", task_id)
     # Should this process die here, the sweeper withdraws the rest.
-    while await db.value("SELECT postbus._withdraw_task($1)", task_id, deadline=60):
+    while await db.value("SELECT postbus._withdraw_task_batch($1)", task_id, deadline=60):
         pass
     return ended
 

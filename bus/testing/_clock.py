@@ -30,7 +30,7 @@ WITH clock AS (
 )
 SELECT now, postbus._skipped() AS lead,
     (SELECT min(at) FROM events WHERE at < 'infinity') AS next_at,
-    EXISTS (SELECT FROM events WHERE is_rest) AND postbus._chores_due() = '{}' AS has_rest,
+    EXISTS (SELECT FROM events WHERE is_rest) AND postbus._due_chores() = '{}' AS has_rest,
     array(SELECT ROW(name, last_tick) FROM postbus._schedules WHERE name = ANY ($2)) AS ticks
 FROM clock
 """

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from itertools import groupby
 
-from postbus._db.schema import REQUIRED
+from postbus._db.statements import REVISION
 from postbus.recovery._wording import command, counted, instant
 from postbus.recovery.doctor.checkup import Patient, Verdict, listed
 from postbus.recovery.doctor.subscriptions import Evidence
@@ -11,12 +11,12 @@ from postbus.recovery.doctor.subscriptions import Evidence
 # From the catalog, which every role may read.
 _HAS_SCHEMA = "SELECT EXISTS (SELECT FROM pg_tables WHERE schemaname = 'postbus' AND tablename = 'alembic_version')"
 _UNATTENDED = """
-SELECT agent, type, count, is_due, EXISTS (SELECT FROM postbus._hosting h WHERE h.handles ? mail.agent) AS is_hosted
+SELECT agent, type, count, is_due, EXISTS (SELECT FROM postbus._live_workers h WHERE h.handles ? mail.agent) AS is_hosted
 FROM (
     SELECT agent, type, count(*), min(run_at) <= postbus._now() AS is_due FROM postbus._deliveries
     WHERE state NOT IN ('dead', 'paused') GROUP BY agent, type
 ) mail
-WHERE NOT EXISTS (SELECT FROM postbus._hosting h WHERE h.handles -> mail.agent ?| ARRAY[mail.type, '*'])
+WHERE NOT EXISTS (SELECT FROM postbus._live_workers h WHERE h.handles -> mail.agent ?| ARRAY[mail.type, '*'])
 ORDER BY agent, type
 """
 _UNROUTED = """
@@ -36,13 +36,13 @@ async def schema(patient: Patient) -> AsyncIterator[Verdict]:
         found = await patient.value("SELECT max(version_num) FROM postbus.alembic_version")
     if found is None:
         yield Verdict("error", "The database has no Postbus schema.", "Run: postbus migrate")
-    elif found < REQUIRED:
-        yield Verdict("error", f"The schema is at revision {found}, and this needs {REQUIRED}.", "Run: postbus migrate")
-    elif found > REQUIRED:
+    elif found < REVISION:
+        yield Verdict("error", f"The schema is at revision {found}, and this needs {REVISION}.", "Run: postbus migrate")
+    elif found > REVISION:
         yield Verdict(
-            "note",
-            f"The schema is at revision {found}, which is newer than this Postbus ({REQUIRED}). That works.",
-            "Upgrade Postbus here when the deploy is done.",
+            "error",
+            f"The schema is at revision {found}, which is newer than this Postbus ({REVISION}).",
+            "Upgrade Postbus here.",
         )
 
 

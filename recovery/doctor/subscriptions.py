@@ -22,21 +22,21 @@ Fetch: TypeAlias = Callable[[str], Awaitable[list[asyncpg.Record]]]
 Pairs: TypeAlias = frozenset[tuple[str, str]]  # topic and type
 Code: TypeAlias = Mapping[str, Sequence[Pairs]]  # by agent, what each of the given buses declares
 
-_STORED = "SELECT agent, topic, type, key, created_at FROM postbus._subscriptions ORDER BY agent, topic, type, key"
+_STORED = "SELECT agent, topic, type, key, created_at FROM postbus._subscribers ORDER BY agent, topic, type, key"
 _VERSIONS = "SELECT agent, first_seen, subscriptions FROM postbus._versions ORDER BY first_seen"
 # A worker that is frozen or cut off may come back, and so counts until it is evicted.
 _WORKERS = """
 SELECT name, handles, declares FROM postbus._workers
-UNION ALL SELECT worker, handles, '{}' FROM postbus._hosting WHERE worker NOT IN (SELECT name FROM postbus._workers)
+UNION ALL SELECT worker, handles, '{}' FROM postbus._live_workers WHERE worker NOT IN (SELECT name FROM postbus._workers)
 """
 _DELETE = """
-DELETE FROM postbus._subscriptions WHERE agent = $1 AND topic = $2 AND type IS NOT DISTINCT FROM $3
+DELETE FROM postbus._subscribers WHERE agent = $1 AND topic = $2 AND type IS NOT DISTINCT FROM $3
     AND key IS NOT DISTINCT FROM $4
 """
 # Each type that an agent handles has a subscription. Without the type, mail sent to it is unrouted, not stuck.
 _TRIM_TYPES = """
 UPDATE postbus._agents a SET types = array(SELECT t FROM unnest(types) t WHERE t <> ALL ($2)
-    OR EXISTS (SELECT FROM postbus._subscriptions s WHERE s.agent = a.name AND s.type = t))
+    OR EXISTS (SELECT FROM postbus._subscribers s WHERE s.agent = a.name AND s.type = t))
 WHERE name = $1
 """
 _LEFT_BEHIND = """

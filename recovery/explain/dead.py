@@ -10,7 +10,7 @@ from postbus.recovery._wording import command, counted, excerpt, settle_commands
 from postbus.recovery.replay.selection import LAST_ERROR, WAIT_TIMED_OUT
 
 _DEAD = f"""
-SELECT message_id, agent, key, type, attempts, held, aftermath, coalesce({LAST_ERROR}, '') AS error,
+SELECT message_id, agent, key, type, attempts, held, after_timeout, coalesce({LAST_ERROR}, '') AS error,
     array(SELECT name FROM postbus._steps WHERE delivery_id = d.id AND status = 'started' ORDER BY position) AS unknown,
     (SELECT name FROM postbus._steps WHERE delivery_id = d.id AND status = 'timed_out' AND {WAIT_TIMED_OUT}
      ORDER BY position DESC LIMIT 1) AS timed_out_wait
@@ -44,7 +44,7 @@ def _unknown(row: asyncpg.Record, step: str) -> Finding:
 def _dead(rows: list[asyncpg.Record], task: asyncpg.Record) -> Finding:
     row, task_id = rows[0], task["task_id"]
     one = {"message": row["message_id"], "agent": row["agent"]}
-    is_late = task["is_overdue"] and task["outcome"] != "completed" and not row["aftermath"]
+    is_late = task["is_overdue"] and task["outcome"] != "completed" and not row["after_timeout"]
     deadline = "1h" if is_late else None
     after = f" after {counted(row['attempts'], 'attempt')}" if row["attempts"] else ""
     others = f", and on {len(rows) - 1:,} more alike" if len(rows) > 1 else ""
@@ -63,7 +63,7 @@ def _dead(rows: list[asyncpg.Record], task: asyncpg.Record) -> Finding:
         fixes = [command("replay", **one, from_step=row["timed_out_wait"], deadline=deadline)]
     else:
         text += "Mend the cause and replay, or discard it:"
-        fixes = [command("replay", **one) if row["aftermath"] else command("replay", task_id, deadline=deadline)]
+        fixes = [command("replay", **one) if row["after_timeout"] else command("replay", task_id, deadline=deadline)]
     discard = command("discard", **one)
     if len(rows) > 1:  # only a preview, since the text may be part of other errors too
         discard = command("discard", task_id, agent=row["agent"], error=row["error"][:200], dry_run=True)

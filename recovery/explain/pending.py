@@ -18,7 +18,7 @@ Cause: TypeAlias = tuple[tuple[object, ...], Finding]
 _PENDING = f"""
 SELECT id, message_id, agent, key, type, state, worker, attempts, runs, started_at, mailbox,
     nullif(run_at, 'infinity') AS run_at, run_at <= $2 AS is_due, CASE WHEN runs > 0 THEN {LAST_ERROR} END AS error
-FROM postbus._deliveries d WHERE task_id = $1 AND state <> 'dead' AND (aftermath OR NOT $3) ORDER BY d.run_at, id
+FROM postbus._deliveries d WHERE task_id = $1 AND state <> 'dead' AND (after_timeout OR NOT $3) ORDER BY d.run_at, id
 """
 _WAITS = """
 SELECT s.delivery_id, s.kind, s.awaits, s.wake_at, s.started_at, m.recipient, m.type,
@@ -30,10 +30,10 @@ _HEADS = """
 SELECT h.id, h.message_id, h.task_id, h.agent, h.key, h.type, h.state, h.held
 FROM (
     SELECT DISTINCT agent, key FROM postbus._deliveries WHERE task_id = $1 AND mailbox IS NOT NULL AND state <> 'dead'
-) m, postbus._head(m.agent, m.key, $2) head JOIN postbus._deliveries h USING (id)
+) m, postbus._mailbox_head(m.agent, m.key, $2) head JOIN postbus._deliveries h USING (id)
 """
 _HOSTED = """
-SELECT w.worker AS name, h.agent, h.type FROM postbus._hosting w
+SELECT w.worker AS name, h.agent, h.type FROM postbus._live_workers w
 LEFT JOIN LATERAL (SELECT agent, jsonb_array_elements_text(types) AS type FROM jsonb_each(w.handles) e (agent, types)) h
     ON true
 """

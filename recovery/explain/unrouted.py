@@ -41,7 +41,7 @@ class _Routes:
     async def read(cls, connection: Connection) -> "_Routes":
         return cls(
             await connection.fetch("SELECT name, types FROM postbus._agents"),
-            await connection.fetch("SELECT DISTINCT topic, type, agent FROM postbus._subscriptions WHERE topic <> '*'"),
+            await connection.fetch("SELECT DISTINCT topic, type, agent FROM postbus._subscribers WHERE topic <> '*'"),
         )
 
     def diagnose(self, message: asyncpg.Record) -> _Diagnosis:

@@ -51,7 +51,7 @@ WHERE pg_try_advisory_xact_lock(hashtext('postbus.prune'), postbus._prune_bucket
 _LOCK_MESSAGES = "SELECT message_id FROM postbus.outbox WHERE message_id = ANY ($1) FOR UPDATE SKIP LOCKED"
 _DEAD = "FROM postbus._deliveries WHERE {} = ANY ($1) AND state = 'dead'"
 _LOCK_DEAD = f"SELECT {_DEAD} ORDER BY id FOR UPDATE"
-_FREE_MAILBOXES = f"SELECT postbus._withdraw(array(SELECT id {_DEAD} AND held), 'pruned')"
+_FREE_MAILBOXES = f"SELECT postbus._withdraw_deliveries(array(SELECT id {_DEAD} AND held), 'pruned')"
 
 
 @dataclass

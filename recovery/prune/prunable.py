@@ -16,8 +16,8 @@ TASK_TABLES = (
     "_task_log",
     "_chunks",
     "_usage",
-    "_said",  # and with it _heard
-    "_hubs",
+    "_chat_entries",  # and with it _heard
+    "_chat_hubs",
     "_task_events",
     "_tasks",
 )
@@ -58,23 +58,23 @@ def _has_mail(row: str, dead_may_go: str = "$3") -> str:
 
 def _mailbox_in_use(row: str) -> str:
     return f"""((SELECT handled_at >= $2 FROM postbus.inbox
-            WHERE agent = {row}.agent AND key = {row}.key AND turn IS NOT NULL ORDER BY position DESC LIMIT 1)
+            WHERE agent = {row}.agent AND key = {row}.key AND ordinal IS NOT NULL ORDER BY position DESC LIMIT 1)
         OR {_has_mail(row)})"""
 
 
 def _is_awaited(said: str, dead_may_go: str = "$3") -> str:
     """It is in the history of a participant with mail. A turn is part of its conversation only once it ends."""
-    return _any(f"postbus._heard h WHERE h.said = {said}.id AND {_has_mail('h', dead_may_go)}")
+    return _any(f"postbus._chat_histories h WHERE h.said = {said}.id AND {_has_mail('h', dead_may_go)}")
 
 
 # About an inbox row `i`: its mailbox is that of another task, which may go on, or holds a live conversation.
-_IS_LIVE_HISTORY = f"""i.turn IS NOT NULL AND (
+_IS_LIVE_HISTORY = f"""i.ordinal IS NOT NULL AND (
     i.key IS DISTINCT FROM i.task_id AND {_may_go_on("i.key")}
     OR i.agent = ANY (array(SELECT agent FROM postbus._history_readers)) AND {_mailbox_in_use("i")})"""
 
 # About a row `said`: its conversation went on since the cutoff, or stands at a task that may go on or a turn.
 _IS_LIVE_TALK = f"""((SELECT latest.said_at >= $2 OR {_may_go_on("latest.task_id")} FROM (
-    SELECT said_at, task_id FROM postbus._said WHERE conversation = said.conversation ORDER BY position DESC LIMIT 1
+    SELECT said_at, task_id FROM postbus._chat_entries WHERE conversation = said.conversation ORDER BY position DESC LIMIT 1
 ) latest) OR {_is_awaited("said")})"""
 
 _PER_TASK_AGENTS = "array(SELECT name FROM postbus._agents WHERE per = 'task')"
@@ -100,7 +100,7 @@ SELECT t.task_id AS id, CASE
     WHEN NOT $3 AND {_any(f"postbus._deliveries {_OF_TASK}")} THEN 'dead_letters'
     WHEN NOT $5 AND {_any(f"postbus.outbox m {_OF_TASK} AND {_IS_UNROUTED}")} THEN 'unrouted'
     WHEN {_may_go_on(_PARENT)} OR {_any(f"postbus.inbox i {_OF_TASK} AND {_IS_LIVE_HISTORY}")} OR {_OWN_STATE_IN_USE}
-        OR {_any(f"postbus._said said {_OF_TASK} AND {_IS_LIVE_TALK}")} THEN 'in_use'
+        OR {_any(f"postbus._chat_entries said {_OF_TASK} AND {_IS_LIVE_TALK}")} THEN 'in_use'
     END AS kept
 FROM postbus._tasks t WHERE t.task_id = ANY ($1)
 """
@@ -126,7 +126,7 @@ SELECT m.message_id AS id, CASE
     WHEN NOT $5 AND {_IS_UNROUTED} THEN 'unrouted'
     WHEN m.wants_reply AND m.message_id IN (SELECT message_id FROM awaited)
         OR {_any(f"postbus.inbox i {_OF_MESSAGE} AND {_IS_LIVE_HISTORY}")}
-        OR {_any(f"postbus._said said {_OF_MESSAGE} AND task_id IS NULL AND {_IS_LIVE_TALK}")} THEN 'in_use'
+        OR {_any(f"postbus._chat_entries said {_OF_MESSAGE} AND task_id IS NULL AND {_IS_LIVE_TALK}")} THEN 'in_use'
     END AS kept
 FROM postbus.outbox m WHERE m.message_id = ANY ($1) AND m.task_id IS NULL AND m.published_at < $2
 """
@@ -134,7 +134,7 @@ FROM postbus.outbox m WHERE m.message_id = ANY ($1) AND m.task_id IS NULL AND m.
 # As hub_topic in agents/chat has it. A hub whose program died still has its members' subscriptions.
 _HUB_TOPIC = "'postbus.hub:' || left(encode(sha256(convert_to(key, 'UTF8')), 'hex'), 16) || '/' || name"
 _SERVES_OTHERS = _any("""postbus.inbox
-    WHERE agent = s.agent AND key = s.key AND turn IS NOT NULL AND (task_id = ANY ($1)) IS NOT TRUE""")
+    WHERE agent = s.agent AND key = s.key AND ordinal IS NOT NULL AND (task_id = ANY ($1)) IS NOT TRUE""")
 # A run-time subscription that names the instance means that someone still counts on its state.
 # A key is the task's id by default, so each task leaves a row for each per-key agent. Only an empty one may go.
 FORGET_TASKS = f"""
@@ -142,14 +142,14 @@ WITH unrouted AS (
     DELETE FROM postbus._unrouted WHERE message_id = ANY (array(
         SELECT message_id FROM postbus.outbox WHERE task_id = ANY ($1)))
 ), hub_topics AS (
-    SELECT {_HUB_TOPIC} AS topic FROM postbus._hubs WHERE task_id = ANY ($1)
+    SELECT {_HUB_TOPIC} AS topic FROM postbus._chat_hubs WHERE task_id = ANY ($1)
 ), hub_subscriptions AS (
-    DELETE FROM postbus._subscriptions WHERE topic = ANY (array(SELECT topic FROM hub_topics))
+    DELETE FROM postbus._subscribers WHERE topic = ANY (array(SELECT topic FROM hub_topics))
 ), states AS (
     DELETE FROM postbus._states s
     WHERE agent = ANY (array(SELECT name FROM postbus._agents WHERE per IS NOT NULL)) AND key = ANY ($1)
         AND (agent = ANY ({_PER_TASK_AGENTS}) OR coalesce(state, '{{}}') = '{{}}' AND {_SERVES_OTHERS} IS NULL)
-        AND (agent, key) NOT IN (SELECT agent, key FROM postbus._subscriptions
+        AND (agent, key) NOT IN (SELECT agent, key FROM postbus._subscribers
             WHERE key IS NOT NULL AND topic NOT IN (SELECT topic FROM hub_topics))
 ), {", ".join(f"gone_{t} AS (DELETE FROM postbus.{t} WHERE task_id = ANY ($1) RETURNING 1)" for t in TASK_TABLES)}
 SELECT count(*) FROM gone_outbox
@@ -174,7 +174,7 @@ WITH handled AS (
 ), unrouted AS (
     DELETE FROM postbus._unrouted WHERE message_id = ANY ($1)
 ), said AS (
-    DELETE FROM postbus._said WHERE message_id = ANY ($1) AND task_id IS NULL
+    DELETE FROM postbus._chat_entries WHERE message_id = ANY ($1) AND task_id IS NULL
 ), messages AS (
     DELETE FROM postbus.outbox WHERE message_id = ANY ($1) RETURNING 1
 )
@@ -188,9 +188,9 @@ WITH usage AS (
         SELECT id FROM postbus._usage WHERE task_id IS NULL AND at < $1 ORDER BY at LIMIT 2000 FOR UPDATE SKIP LOCKED))
     RETURNING 1
 ), said AS (
-    DELETE FROM postbus._said WHERE id = ANY (array(
-        SELECT id FROM postbus._said s WHERE task_id IS NULL AND message_id IS NULL AND said_at < $1
-            AND (SELECT said_at < $1 AND task_id IS NULL FROM postbus._said
+    DELETE FROM postbus._chat_entries WHERE id = ANY (array(
+        SELECT id FROM postbus._chat_entries s WHERE task_id IS NULL AND message_id IS NULL AND said_at < $1
+            AND (SELECT said_at < $1 AND task_id IS NULL FROM postbus._chat_entries
                 WHERE conversation = s.conversation ORDER BY position DESC LIMIT 1)
             AND {_is_awaited("s", "false")} IS NULL
         LIMIT 2000 FOR UPDATE SKIP LOCKED))

@@ -21,17 +21,17 @@ from postbus.recovery.rebuild.states import lock_mailboxes, replace_states, requ
 
 _PAGE = 100
 _KEYS = """
-SELECT key FROM postbus.inbox WHERE agent = $1 AND turn IS NOT NULL AND key = coalesce($2, key)
-UNION SELECT key FROM postbus._states WHERE agent = $1 AND turn > 0 AND key = coalesce($2, key)
+SELECT key FROM postbus.inbox WHERE agent = $1 AND ordinal IS NOT NULL AND key = coalesce($2, key)
+UNION SELECT key FROM postbus._states WHERE agent = $1 AND ordinal > 0 AND key = coalesce($2, key)
 ORDER BY 1
 """
 _HISTORY = f"""
-SELECT i.position, i.delivery_id, i.turn, i.attempts, i.started_at, i.message_id, i.task_id,
+SELECT i.position, i.delivery_id, i.ordinal, i.attempts, i.started_at, i.message_id, i.task_id,
     m.type, m.topic, m.key AS message_key, m.sender, m.payload,
     array(SELECT ROW(name, kind, status, result, result_type, error, message_id)
         FROM postbus._steps s WHERE s.delivery_id = i.delivery_id) AS steps
 FROM postbus.inbox i LEFT JOIN postbus.outbox m USING (message_id)
-WHERE i.agent = $1 AND i.key = $2 AND i.turn IS NOT NULL AND i.position > $3 ORDER BY i.position LIMIT {_PAGE}
+WHERE i.agent = $1 AND i.key = $2 AND i.ordinal IS NOT NULL AND i.position > $3 ORDER BY i.position LIMIT {_PAGE}
 """
 
 
@@ -84,7 +84,7 @@ class _Derivation:
         self._key = key
         self._state: str | None = None
         self._position = 0
-        self._turn = 0
+        self._ordinal = 0
         self.count = 0
 
     async def run(self, check: bool) -> Rebuilt:
@@ -98,13 +98,13 @@ class _Derivation:
             while await self._apply(await connection.fetch(_HISTORY, agent, self._key, self._position)):
                 pass
             row = await connection.fetchrow(
-                "SELECT turn, state FROM postbus._states WHERE agent = $1 AND key = $2", agent, self._key
+                "SELECT ordinal, state FROM postbus._states WHERE agent = $1 AND key = $2", agent, self._key
             )
-            if self._state is None or (row and row["turn"] not in (0, self._turn)):
+            if self._state is None or (row and row["ordinal"] not in (0, self._ordinal)):
                 raise self._pruned()
             stored = row["state"] if row else None
             if not check and stored != self._state:
-                await replace_states(connection, agent, {self._key: self._state}, self._turn)
+                await replace_states(connection, agent, {self._key: self._state}, self._ordinal)
             return Rebuilt(self._key, self.count, stored, self._state)
 
         return await self._db.transact(finish)
@@ -112,7 +112,7 @@ class _Derivation:
     async def _apply(self, rows: list[asyncpg.Record]) -> int:
         for row in rows:
             # The count starts again at 1 where the state was deleted and a worker went on without it.
-            if row["turn"] not in (1, self._turn + 1) or row["payload"] is None:
+            if row["ordinal"] not in (1, self._ordinal + 1) or row["payload"] is None:
                 raise self._pruned()
             try:
                 self._state = await self._rerun(row)
@@ -122,7 +122,7 @@ class _Derivation:
                     f"The handler cannot run again on message {row['message_id']!r}: {reason}. "
                     "Make it accept its past messages, or set the state with `postbus state import`."
                 ) from error
-            self._position, self._turn, self.count = row["position"], row["turn"], self.count + 1
+            self._position, self._ordinal, self.count = row["position"], row["ordinal"], self.count + 1
         return len(rows)
 
     async def _rerun(self, row: asyncpg.Record) -> str | None:

@@ -16,10 +16,10 @@ _LOCK = "SELECT postbus._lock_mailboxes(array(SELECT postbus._mailbox($1, key) F
 # A handler that is running has loaded the old state. Its commit is refused, and it runs again.
 _REPLACE = """
 WITH stale AS (UPDATE postbus._deliveries SET stale = true WHERE agent = $1 AND key = ANY ($2) AND held)
-INSERT INTO postbus._states AS old (updated_at, turn, agent, key, state)
+INSERT INTO postbus._states AS old (updated_at, ordinal, agent, key, state)
 SELECT postbus._now(), coalesce($4::bigint, 0), $1, * FROM unnest($2::text[], $3::text[])
 ON CONFLICT (agent, key) DO UPDATE SET state = excluded.state, updated_at = excluded.updated_at,
-    turn = coalesce($4, old.turn)
+    ordinal = coalesce($4, old.ordinal)
 """
 
 
@@ -33,9 +33,11 @@ async def lock_mailboxes(connection: Connection, agent: str, keys: list[str]) ->
     await connection.execute(_LOCK, agent, keys)
 
 
-async def replace_states(connection: Connection, agent: str, states: dict[str, str], turn: int | None = None) -> None:
+async def replace_states(
+    connection: Connection, agent: str, states: dict[str, str], ordinal: int | None = None
+) -> None:
     await lock_mailboxes(connection, agent, list(states))
-    await connection.execute(_REPLACE, agent, list(states), list(states.values()), turn)
+    await connection.execute(_REPLACE, agent, list(states), list(states.values()), ordinal)
 
 
 async def agents_with_state(db: Database) -> list[str]:

@@ -32,7 +32,7 @@ WHERE task_id IN (SELECT task_id FROM postbus._deliveries WHERE id = ANY ($1)) A
 """
 _UNHOSTED = """
 SELECT DISTINCT agent FROM (SELECT DISTINCT agent, type FROM postbus._deliveries WHERE id = ANY ($1)) d
-WHERE NOT EXISTS (SELECT FROM postbus._hosting w WHERE w.handles -> d.agent ? d.type)
+WHERE NOT EXISTS (SELECT FROM postbus._live_workers w WHERE w.handles -> d.agent ? d.type)
 """
 
 

@@ -11,9 +11,9 @@ WHERE id = ANY ($1) AND message_id = $2 AND agent = coalesce($3, agent) GROUP BY
 _COPY = """
 INSERT INTO postbus.outbox (
     message_id, payload, recipient, caused_by, published_at,
-    task_id, topic, key, type, sender, sender_key, depth, priority, wants_reply, aftermath, trace)
+    task_id, topic, key, type, sender, sender_key, depth, priority, wants_reply, after_timeout, trace)
 SELECT $2, $3, $4, message_id, postbus._now(),
-    task_id, topic, key, type, sender, sender_key, depth, priority, wants_reply, aftermath, trace
+    task_id, topic, key, type, sender, sender_key, depth, priority, wants_reply, after_timeout, trace
 FROM postbus.outbox WHERE message_id = $1 RETURNING wants_reply, task_id
 """
 _REPOINT = """

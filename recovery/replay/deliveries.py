@@ -16,12 +16,12 @@ from postbus._model.errors import InvalidInput, NotFound
 from postbus._model.json_text import json_object
 from postbus.recovery._results import Replay, Rerun
 from postbus.recovery._wording import command
-from postbus.recovery.replay import reopening, steps
+from postbus.recovery.replay import advice, reopening, steps
 from postbus.recovery.replay.correction import correct
 from postbus.recovery.replay.selection import Selection
 
 _LOCK_DEAD = (
-    "SELECT id, task_id, aftermath FROM postbus._deliveries d WHERE state = 'dead' AND {} ORDER BY id FOR UPDATE"
+    "SELECT id, task_id, after_timeout FROM postbus._deliveries d WHERE state = 'dead' AND {} ORDER BY id FOR UPDATE"
 )
 # The agent may have gained or changed its state since. A key that a subscription chose stays.
 _ADDRESSED = """
@@ -34,7 +34,7 @@ FROM postbus._deliveries d LEFT JOIN postbus._agents a ON a.name = d.agent
 LEFT JOIN postbus.outbox m USING (message_id),
 LATERAL (SELECT CASE
     WHEN d.held OR a.per IS NULL OR (d.key = m.key OR d.key = d.task_id) IS NOT TRUE
-        OR EXISTS (SELECT FROM postbus._subscriptions s WHERE s.agent = d.agent AND s.key = d.key) THEN d.key
+        OR EXISTS (SELECT FROM postbus._subscribers s WHERE s.agent = d.agent AND s.key = d.key) THEN d.key
     WHEN a.per = 'task' THEN coalesce(d.task_id, m.key) ELSE coalesce(m.key, d.key) END AS key) k
 WHERE d.id = ANY ($1) ORDER BY d.id
 """
@@ -132,7 +132,7 @@ async def replay_in(
     ids = [row["id"] for row in rows]
     await connection.execute(_REVIVE, ids, [row["key"] for row in rows], [row["has_state"] for row in rows], now)
     dropped += await steps.renew_asks(connection, ids, now)
-    await connection.execute("SELECT postbus._announce($1)", ids)
+    await connection.execute("SELECT postbus._notify_unclaimed($1)", ids)
 
     counts = Counter({task_id: 0 for task_id in timed_out if new_deadline})
     counts.update(row["task_id"] for row in rows if row["task_id"] in tasks)
@@ -168,7 +168,7 @@ def _admitted(
         if task and (task["outcome"] == "cancelled" or (task["outcome"] == "timed_out" and selection.failed)):
             continue
         # What descends from TaskTimedOut runs in the ended task, so it can be replayed alone.
-        if task is None or task["outcome"] == "completed" or (row["aftermath"] and selection.message_id):
+        if task is None or task["outcome"] == "completed" or (row["after_timeout"] and selection.message_id):
             ids.append(row["id"])
         elif overdue_at and (task["outcome"] == "timed_out" or (task["deadline"] and task["deadline"] <= overdue_at)):
             overdue[task["task_id"]] = reopening.NeedsDeadline(task)

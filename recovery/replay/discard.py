@@ -51,7 +51,7 @@ async def discard(db: Database, *, pending: bool = False, dry_run: bool = False,
         )
         ids = [row["id"] for row in rows]
         await connection.execute(_LOG, ids)
-        await connection.execute("SELECT postbus._withdraw($1, 'discarded')", ids)
+        await connection.execute("SELECT postbus._withdraw_deliveries($1, 'discarded')", ids)
         return [Discarded(*row[1:]) for row in rows]
 
     discarded = []

@@ -18,18 +18,18 @@ SELECT task_id, outcome, error, deadline FROM postbus._tasks WHERE task_id = ANY
 # A coordinator that heard of the time-out only now would give up on the reopened task.
 _UNHEARD = """
 FROM postbus._deliveries
-WHERE task_id = ANY ($1) AND type = 'TaskTimedOut' AND aftermath AND (runs = 0 OR state = 'dead')
+WHERE task_id = ANY ($1) AND type = 'TaskTimedOut' AND after_timeout AND (runs = 0 OR state = 'dead')
 """
 # As dead letters, which the replay then treats like any other. `runs` makes a claim load the steps.
 _BRING_BACK = """
 WITH back AS (
     DELETE FROM postbus._withdrawn w USING postbus.outbox m
     WHERE w.task_id = ANY ($1) AND w.reason = 'timed_out' AND m.message_id = w.message_id
-    RETURNING w.*, m.type, m.priority, m.wants_reply, m.aftermath, m.due_at
+    RETURNING w.*, m.type, m.priority, m.wants_reply, m.after_timeout, m.due_at
 )
 INSERT INTO postbus._deliveries (
-    id, message_id, task_id, agent, key, type, priority, wants_reply, aftermath, queued_at, due_at, run_at, runs, state)
-SELECT delivery_id, message_id, task_id, agent, key, type, priority, wants_reply, aftermath, now, due_at, now,
+    id, message_id, task_id, agent, key, type, priority, wants_reply, after_timeout, queued_at, due_at, run_at, runs, state)
+SELECT delivery_id, message_id, task_id, agent, key, type, priority, wants_reply, after_timeout, now, due_at, now,
     CASE WHEN due_at > now THEN 0 ELSE 1 END, 'dead'
 FROM back, postbus._now() now RETURNING id
 """
@@ -64,7 +64,7 @@ def deadline_at(deadline: Duration | datetime | None, now: datetime) -> datetime
 
 
 async def hold_off_withdrawal(connection: Connection, task_ids: list[str]) -> None:
-    """Keeps postbus._withdraw_task away from the tasks until commit. Call it before any other lock."""
+    """Keeps postbus._withdraw_task_batch away from the tasks until commit. Call it before any other lock."""
     await connection.execute(_TASK_LOCKS, task_ids)
     await connection.execute(f"SELECT postbus._lock_mailboxes(array(SELECT mailbox {_UNHEARD}))", task_ids)
 
@@ -78,7 +78,7 @@ async def bring_back(connection: Connection, task_ids: list[str]) -> list[int]:
     if not task_ids:
         return []
     await connection.execute(
-        f"SELECT postbus._withdraw(array(SELECT id {_UNHEARD}), 'the task was reopened')", task_ids
+        f"SELECT postbus._withdraw_deliveries(array(SELECT id {_UNHEARD}), 'the task was reopened')", task_ids
     )
     return [row["id"] for row in await connection.fetch(_BRING_BACK, task_ids)]
 

@@ -25,7 +25,7 @@ WHERE first.delivery_id = ANY ($1) AND first.name = $2
 RETURNING s.delivery_id, s.position, s.name, CASE s.kind WHEN 'ask' THEN s.awaits END AS request
 """
 _WITHDRAW_REQUESTS = """
-SELECT postbus._withdraw(array(SELECT id FROM postbus._deliveries WHERE id = ANY ($1) AND message_id = ANY ($2)),
+SELECT postbus._withdraw_deliveries(array(SELECT id FROM postbus._deliveries WHERE id = ANY ($1) AND message_id = ANY ($2)),
     'a replay dropped the ask that sent it')
 """
 _UNANSWERED = "s.delivery_id = ANY ($1) AND s.kind = 'ask' AND s.status IN ('failed', 'waiting', 'abandoned')"

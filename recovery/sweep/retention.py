@@ -19,16 +19,16 @@ _ABANDONED_AFTER = timedelta(seconds=30)
 
 # A pass whose sweeper died or stopped is taken up soon. Should two overlap, they only share the work.
 _TAKE_TURN = """
-INSERT INTO postbus._retention AS last (active_at, finished_at)
+INSERT INTO postbus._prune_progress AS last (active_at, finished_at)
 SELECT now, '-infinity' FROM postbus._now() now
 WHERE NOT EXISTS (
-    SELECT FROM postbus._retention WHERE finished_at > now - $1::interval OR active_at > now - $2::interval)
+    SELECT FROM postbus._prune_progress WHERE finished_at > now - $1::interval OR active_at > now - $2::interval)
 ON CONFLICT (only_row) DO UPDATE SET active_at = excluded.active_at
 WHERE last.active_at <= excluded.active_at - $2::interval
 RETURNING true
 """
-_STILL_AT_IT = "UPDATE postbus._retention SET active_at = postbus._now()"
-_FINISHED = "UPDATE postbus._retention SET finished_at = postbus._now()"
+_STILL_AT_IT = "UPDATE postbus._prune_progress SET active_at = postbus._now()"
+_FINISHED = "UPDATE postbus._prune_progress SET finished_at = postbus._now()"
 
 
 async def keep_pruning(db: Database, retention: timedelta) -> None:

@@ -17,7 +17,7 @@ async def keep_sampling(db: Database) -> None:
     """Runs until cancelled. A missed sample is only a gap in a chart, so no failure ends it."""
     while True:
         try:
-            await db.fetch_once("SELECT postbus._take_sample()")
+            await db.fetch_once("SELECT postbus._record_sample()")
         except (DatabaseUnavailable, asyncpg.PostgresError) as error:
             log.debug("No sample was taken: %s", error)
         await asyncio.sleep(PERIOD)

@@ -24,7 +24,7 @@ _FROZEN_AFTER = 20.0  # with its lock held: frozen, cut off, or behind a pooler
 _GRACE_AFTER_OUTAGE = 3.0  # the others need a moment to reconnect too
 _CHORE_DEADLINE = 60.0
 
-_LOOK = "SELECT postbus._chores_due(), array(SELECT ROW(name, beats) FROM postbus._workers)"
+_LOOK = "SELECT postbus._due_chores(), array(SELECT ROW(name, beats) FROM postbus._workers)"
 _EVICT = "SELECT postbus._remove_worker($1, $2) WHERE $3 OR NOT postbus._is_connected($1)"
 
 
@@ -90,7 +90,7 @@ class Sweeper:
     async def finish_chores(self, counts: Counter[str] | None = None) -> bool:
         """Returns whether there were any."""
         had_any = False
-        while chores := await self._db.value("SELECT postbus._chores_due()"):
+        while chores := await self._db.value("SELECT postbus._due_chores()"):
             had_any = True
             taken = {chore: await self._chore(chore) for chore in chores}
             if counts is not None:

@@ -58,7 +58,7 @@ async def test_each_key_has_a_history_in_which_only_its_own_thinking_comes_back(
     )
     assert rows[0][:2] == (1, "user") and rows[0][2].startswith("Hi")
     assert rows[1:] == [(2, "ann", "One."), (3, "user", "More"), (4, "ann", "ann 2")]
-    assert await sql.count("_said WHERE body IS NOT NULL") == 0
+    assert await sql.count("_chat_entries WHERE body IS NOT NULL") == 0
 
 
 async def test_a_participant_may_have_state_a_plain_reply_and_a_window(dsn):

@@ -36,7 +36,7 @@ async def test_the_others_observe_each_reply_before_their_turn_and_do_not_answer
     assert texts(ann.turns[0]) == ["Hello", "Only for Ann"]
     assert speakers(ann.observed) == ["user", "bob"]
     assert (speakers(cy.observed), cy.turns) == (["user", "ann", "bob"], [])
-    assert await sql.count("_hubs") == await sql.count(HUB_SUBSCRIPTIONS) == await sql.count("unrouted") == 0
+    assert await sql.count("_chat_hubs") == await sql.count(HUB_SUBSCRIPTIONS) == await sql.count("unrouted") == 0
 
 
 async def test_thinking_is_stripped_from_automatic_and_manual_broadcasts(dsn):
@@ -124,11 +124,11 @@ async def test_an_error_cleans_up_and_cancellation_leaves_the_hub_to_go_on(dsn, 
     async with running(Bus(dsn, agents=[ann, bob])) as bus:
         with pytest.raises(asyncio.CancelledError):
             await program(asyncio.CancelledError())
-        assert await sql.column("SELECT members FROM postbus._hubs") == [["ann"]]
+        assert await sql.column("SELECT members FROM postbus._chat_hubs") == [["ann"]]
         with pytest.raises(LookupError):
             await program(LookupError())
     assert texts(ann.turns[1]) == ["Hello", "ann 1", "bob 1"]
-    assert await sql.count("_hubs") == await sql.count(HUB_SUBSCRIPTIONS) == 0
+    assert await sql.count("_chat_hubs") == await sql.count(HUB_SUBSCRIPTIONS) == 0
 
 
 async def test_a_hub_with_a_task_id_repeats_nothing_even_after_it_was_left(dsn, sql):
@@ -191,7 +191,7 @@ async def test_mistakes_are_refused_with_their_remedy(dsn, sql, monkeypatch):
             await Hub(bus, "room", [ann]).ask(ann)
         with pytest.raises(NotFound, match="'anne'"):
             await Hub(bus, "room", ["anne"]).__aenter__()
-        assert await sql.count("_hubs") == 0
+        assert await sql.count("_chat_hubs") == 0
         async with Hub(bus, "room", [ann]) as hub:
             for call in (hub.add, hub.ask):
                 with pytest.raises(NotFound, match="'anne'"):
@@ -228,7 +228,7 @@ async def test_changes_side_by_side_leave_each_member_subscribed(dsn, sql, monke
 
         async def slow_once(query, *args):
             rows = await fetch(query, *args)
-            if "postbus._hubs" in query and not others:
+            if "postbus._chat_hubs" in query and not others:
                 others.append(asyncio.create_task(hub.add(bob)))
                 await asyncio.wait(others, timeout=0.3)
             return rows

@@ -27,9 +27,9 @@ asyncio.run(main())
 
 async def assert_whole(sql):
     assert await sql.column("SELECT text FROM postbus.transcripts ORDER BY position") == SAID
-    heard = await sql.rows("SELECT agent, count(*) FROM postbus._heard GROUP BY 1 ORDER BY 1")
+    heard = await sql.rows("SELECT agent, count(*) FROM postbus._chat_histories GROUP BY 1 ORDER BY 1")
     assert heard == [("ann", 6), ("bob", 3), ("cy", 4)]
-    assert await sql.count("_hubs") == await sql.count("subscriptions WHERE topic LIKE 'postbus.hub:%'") == 0
+    assert await sql.count("_chat_hubs") == await sql.count("subscriptions WHERE topic LIKE 'postbus.hub:%'") == 0
 
 
 async def test_a_program_that_is_killed_between_calls_goes_on_with_members_on_two_workers(sql, workers, tmp_path):
@@ -38,7 +38,7 @@ async def test_a_program_that_is_killed_between_calls_goes_on_with_members_on_tw
     await until(lambda: sql.count("workers"))
     for die_after, members in [(1, ["ann", "bob"]), (3, ["ann", "bob", "cy"]), (5, ["ann", "cy"]), (2, ["ann", "cy"])]:
         assert await (await workers.python("-c", PROGRAM, die_after)).wait() == -signal.SIGKILL
-        assert await sql.column("SELECT members FROM postbus._hubs") == [members]
+        assert await sql.column("SELECT members FROM postbus._chat_hubs") == [members]
     assert await (await workers.python("-c", PROGRAM, -1)).wait() == 0
 
     await assert_whole(sql)

@@ -132,5 +132,5 @@ async def test_the_marks_of_old_commits_are_cleared(sql):
     await sql.execute(
         "INSERT INTO postbus._commits VALUES (now() - interval '2h', '1'), (now() - interval '30min', '2')"
     )
-    await sql.execute("SELECT pg_current_xact_id(); SELECT postbus._mark_commit() FROM generate_series(1, 2000)")
+    await sql.execute("SELECT pg_current_xact_id(); SELECT postbus._record_commit() FROM generate_series(1, 2000)")
     assert await sql.column("SELECT xid FROM postbus._commits WHERE xid <= '2'") == [2]

@@ -10,7 +10,7 @@ from postbus import Agent, AskFailed, Bus, InvalidInput, Message, NotFound, Retr
 from postbus._db.database import Database
 from postbus._db.dsn import Dsn
 from postbus._engine.chunks import ChunkWriter
-from postbus._operations.live_text import Follower
+from postbus._operations.reading.live_text import Follower
 from tests.apps import joins
 from tests.support import running, until
 
@@ -62,10 +62,10 @@ async def test_chunks_arrive_while_the_handler_runs_and_a_retry_shows_nothing_tw
     assert [(chunk.attempt, chunk.restarts) for chunk in early[1:]] == [(1, False), (2, True), (2, False)]
     assert {chunk.attempt for chunk in late if chunk.name == "body"} == {2}
     assert await sql.count("_chunks") == 4
-    await sql.execute("SELECT postbus._clear_chunks(60)")
+    await sql.execute("SELECT postbus._clear_old_chunks(60)")
     assert await sql.count("_chunks") == 4
     await sql.skip(61)
-    await sql.execute("SELECT postbus._clear_chunks(60)")
+    await sql.execute("SELECT postbus._clear_old_chunks(60)")
     assert await sql.count("_chunks") == 0
 
 

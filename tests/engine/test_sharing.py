@@ -48,7 +48,7 @@ def stop_polling(monkeypatch):
 
 @pytest.fixture
 def turns(monkeypatch):
-    """The arguments of every call of postbus._take_turn."""
+    """The arguments of every call of postbus._commit_and_claim."""
     calls, fetch_once = [], Database.fetch_once
 
     async def noting(self, sql, *args, **options):
@@ -257,7 +257,7 @@ async def test_a_backlog_is_committed_beside_the_claims_once_and_in_order(dsn, s
 
 async def test_what_fails_to_commit_beside_the_claims_commits_with_them(dsn, sql, turns):
     refusal = "IF p_want = 0 THEN RAISE disk_full; END IF; IF p_steps IS NOT NULL THEN"
-    await sql.execute(rewritten("_take_turn", "IF p_steps IS NOT NULL THEN", refusal))
+    await sql.execute(rewritten("_commit_and_claim", "IF p_steps IS NOT NULL THEN", refusal))
     await drain(dsn, sql, turns)
 
 

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from postbus import Agent, Bus, Message, SchemaError, handler, migrations
 from postbus._db import schema
-from postbus._model.rows import Claimed, Done
+from postbus._model.rows import Claimed, Finished
 from tests.schema_dump import FILE
 from tests.support import ROOT, Sql, running
 
@@ -149,7 +149,7 @@ async def test_work_that_was_begun_at_revision_0001_is_finished_after_a_migratio
         "INSERT INTO postbus._workers (name, host, pid, handles) VALUES ('earlier', '', 0, $1)", {"Keeper": ["Ping"]}
     )
     first = await earlier_turn(1 << 40)
-    await earlier_turn(1 << 50, [Done(first.id, first.token, first.mailbox, 1, '{"seen": ["handled"]}')])
+    await earlier_turn(1 << 50, [Finished(first.id, first.token, first.mailbox, 1, '{"seen": ["handled"]}')])
     views = [f"SELECT * FROM postbus.{view}" for view in ("messages", "pending", "handled", "agent_states", "tasks")]
     before = [await sql.rows(view) for view in views]
 

@@ -116,11 +116,11 @@ async def test_mail_of_a_type_that_only_absent_code_handles_is_unattended(dsn, c
 
 
 async def test_an_agent_that_takes_every_type_attends_to_all_its_mail(dsn, cli, sql):
-    await sql.execute("""SELECT postbus._register('[{"name": "Sorter", "types": ["*"], "holds": false}]')""")
+    await sql.execute("""SELECT postbus._register_agents('[{"name": "Sorter", "types": ["*"], "holds": false}]')""")
     async with Bus(dsn) as bus:
         await bus.send(Fax(), to="Sorter")
     assert "Sorter has 1 unfinished delivery" in (await examined(cli))["workers"][0]["text"]
-    await sql.execute("""SELECT postbus._see_http_worker('w', 'host', '{"Sorter": ["*"]}')""")
+    await sql.execute("""SELECT postbus._record_http_worker('w', 'host', '{"Sorter": ["*"]}')""")
     assert await examined(cli) == {}
 
 

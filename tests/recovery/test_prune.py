@@ -22,7 +22,7 @@ from tests.support.serving import served
 
 DAY = 86400
 EVERYTHING = ("--dead-letters", "--timed-out", "--unrouted")
-NOT_WORK = {"alembic_version", "_agents", "_subscriptions", "_versions", "_samples", "_http_workers", "_commits"}
+NOT_WORK = {"alembic_version", "_agents", "_subscribers", "_versions", "_samples", "_http_workers", "_commits"}
 WITH_TASK_ID = """
 SELECT relname FROM pg_class c JOIN pg_attribute a ON attrelid = c.oid
 WHERE relnamespace = 'postbus'::regnamespace AND relkind IN ('r', 'p') AND attname = 'task_id'
@@ -36,7 +36,7 @@ WITH ids AS (
     SELECT id, id, at + random() * interval '1 min', at, 'completed' FROM ids WHERE is_task
 ), messages AS (
     INSERT INTO postbus.outbox (
-        published_at, depth, priority, wants_reply, aftermath, message_id, task_id, topic, key, type, payload)
+        published_at, depth, priority, wants_reply, after_timeout, message_id, task_id, topic, key, type, payload)
     SELECT at, 0, 0, false, false, id, CASE WHEN is_task THEN id END, 'Case', id, 'Case', '{}' FROM ids
 )
 INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, attempts, message_id, agent, key, task_id, worker)
@@ -112,7 +112,7 @@ async def test_conversations_leases_and_events_leave_no_orphans(dsn, sql, cli):
         await trial.signal("verdict")
         await trial.result(timeout=30)
         await sql.until_count("pending", 0)
-    assert {"_said", "_heard", "_hubs", "_leases", "_task_events"} <= set(await row_counts(sql))
+    assert {"_chat_entries", "_chat_histories", "_chat_hubs", "_leases", "_task_events"} <= set(await row_counts(sql))
 
     await sql.skip(31 * DAY)
     await cli.ok("sweep", "--retention", "30d")
@@ -133,7 +133,7 @@ async def test_a_task_whose_events_are_being_numbered_waits_for_the_next_prune(b
     await bus.start(Case(), task_id="watched")
     await bus.run_until_idle()
     async with sql.connection.transaction():
-        assert await sql.value("SELECT postbus._number_events('watched')")
+        assert await sql.value("SELECT postbus._number_task_events('watched')")
         assert (await cli.json("prune", "--older-than", "0s"))["kept_tasks"] == {"busy": 1}
     await cli.ok("prune", "--older-than", "0s")
     assert await sql.count("_task_events") == 0
@@ -325,7 +325,7 @@ async def test_workers_apply_their_retention_beside_live_traffic(dsn, sql):
         await sql.until_count("outbox WHERE message_id LIKE 'old%'", 0)
         await sql.until_count("pending", 0)
         assert await tasks_left(sql) == {task.id}
-        await sql.until_count("_retention WHERE isfinite(finished_at)", 1)  # or this pass would end after the skip
+        await sql.until_count("_prune_progress WHERE isfinite(finished_at)", 1)  # or this pass would end after the skip
         await sql.skip(31 * DAY)
         await sql.until_count("outbox", 0)
 
@@ -368,14 +368,14 @@ async def test_a_turn_that_has_yet_to_end_keeps_its_history(dsn, sql, cli, task_
         stuck.append(True)
         await bus.send(ChatMessage(text="second"), to=Slow, key="k", task_id="later")
         await bus.run_until_idle()
-        before = await sql.count("_heard")
+        before = await sql.count("_chat_histories")
         await cli.ok("prune", "--older-than", "0s")
-        assert await sql.count("_heard") == before > 0
+        assert await sql.count("_chat_histories") == before > 0
 
         await bus.task("later").cancel()
         await bus.run_until_idle()
         await cli.ok("prune", "--older-than", "0s")
-        assert await sql.count("_heard") == 0
+        assert await sql.count("_chat_histories") == 0
 
 
 @pytest.mark.parametrize("setback", ["dead", "paused"])

@@ -91,9 +91,9 @@ async def test_deleted_state_comes_back_in_the_order_handled(dsn, sql, cli):
 @pytest.mark.parametrize(
     "pruning",
     [
-        "DELETE FROM postbus.inbox WHERE turn = 1",
-        "DELETE FROM postbus.inbox WHERE turn = 2",
-        "DELETE FROM postbus.inbox WHERE turn = 3",
+        "DELETE FROM postbus.inbox WHERE ordinal = 1",
+        "DELETE FROM postbus.inbox WHERE ordinal = 2",
+        "DELETE FROM postbus.inbox WHERE ordinal = 3",
         "DELETE FROM postbus.inbox",
         """DELETE FROM postbus.outbox WHERE payload = '{"points":2}'""",
     ],

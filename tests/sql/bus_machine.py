@@ -15,7 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from postbus import NotFound
 from postbus._db.database import Evicted
-from postbus._model.rows import Done, MessageRow, Undone
+from postbus._model.rows import Finished, MessageRow, Unfinished
 from postbus.recovery.prune.passes import prune
 from postbus.recovery.replay.deliveries import replay
 from tests.sql.bus_model import CRASH_LIMIT, Message, Model
@@ -202,7 +202,7 @@ class BusMachine(RuleBasedStateMachine):
         model, task = self.model, picked(list(self.model.tasks), pick)
         ends = model.end_task(task, "cancelled")
         if ends and dies_halfway:
-            assert self.rig.value("SELECT postbus._end_task($1, 'cancelled', NULL, NULL)", task)
+            assert self.rig.value("SELECT postbus._set_outcome($1, 'cancelled', NULL, NULL)", task)
             if victims := [d for d in self.running() if d.message.task == task]:
                 self.complete(self.running().index(victims[0]), [("all", "a", False)], "completed", in_session=False)
                 self.the_views_show_the_model()
@@ -275,12 +275,14 @@ def done_with(claim, messages, outcome):
         )
         for m in messages
     ]
-    turn = state = None
+    ordinal = state = None
     if claim.mailbox is not None:
-        turn, state = (claim.turn or 0) + 1, json.dumps([*json.loads(claim.state or "[]"), claim.message_id])
-    return Done(claim.id, claim.token, claim.mailbox, turn, state, rows, None, None, outcome, '"result"', None, None)
+        ordinal, state = (claim.ordinal or 0) + 1, json.dumps([*json.loads(claim.state or "[]"), claim.message_id])
+    return Finished(
+        claim.id, claim.token, claim.mailbox, ordinal, state, rows, None, None, outcome, '"result"', None, None
+    )
 
 
 def failure_of(claim, how):
     kind, delay = "dead" if how == "give up" else "retry", HOUR if how == "retry later" else 0
-    return Undone(claim.id, claim.token, claim.mailbox, kind, delay, "It failed.")
+    return Unfinished(claim.id, claim.token, claim.mailbox, kind, delay, "It failed.")

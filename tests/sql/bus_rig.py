@@ -13,7 +13,7 @@ from pydantic import RootModel
 from postbus import Agent, Bus, Message, handler
 from postbus._db.database import Database
 from postbus._db.dsn import Dsn
-from postbus._model.rows import Claimed, TurnNotes
+from postbus._model.rows import Claimed, CommitNotes
 
 HOUR = 3600
 AGENTS = ["Counter", "Strict", "Audit", "Planner"]
@@ -27,9 +27,9 @@ SET synchronous_commit = off
 """
 _EMPTYING = """
 SELECT string_agg(format('DELETE FROM postbus.%I', tablename), ';') FROM pg_tables
-WHERE schemaname = 'postbus' AND tablename NOT IN ('_agents', '_subscriptions', 'alembic_version')
+WHERE schemaname = 'postbus' AND tablename NOT IN ('_agents', '_subscribers', 'alembic_version')
 """
-_TURN = "SELECT * FROM postbus._take_turn($1, $2, NULL, $3, $4, $5, $6, $7, NULL, NULL, NULL, 1000)"
+_TURN = "SELECT * FROM postbus._commit_and_claim($1, $2, NULL, $3, $4, $5, $6, $7, NULL, NULL, NULL, 1000)"
 _EARLIER_TURN = "SELECT claimed, next_in FROM postbus._turn($1, $2, NULL, $3, $4, $5, $6, $7, NULL, NULL, 1000)"
 _VIEWS = """
 SELECT jsonb_build_array('message', CASE sender WHEN 'postbus' THEN caused_by ELSE message_id END, topic, key, task_id)
@@ -134,7 +134,7 @@ class Rig:
 
     def resync(self, worker, known_tokens):
         worker = worker._replace(epoch=worker.epoch + 1)
-        assert self.value("SELECT postbus._resync($1, $2, $3)", *worker, known_tokens)
+        assert self.value("SELECT postbus._reconnect_worker($1, $2, $3)", *worker, known_tokens)
         return worker
 
     def turn(self, worker, *, done=None, undone=None, want=0, agents=None):
@@ -143,7 +143,7 @@ class Rig:
         if worker.is_earlier:
             return self.rows(_EARLIER_TURN, *arguments)[0]
         *claimed, last = self.run(self.db.fetch_once(_TURN, *arguments, deadline=60))
-        return [row[:-1] for row in claimed], TurnNotes.of(last).next_in
+        return [row[:-1] for row in claimed], CommitNotes.of(last).next_in
 
     def claim(self, worker, agents, want, done=None):
         """Like a worker, it takes another turn at once when the last one says so. The first commits `done`."""

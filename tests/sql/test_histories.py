@@ -54,10 +54,10 @@ def test_it_does_so_in_many_more_histories_which_take_every_rarer_turn(dsn):
 
 
 FLAWS = {
-    "fencing": (rewritten("_take_turn", "id = u.id AND token = u.token", "id = u.id"), "only stored"),
-    "ordering": (rewritten("_head", "NULLS FIRST, id", "NULLS FIRST, id DESC"), "claimed"),
+    "fencing": (rewritten("_commit_and_claim", "id = u.id AND token = u.token", "id = u.id"), "only stored"),
+    "ordering": (rewritten("_mailbox_head", "NULLS FIRST, id", "NULLS FIRST, id DESC"), "claimed"),
     "atomicity": (rewritten("_finish_one", "cardinality(one.messages) > 0", "false"), "only owed"),
-    "waking": (rewritten("_bury", "IF d.mailbox IS NOT NULL THEN", "IF false THEN"), "claimed"),
+    "waking": (rewritten("_make_dead_letter", "IF d.mailbox IS NOT NULL THEN", "IF false THEN"), "claimed"),
 }
 
 

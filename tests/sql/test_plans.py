@@ -22,7 +22,7 @@ FROM pg_stat_user_tables t
 """
 # Other tasks' rows, in each state and each table that the engine searches.
 _CROWD = f"""
-SELECT postbus._relay(array(
+SELECT postbus._relay_batch(array(
     SELECT json_populate_record(NULL::postbus._message, json_build_object('message_id', 'm' || n, 'task_id', 't' || n,
         'topic', 'Work', 'type', 'Work', 'payload', '{{}}', 'key', CASE n % 2 WHEN 0 THEN 'hot' ELSE 'k' || n END,
         'recipient', 'Crowd', 'wants_reply', n % 3 = 0, 'delay', CASE n % 5 WHEN 0 THEN 3600 END,
@@ -31,7 +31,7 @@ SELECT postbus._relay(array(
 UPDATE postbus._deliveries SET state = 'waiting', run_at = 'infinity', agent = 'Busy', held = true WHERE id % 10 = 1;
 UPDATE postbus._deliveries SET state = 'dead' WHERE id % 10 = 3;
 UPDATE postbus._deliveries SET agent = 'Busy', run_at = now() + '1h' WHERE id % 10 = 5;
-INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, turn, attempts, message_id, agent, key, task_id, worker)
+INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, ordinal, attempts, message_id, agent, key, task_id, worker)
 SELECT -id, now(), now(), id, 1, message_id, 'Past', key, task_id, 'gone' FROM postbus._deliveries;
 INSERT INTO postbus._steps (delivery_id, started_at, name, kind, status, message_id, task_id, agent, key, awaits)
 SELECT id, now(), 'signal:go#1', 'signal', 'waiting', message_id, task_id, agent, key, 'go' FROM postbus._deliveries;
@@ -40,19 +40,19 @@ INSERT INTO postbus._signals (sent_at, task_id, name, signal_id, value)
 SELECT now(), task_id, 'other', 'x', 'null' FROM postbus._deliveries;
 """
 _FLOOD = """
-SELECT postbus._relay(array(
+SELECT postbus._relay_batch(array(
     SELECT json_populate_record(NULL::postbus._message, json_build_object('message_id', 'm' || n,
         'topic', 'Work', 'type', 'Work', 'payload', json_build_object()::text, 'key', 'k' || n))
     FROM generate_series(1, {rows}) n), false)
 """
 # Tasks that completed long ago.
 _HISTORY = f"""
-SELECT postbus._relay(array(
+SELECT postbus._relay_batch(array(
     SELECT json_populate_record(NULL::postbus._message, json_build_object('message_id', 'm' || n, 'task_id', 't' || n,
         'topic', 'Work', 'type', 'Work', 'payload', '{{}}', 'key', 'k' || n, 'task_settings', '{{}}'))
     FROM generate_series(1, {ROWS}) n), false);
 WITH done AS (DELETE FROM postbus._deliveries WHERE task_id LIKE 't%' RETURNING *)
-INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, turn, attempts, message_id, agent, key, task_id, worker)
+INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, ordinal, attempts, message_id, agent, key, task_id, worker)
 SELECT id, now(), now(), 1, 1, message_id, agent, key, task_id, 'gone' FROM done;
 UPDATE postbus._tasks SET outcome = 'completed', finished_at = now() WHERE task_id LIKE 't%';
 """

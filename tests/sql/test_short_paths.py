@@ -83,7 +83,7 @@ async def test_a_plain_publish_stores_what_one_in_a_transaction_does(dsn, sql, s
 async def lone(dsn, sql):
     """A bus whose next publish commits in its caller's task, and a lock that keeps it from committing."""
     async with Bus(dsn, agents=[Plain]) as bus:
-        await sql.execute(rewritten("_publish_plain", "SET lock_timeout TO '50ms'", ""))
+        await sql.execute(rewritten("_publish_plain_one", "SET lock_timeout TO '50ms'", ""))
         await bus.publish(Note())
         await sql.execute("BEGIN; LOCK postbus._deliveries")
         yield bus

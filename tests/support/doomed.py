@@ -13,7 +13,7 @@ from pathlib import Path
 
 from postbus._db.database import Database
 from postbus._engine.session import Session
-from postbus._model.rows import Done, StepWrite, Undone
+from postbus._model.rows import Finished, StepWrite, Unfinished
 from postbus._tools import cli
 
 
@@ -61,8 +61,8 @@ def arm(fuse):
     fetch_once, commit = Database.fetch_once, Session.commit
 
     async def fused_fetch_once(self, sql, *args, **options):
-        lists = [arg for arg in args if isinstance(arg, list)] if "postbus._take_turn(" in sql else []
-        rows = [row for arg in lists for row in arg if isinstance(row, StepWrite | Done | Undone)]
+        lists = [arg for arg in args if isinstance(arg, list)] if "postbus._commit_and_claim(" in sql else []
+        rows = [row for arg in lists for row in arg if isinstance(row, StepWrite | Finished | Unfinished)]
         return await fuse.commit(rows, lambda: fetch_once(self, sql, *args, **options))
 
     async def fused_commit(self, done, *args, **options):

@@ -36,7 +36,7 @@ def tasks(
     from rich.text import Text
 
     from postbus._model.checks import MAX_VALUE_BYTES
-    from postbus._operations.task_list import list_tasks
+    from postbus._operations.reading.task_list import list_tasks
     from postbus.recovery._wording import instant
 
     length = MAX_VALUE_BYTES if as_json else _SUMMARY + 1

@@ -11,7 +11,7 @@ from starlette.responses import Response, StreamingResponse
 
 from postbus._model.errors import DatabaseUnavailable, NotFound
 from postbus._operations.exact_json import dumps
-from postbus._operations.task_events import Event, Watch
+from postbus._operations.reading.task_events import Event, Watch
 from postbus._tools.server.bodies import api_router
 
 router = api_router("tasks")

@@ -6,8 +6,9 @@ from urllib.parse import quote
 from fastapi import Query, Request
 
 from postbus._model.errors import InvalidInput
-from postbus._operations import message_list, publishing
+from postbus._operations import publishing
 from postbus._operations.publishing import Draft, Receipt
+from postbus._operations.reading import message_list
 from postbus._tools.server import cloud_events, replies
 from postbus._tools.server.bodies import api_router, json_text, validated
 from postbus._tools.server.guard import media_type

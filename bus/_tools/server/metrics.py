@@ -43,7 +43,7 @@ FROM (
     ) unfinished USING (agent) LEFT JOIN (
         SELECT agent, count(*) AS backlog, min(run_at) AS since FROM postbus._backlog GROUP BY agent
     ) due USING (agent) LEFT JOIN (
-        SELECT agent COLLATE "C", count(*) AS workers FROM postbus._hosting, jsonb_object_keys(handles) agent GROUP BY 1
+        SELECT agent COLLATE "C", count(*) AS workers FROM postbus._live_workers, jsonb_object_keys(handles) agent GROUP BY 1
     ) hosted USING (agent)
 ) agents GROUP BY 1 ORDER BY 1
 """

@@ -7,7 +7,7 @@ from urllib.parse import quote, unquote
 from fastapi import Depends, Request
 from starlette.convertors import Convertor, register_url_convertor
 
-from postbus._db.database import Database, riding_out
+from postbus._db.database import Database, retrying_transient
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ class ServingDatabase(Database):
         async def attempt() -> T:
             return await call()
 
-        return await riding_out(_PATIENCE if self._reached else 0)(attempt)
+        return await retrying_transient(_PATIENCE if self._reached else 0)(attempt)
 
 
 async def _database(request: Request) -> Database:

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
-from postbus._db.schema import missing_schema
+from postbus._db.schema import misfit
 from postbus._model.errors import DatabaseUnavailable, InvalidInput, NotFound, PostbusError, SchemaError
 from postbus._operations.exact_json import dumps
 
@@ -57,7 +57,7 @@ def handle_errors(app: FastAPI) -> None:
 
 async def _answer(request: Request, problem: Exception) -> Response:
     if isinstance(problem, _NO_SCHEMA):
-        problem = missing_schema(request.app.state.db.dsn.place)
+        problem = misfit(request.app.state.db.dsn.place, None)
     match problem:
         case PostbusError():
             return error(next(code for kind, code in _STATUSES.items() if isinstance(problem, kind)), str(problem))

@@ -4,9 +4,10 @@ from typing import Annotated
 
 from fastapi import Query
 
-from postbus._operations import control, publishing, task_list
+from postbus._operations import control, publishing
 from postbus._operations.exact_json import raw
 from postbus._operations.publishing import Draft
+from postbus._operations.reading import task_list
 from postbus._tools.server import replies, requests
 from postbus._tools.server.bodies import api_router
 from postbus._tools.server.headers import IdempotencyKey, TraceParent

@@ -194,41 +194,41 @@ def after_setup(monkeypatch, statements):
 
 # The messages of a worker that has lost its delivery are stored all the same.
 NO_FENCING = rewritten(
-    "_take_turn",
+    "_commit_and_claim",
     "IF cardinality(p_done) = 1 AND",
-    """PERFORM postbus._relay(array(SELECT unnest(messages) FROM unnest(p_done) p WHERE NOT EXISTS (
+    """PERFORM postbus._relay_batch(array(SELECT unnest(messages) FROM unnest(p_done) p WHERE NOT EXISTS (
         SELECT FROM postbus._deliveries g WHERE g.id = p.id AND g.token = p.token)), true);
     IF cardinality(p_done) = 1 AND""",
 )
 # A mailbox takes its newest message first.
-NO_ORDER = rewritten("_head", "NULLS FIRST, id", "NULLS FIRST, id DESC")
+NO_ORDER = rewritten("_mailbox_head", "NULLS FIRST, id", "NULLS FIRST, id DESC")
 # A handler's messages go out in a later turn of its worker, and so not at all if that dies first.
 NO_ATOMICITY = (
     "CREATE TABLE chaos.unsent (worker text, at timestamptz, messages postbus._message[]);"
     + rewritten(
         "_finish",
-        "fresh := fresh || postbus._relay(v_messages, false);",
+        "fresh := fresh || postbus._relay_batch(v_messages, false);",
         "INSERT INTO chaos.unsent SELECT worker, v_now, v_messages FROM postbus.inbox WHERE delivery_id = accepted[1];",
     )
     + rewritten(
         "_finish_one",
-        "fresh := fresh || postbus._relay(one.messages, false);",
+        "fresh := fresh || postbus._relay_batch(one.messages, false);",
         "INSERT INTO chaos.unsent VALUES (ended.worker, v_now, one.messages);",
     )
-    + rewritten("_take_turn", "v_is_hop := ", "v_is_hop := false AND ")
+    + rewritten("_commit_and_claim", "v_is_hop := ", "v_is_hop := false AND ")
     + rewritten(
-        "_take_turn",
+        "_commit_and_claim",
         "IF p_want > 0 THEN",
         """DECLARE v record; BEGIN
         FOR v IN DELETE FROM chaos.unsent WHERE worker = p_worker AND at < now() - interval '0.2s' RETURNING *
-        LOOP PERFORM postbus._relay(v.messages, true); END LOOP; END;
+        LOOP PERFORM postbus._relay_batch(v.messages, true); END LOOP; END;
         IF p_want > 0 THEN""",
     )
 )
 # A later run finds no stored steps.
 NO_MEMORY = "".join(
     rewritten(function, "d.attempts, d.runs,", "d.attempts, CASE d.agent WHEN 'Maker' THEN 1 ELSE d.runs END,")
-    for function in ("_take_turn", "_claim")
+    for function in ("_commit_and_claim", "_claim")
 )
 
 
@@ -298,7 +298,7 @@ async def test_a_broken_engine_is_caught(flaw, fault, harm, caught_as, dsn, sql,
 
 @pytest.mark.slow
 async def test_a_run_in_which_nothing_is_handled_ends_and_keeps_its_stopped_server(scratch, monkeypatch):
-    after_setup(monkeypatch, rewritten("_take_turn", "IF p_want > 0 THEN", "IF false THEN"))
+    after_setup(monkeypatch, rewritten("_commit_and_claim", "IF p_want > 0 THEN", "IF false THEN"))
     monkeypatch.setattr(trial, "_PATIENCE", 1)
     result = await Cli(None).run("chaos", *BRIEFLY)
 

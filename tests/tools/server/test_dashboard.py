@@ -114,7 +114,7 @@ async def test_the_quick_statuses_agree_with_the_tasks_view(sql):
         FROM kinds a, kinds b, unnest('{none,free,held}'::text[]) box;
         INSERT INTO postbus._tasks (task_id, key, created_at) SELECT id, id, now() FROM pairs;
         INSERT INTO postbus._deliveries (
-            queued_at, run_at, runs, mailbox, held, priority, wants_reply, aftermath, state, message_id, task_id, agent,
+            queued_at, run_at, runs, mailbox, held, priority, wants_reply, after_timeout, state, message_id, task_id, agent,
             key, type)
         SELECT now(), now() + due, runs, CASE WHEN box <> 'none' THEN 1 END, box = 'held' AND place = 1, 0, false,
             false, state, id || place, id, 'A', id, 'T'
@@ -149,11 +149,11 @@ async def test_charts_turn_totals_into_rates_and_leave_gaps_in_levels(api, sql):
 
 async def test_one_sample_is_taken_in_a_period_and_old_ones_go(sql):
     await sql.execute("SELECT postbus.publish(type => 'Part', payload => '{}')")
-    await sql.execute("SELECT postbus._take_sample(), postbus._take_sample()")
+    await sql.execute("SELECT postbus._record_sample(), postbus._record_sample()")
     assert await sql.column("SELECT published FROM postbus._samples") == [1]
     for seconds, count in ((10, 2), (8 * 86400, 1)):
         await sql.skip(seconds)
-        await sql.execute("SELECT postbus._take_sample()")
+        await sql.execute("SELECT postbus._record_sample()")
         assert await sql.count("_samples") == count
 
 

@@ -115,7 +115,7 @@ async def test_rivals_on_two_servers_take_each_mailbox_in_order_through_retries(
         await asyncio.gather(*map(work, [api, other] * 2))
 
     assert await sql.column("SELECT state FROM postbus.agent_states") == [list(range(8))] * 3
-    assert await sql.column("SELECT turn FROM postbus.inbox WHERE key = 'a' ORDER BY position") == list(range(1, 9))
+    assert await sql.column("SELECT ordinal FROM postbus.inbox WHERE key = 'a' ORDER BY position") == list(range(1, 9))
 
 
 async def test_an_expired_lease_can_write_nothing_and_its_successor_keeps_the_order(api, sql):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import asyncpg
 
 from postbus import Agent, Bus, Message, handler
-from postbus._operations.task_events import Watch
+from postbus._operations.reading.task_events import Watch
 from tests.apps.repair_shop import bench
 from tests.support import running
 from tests.support.cli import bus_fixture  # noqa: F401

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import json
 
-from postbus._operations import message_list
+from postbus._operations.reading import message_list
 from tests.apps.repair_shop import bench
 from tests.support.cli import bus_fixture  # noqa: F401
 from tests.support.serving import api_fixture, ok, publish, refused  # noqa: F401

@@ -10,7 +10,7 @@ _RECENT = 20_000  # messages
 # The due mail that no live worker has a handler for.
 UNSERVED_TYPES = """
 SELECT * FROM (SELECT agent, type, count(*), min(run_at) AS since FROM postbus._backlog GROUP BY agent, type OFFSET 0) b
-WHERE NOT EXISTS (SELECT FROM postbus._hosting h WHERE h.handles -> b.agent ?| ARRAY[b.type, '*'])
+WHERE NOT EXISTS (SELECT FROM postbus._live_workers h WHERE h.handles -> b.agent ?| ARRAY[b.type, '*'])
 """
 UNSERVED = f"SELECT agent, sum(count)::bigint AS count, min(since) AS since FROM ({UNSERVED_TYPES}) u GROUP BY agent"
 _WORKERS = """
@@ -51,7 +51,7 @@ _SUBSCRIPTIONS = f"""
 SELECT s.topic, s.agent, CASE
     WHEN bool_and(s.type IS NOT NULL) THEN array_agg(DISTINCT s.type)
     WHEN '*' <> ALL (a.types) THEN a.types END AS types
-FROM postbus._subscriptions s JOIN postbus._agents a ON a.name = s.agent WHERE s.topic <> 'postbus.sent-only'
+FROM postbus._subscribers s JOIN postbus._agents a ON a.name = s.agent WHERE s.topic <> 'postbus.sent-only'
 GROUP BY s.topic, s.agent, a.name
 ORDER BY s.topic = ANY ($1) OR right(s.topic, 1) = '*' DESC, s.topic, s.agent LIMIT {2 * _MOST_FLOWS + 1}
 """

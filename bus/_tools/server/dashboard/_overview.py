@@ -40,7 +40,7 @@ SELECT t.task_id, t.status, left(t.error, 300) AS error, t.created_at,
         SELECT min(type) FROM postbus.unrouted WHERE task_id = c.id) END AS unrouted_type,
     CASE WHEN t.status IN ('running', 'waiting') THEN (
         SELECT min(agent) FROM (SELECT DISTINCT agent, type FROM postbus._backlog WHERE task_id = c.id OFFSET 0) b
-        WHERE NOT EXISTS (SELECT FROM postbus._hosting h WHERE h.handles -> b.agent ?| ARRAY[b.type, '*'])
+        WHERE NOT EXISTS (SELECT FROM postbus._live_workers h WHERE h.handles -> b.agent ?| ARRAY[b.type, '*'])
     ) END AS unserved_agent
 FROM unnest($1::text[]) WITH ORDINALITY c (id, place),
     LATERAL (SELECT * FROM postbus.tasks WHERE task_id = c.id OFFSET 0) t

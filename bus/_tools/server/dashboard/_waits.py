@@ -44,7 +44,7 @@ ORDER BY c.position
 """
 _LOCK = "SELECT pg_advisory_xact_lock(hashtext('postbus.answer'), hashtext($1::bigint::text))"
 _ANSWER = (
-    f"SELECT postbus._signal(w.task_id, w.awaits, $3, $4) FROM {OPEN_WAITS} AND w.delivery_id = $1 AND w.name = $2"
+    f"SELECT postbus._send_signal(w.task_id, w.awaits, $3, $4) FROM {OPEN_WAITS} AND w.delivery_id = $1 AND w.name = $2"
 )
 
 

@@ -10,16 +10,16 @@ import asyncpg
 from postbus._db.database import Database
 from postbus._model import checks
 from postbus._operations.exact_json import raw
-from postbus._operations.live_text import Chunk, Follower
-from postbus._operations.message_list import LISTED, described
-from postbus._operations.paging import LISTED_BYTES
+from postbus._operations.reading.live_text import Chunk, Follower
+from postbus._operations.reading.message_list import LISTED, described
+from postbus._operations.reading.paging import LISTED_BYTES
 from postbus._operations.task_control import no_such_task
 
 _PAGE = 200
 _DEADLINE = 60.0
 # The statement's snapshot is older than the function's, so all that led to an end is numbered.
 _NUMBER = """
-SELECT status IN ('completed', 'failed', 'cancelled', 'timed_out') AND NOT withdrawing, postbus._number_events(task_id)
+SELECT status IN ('completed', 'failed', 'cancelled', 'timed_out') AND NOT withdrawing, postbus._number_task_events(task_id)
 FROM postbus.tasks JOIN postbus._tasks USING (task_id) WHERE task_id = $1
 """
 _EVENTS = """

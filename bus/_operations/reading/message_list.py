@@ -9,7 +9,7 @@ import asyncpg
 from postbus._db.database import Database
 from postbus._model.errors import NotFound
 from postbus._operations.exact_json import raw
-from postbus._operations.paging import LISTED_BYTES, Page, Query, bad_cursor, containing, filter_text
+from postbus._operations.reading.paging import LISTED_BYTES, Page, Query, bad_cursor, containing, filter_text
 
 # An index for each filter would slow every publish. So a page reads back through windows of positions
 # until it is full or its time is up.

@@ -7,7 +7,7 @@ from typing import Any
 from postbus._db.database import Database
 from postbus._model import checks
 from postbus._operations.exact_json import raw
-from postbus._operations.paging import LISTED_BYTES, Page, Query, bad_cursor, containing, filter_text
+from postbus._operations.reading.paging import LISTED_BYTES, Page, Query, bad_cursor, containing, filter_text
 from postbus._operations.task_control import no_such_task
 from postbus.recovery.explain.history import history
 

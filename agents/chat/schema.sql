@@ -1,0 +1,95 @@
+-- Conversations. What is said stays where the bus put it, in a message or a reply, and so in the form that
+-- interventions gave it. These tables only put it in order, and say who has heard it.
+
+CREATE TABLE postbus._chat_entries (
+    id uuid PRIMARY KEY,
+    seq bigint GENERATED ALWAYS AS IDENTITY,
+    said_at timestamptz NOT NULL,
+    position integer NOT NULL,              -- within the conversation, from 1
+    conversation text COLLATE "C" NOT NULL,
+    task_id text COLLATE "C",
+    message_id text COLLATE "C",
+    replier text COLLATE "C",               -- with replier_key: it is the reply to that message, not the message
+    replier_key text COLLATE "C",
+    body text,                              -- only where the bus does not hold this exact JSON
+    UNIQUE (conversation, position)
+);
+CREATE INDEX said_by_task ON postbus._chat_entries (task_id, seq) WHERE task_id IS NOT NULL;
+CREATE INDEX said_without_task ON postbus._chat_entries (message_id, said_at) WHERE task_id IS NULL;
+
+-- The history of each participant instance.
+CREATE TABLE postbus._chat_histories (
+    said uuid NOT NULL REFERENCES postbus._chat_entries ON DELETE CASCADE,
+    seq bigint GENERATED ALWAYS AS IDENTITY,
+    own boolean NOT NULL,
+    agent text COLLATE "C",
+    key text COLLATE "C",
+    body text,                              -- only where it was rewritten for this recipient
+    PRIMARY KEY (agent, key, seq)
+);
+CREATE INDEX heard_by_said ON postbus._chat_histories (said);
+
+CREATE TABLE postbus._chat_hubs (
+    key text COLLATE "C",
+    name text COLLATE "C",
+    session text NOT NULL,                  -- part of its messages' ids, which a program that starts again repeats
+    auto_broadcast boolean NOT NULL,
+    task_id text COLLATE "C",
+    members text[] NOT NULL,
+    changes text[] NOT NULL DEFAULT '{}',   -- those made, so that a program that starts again repeats none
+    PRIMARY KEY (key, name)
+);
+CREATE INDEX hubs_by_task ON postbus._chat_hubs (task_id) WHERE task_id IS NOT NULL;
+
+-- Leaves out what the bus no longer holds, or never did: a pruned message, a dropped reply.
+CREATE VIEW postbus._chat_texts AS
+SELECT s.id, s.seq, s.said_at, s.position, s.conversation, s.task_id, s.message_id, b.body
+FROM postbus._chat_entries s CROSS JOIN LATERAL (
+    SELECT CASE
+        WHEN s.body IS NOT NULL THEN s.body
+        WHEN s.replier IS NULL THEN (SELECT payload FROM postbus.outbox WHERE message_id = s.message_id)
+        ELSE (SELECT reply FROM postbus.inbox
+            WHERE message_id = s.message_id AND agent = s.replier AND key = s.replier_key AND reply_type IS NOT NULL)
+    END AS body OFFSET 0
+) b WHERE b.body IS NOT NULL;
+
+CREATE VIEW postbus.transcripts AS
+SELECT task_id, conversation, position, coalesce(j ->> 'speaker', 'user') AS speaker, coalesce(j ->> 'text', '') AS text,
+    nullif(j -> 'data', 'null') AS data, j ->> 'handoff' AS handoff,
+    CASE jsonb_typeof(j -> 'tokens') WHEN 'number' THEN (j -> 'tokens')::bigint ELSE 0 END AS tokens, said_at
+FROM postbus._chat_texts, postbus._jsonb(body) j;
+
+-- Appends to a conversation, once for each id. p_body is the JSON as the handler has it; null takes the bus's.
+-- A procedure, because `postbus rebuild` skips a CALL that writes, and refuses a SELECT that does.
+CREATE PROCEDURE postbus._chat_append(
+    p_id uuid, p_conversation text, p_task_id text, p_message_id text, p_replier text, p_replier_key text, p_body text
+) LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock(hashtext('postbus.conversation'), hashtext(p_conversation));
+    INSERT INTO postbus._chat_entries (id, said_at, position, conversation, task_id, message_id, replier, replier_key, body)
+    SELECT p_id, postbus._now(), coalesce(max(position), 0) + 1, p_conversation, p_task_id, p_message_id, p_replier,
+        p_replier_key, CASE WHEN NOT EXISTS (
+            SELECT FROM postbus.outbox WHERE message_id = p_message_id
+                AND CASE WHEN p_replier IS NULL THEN payload = p_body ELSE wants_reply END
+        ) THEN p_body END
+    FROM (SELECT position FROM postbus._chat_entries WHERE conversation = p_conversation ORDER BY position DESC LIMIT 1) latest
+    ON CONFLICT (id) DO NOTHING;
+END $$;
+
+CREATE PROCEDURE postbus._chat_add_to_history(p_said uuid, p_agent text, p_key text, p_own boolean, p_body text)
+LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO postbus._chat_histories (said, agent, key, own, body)
+    SELECT id, p_agent, p_key, p_own, CASE WHEN p_body IS NOT NULL
+        THEN nullif(p_body, (SELECT body FROM postbus._chat_texts WHERE id = p_said)) END
+    FROM postbus._chat_entries WHERE id = p_said;
+END $$;
+
+-- What people are being asked now. A Person stores its prompt as a step, and then waits for its own name.
+CREATE VIEW postbus.questions AS
+SELECT w.task_id, w.agent AS person, w.key, postbus._jsonb(p.result) #>> '{}' AS prompt, w.started_at AS asked_at,
+    w.message_id
+FROM postbus._steps w
+JOIN postbus._deliveries d ON d.id = w.delivery_id AND d.state <> 'dead'
+JOIN postbus._steps p ON p.delivery_id = w.delivery_id AND p.name = 'postbus.question'
+WHERE w.status = 'waiting' AND w.awaits = w.agent AND w.kind = 'signal';

@@ -1,0 +1,1 @@
+"""Listing and following tasks and messages. Nothing here changes the work itself."""

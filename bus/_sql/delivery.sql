@@ -1,0 +1,547 @@
+-- A message's way: it is published, claimed and finished.
+
+-- For shared commits. A duplicate id in someone's open transaction would hold the whole batch, so
+-- this gives up early, and the client tries each publish alone.
+CREATE FUNCTION postbus._publish_batch(p_messages postbus._message[]) RETURNS integer
+LANGUAGE plpgsql SET lock_timeout = '50ms' AS $$
+BEGIN
+    RETURN cardinality(postbus._relay_batch(p_messages, true));
+END $$;
+
+-- Stores the messages whose ids are new, with their deliveries. Returns the ready deliveries; with
+-- p_notify it wakes their agents' workers itself.
+CREATE FUNCTION postbus._relay_batch(p_messages postbus._message[], p_notify boolean) RETURNS bigint[]
+LANGUAGE plpgsql SET enable_nestloop = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz;
+    v_ready bigint[];
+    v_opens_task boolean;
+    v_dropped text[];
+    v_notified bigint;
+BEGIN
+    IF cardinality(p_messages) = 1 AND p_messages[1].dropped IS NULL THEN
+        RETURN postbus._relay_one(p_messages[1], p_notify);
+    END IF;
+    v_now := postbus._now();
+    WITH stored AS (
+        INSERT INTO postbus.outbox (
+            message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
+            caused_by, depth, after_timeout, wants_reply, trace, dropped, published_at, due_at)
+        SELECT message_id, task_id, topic, key, type, payload, recipient, coalesce(priority, 0), sender,
+            sender_key, caused_by, coalesce(depth, 0), after_timeout IS TRUE, wants_reply IS TRUE, trace, dropped,
+            v_now, v_now + make_interval(secs => delay)
+        FROM unnest(p_messages)
+        ON CONFLICT DO NOTHING
+        RETURNING position, message_id, task_id, topic, key, type, recipient, priority, sender, sender_key,
+            after_timeout, wants_reply, due_at, dropped
+    ), routes AS MATERIALIZED (
+        SELECT * FROM (SELECT DISTINCT type, topic, recipient FROM stored) k,
+            LATERAL (SELECT * FROM postbus._routes(k.type, k.topic, k.recipient) OFFSET 0) r
+    ), routed AS (
+        SELECT DISTINCT ON (position, agent, key) * FROM (
+            SELECT m.position, m.message_id, m.task_id, m.topic, m.type, m.priority, m.sender, m.after_timeout,
+                m.wants_reply, m.due_at, r.agent, r.per, r.counts,
+                postbus._instance(r.per, r.instance, m.key, m.task_id) AS key
+            FROM stored m LEFT JOIN routes r
+                ON (r.type, r.topic, coalesce(r.recipient, '')) = (m.type, m.topic, coalesce(m.recipient, ''))
+                AND NOT postbus._is_own_publish(r.agent, r.per, postbus._instance(r.per, r.instance, m.key, m.task_id),
+                    m.message_id, m.task_id, m.recipient, m.sender, m.sender_key)
+            WHERE m.dropped IS NULL) matched
+        ORDER BY position, agent, key, counts DESC
+    ), delivered AS (
+        -- A mailbox's later rows start parked: whoever ends the first one wakes the next.
+        INSERT INTO postbus._deliveries (
+            message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
+            queued_at, due_at, run_at, state)
+        SELECT message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
+            v_now, due_at, coalesce(due_at, v_now),
+            CASE WHEN mailbox IS NOT NULL AND due_at IS NULL
+                AND row_number() OVER (PARTITION BY line, agent, key, due_at ORDER BY position) > 1
+                THEN 'parked' ELSE 'ready' END
+        FROM (
+            SELECT *, CASE WHEN per IS NOT NULL THEN postbus._mailbox(agent, key) END AS mailbox,
+                CASE WHEN per IS NULL THEN position ELSE postbus._mailbox(agent, key) END AS line
+            FROM routed WHERE agent IS NOT NULL) owed
+        ORDER BY position
+        RETURNING id, agent, state
+    ), unrouted AS (
+        INSERT INTO postbus._unrouted (position, message_id, topic, type, overheard)
+        SELECT position, message_id, topic, type, count(agent) > 0 FROM routed
+        WHERE sender IS DISTINCT FROM 'postbus' AND EXISTS (SELECT FROM routed WHERE counts IS NOT TRUE)
+        GROUP BY position, message_id, topic, type HAVING bool_or(counts) IS NOT TRUE
+    )
+    SELECT array_agg(id),
+        EXISTS (SELECT FROM stored WHERE postbus._opens_task(message_id, task_id, sender)),
+        (SELECT array_agg(message_id) FROM stored WHERE dropped IS NOT NULL),
+        (SELECT count(postbus._notify(agent, count)) FROM (
+            SELECT agent, count(*) FROM delivered WHERE p_notify AND state = 'ready' GROUP BY agent) agents)
+    INTO v_ready, v_opens_task, v_dropped, v_notified
+    FROM delivered WHERE state = 'ready';
+
+    IF v_dropped IS NOT NULL THEN
+        PERFORM postbus._record_drops(v_dropped);
+    END IF;
+    IF v_opens_task THEN
+        PERFORM postbus._open_tasks(p_messages, v_now);
+    END IF;
+    RETURN v_ready;
+END $$;
+
+-- How many more handlers of a limited agent may start now, and when to look again if none may.
+CREATE FUNCTION postbus._room(p_agent text, p_now timestamptz, OUT room integer, OUT again_at timestamptz)
+LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    a postbus._agents;
+    v record;
+BEGIN
+    IF NOT pg_try_advisory_xact_lock(hashtext('postbus.limit'), hashtext(p_agent)) THEN
+        SELECT 0, p_now + interval '10ms' INTO room, again_at;
+        RETURN;
+    END IF;
+    SELECT * INTO a FROM postbus._agents WHERE name = p_agent;
+    IF a.concurrency IS NOT NULL THEN
+        SELECT a.concurrency - count(*) INTO room FROM postbus._deliveries WHERE agent = p_agent AND state = 'running';
+    END IF;
+    IF a.rate_count IS NOT NULL THEN
+        DELETE FROM postbus._starts WHERE agent = p_agent AND at <= p_now - a.rate_period;
+        SELECT coalesce(sum(count), 0) AS used, coalesce(min(at), p_now) AS oldest INTO v
+        FROM postbus._starts WHERE agent = p_agent;
+        room := least(room, a.rate_count - v.used);
+        again_at := v.oldest + a.rate_period;
+    END IF;
+END $$;
+
+-- Claims up to p_want due deliveries, taking the agents in the order given.
+--   p_since    per agent, where to start the scan. Claimed rows leave dead index entries at its front,
+--              which an old snapshot keeps from being cleaned.
+--   p_limited  the agents with a limit on concurrency or rate
+--   p_suspects how many deliveries with three crashes behind them may start. A worker runs one at a time,
+--              so a handler that kills its process does not take its neighbours to their fifth crash.
+CREATE FUNCTION postbus._claim(
+    p_worker text, p_handles jsonb, p_token bigint, p_want integer, p_agents text[], p_since timestamptz[],
+    p_limited text[], p_suspects integer, OUT claimed postbus._claimed[], OUT next_in float8
+) LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_next timestamptz;
+    v_budget integer := p_want + 2000;      -- rows to look at, which bounds the locks taken
+    v_types jsonb;
+    v_room integer;
+    v_look integer;
+    v_ids bigint[];
+    v_behind bigint[];
+    v_keys text[];
+    v_crowded text[];                       -- keys to pass over, in a lane's last look
+    v_contested boolean;                    -- some row is not alone in its mailbox
+    v_batch postbus._claimed[];
+    v_priority smallint := 32767;
+    v_priorities smallint[] := '{0}';       -- those in use
+    lane record;
+    limits record;
+    due record;
+BEGIN
+    LOOP
+        SELECT priority INTO v_priority FROM postbus._deliveries
+        WHERE priority < v_priority AND priority <> 0 AND state IN ('ready', 'waiting') ORDER BY priority DESC LIMIT 1;
+        EXIT WHEN NOT FOUND;
+        v_priorities := v_priorities || v_priority;
+    END LOOP;
+
+    FOR lane IN
+        SELECT a.agent, p.priority,
+            (SELECT run_at FROM postbus._deliveries d
+             WHERE d.agent = a.agent AND d.priority = p.priority AND d.state IN ('ready', 'waiting')
+                AND d.run_at >= CASE p.priority WHEN 0 THEN coalesce(p_since[place], '-infinity') ELSE '-infinity' END
+                AND d.run_at <= v_now
+             ORDER BY d.run_at LIMIT 1) AS first_at,
+            (SELECT run_at FROM postbus._deliveries d
+             WHERE d.agent = a.agent AND d.priority = p.priority AND d.state IN ('ready', 'waiting')
+                AND d.run_at > v_now AND d.run_at < 'infinity'
+             ORDER BY d.run_at LIMIT 1) AS next_at
+        FROM unnest(p_agents) WITH ORDINALITY a (agent, place), unnest(v_priorities) p (priority)
+        ORDER BY p.priority DESC, a.place
+    LOOP
+        v_next := least(v_next, lane.next_at);
+        CONTINUE WHEN lane.first_at IS NULL;
+        v_types := p_handles -> lane.agent;
+        v_room := p_want;
+        IF lane.agent = ANY (p_limited) AND v_room > 0 THEN
+            SELECT * INTO limits FROM postbus._room(lane.agent, v_now);
+            v_room := least(v_room, limits.room);
+            v_next := least(v_next, limits.again_at);
+        END IF;
+        v_look := v_room;
+        v_keys := NULL;
+        v_crowded := NULL;
+
+        WHILE v_room > 0 LOOP
+            IF v_budget <= 0 THEN
+                v_next := v_now;
+                EXIT WHEN v_crowded IS NOT NULL;
+                -- Parking a long line takes many turns. Reading past it is far cheaper, so others need not wait.
+                v_crowded := coalesce(v_keys, '{}');
+                v_look := v_room;
+            END IF;
+            SELECT count(*) AS seen, array_agg(id) FILTER (WHERE won) AS ids,
+                array_agg(key) FILTER (WHERE won AND mailbox IS NOT NULL AND NOT held) AS in_line,
+                bool_or(crashes >= 3) AS suspects,
+                array_agg(task_id) FILTER (WHERE task_id IS NOT NULL) AS task_ids
+            INTO due FROM (
+                SELECT *, mailbox IS NULL OR pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), mailbox) AS won
+                FROM (
+                    SELECT id, key, mailbox, held, crashes, task_id FROM postbus._deliveries
+                    WHERE agent = lane.agent AND priority = lane.priority AND state IN ('ready', 'waiting')
+                        AND run_at BETWEEN lane.first_at AND v_now AND v_types ?| ARRAY[type, '*']
+                        AND (v_crowded IS NULL OR key <> ALL (v_crowded))
+                    ORDER BY run_at, id LIMIT v_look FOR UPDATE SKIP LOCKED
+                ) locked
+            ) tried;
+            v_budget := v_budget - due.seen;
+            v_ids := coalesce(due.ids, '{}');
+            IF cardinality(v_ids) < due.seen THEN
+                v_next := least(v_next, v_now + interval '5ms');
+            END IF;
+            IF due.task_ids IS NOT NULL THEN
+                v_ids := postbus._drop_halted(v_ids, due.task_ids, v_now);
+                IF cardinality(v_ids) < cardinality(due.ids) THEN
+                    v_next := v_now;
+                END IF;
+            END IF;
+
+            -- A new statement has a new snapshot, taken with the mailbox locks held.
+            v_contested := NULL;
+            IF due.in_line IS NOT NULL THEN
+                SELECT true INTO v_contested FROM unnest(due.in_line) k (key)
+                WHERE EXISTS (SELECT FROM postbus._mailbox_queue(lane.agent, k.key) OFFSET 1)
+                    OR (SELECT held FROM postbus._deliveries h WHERE h.agent = lane.agent AND h.key = k.key AND held)
+                LIMIT 1;
+            END IF;
+            IF v_contested THEN
+                SELECT array_agg(id ORDER BY run_at, id) FILTER (WHERE is_head), array_agg(id) FILTER (WHERE NOT is_head)
+                INTO v_ids, v_behind FROM (
+                    SELECT id, run_at, mailbox IS NULL OR held
+                        OR id = (SELECT h.id FROM postbus._mailbox_head(d.agent, d.key, v_now) h) AS is_head
+                    FROM postbus._deliveries d WHERE id = ANY (v_ids) OFFSET 0) rows;
+                IF v_behind IS NOT NULL THEN
+                    WITH parked AS (
+                        UPDATE postbus._deliveries SET state = 'parked' WHERE id = ANY (v_behind) RETURNING key
+                    )
+                    SELECT array_agg(DISTINCT key) INTO v_keys FROM parked;
+                    -- A late commit can put a parked row at the head, with no ready row left to wake it.
+                    v_behind := postbus._wake_heads(array_fill(lane.agent, ARRAY[cardinality(v_keys)]), v_keys);
+                    IF v_behind IS NOT NULL THEN
+                        PERFORM postbus._notify_unclaimed(v_behind);
+                        v_next := v_now;
+                    END IF;
+                END IF;
+            END IF;
+            v_ids := v_ids[:v_room];
+
+            IF due.suspects THEN
+                WITH suspects AS (
+                    SELECT id FROM postbus._deliveries WHERE id = ANY (v_ids) AND crashes >= 3
+                ), put_off AS (
+                    UPDATE postbus._deliveries SET run_at = v_now + interval '250ms'
+                    WHERE id = ANY (array(SELECT id FROM suspects ORDER BY id OFFSET p_suspects)) RETURNING id
+                )
+                SELECT array(SELECT unnest(v_ids) EXCEPT SELECT id FROM put_off),
+                    greatest(p_suspects - (SELECT count(*) FROM suspects), 0)
+                INTO v_ids, p_suspects;
+                v_next := least(v_next, v_now + interval '250ms');
+            END IF;
+
+            IF cardinality(v_ids) > 0 THEN
+                WITH taken AS (
+                    UPDATE postbus._deliveries SET state = 'running', worker = p_worker, token = p_token # id,
+                        held = mailbox IS NOT NULL, stale = false, runs = runs + 1, started_at = v_now
+                    WHERE id = ANY (v_ids) RETURNING *
+                )
+                SELECT array_agg(ROW(
+                    d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs,
+                    d.crashes, d.priority, d.wants_reply, d.after_timeout, m.topic, m.key, m.sender, m.depth, m.payload,
+                    s.ordinal, s.state, s.is_large, d.run_at, m.trace)::postbus._claimed)
+                INTO v_batch FROM taken d LEFT JOIN LATERAL (
+                    SELECT topic, key, sender, depth, trace,
+                        CASE WHEN octet_length(payload) <= 4096 THEN payload END AS payload
+                    FROM postbus.outbox WHERE message_id = d.message_id LIMIT 1
+                ) m ON true LEFT JOIN LATERAL (
+                    SELECT ordinal, CASE WHEN octet_length(state) <= 4096 THEN state END AS state,
+                        octet_length(state) > 4096 AS is_large
+                    FROM postbus._states WHERE d.mailbox IS NOT NULL AND agent = d.agent AND key = d.key LIMIT 1
+                ) s ON true;
+                claimed := claimed || v_batch;
+                v_room := v_room - cardinality(v_ids);
+                p_want := p_want - cardinality(v_ids);
+                IF lane.agent = ANY (p_limited) THEN
+                    INSERT INTO postbus._starts (agent, at, count)
+                    SELECT name, v_now, cardinality(v_ids) FROM postbus._agents
+                    WHERE name = lane.agent AND rate_count IS NOT NULL;
+                END IF;
+            END IF;
+            EXIT WHEN due.seen < v_look;
+            -- Rows were parked or lost: look further ahead, to get past a long line for one key.
+            v_look := least(v_look * 4, greatest(v_budget, 100));
+        END LOOP;
+    END LOOP;
+    next_in := extract(epoch FROM v_next - postbus._now());
+END $$;
+
+-- Commits finished handlers: inbox row, state, outgoing messages and task outcome together. The caller
+-- holds the mailboxes' locks.
+CREATE FUNCTION postbus._finish(
+    p_finished postbus._finished[], OUT accepted bigint[], OUT fresh bigint[], OUT paused text[]
+) LANGUAGE plpgsql SET enable_nestloop = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_ids bigint[];
+    v_tokens bigint[];
+    v_messages postbus._message[];
+    v_agents text[];                        -- with v_keys, the mailboxes that may have a row to wake
+    v_keys text[];
+    v_requests text[];
+    v_effects postbus._task_effect[];
+    v_alone record;
+    d postbus._deliveries;
+BEGIN
+    IF cardinality(p_finished) = 1 THEN
+        v_alone := postbus._finish_one(p_finished[1], false);
+        accepted := v_alone.accepted;
+        fresh := v_alone.fresh;
+        paused := v_alone.paused;
+        RETURN;
+    END IF;
+    -- "= ANY", not a join: with statistics from an empty table, a join reads the whole backlog.
+    SELECT array_agg(id), array_agg(token) INTO v_ids, v_tokens FROM unnest(p_finished);
+    WITH done AS (
+        DELETE FROM postbus._deliveries g USING unnest(p_finished) p
+        WHERE g.id = ANY (v_ids) AND g.token = p.token AND NOT stale
+            AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.after_timeout)))
+        RETURNING p.*, message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
+            g.mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._parked_in(g.mailbox)) AS has_parked
+    ), logged AS (
+        INSERT INTO postbus.inbox (
+            delivery_id, started_at, handled_at, ordinal, attempts, message_id, agent, key, task_id, worker,
+            reply, reply_type, reply_dropped)
+        SELECT id, started_at, v_now, ordinal, attempts + 1, message_id, agent, key, task_id, worker,
+            reply, reply_type, reply_dropped
+        FROM done
+    ), saved AS (
+        INSERT INTO postbus._states AS old (updated_at, ordinal, agent, key, state)
+        SELECT v_now, ordinal, agent, key, state FROM done WHERE ordinal IS NOT NULL
+        ON CONFLICT (agent, key) DO UPDATE SET ordinal = excluded.ordinal, state = coalesce(excluded.state, old.state),
+            updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END
+    )
+    SELECT array_agg(id), array(SELECT unnest(messages) FROM done WHERE messages IS NOT NULL),
+        array_agg(agent) FILTER (WHERE has_parked), array_agg(key) FILTER (WHERE has_parked),
+        array_agg(message_id) FILTER (WHERE wants_reply),
+        array_agg(ROW(task_id, agent, outcome, result, cardinality(messages), tokens, cost, NOT EXISTS (
+            SELECT FROM unnest(messages) o WHERE o.task_id = done.task_id))::postbus._task_effect
+        ) FILTER (WHERE task_id IS NOT NULL OR tokens IS NOT NULL OR cost IS NOT NULL)
+    INTO accepted, v_messages, v_agents, v_keys, v_requests, v_effects FROM done;
+
+    IF v_agents IS NOT NULL THEN
+        fresh := postbus._wake_heads(v_agents, v_keys);
+    END IF;
+    IF cardinality(v_messages) > 0 THEN
+        fresh := fresh || postbus._relay_batch(v_messages, false);
+    END IF;
+    IF v_requests IS NOT NULL THEN
+        PERFORM postbus._announce_answers(v_requests);
+    END IF;
+    -- What is ours but was refused goes back, to run on the new state or to be withdrawn.
+    IF cardinality(accepted) IS DISTINCT FROM cardinality(v_ids) THEN
+        FOR d IN SELECT * FROM postbus._deliveries WHERE id = ANY (v_ids) AND token = ANY (v_tokens) FOR UPDATE LOOP
+            fresh := fresh || postbus._end_unfinished(d, 'release', 0, NULL, NULL);
+        END LOOP;
+    END IF;
+    IF v_effects IS NOT NULL THEN
+        paused := postbus._apply_effects(v_effects);
+    END IF;
+END $$;
+
+-- For a handler that used ctx.session(): commits on that connection, in the user's transaction.
+-- On false, roll back.
+CREATE FUNCTION postbus._finish_in_session(p_finished postbus._finished[]) RETURNS boolean LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v record;
+BEGIN
+    -- The locks last until the client sends COMMIT, which a frozen client never does.
+    PERFORM set_config('idle_in_transaction_session_timeout', '10s', true);
+    PERFORM postbus._lock_mailboxes(ARRAY[p_finished[1].mailbox]);
+    SELECT * INTO v FROM postbus._finish(p_finished);
+    PERFORM postbus._notify_unclaimed(v.fresh);
+    RETURN v.accepted IS NOT NULL;
+END $$;
+
+-- It gives up on a lock early. The worker then commits each item alone, so that one that is blocked,
+-- say by a caller's open transaction, holds up no other.
+--   p_after  per agent, the last id already claimed among the rows that are due at p_since
+-- The other arguments of the claim are those of _claim.
+CREATE FUNCTION postbus._commit_and_claim(
+    p_worker text, p_epoch integer, p_steps postbus._step_write[], p_finished postbus._finished[], p_unfinished postbus._unfinished[],
+    p_token bigint, p_want integer, p_agents text[], p_since timestamptz[], p_after bigint[], p_limited text[],
+    p_suspects integer
+) RETURNS SETOF postbus._turn_row LANGUAGE plpgsql SET lock_timeout = '200ms'
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_handles jsonb;
+    v_now timestamptz;
+    v_fresh bigint[];
+    v_ids bigint[];                         -- null for a row whose mailbox is locked
+    v_taken integer;
+    v_needs_more boolean;
+    v_called boolean;                       -- an assignment calls a function at less cost than PERFORM
+    v_stored record;
+    v_finished record;
+    v_claim record;
+    notes postbus._commit_notes;
+    last postbus._turn_row;
+    sent postbus._message;
+    v_is_hop boolean;
+    handed postbus._turn_row;
+    u postbus._unfinished;
+    lost postbus._deliveries;
+BEGIN
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        RAISE EXCEPTION USING ERRCODE = 'PB003', MESSAGE = 'Postbus needs READ COMMITTED. Run: '
+            'ALTER ROLE CURRENT_USER SET default_transaction_isolation = ''read committed''';
+    ELSIF current_setting('transaction_read_only') = 'on' THEN
+        PERFORM postbus._require_primary();
+    END IF;
+    -- Eviction and _reconnect_worker take this lock alone. An advisory lock writes nothing, so an idle turn is free.
+    v_called := pg_advisory_xact_lock_shared(hashtext('postbus.worker'), hashtext(p_worker)) IS NULL;
+    SELECT handles INTO v_handles FROM postbus._workers WHERE name = p_worker AND epoch = coalesce(p_epoch, epoch);
+    IF NOT FOUND THEN
+        RAISE EXCEPTION USING ERRCODE = 'PB002', MESSAGE = 'This worker was evicted, or has reconnected since.';
+    END IF;
+
+    IF cardinality(p_finished) = 1 AND p_unfinished IS NULL AND p_steps IS NULL THEN
+        v_called := pg_advisory_xact_lock(hashtext('postbus.mailbox'), p_finished[1].mailbox) IS NULL;
+        sent := p_finished[1].messages[1];
+        v_is_hop := cardinality(p_finished[1].messages) = 1 AND p_want > 0 AND p_since IS NULL
+            AND coalesce(cardinality(p_limited), 0) = 0 AND sent.delay IS NULL AND coalesce(sent.priority, 0) = 0
+            AND sent.dropped IS NULL AND NOT postbus._opens_task(sent.message_id, sent.task_id, sent.sender);
+        v_finished := postbus._finish_one(p_finished[1], v_is_hop);
+        v_fresh := v_finished.fresh;
+        notes.paused := v_finished.paused;
+        IF v_is_hop AND v_finished.accepted IS NOT NULL THEN
+            handed := postbus._hand_off(sent, p_worker, v_handles, p_token, p_agents);
+            IF handed.id IS NULL THEN
+                v_fresh := v_fresh || postbus._relay_one(sent, false);
+            ELSE
+                RETURN NEXT handed;
+                p_want := 0;
+            END IF;
+        END IF;
+    ELSIF num_nonnulls(p_finished, p_unfinished, p_steps) > 0 THEN
+        IF p_finished IS NOT NULL OR p_unfinished IS NOT NULL THEN
+            PERFORM postbus._lock_mailboxes(array(
+                SELECT mailbox FROM unnest(p_finished) UNION ALL SELECT mailbox FROM unnest(p_unfinished)));
+        END IF;
+        IF p_steps IS NOT NULL THEN
+            v_stored := postbus._store_steps(p_steps);
+            v_fresh := v_stored.fresh;
+            notes := (NULL, v_stored.refused, v_stored.waits, v_stored.paused, NULL)::postbus._commit_notes;
+        END IF;
+        FOREACH u IN ARRAY coalesce(p_unfinished, '{}') LOOP
+            SELECT * INTO lost FROM postbus._deliveries WHERE id = u.id AND token = u.token FOR UPDATE;
+            CONTINUE WHEN NOT FOUND;
+            v_fresh := v_fresh || postbus._end_unfinished(lost, u.kind, u.delay, u.error, u.traceback);
+            IF u.tokens IS NOT NULL OR u.cost IS NOT NULL THEN
+                notes.paused := notes.paused
+                    || postbus._charge(ARRAY[lost.task_id], ARRAY[lost.agent], ARRAY[0], ARRAY[u.tokens], ARRAY[u.cost]);
+            END IF;
+        END LOOP;
+        IF p_finished IS NOT NULL THEN
+            v_finished := postbus._finish(p_finished);
+            v_fresh := v_fresh || v_finished.fresh;
+            notes.paused := notes.paused || v_finished.paused;
+        END IF;
+    END IF;
+
+    -- Most deliveries may simply start, and two statements claim those. _claim deals with the rest: priorities, limits,
+    -- timers, halted tasks, repeated crashes, and rows that are not the head of their mailbox.
+    IF p_want > 0 THEN
+        v_now := postbus._now();
+        SELECT true INTO v_needs_more FROM postbus._deliveries
+        WHERE priority <> 0 AND state IN ('ready', 'waiting') ORDER BY priority;
+        IF FOUND OR cardinality(p_limited) > 0 THEN
+            v_needs_more := true;
+        ELSE
+            v_ids := array(
+                SELECT CASE WHEN mailbox IS NULL OR pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), mailbox)
+                    THEN id END
+                FROM unnest(p_agents) WITH ORDINALITY a (name, place), LATERAL (
+                    SELECT id, mailbox FROM postbus._deliveries
+                    WHERE agent = a.name AND priority = 0 AND state IN ('ready', 'waiting') AND run_at <= v_now
+                        AND (run_at, id) > (coalesce(p_since[place], '-infinity'), coalesce(p_after[place], 0))
+                        AND (v_handles -> a.name ? type OR v_handles -> a.name ? '*')
+                    ORDER BY run_at, id LIMIT p_want FOR UPDATE SKIP LOCKED) due
+                LIMIT p_want);
+            IF cardinality(v_ids) > 0 THEN
+                -- A new statement has a new snapshot, taken with the mailbox locks held.
+                RETURN QUERY WITH d AS (
+                    UPDATE postbus._deliveries d SET state = 'running', worker = p_worker, token = p_token # id,
+                        held = mailbox IS NOT NULL, stale = false, runs = runs + 1, started_at = v_now
+                    WHERE id = ANY (v_ids) AND crashes < 3
+                        AND (task_id IS NULL OR NOT EXISTS (
+                            SELECT FROM postbus._tasks t
+                            WHERE t.task_id = d.task_id AND postbus._bars_claims(t, v_now) OFFSET 0))
+                        AND (mailbox IS NULL OR held OR NOT EXISTS (
+                            SELECT FROM postbus._deliveries h WHERE h.agent = d.agent AND h.key = d.key AND h.held OFFSET 0
+                        ) AND (
+                            SELECT other.id > d.id AND postbus._is_head(d.id, d.agent, d.key, v_now)
+                            FROM postbus._deliveries other
+                            WHERE other.agent = d.agent AND other.key = d.key AND other.id <> d.id
+                                AND other.mailbox IS NOT NULL AND NOT other.held AND other.state IN ('ready', 'parked')
+                            ORDER BY other.due_at NULLS FIRST, other.id LIMIT 1
+                        ) IS NOT FALSE)
+                    RETURNING id, token, mailbox, agent, key, type, message_id, task_id, attempts, runs, crashes,
+                        priority, wants_reply, after_timeout, run_at
+                )
+                SELECT d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs,
+                    d.crashes, d.priority, d.wants_reply, d.after_timeout, m.topic, m.key, m.sender, m.depth,
+                    CASE WHEN octet_length(m.payload) <= 4096 THEN m.payload END,
+                    s.ordinal, CASE WHEN octet_length(s.state) <= 4096 THEN s.state END, octet_length(s.state) > 4096,
+                    d.run_at, m.trace, NULL::postbus._commit_notes
+                FROM d LEFT JOIN LATERAL (
+                    SELECT topic, key, sender, depth, trace, payload FROM postbus.outbox
+                    WHERE message_id = d.message_id OFFSET 0
+                ) m ON true LEFT JOIN LATERAL (
+                    SELECT ordinal, state FROM postbus._states
+                    WHERE d.mailbox IS NOT NULL AND agent = d.agent AND key = d.key OFFSET 0
+                ) s ON true;
+                GET DIAGNOSTICS v_taken = ROW_COUNT;
+                p_want := p_want - v_taken;
+                v_needs_more := v_taken < cardinality(v_ids);
+            END IF;
+            IF p_want = 0 THEN
+                notes.swept_at := v_now;
+            ELSIF v_needs_more IS NOT TRUE THEN
+                -- A worker looks again within a second, so a later timer need not be found yet.
+                SELECT true INTO v_needs_more FROM postbus._deliveries
+                WHERE agent = ANY (p_agents) AND priority = 0 AND state IN ('ready', 'waiting')
+                    AND run_at > v_now AND run_at < v_now + interval '2s'
+                ORDER BY agent, priority, run_at;
+            END IF;
+        END IF;
+        IF v_needs_more THEN
+            v_claim := postbus._claim(p_worker, v_handles, p_token, p_want, p_agents, p_since, p_limited, p_suspects);
+            notes.next_in := v_claim.next_in;
+            IF v_claim.claimed IS NOT NULL THEN
+                RETURN QUERY SELECT *, NULL::postbus._commit_notes FROM unnest(v_claim.claimed);
+            END IF;
+            v_ids := ARRAY[v_claim.claimed[1].id];
+        END IF;
+    END IF;
+    IF v_fresh IS NOT NULL AND v_fresh IS DISTINCT FROM v_ids THEN
+        PERFORM postbus._notify_unclaimed(v_fresh);
+    END IF;
+    last.notes := notes;
+    RETURN NEXT last;
+END $$;

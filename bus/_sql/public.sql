@@ -1,0 +1,167 @@
+-- The public interface: the views for reading, and publishing from SQL.
+
+CREATE VIEW postbus.messages AS
+SELECT message_id, task_id, topic, key, type, sender, caused_by, postbus._jsonb(payload) AS payload, published_at,
+    recipient, priority
+FROM postbus.outbox;
+
+CREATE VIEW postbus.pending AS
+SELECT d.message_id, d.task_id, d.agent, d.key,
+    CASE
+        WHEN d.state = 'running' THEN CASE
+            WHEN EXISTS (SELECT FROM postbus._steps s WHERE s.delivery_id = d.id AND s.status = 'waiting' OFFSET 0)
+            THEN 'waiting' ELSE 'running' END
+        WHEN (SELECT postbus._is_paused(t) FROM postbus._tasks t WHERE t.task_id = d.task_id) THEN 'paused'
+        WHEN d.run_at > statement_timestamp() + postbus._skipped() THEN CASE
+            WHEN d.state = 'waiting' THEN 'waiting' WHEN d.runs > 0 THEN 'retrying' ELSE 'delayed' END
+        WHEN d.mailbox IS NULL OR d.held THEN 'ready'
+        ELSE coalesce(
+            (SELECT CASE WHEN h.state IN ('dead', 'waiting', 'paused') THEN 'blocked' ELSE 'parked' END
+             FROM postbus._deliveries h WHERE h.agent = d.agent AND h.key = d.key AND h.held),
+            d.state)
+    END COLLATE "default" AS status,
+    d.attempts, nullif(d.run_at, 'infinity') AS run_at, d.worker, d.type, d.priority
+FROM postbus._deliveries d WHERE d.state <> 'dead';
+
+CREATE VIEW postbus.handled AS
+SELECT message_id, task_id, agent, key, attempts, handled_at, started_at, worker, postbus._jsonb(reply) AS reply
+FROM postbus.inbox;
+
+CREATE VIEW postbus.dead_letters AS
+SELECT d.message_id, d.task_id, d.agent, d.key, d.attempts, f.error, f.traceback, f.failed_at, d.type,
+    (SELECT postbus._jsonb(payload) FROM postbus.outbox m WHERE m.message_id = d.message_id) AS payload
+FROM postbus._deliveries d LEFT JOIN LATERAL (
+    SELECT error, traceback, failed_at FROM postbus._failures WHERE delivery_id = d.id ORDER BY id DESC LIMIT 1
+) f ON true
+WHERE d.state = 'dead';
+
+CREATE VIEW postbus.failures AS
+SELECT message_id, task_id, agent, key, attempt, crashed, error, traceback, worker, started_at, failed_at
+FROM postbus._failures;
+
+CREATE VIEW postbus.withdrawn AS
+SELECT message_id, task_id, agent, key, reason, withdrawn_at FROM postbus._withdrawn;
+
+CREATE VIEW postbus.unrouted AS
+SELECT m.message_id, m.task_id, m.topic, m.type, m.published_at, m.recipient
+FROM postbus._unrouted u JOIN postbus.outbox m USING (message_id);
+
+CREATE VIEW postbus.agent_states AS
+SELECT agent, key, postbus._jsonb(state) AS state, updated_at FROM postbus._states;
+
+CREATE VIEW postbus.usage AS
+SELECT task_id, agent, sum(tokens)::bigint AS tokens, sum(cost) AS cost, max(at) AS updated_at
+FROM postbus._usage GROUP BY task_id, agent;
+
+CREATE VIEW postbus.subscriptions AS
+SELECT topic, type, agent, key, created_at FROM postbus._subscribers;
+
+CREATE VIEW postbus.workers AS
+SELECT name AS worker, host, pid, last_seen, started_at, array(SELECT jsonb_object_keys(handles)) AS agents
+FROM postbus._workers
+WHERE last_seen > statement_timestamp() - CASE WHEN postbus._is_connected(name) THEN interval '20s' ELSE '2s' END
+UNION ALL
+SELECT name, host, NULL, last_seen, started_at, array(SELECT jsonb_object_keys(handles)) FROM postbus._live_http_workers;
+
+CREATE VIEW postbus.steps AS
+SELECT s.message_id, s.task_id, s.agent, s.key, s.name, s.kind,
+    CASE
+        WHEN s.status = 'started' THEN CASE WHEN d.state = 'running' AND d.started_at <= s.started_at
+            THEN 'running' ELSE 'outcome unknown' END
+        WHEN s.status = 'waiting' AND d.id IS NULL THEN 'abandoned'
+        ELSE s.status
+    END AS status,
+    postbus._jsonb(s.result) AS result, s.error, s.started_at, s.finished_at, s.wake_at, s.awaits,
+    encode(substr(sha256(convert_to(concat_ws(E'\x1f', s.message_id, s.agent, s.key, s.name), 'UTF8')), 1, 16), 'hex')
+        AS idempotency_key
+FROM postbus._steps s LEFT JOIN postbus._deliveries d ON d.id = s.delivery_id;
+
+-- The status of a task with no outcome and no pause. It stops at the first delivery that can run.
+CREATE FUNCTION postbus._open_status(p_task_id text) RETURNS text LANGUAGE plpgsql STABLE
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    RETURN CASE
+        WHEN EXISTS (SELECT FROM postbus.pending
+            WHERE task_id = p_task_id AND status IN ('ready', 'running', 'retrying', 'parked')) THEN 'running'
+        WHEN EXISTS (SELECT FROM postbus.pending WHERE task_id = p_task_id AND status <> 'blocked') THEN 'waiting'
+        WHEN EXISTS (SELECT FROM postbus._deliveries WHERE task_id = p_task_id AND state || '' = 'dead') THEN 'failed'
+        WHEN EXISTS (SELECT FROM postbus._deliveries WHERE task_id = p_task_id) THEN 'waiting'
+        ELSE 'stalled' END;
+END $$;
+
+CREATE VIEW postbus.tasks AS
+SELECT t.task_id, s.status, postbus._jsonb(t.result) AS result, coalesce(t.error, f.error) AS error, t.created_at,
+    coalesce(t.finished_at, f.failed_at) AS finished_at, t.deadline, t.spent_tokens AS tokens, t.spent_cost AS cost
+FROM postbus._tasks t CROSS JOIN LATERAL (
+    SELECT CASE WHEN t.outcome IS NOT NULL THEN t.outcome WHEN postbus._is_paused(t) THEN 'paused'
+        ELSE postbus._open_status(t.task_id) END AS status OFFSET 0
+) s LEFT JOIN LATERAL (
+    SELECT agent || ': ' || error AS error, max(failed_at) OVER () AS failed_at FROM postbus.dead_letters l
+    WHERE t.outcome IS NULL AND s.status = 'failed' AND l.task_id = t.task_id ORDER BY l.failed_at LIMIT 1
+) f ON true;
+
+CREATE FUNCTION postbus._checked(p_what text, p_value text, p_limit integer) RETURNS text
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    IF p_value = '' THEN
+        RAISE invalid_parameter_value USING MESSAGE = format('postbus: %s is empty; pass a value.', p_what);
+    ELSIF octet_length(p_value) > p_limit THEN
+        RAISE program_limit_exceeded USING MESSAGE = format(
+            'postbus: %s has %s bytes, and the limit is %s; pass a shorter one.',
+            p_what, octet_length(p_value), p_limit);
+    END IF;
+    RETURN p_value;
+END $$;
+
+CREATE FUNCTION postbus._publish_from_sql(
+    p_id text, p_type text, p_payload text, p_topic text, p_key text, p_task_id text
+) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    m postbus._message;
+BEGIN
+    m.message_id := p_id;
+    m.type := postbus._checked('type', coalesce(p_type, ''), 200);
+    m.payload := postbus._checked('payload', coalesce(p_payload, ''), 67108864)::json;
+    m.topic := postbus._checked('topic', coalesce(p_topic, p_type), 1000);
+    m.task_id := postbus._checked('task_id', p_task_id, 1000);
+    m.key := postbus._checked('key', coalesce(p_key, p_task_id, 'default'), 1000);
+    IF right(m.topic, 1) = '*' THEN
+        RAISE invalid_parameter_value USING MESSAGE = format(
+            'postbus: the topic %L ends in *, which only a subscription may; name one topic.', m.topic);
+    END IF;
+    PERFORM postbus._relay_batch(ARRAY[m], true);
+    RETURN p_id;
+END $$;
+
+CREATE FUNCTION postbus.publish(
+    type text, payload text, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL, id text DEFAULT NULL
+) RETURNS text LANGUAGE sql
+AS $$ SELECT postbus._publish_from_sql(
+    coalesce(postbus._checked('id', id, 1000), gen_random_uuid()::text), type, payload, topic, key, task_id) $$;
+
+CREATE FUNCTION postbus.publish(
+    type text, payload json, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL, id text DEFAULT NULL
+) RETURNS text LANGUAGE sql
+AS $$ SELECT postbus.publish(type, payload::text, topic, key, task_id, id) $$;
+
+CREATE FUNCTION postbus.publish(
+    type text, payload jsonb, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL, id text DEFAULT NULL
+) RETURNS text LANGUAGE sql
+AS $$ SELECT postbus.publish(type, payload::text, topic, key, task_id, id) $$;
+
+CREATE FUNCTION postbus.start(
+    type text, payload text, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL
+) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+    task_id := coalesce(task_id, gen_random_uuid()::text);
+    PERFORM postbus._publish_from_sql('postbus.start:' || task_id, type, payload, topic, key, task_id);
+    RETURN task_id;
+END $$;
+
+CREATE FUNCTION postbus.start(
+    type text, payload json, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL
+) RETURNS text LANGUAGE sql AS $$ SELECT postbus.start(type, payload::text, topic, key, task_id) $$;
+
+CREATE FUNCTION postbus.start(
+    type text, payload jsonb, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL
+) RETURNS text LANGUAGE sql AS $$ SELECT postbus.start(type, payload::text, topic, key, task_id) $$;

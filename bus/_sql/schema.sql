@@ -1,0 +1,28 @@
+-- The schema's source, in the order in which it is created. The adapters' agents/*/schema.sql follow it.
+-- Edit these files, then run `make revision`: see docs/design.md.
+--
+-- Planner settings. The hot table swings between empty and millions of rows faster than statistics follow, and a
+-- plan is cached for the life of a connection. So the functions that read it plan once, and always go by index: each
+-- says so in its SET clauses, or runs under those of its callers. Where a predicate could make a partial index look
+-- cheap to read whole, a function hides it with || '', and OFFSET 0 keeps a subquery from becoming a join.
+
+\ir basics.sql
+\ir tables.sql
+\ir rows.sql
+\ir routing.sql
+\ir mailboxes.sql
+\ir tasks.sql
+\ir delivery.sql
+\ir fast_paths.sql
+\ir failures.sql
+\ir steps.sql
+\ir workers.sql
+\ir leases.sql
+\ir sweeper.sql
+\ir public.sql
+\ir live_text.sql
+\ir task_events.sql
+\ir monitoring.sql
+\ir pruning.sql
+\ir access.sql
+\ir refusals.sql

@@ -1,0 +1,199 @@
+-- Steps and waits. Only the handler that waits ever resolves its wait; others merely wake it.
+
+-- How a request ended. No row while it is outstanding.
+CREATE FUNCTION postbus._answer(p_message_id text)
+RETURNS TABLE (status text, result text, result_type text, error text) LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN reply_dropped IS NULL THEN 'done' ELSE 'failed' END, reply, reply_type,
+        'The reply of ' || agent || ' was ' || reply_dropped
+    FROM postbus.inbox WHERE message_id = p_message_id
+    UNION ALL
+    SELECT 'failed', NULL, NULL, format('%s failed: %s', agent,
+        (SELECT error FROM postbus._failures WHERE delivery_id = d.id ORDER BY id DESC LIMIT 1))
+    FROM postbus._deliveries d WHERE message_id = p_message_id AND state = 'dead'
+    UNION ALL
+    SELECT 'failed', NULL, NULL, format('The request to %s was withdrawn: %s', agent, reason)
+    FROM postbus._withdrawn WHERE message_id = p_message_id
+    LIMIT 1
+$$;
+
+-- Follows a request to whoever must finish first: the holder of its mailbox, else its own handler, and on
+-- through their requests. Returns the path if it leads back to the asker.
+CREATE FUNCTION postbus._wait_cycle(p_asker bigint, p_request text) RETURNS text LANGUAGE plpgsql STABLE
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    RETURN (
+        WITH RECURSIVE chain (request, seen, path) AS (
+            SELECT p_request COLLATE "C", '{}'::bigint[], ''::text COLLATE "C"
+            UNION ALL
+            SELECT s.awaits, c.seen || b.id, c.path || ' -> ' || b.agent || '/' || b.key
+            FROM chain c CROSS JOIN LATERAL (
+                SELECT r.agent, r.key, coalesce(
+                    (SELECT h.id FROM postbus._deliveries h WHERE h.agent = r.agent AND h.key = r.key AND h.held),
+                    r.id) AS id
+                FROM postbus._deliveries r WHERE r.message_id = c.request AND r.wants_reply AND r.state <> 'dead'
+                LIMIT 1
+            ) b LEFT JOIN LATERAL (
+                SELECT awaits FROM postbus._steps
+                WHERE delivery_id = b.id AND b.id <> p_asker AND kind = 'ask' AND status || '' = 'waiting'
+                    AND coalesce(wake_at, 'infinity') > statement_timestamp() + postbus._skipped() OFFSET 0
+            ) s ON true
+            WHERE b.id <> ALL (c.seen)
+        )
+        SELECT (SELECT agent || '/' || key FROM postbus._deliveries WHERE id = p_asker) || path
+        FROM chain WHERE p_asker = ANY (seen) LIMIT 1);
+END $$;
+
+-- The signals that a wait may take: the oldest first, and none that came after its time-out.
+CREATE FUNCTION postbus._signals_for(s postbus._steps) RETURNS SETOF postbus._signals LANGUAGE sql STABLE AS $$
+    SELECT * FROM postbus._signals
+    WHERE task_id = s.task_id AND name = s.awaits AND taken_at IS NULL AND sent_at <= coalesce(s.wake_at, 'infinity')
+$$;
+
+CREATE FUNCTION postbus._can_resolve(s postbus._steps) RETURNS boolean LANGUAGE plpgsql STABLE
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    RETURN CASE s.kind
+        WHEN 'signal' THEN EXISTS (SELECT FROM postbus._signals_for(s))
+        WHEN 'ask' THEN EXISTS (SELECT FROM postbus._answer(s.awaits))
+            OR postbus._wait_cycle(s.delivery_id, s.awaits) IS NOT NULL
+        ELSE false END;
+END $$;
+
+-- Stores a wait's outcome if it has one by now. A time-out is an outcome like any other.
+CREATE FUNCTION postbus._resolve_wait(s postbus._steps) RETURNS postbus._steps LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v record;
+    v_cycle text;
+BEGIN
+    IF s.kind = 'signal' THEN
+        FOR v IN SELECT signal_id FROM postbus._signals_for(s) ORDER BY position LOOP
+            UPDATE postbus._signals SET taken_at = v_now
+            WHERE task_id = s.task_id AND name = s.awaits AND signal_id = v.signal_id AND taken_at IS NULL
+            RETURNING value INTO s.result;
+            IF FOUND THEN
+                s.status := 'done';
+                EXIT;
+            END IF;
+        END LOOP;
+    ELSIF s.kind = 'ask' THEN
+        SELECT * INTO v FROM postbus._answer(s.awaits);
+        IF FOUND THEN
+            s.status := v.status;
+            s.result := v.result;
+            s.result_type := v.result_type;
+            s.error := v.error;
+        ELSE
+            v_cycle := postbus._wait_cycle(s.delivery_id, s.awaits);
+            IF v_cycle IS NOT NULL THEN
+                s.status := 'failed';
+                s.error := format('Wait cycle: %s. Each holds its mailbox while it waits for the next. '
+                    'Use send for one of these calls, or give the callee another key.', v_cycle);
+                PERFORM postbus._withdraw_deliveries(array(
+                    SELECT id FROM postbus._deliveries WHERE message_id = s.awaits AND wants_reply), s.error);
+            END IF;
+        END IF;
+    END IF;
+    IF s.status = 'waiting' AND s.wake_at <= v_now THEN
+        s.status := CASE s.kind WHEN 'sleep' THEN 'done' ELSE 'timed_out' END;
+    END IF;
+    IF s.status <> 'waiting' THEN
+        UPDATE postbus._steps SET status = s.status, result = s.result, result_type = s.result_type,
+            error = s.error, finished_at = v_now
+        WHERE delivery_id = s.delivery_id AND name = s.name;
+    END IF;
+    RETURN s;
+END $$;
+
+-- Stores steps for the deliveries whose tokens still hold. Writing one twice changes nothing, so the
+-- client may repeat a call whose answer was lost. The caller holds the worker's lock, which keeps
+-- eviction out.
+CREATE FUNCTION postbus._store_steps(
+    p_steps postbus._step_write[],
+    OUT refused bigint[], OUT waits postbus._step_state[], OUT fresh bigint[], OUT paused text[]
+) LANGUAGE plpgsql SET enable_nestloop = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_ids bigint[];
+    v_tokens bigint[];
+    v record;
+    w record;
+    s postbus._steps;
+BEGIN
+    -- Steps that publish or wait lock their delivery, so that they cannot follow its withdrawal.
+    SELECT array_agg(DISTINCT delivery_id), array_agg(DISTINCT token) INTO v_ids, v_tokens FROM unnest(p_steps);
+    PERFORM FROM postbus._deliveries
+    WHERE id = ANY (array(SELECT delivery_id FROM unnest(p_steps) WHERE kind <> 'step')) FOR KEY SHARE;
+
+    WITH held AS (
+        SELECT id, token, message_id, task_id, agent, key, crashes FROM postbus._deliveries
+        WHERE id = ANY (v_ids) AND token = ANY (v_tokens)
+    ), writes AS (
+        -- Of two writes to one step, such as a wait and its abandonment, the later counts.
+        SELECT DISTINCT ON (p.delivery_id, p.name) p.*, h.message_id, h.task_id, h.agent, h.key, h.crashes
+        FROM unnest(p_steps) WITH ORDINALITY p JOIN held h USING (token)
+        ORDER BY p.delivery_id, p.name, p.ordinality DESC
+    ), stored AS (
+        INSERT INTO postbus._steps AS old (
+            delivery_id, name, kind, status, result, message_id, task_id, agent, key, awaits,
+            once, started_at, finished_at, wake_at)
+        SELECT delivery_id, name, kind, status, result, message_id, task_id, agent, key, awaits, status = 'started',
+            v_now - make_interval(secs => coalesce(elapsed, 0)), CASE status WHEN 'done' THEN v_now END,
+            v_now + make_interval(secs => timeout)
+        FROM writes ORDER BY ordinality
+        ON CONFLICT (delivery_id, name) DO UPDATE
+            SET status = excluded.status, result = excluded.result, finished_at = excluded.finished_at
+            WHERE old.status IN ('started', 'waiting', 'abandoned') AND old.status <> excluded.status
+        RETURNING delivery_id, name, awaits
+    ), changed AS (
+        -- An ask that is taken up again keeps its first request, and sends no other.
+        SELECT writes.*, CASE WHEN stored.awaits IS NOT DISTINCT FROM writes.awaits THEN messages END AS outgoing
+        FROM writes JOIN stored USING (delivery_id, name)
+        WHERE messages IS NOT NULL OR tokens IS NOT NULL OR cost IS NOT NULL OR crashes > 0
+    )
+    SELECT array(SELECT unnest(v_tokens) EXCEPT SELECT token FROM held) AS refused,
+        array(SELECT unnest(outgoing) FROM (SELECT outgoing FROM changed ORDER BY ordinality) o) AS messages,
+        array_agg(delivery_id) FILTER (WHERE crashes > 0 AND status <> 'started') AS recovered,
+        array_agg(task_id) AS task_ids, array_agg(agent) AS agents, array_agg(cardinality(outgoing)) AS counts,
+        array_agg(tokens) AS tokens, array_agg(cost) AS costs
+    INTO v FROM changed;
+    refused := v.refused;
+
+    IF v.recovered IS NOT NULL THEN
+        UPDATE postbus._deliveries SET crashes = 0 WHERE id = ANY (v.recovered);
+    END IF;
+    IF cardinality(v.messages) > 0 THEN
+        fresh := postbus._relay_batch(v.messages, false);
+    END IF;
+    IF v.task_ids IS NOT NULL THEN
+        paused := postbus._charge(v.task_ids, v.agents, v.counts, v.tokens, v.costs);
+    END IF;
+    FOR w IN SELECT delivery_id, token, name FROM unnest(p_steps) WHERE status = 'waiting' AND token <> ALL (refused)
+    LOOP
+        SELECT * INTO s FROM postbus._steps WHERE delivery_id = w.delivery_id AND name = w.name;
+        IF s.status = 'waiting' THEN
+            s := postbus._resolve_wait(s);
+        END IF;
+        waits := waits || ROW(w.token, s.name, s.status, s.result, s.result_type, s.error, s.awaits,
+            extract(epoch FROM s.wake_at - postbus._now()))::postbus._step_state;
+    END LOOP;
+END $$;
+
+-- Returns false if the task does not exist. It only inserts, so it may run in a caller's transaction.
+CREATE FUNCTION postbus._send_signal(p_task_id text, p_name text, p_value text, p_id text) RETURNS boolean
+LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM postbus._tasks WHERE task_id = p_task_id) THEN
+        RETURN false;
+    END IF;
+    INSERT INTO postbus._signals (sent_at, task_id, name, signal_id, value)
+    VALUES (postbus._now(), p_task_id, p_name, p_id, p_value) ON CONFLICT DO NOTHING;
+    IF FOUND THEN
+        INSERT INTO postbus._wakeups (task_id, awaits) VALUES (p_task_id, p_name);
+        PERFORM pg_notify('postbus_answers', '');
+    END IF;
+    RETURN true;
+END $$;

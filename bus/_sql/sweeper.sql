@@ -1,0 +1,112 @@
+-- The sweeper's chores. Each does one batch in one transaction and returns how many rows it took. Any
+-- number of sweepers may run them at once.
+
+-- Which chores have work.
+CREATE FUNCTION postbus._due_chores() RETURNS text[] LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+BEGIN
+    PERFORM postbus._require_primary();
+    RETURN array_remove(ARRAY[
+        (SELECT 'wake_waiters' FROM postbus._wakeups ORDER BY id LIMIT 1),
+        (SELECT 'route_unrouted' FROM postbus._unrouted WHERE NOT checked LIMIT 1),
+        (SELECT 'time_out_tasks' FROM postbus._tasks WHERE deadline <= v_now AND outcome IS NULL LIMIT 1),
+        (SELECT 'withdraw_ended' FROM postbus._tasks WHERE withdrawing LIMIT 1),
+        (SELECT 'expire_leases' FROM postbus._leases WHERE expires_at <= v_now LIMIT 1),
+        (SELECT 'report_stalls' FROM postbus._stall_checks ORDER BY id LIMIT 1)], NULL);
+END $$;
+
+CREATE FUNCTION postbus._wake_waiters() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_count integer;
+    v_ids bigint[];
+BEGIN
+    WITH taken AS (
+        DELETE FROM postbus._wakeups
+        WHERE id = ANY (array(SELECT id FROM postbus._wakeups ORDER BY id LIMIT 200 FOR UPDATE SKIP LOCKED))
+        RETURNING task_id, awaits
+    )
+    SELECT count(*), array_agg(s.delivery_id) INTO v_count, v_ids FROM taken w LEFT JOIN LATERAL (
+        SELECT delivery_id FROM postbus._steps
+        WHERE awaits = w.awaits AND coalesce(task_id, '') = coalesce(w.task_id, '') AND status = 'waiting' OFFSET 0
+    ) s ON true;
+    -- Running rows are locked too: one that is being suspended right now must be seen as waiting.
+    SELECT array_agg(id) FILTER (WHERE state = 'waiting' AND run_at > v_now) INTO v_ids FROM (
+        SELECT id, state, run_at FROM postbus._deliveries WHERE id = ANY (v_ids) ORDER BY id FOR NO KEY UPDATE) locked;
+    IF v_ids IS NOT NULL THEN
+        UPDATE postbus._deliveries SET run_at = v_now WHERE id = ANY (v_ids);
+        PERFORM postbus._notify_unclaimed(v_ids);
+    END IF;
+    RETURN v_count;
+END $$;
+
+CREATE FUNCTION postbus._route_unrouted() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_ids text[];
+BEGIN
+    PERFORM postbus._lock_routing();
+    -- In the order of publishing, which a mailbox must keep from one batch to the next.
+    v_ids := array(SELECT message_id FROM postbus._unrouted WHERE NOT checked ORDER BY position LIMIT 5000);
+    PERFORM postbus._route_again(v_ids);
+    UPDATE postbus._unrouted SET checked = true WHERE message_id = ANY (v_ids);
+    INSERT INTO postbus._stall_checks (task_id)
+    SELECT DISTINCT task_id FROM postbus.outbox WHERE message_id = ANY (v_ids) AND task_id || '' IS NOT NULL;
+    RETURN cardinality(v_ids);
+END $$;
+
+CREATE FUNCTION postbus._time_out_tasks() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_events postbus._message[] := '{}';
+    t postbus._tasks;
+BEGIN
+    FOR t IN SELECT * FROM postbus._tasks WHERE deadline <= v_now AND outcome IS NULL
+        ORDER BY deadline LIMIT 200 FOR UPDATE SKIP LOCKED
+    LOOP
+        PERFORM postbus._set_outcome(t.task_id, 'timed_out', NULL,
+            format('The deadline passed at %s.', date_trunc('second', t.deadline)));
+        v_events := v_events || postbus._event('TaskTimedOut',
+            json_build_object('task_id', t.task_id, 'deadline', t.deadline), t.task_id, t.key, NULL, 0, true);
+    END LOOP;
+    PERFORM postbus._relay_batch(v_events, true);
+    RETURN cardinality(v_events);
+END $$;
+
+CREATE FUNCTION postbus._withdraw_ended() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    -- One task a transaction keeps the order of mailbox locks.
+    PERFORM postbus._withdraw_task_batch(task_id) FROM (SELECT task_id FROM postbus._tasks WHERE withdrawing LIMIT 1) t;
+    RETURN FOUND::integer;
+END $$;
+
+CREATE FUNCTION postbus._report_stalls() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_task_ids text[];
+    v_events postbus._message[];
+BEGIN
+    WITH taken AS (
+        DELETE FROM postbus._stall_checks
+        WHERE id = ANY (array(SELECT id FROM postbus._stall_checks ORDER BY id LIMIT 2000 FOR UPDATE SKIP LOCKED))
+        RETURNING task_id
+    )
+    SELECT coalesce(array_agg(task_id), '{}') INTO v_task_ids FROM taken;
+    WITH stalled AS (
+        UPDATE postbus._tasks t SET stall_reported = true
+        WHERE task_id = ANY (v_task_ids) AND outcome IS NULL AND NOT stall_reported
+            AND (SELECT true FROM postbus._deliveries d WHERE d.task_id = t.task_id LIMIT 1) IS NULL
+        RETURNING task_id, key
+    )
+    SELECT array_agg(postbus._event('TaskStalled', json_build_object('task_id', task_id), task_id, key, NULL, 0, false))
+    INTO v_events FROM stalled;
+    IF v_events IS NOT NULL THEN
+        PERFORM postbus._relay_batch(v_events, true);
+    END IF;
+    RETURN cardinality(v_task_ids);
+END $$;

@@ -1,0 +1,2108 @@
+-- Written by `make revision` from the schema's source. Do not edit.
+
+SET LOCAL check_function_bodies = false;
+
+DROP TYPE postbus._turn_row CASCADE;
+
+DROP TYPE postbus._turn_notes CASCADE;
+
+DROP FUNCTION postbus._mark_commit();
+
+DROP FUNCTION postbus._take_sample();
+
+DROP FUNCTION postbus._number_events(text);
+
+DROP FUNCTION postbus._extend_lease(bigint,bigint,double precision);
+
+DROP FUNCTION postbus._see_http_worker(text,text,jsonb);
+
+DROP FUNCTION postbus._chores_due();
+
+DROP FUNCTION postbus._resync(text,integer,bigint[]);
+
+DROP TYPE postbus._claimed CASCADE;
+
+DROP FUNCTION postbus._halted(text,boolean);
+
+DROP TYPE postbus._undone CASCADE;
+
+DROP TYPE postbus._done CASCADE;
+
+DROP FUNCTION postbus._signal(text,text,text,text);
+
+DROP FUNCTION postbus._end_task(text,text,text,text);
+
+DROP FUNCTION postbus._subscribe(text,text,text);
+
+DROP FUNCTION postbus._register(jsonb);
+
+DROP FUNCTION postbus._event(text,json,text,text,text,integer,boolean);
+
+DROP FUNCTION postbus._publish(postbus._message[]);
+
+DROP FUNCTION postbus._relay(postbus._message[],boolean);
+
+DROP TYPE postbus._message CASCADE;
+
+DROP TYPE postbus._step_write CASCADE;
+
+CREATE OR REPLACE VIEW postbus._revision_0003 AS SELECT;
+
+CREATE OR REPLACE FUNCTION postbus._record_commit() RETURNS SETOF postbus._commits LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    v_xid xid8 := pg_current_xact_id_if_assigned();
+BEGIN
+    IF v_xid IS NULL THEN
+        RETURN;
+    END IF;
+    -- A client gives up long before an hour has passed.
+    IF random() < 0.02 AND has_table_privilege('postbus._commits', 'DELETE') THEN
+        DELETE FROM postbus._commits WHERE ctid = ANY (array(
+            SELECT ctid FROM postbus._commits WHERE marked_at < now() - interval '1h'
+            ORDER BY marked_at LIMIT 1000 FOR UPDATE SKIP LOCKED));
+    END IF;
+    RETURN QUERY INSERT INTO postbus._commits VALUES (clock_timestamp(), v_xid) RETURNING *;
+END $$;
+
+CREATE TYPE postbus._message AS (
+    message_id text, task_id text, topic text, key text, type text, payload text,
+    recipient text, delay float8, priority smallint,
+    sender text, sender_key text, caused_by text, depth integer, after_timeout boolean, wants_reply boolean,
+    task_settings text,                     -- JSON: the deadline and budget of the task that it starts
+    trace text, dropped text
+);
+
+CREATE TYPE postbus._claimed AS (
+    id bigint, token bigint, mailbox integer, agent text, key text, type text, message_id text, task_id text,
+    attempts integer, runs integer, crashes smallint, priority smallint, wants_reply boolean, after_timeout boolean,
+    topic text, message_key text, sender text, depth integer, payload text,
+    ordinal bigint, state text, state_is_large boolean, run_at timestamptz, trace text
+);
+
+CREATE TYPE postbus._finished AS (
+    id bigint, token bigint, mailbox integer,
+    ordinal bigint, state text,                -- a null state is unchanged
+    messages postbus._message[], reply text, reply_type text,
+    outcome text, result text,              -- completed with a result, or failed with a reason
+    tokens bigint, cost numeric, reply_dropped text
+);
+
+CREATE TYPE postbus._unfinished AS (
+    id bigint, token bigint, mailbox integer, kind text, delay float8, error text, traceback text,
+    tokens bigint, cost numeric
+);
+
+CREATE TYPE postbus._step_write AS (
+    delivery_id bigint, token bigint, name text, kind text, status text, result text,
+    elapsed float8,                         -- how long the step ran
+    awaits text, timeout float8, messages postbus._message[], tokens bigint, cost numeric
+);
+
+CREATE TYPE postbus._commit_notes AS (
+    next_in float8, refused bigint[], waits postbus._step_state[], paused text[],
+    swept_at timestamptz                    -- when it claimed, if it passed over no row that it could have had
+);
+
+CREATE TYPE postbus._turn_row AS (
+    id bigint, token bigint, mailbox integer, agent text, key text, type text, message_id text, task_id text,
+    attempts integer, runs integer, crashes smallint, priority smallint, wants_reply boolean, after_timeout boolean,
+    topic text, message_key text, sender text, depth integer, payload text,
+    ordinal bigint, state text, state_is_large boolean, run_at timestamptz, trace text,
+    notes postbus._commit_notes
+);
+
+CREATE OR REPLACE FUNCTION postbus._routes(p_type text, p_topic text, p_recipient text)
+RETURNS TABLE (agent text, per text, instance text, counts boolean) LANGUAGE sql STABLE AS $$
+    SELECT s.agent, a.per, s.key, s.counts
+    FROM (
+        SELECT p_recipient COLLATE "C" AS agent, NULL AS key, true AS counts WHERE p_recipient IS NOT NULL
+        UNION ALL
+        SELECT agent, key, topic <> '*' FROM postbus._subscribers
+        WHERE p_recipient IS NULL AND coalesce(type, p_type) = p_type AND topic = ANY (p_topic || array(
+            SELECT left(p_topic, length) || '*' FROM postbus._prefix_lengths WHERE length <= length(p_topic)))
+    ) s CROSS JOIN LATERAL (
+        SELECT per FROM postbus._agents WHERE name = s.agent AND (p_type = ANY (types) OR '*' = ANY (types)) OFFSET 0
+    ) a
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._is_own_publish(
+    agent text, per text, key text, id text, task_id text, recipient text, sender text, sender_key text
+) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT (agent = sender AND key = sender_key AND per IS NOT NULL AND recipient IS NULL
+        AND id IS DISTINCT FROM 'postbus.start:' || task_id) IS TRUE
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._recipients(
+    p_id text, p_type text, p_topic text, p_key text, p_task_id text, p_recipient text, p_sender text, p_sender_key text
+) RETURNS TABLE (agent text, key text, mailbox integer, counts boolean) LANGUAGE sql STABLE AS $$
+    SELECT agent, key, CASE WHEN per IS NOT NULL THEN postbus._mailbox(agent, key) END, bool_or(counts)
+    FROM (
+        SELECT *, postbus._instance(per, instance, p_key, p_task_id) COLLATE "C" AS key
+        FROM postbus._routes(p_type, p_topic, p_recipient)) r
+    WHERE NOT postbus._is_own_publish(agent, per, key, p_id, p_task_id, p_recipient, p_sender, p_sender_key)
+    GROUP BY agent, key, per
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._deliver_late(
+    p_message_ids text[], p_agent text, p_seen_before boolean, OUT delivered bigint, OUT matched text[]
+) LANGUAGE plpgsql SET enable_nestloop = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+BEGIN
+    WITH routed AS (
+        SELECT m.position, m.message_id, m.task_id, m.type, m.priority, m.after_timeout, m.wants_reply, m.due_at, r.*
+        FROM postbus.outbox m,
+            postbus._recipients(m.message_id, m.type, m.topic, m.key, m.task_id, m.recipient, m.sender, m.sender_key) r
+        WHERE m.message_id = ANY (p_message_ids) AND m.dropped IS NULL AND r.agent = coalesce(p_agent, r.agent)
+    ), had AS (
+        -- One snapshot sees a delivery in exactly one of the three tables.
+        SELECT message_id, agent, key FROM postbus.inbox WHERE p_seen_before AND message_id = ANY (p_message_ids)
+        UNION ALL
+        SELECT message_id, agent, key FROM postbus._withdrawn WHERE p_seen_before AND message_id = ANY (p_message_ids)
+        UNION ALL
+        SELECT message_id, agent, key FROM postbus._deliveries
+        WHERE p_seen_before AND agent = ANY (array(SELECT DISTINCT agent FROM routed))
+    ), added AS (
+        INSERT INTO postbus._deliveries (
+            message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
+            queued_at, due_at, run_at, state)
+        SELECT message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
+            v_now, CASE WHEN due_at > v_now THEN due_at END, greatest(due_at, v_now), 'ready'
+        FROM routed r
+        WHERE NOT EXISTS (SELECT FROM had h WHERE (h.message_id, h.agent, h.key) = (r.message_id, r.agent, r.key))
+        ORDER BY greatest(due_at, v_now), position
+        RETURNING postbus._notify(agent, 1)
+    )
+    SELECT (SELECT count(*) FROM added), array(SELECT DISTINCT message_id FROM routed WHERE counts)
+    INTO delivered, matched;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._register_agents(p_agents jsonb) RETURNS void LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    a record;
+    v_before postbus._agents;
+    v_changed text[] := '{}';
+BEGIN
+    PERFORM postbus._lock_routing();
+    FOR a IN SELECT * FROM jsonb_to_recordset(p_agents) AS (
+        name text, per text, types text[], holds boolean, concurrency integer, rate_count integer,
+        rate_period float8, subscriptions jsonb)
+    LOOP
+        SELECT * INTO v_before FROM postbus._agents WHERE name = a.name;
+        IF FOUND AND v_before.per IS DISTINCT FROM a.per
+            AND EXISTS (SELECT FROM postbus._deliveries WHERE agent = a.name AND state <> 'dead')
+        THEN
+            RAISE EXCEPTION USING ERRCODE = 'PB001', MESSAGE = format(
+                'Agent %L had %s and now has %s, but unfinished deliveries are addressed the old way. '
+                'Let the old code finish them, or give the agent a new name=.', a.name,
+                coalesce('state per ' || v_before.per, 'no state'), coalesce('state per ' || a.per, 'no state'));
+        END IF;
+        INSERT INTO postbus._agents AS old
+        VALUES (a.name, a.per, a.types, a.holds, a.concurrency, a.rate_count, make_interval(secs => a.rate_period))
+        ON CONFLICT (name) DO UPDATE SET
+            per = excluded.per, types = array(SELECT unnest(old.types) UNION SELECT unnest(excluded.types)),
+            holds_on_dead_letter = excluded.holds_on_dead_letter, concurrency = excluded.concurrency,
+            rate_count = excluded.rate_count, rate_period = excluded.rate_period;
+        INSERT INTO postbus._subscribers (topic, type, agent)
+        SELECT s ->> 0, s ->> 1, a.name FROM jsonb_array_elements(a.subscriptions) s ON CONFLICT DO NOTHING;
+        IF FOUND OR (v_before.types @> a.types) IS NOT TRUE THEN
+            v_changed := v_changed || a.types;
+        END IF;
+    END LOOP;
+    IF '*' = ANY (v_changed) THEN
+        PERFORM postbus._route_again(array(SELECT message_id FROM postbus._unrouted));
+    ELSE
+        PERFORM postbus._route_again(array(SELECT message_id FROM postbus._unrouted WHERE type = ANY (v_changed)));
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._add_subscription(p_topic text, p_agent text, p_key text) RETURNS void LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    PERFORM postbus._lock_routing();
+    INSERT INTO postbus._subscribers (topic, agent, key) VALUES (p_topic, p_agent, p_key) ON CONFLICT DO NOTHING;
+    IF right(p_topic, 1) = '*' THEN
+        PERFORM postbus._route_again(array(
+            SELECT message_id FROM postbus._unrouted WHERE starts_with(topic, left(p_topic, -1))));
+    ELSE
+        PERFORM postbus._route_again(array(SELECT message_id FROM postbus._unrouted WHERE topic = p_topic));
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._mailbox_head(p_agent text, p_key text, p_now timestamptz)
+RETURNS TABLE (id bigint, state text) LANGUAGE sql STABLE AS $$
+    SELECT id, state FROM (
+        (SELECT id, state, timestamptz '-infinity' AS due_at, queued_at FROM postbus._deliveries
+         WHERE agent = p_agent AND key = p_key AND held)
+        UNION ALL
+        (SELECT id, state, due_at, queued_at FROM postbus._deliveries
+         WHERE agent = p_agent AND key = p_key AND mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked')
+         ORDER BY due_at NULLS FIRST, id LIMIT 1)
+        UNION ALL
+        (SELECT id, state, due_at, queued_at FROM postbus._deliveries
+         WHERE agent = p_agent AND key = p_key AND mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked')
+            AND due_at <= p_now
+         ORDER BY due_at NULLS FIRST, id LIMIT 1)
+    ) firsts
+    WHERE due_at IS NULL OR due_at <= p_now OR state = 'parked'    -- it was due once, should the clock step back
+    ORDER BY coalesce(due_at, queued_at), id LIMIT 1
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._is_head(p_id bigint, p_agent text, p_key text, p_now timestamptz) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM postbus._mailbox_head(p_agent, p_key, p_now) WHERE id = p_id);
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._mailbox_queue(p_agent text, p_key text) RETURNS TABLE (id bigint) LANGUAGE sql STABLE AS $$
+    SELECT id FROM postbus._deliveries
+    WHERE agent = p_agent AND key = p_key AND mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked')
+    ORDER BY due_at NULLS FIRST, id LIMIT 2
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._parked_in(p_mailbox integer) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
+    SELECT true FROM postbus._deliveries WHERE mailbox = p_mailbox AND state = 'parked' ORDER BY mailbox LIMIT 1
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._wake_heads(p_agents text[], p_keys text[]) RETURNS bigint[] LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_heads bigint[];
+BEGIN
+    SELECT array_agg(h.id) INTO v_heads
+    FROM unnest(p_agents, p_keys) m (agent, key), postbus._mailbox_head(m.agent, m.key, v_now) h WHERE h.state = 'parked';
+    IF v_heads IS NOT NULL THEN
+        UPDATE postbus._deliveries SET state = 'ready', run_at = greatest(v_now, due_at) WHERE id = ANY (v_heads);
+    END IF;
+    RETURN v_heads;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._notify_unclaimed(p_ids bigint[]) RETURNS void LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    PERFORM postbus._notify(agent, count(*))
+    FROM postbus._deliveries WHERE id = ANY (p_ids) AND token IS NULL GROUP BY agent;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._open_tasks(p_messages postbus._message[], p_now timestamptz) RETURNS void
+LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    INSERT INTO postbus._tasks (task_id, key, created_at, deadline, max_messages, max_tokens, max_cost)
+    SELECT m.task_id, m.key, p_now,
+        coalesce((s ->> 'deadline_at')::timestamptz, p_now + make_interval(secs => (s ->> 'deadline')::float8)),
+        (s ->> 'messages')::bigint, (s ->> 'tokens')::bigint, (s ->> 'cost')::numeric
+    FROM unnest(p_messages) WITH ORDINALITY m, CAST(m.task_settings AS jsonb) s
+    WHERE postbus._opens_task(m.message_id, m.task_id, m.sender)
+        AND m.task_id = (SELECT o.task_id FROM postbus.outbox o WHERE o.message_id = m.message_id)
+    ORDER BY m.task_id, m.task_settings IS NULL, m.ordinality
+    ON CONFLICT DO NOTHING;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._drop_halted(p_ids bigint[], p_task_ids text[], p_now timestamptz) RETURNS bigint[]
+LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    t record;
+    v record;
+BEGIN
+    FOR t IN SELECT task_id, outcome, postbus._is_paused(h) AS is_paused FROM postbus._tasks h
+        WHERE task_id = ANY (p_task_ids) AND CASE WHEN outcome IS NULL THEN postbus._is_paused(h) OR deadline <= p_now
+            ELSE outcome IN ('cancelled', 'timed_out') END
+        FOR SHARE
+    LOOP
+        SELECT array_agg(id) AS ids, array_agg(agent) AS agents, array_agg(key) AS keys INTO v
+        FROM postbus._deliveries
+        WHERE id = ANY (p_ids) AND task_id || '' = t.task_id AND (t.outcome IS DISTINCT FROM 'timed_out' OR NOT after_timeout);
+        IF t.is_paused THEN
+            UPDATE postbus._deliveries SET state = 'paused' WHERE id = ANY (v.ids);
+            PERFORM postbus._notify_unclaimed(postbus._wake_heads(v.agents, v.keys));
+        ELSIF t.outcome IS NULL THEN
+            -- Past its deadline, and the sweeper is about to time it out.
+            UPDATE postbus._deliveries SET run_at = p_now + interval '100ms' WHERE id = ANY (v.ids);
+        ELSE
+            PERFORM postbus._withdraw_deliveries(v.ids, t.outcome);
+        END IF;
+        p_ids := array(SELECT id FROM unnest(p_ids) id WHERE id <> ALL (coalesce(v.ids, '{}')));
+    END LOOP;
+    RETURN p_ids;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._halted(p_task_id text, p_after_timeout boolean) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
+    SELECT true FROM postbus._tasks
+    WHERE task_id = p_task_id AND (outcome = 'cancelled' OR outcome = 'timed_out' AND NOT p_after_timeout) OFFSET 0
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._apply_pause(p_task_id text) RETURNS boolean LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_ids bigint[];
+BEGIN
+    IF (SELECT postbus._is_paused(t) FROM postbus._tasks t WHERE task_id = p_task_id) THEN
+        -- All of them: one may be claiming a delivery of this task right now, unseen.
+        PERFORM postbus._request_recheck(array(SELECT name FROM postbus._workers));
+        RETURN true;
+    END IF;
+    WITH resumed AS (
+        UPDATE postbus._deliveries SET state = 'ready', run_at = v_now
+        WHERE task_id = p_task_id AND state = 'paused' RETURNING id
+    )
+    SELECT array_agg(id) INTO v_ids FROM resumed;
+    PERFORM postbus._notify_unclaimed(v_ids);
+    RETURN false;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._set_outcome(p_task_id text, p_outcome text, p_result text, p_error text) RETURNS boolean
+LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_was_paused boolean;
+BEGIN
+    UPDATE postbus._tasks SET outcome = p_outcome, result = p_result, error = p_error,
+        finished_at = postbus._now(), withdrawing = p_outcome IN ('cancelled', 'timed_out')
+    WHERE task_id = p_task_id AND outcome IS NULL RETURNING paused_by_hand OR over_budget INTO v_was_paused;
+    IF v_was_paused THEN
+        PERFORM postbus._apply_pause(p_task_id);
+    END IF;
+    RETURN v_was_paused IS NOT NULL;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._withdraw_task_batch(p_task_id text) RETURNS boolean LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_outcome text;
+    v_ids bigint[];
+BEGIN
+    -- Not a lock on the task's row, which a turn may wait for while it holds a mailbox. A replay that
+    -- reopens the task takes this lock too.
+    PERFORM pg_advisory_xact_lock(hashtext('postbus.task'), hashtext(p_task_id));
+    SELECT outcome INTO v_outcome FROM postbus._tasks WHERE task_id = p_task_id AND withdrawing;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    SELECT array_agg(id) INTO v_ids FROM (
+        SELECT id FROM postbus._deliveries
+        WHERE task_id = p_task_id AND (v_outcome = 'cancelled' OR NOT after_timeout AND (state <> 'dead' OR held))
+        LIMIT 1000) batch;
+    IF v_ids IS NULL THEN
+        UPDATE postbus._tasks SET withdrawing = false WHERE task_id = p_task_id;
+        RETURN false;
+    END IF;
+    PERFORM postbus._withdraw_deliveries(v_ids, v_outcome);
+    RETURN true;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._apply_effects(p_effects postbus._task_effect[]) RETURNS text[] LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    e record;
+    one postbus._task_effect := p_effects[1];
+BEGIN
+    IF cardinality(p_effects) = 1 AND one.outcome IS NULL AND NOT one.dead_end THEN     -- a plain hop
+        RETURN postbus._charge(
+            ARRAY[one.task_id], ARRAY[one.agent], ARRAY[one.messages], ARRAY[one.tokens], ARRAY[one.cost]);
+    END IF;
+    FOR e IN SELECT * FROM unnest(p_effects) WITH ORDINALITY WHERE outcome IS NOT NULL ORDER BY task_id, ordinality
+    LOOP
+        PERFORM postbus._set_outcome(e.task_id, e.outcome,
+            CASE e.outcome WHEN 'completed' THEN e.result END, CASE e.outcome WHEN 'failed' THEN e.result END);
+    END LOOP;
+    -- Two last handlers may commit at once and each see the other outstanding, so the sweeper decides.
+    INSERT INTO postbus._stall_checks (task_id)
+    SELECT task_id FROM unnest(p_effects) WHERE task_id IS NOT NULL
+    GROUP BY task_id HAVING bool_or(dead_end) AND count(outcome) = 0;
+    RETURN (
+        SELECT postbus._charge(
+            array_agg(task_id), array_agg(agent), array_agg(messages), array_agg(tokens), array_agg(cost))
+        FROM unnest(p_effects));
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._event(
+    p_type text, p_payload json, p_task_id text, p_key text, p_caused_by text, p_depth integer, p_after_timeout boolean
+) RETURNS postbus._message LANGUAGE sql AS $$
+    SELECT gen_random_uuid()::text, p_task_id, p_type, p_key, p_type, p_payload::text, NULL, NULL::float8,
+        0::smallint, 'postbus', NULL, p_caused_by, p_depth, p_after_timeout, false, NULL,
+        (SELECT trace FROM postbus.outbox WHERE message_id = coalesce(p_caused_by, 'postbus.start:' || p_task_id)), NULL
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._publish_batch(p_messages postbus._message[]) RETURNS integer
+LANGUAGE plpgsql SET lock_timeout = '50ms' AS $$
+BEGIN
+    RETURN cardinality(postbus._relay_batch(p_messages, true));
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._relay_batch(p_messages postbus._message[], p_notify boolean) RETURNS bigint[]
+LANGUAGE plpgsql SET enable_nestloop = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz;
+    v_ready bigint[];
+    v_opens_task boolean;
+    v_dropped text[];
+    v_notified bigint;
+BEGIN
+    IF cardinality(p_messages) = 1 AND p_messages[1].dropped IS NULL THEN
+        RETURN postbus._relay_one(p_messages[1], p_notify);
+    END IF;
+    v_now := postbus._now();
+    WITH stored AS (
+        INSERT INTO postbus.outbox (
+            message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
+            caused_by, depth, after_timeout, wants_reply, trace, dropped, published_at, due_at)
+        SELECT message_id, task_id, topic, key, type, payload, recipient, coalesce(priority, 0), sender,
+            sender_key, caused_by, coalesce(depth, 0), after_timeout IS TRUE, wants_reply IS TRUE, trace, dropped,
+            v_now, v_now + make_interval(secs => delay)
+        FROM unnest(p_messages)
+        ON CONFLICT DO NOTHING
+        RETURNING position, message_id, task_id, topic, key, type, recipient, priority, sender, sender_key,
+            after_timeout, wants_reply, due_at, dropped
+    ), routes AS MATERIALIZED (
+        SELECT * FROM (SELECT DISTINCT type, topic, recipient FROM stored) k,
+            LATERAL (SELECT * FROM postbus._routes(k.type, k.topic, k.recipient) OFFSET 0) r
+    ), routed AS (
+        SELECT DISTINCT ON (position, agent, key) * FROM (
+            SELECT m.position, m.message_id, m.task_id, m.topic, m.type, m.priority, m.sender, m.after_timeout,
+                m.wants_reply, m.due_at, r.agent, r.per, r.counts,
+                postbus._instance(r.per, r.instance, m.key, m.task_id) AS key
+            FROM stored m LEFT JOIN routes r
+                ON (r.type, r.topic, coalesce(r.recipient, '')) = (m.type, m.topic, coalesce(m.recipient, ''))
+                AND NOT postbus._is_own_publish(r.agent, r.per, postbus._instance(r.per, r.instance, m.key, m.task_id),
+                    m.message_id, m.task_id, m.recipient, m.sender, m.sender_key)
+            WHERE m.dropped IS NULL) matched
+        ORDER BY position, agent, key, counts DESC
+    ), delivered AS (
+        -- A mailbox's later rows start parked: whoever ends the first one wakes the next.
+        INSERT INTO postbus._deliveries (
+            message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
+            queued_at, due_at, run_at, state)
+        SELECT message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
+            v_now, due_at, coalesce(due_at, v_now),
+            CASE WHEN mailbox IS NOT NULL AND due_at IS NULL
+                AND row_number() OVER (PARTITION BY line, agent, key, due_at ORDER BY position) > 1
+                THEN 'parked' ELSE 'ready' END
+        FROM (
+            SELECT *, CASE WHEN per IS NOT NULL THEN postbus._mailbox(agent, key) END AS mailbox,
+                CASE WHEN per IS NULL THEN position ELSE postbus._mailbox(agent, key) END AS line
+            FROM routed WHERE agent IS NOT NULL) owed
+        ORDER BY position
+        RETURNING id, agent, state
+    ), unrouted AS (
+        INSERT INTO postbus._unrouted (position, message_id, topic, type, overheard)
+        SELECT position, message_id, topic, type, count(agent) > 0 FROM routed
+        WHERE sender IS DISTINCT FROM 'postbus' AND EXISTS (SELECT FROM routed WHERE counts IS NOT TRUE)
+        GROUP BY position, message_id, topic, type HAVING bool_or(counts) IS NOT TRUE
+    )
+    SELECT array_agg(id),
+        EXISTS (SELECT FROM stored WHERE postbus._opens_task(message_id, task_id, sender)),
+        (SELECT array_agg(message_id) FROM stored WHERE dropped IS NOT NULL),
+        (SELECT count(postbus._notify(agent, count)) FROM (
+            SELECT agent, count(*) FROM delivered WHERE p_notify AND state = 'ready' GROUP BY agent) agents)
+    INTO v_ready, v_opens_task, v_dropped, v_notified
+    FROM delivered WHERE state = 'ready';
+
+    IF v_dropped IS NOT NULL THEN
+        PERFORM postbus._record_drops(v_dropped);
+    END IF;
+    IF v_opens_task THEN
+        PERFORM postbus._open_tasks(p_messages, v_now);
+    END IF;
+    RETURN v_ready;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._claim(
+    p_worker text, p_handles jsonb, p_token bigint, p_want integer, p_agents text[], p_since timestamptz[],
+    p_limited text[], p_suspects integer, OUT claimed postbus._claimed[], OUT next_in float8
+) LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_next timestamptz;
+    v_budget integer := p_want + 2000;      -- rows to look at, which bounds the locks taken
+    v_types jsonb;
+    v_room integer;
+    v_look integer;
+    v_ids bigint[];
+    v_behind bigint[];
+    v_keys text[];
+    v_crowded text[];                       -- keys to pass over, in a lane's last look
+    v_contested boolean;                    -- some row is not alone in its mailbox
+    v_batch postbus._claimed[];
+    v_priority smallint := 32767;
+    v_priorities smallint[] := '{0}';       -- those in use
+    lane record;
+    limits record;
+    due record;
+BEGIN
+    LOOP
+        SELECT priority INTO v_priority FROM postbus._deliveries
+        WHERE priority < v_priority AND priority <> 0 AND state IN ('ready', 'waiting') ORDER BY priority DESC LIMIT 1;
+        EXIT WHEN NOT FOUND;
+        v_priorities := v_priorities || v_priority;
+    END LOOP;
+
+    FOR lane IN
+        SELECT a.agent, p.priority,
+            (SELECT run_at FROM postbus._deliveries d
+             WHERE d.agent = a.agent AND d.priority = p.priority AND d.state IN ('ready', 'waiting')
+                AND d.run_at >= CASE p.priority WHEN 0 THEN coalesce(p_since[place], '-infinity') ELSE '-infinity' END
+                AND d.run_at <= v_now
+             ORDER BY d.run_at LIMIT 1) AS first_at,
+            (SELECT run_at FROM postbus._deliveries d
+             WHERE d.agent = a.agent AND d.priority = p.priority AND d.state IN ('ready', 'waiting')
+                AND d.run_at > v_now AND d.run_at < 'infinity'
+             ORDER BY d.run_at LIMIT 1) AS next_at
+        FROM unnest(p_agents) WITH ORDINALITY a (agent, place), unnest(v_priorities) p (priority)
+        ORDER BY p.priority DESC, a.place
+    LOOP
+        v_next := least(v_next, lane.next_at);
+        CONTINUE WHEN lane.first_at IS NULL;
+        v_types := p_handles -> lane.agent;
+        v_room := p_want;
+        IF lane.agent = ANY (p_limited) AND v_room > 0 THEN
+            SELECT * INTO limits FROM postbus._room(lane.agent, v_now);
+            v_room := least(v_room, limits.room);
+            v_next := least(v_next, limits.again_at);
+        END IF;
+        v_look := v_room;
+        v_keys := NULL;
+        v_crowded := NULL;
+
+        WHILE v_room > 0 LOOP
+            IF v_budget <= 0 THEN
+                v_next := v_now;
+                EXIT WHEN v_crowded IS NOT NULL;
+                -- Parking a long line takes many turns. Reading past it is far cheaper, so others need not wait.
+                v_crowded := coalesce(v_keys, '{}');
+                v_look := v_room;
+            END IF;
+            SELECT count(*) AS seen, array_agg(id) FILTER (WHERE won) AS ids,
+                array_agg(key) FILTER (WHERE won AND mailbox IS NOT NULL AND NOT held) AS in_line,
+                bool_or(crashes >= 3) AS suspects,
+                array_agg(task_id) FILTER (WHERE task_id IS NOT NULL) AS task_ids
+            INTO due FROM (
+                SELECT *, mailbox IS NULL OR pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), mailbox) AS won
+                FROM (
+                    SELECT id, key, mailbox, held, crashes, task_id FROM postbus._deliveries
+                    WHERE agent = lane.agent AND priority = lane.priority AND state IN ('ready', 'waiting')
+                        AND run_at BETWEEN lane.first_at AND v_now AND v_types ?| ARRAY[type, '*']
+                        AND (v_crowded IS NULL OR key <> ALL (v_crowded))
+                    ORDER BY run_at, id LIMIT v_look FOR UPDATE SKIP LOCKED
+                ) locked
+            ) tried;
+            v_budget := v_budget - due.seen;
+            v_ids := coalesce(due.ids, '{}');
+            IF cardinality(v_ids) < due.seen THEN
+                v_next := least(v_next, v_now + interval '5ms');
+            END IF;
+            IF due.task_ids IS NOT NULL THEN
+                v_ids := postbus._drop_halted(v_ids, due.task_ids, v_now);
+                IF cardinality(v_ids) < cardinality(due.ids) THEN
+                    v_next := v_now;
+                END IF;
+            END IF;
+
+            -- A new statement has a new snapshot, taken with the mailbox locks held.
+            v_contested := NULL;
+            IF due.in_line IS NOT NULL THEN
+                SELECT true INTO v_contested FROM unnest(due.in_line) k (key)
+                WHERE EXISTS (SELECT FROM postbus._mailbox_queue(lane.agent, k.key) OFFSET 1)
+                    OR (SELECT held FROM postbus._deliveries h WHERE h.agent = lane.agent AND h.key = k.key AND held)
+                LIMIT 1;
+            END IF;
+            IF v_contested THEN
+                SELECT array_agg(id ORDER BY run_at, id) FILTER (WHERE is_head), array_agg(id) FILTER (WHERE NOT is_head)
+                INTO v_ids, v_behind FROM (
+                    SELECT id, run_at, mailbox IS NULL OR held
+                        OR id = (SELECT h.id FROM postbus._mailbox_head(d.agent, d.key, v_now) h) AS is_head
+                    FROM postbus._deliveries d WHERE id = ANY (v_ids) OFFSET 0) rows;
+                IF v_behind IS NOT NULL THEN
+                    WITH parked AS (
+                        UPDATE postbus._deliveries SET state = 'parked' WHERE id = ANY (v_behind) RETURNING key
+                    )
+                    SELECT array_agg(DISTINCT key) INTO v_keys FROM parked;
+                    -- A late commit can put a parked row at the head, with no ready row left to wake it.
+                    v_behind := postbus._wake_heads(array_fill(lane.agent, ARRAY[cardinality(v_keys)]), v_keys);
+                    IF v_behind IS NOT NULL THEN
+                        PERFORM postbus._notify_unclaimed(v_behind);
+                        v_next := v_now;
+                    END IF;
+                END IF;
+            END IF;
+            v_ids := v_ids[:v_room];
+
+            IF due.suspects THEN
+                WITH suspects AS (
+                    SELECT id FROM postbus._deliveries WHERE id = ANY (v_ids) AND crashes >= 3
+                ), put_off AS (
+                    UPDATE postbus._deliveries SET run_at = v_now + interval '250ms'
+                    WHERE id = ANY (array(SELECT id FROM suspects ORDER BY id OFFSET p_suspects)) RETURNING id
+                )
+                SELECT array(SELECT unnest(v_ids) EXCEPT SELECT id FROM put_off),
+                    greatest(p_suspects - (SELECT count(*) FROM suspects), 0)
+                INTO v_ids, p_suspects;
+                v_next := least(v_next, v_now + interval '250ms');
+            END IF;
+
+            IF cardinality(v_ids) > 0 THEN
+                WITH taken AS (
+                    UPDATE postbus._deliveries SET state = 'running', worker = p_worker, token = p_token # id,
+                        held = mailbox IS NOT NULL, stale = false, runs = runs + 1, started_at = v_now
+                    WHERE id = ANY (v_ids) RETURNING *
+                )
+                SELECT array_agg(ROW(
+                    d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs,
+                    d.crashes, d.priority, d.wants_reply, d.after_timeout, m.topic, m.key, m.sender, m.depth, m.payload,
+                    s.ordinal, s.state, s.is_large, d.run_at, m.trace)::postbus._claimed)
+                INTO v_batch FROM taken d LEFT JOIN LATERAL (
+                    SELECT topic, key, sender, depth, trace,
+                        CASE WHEN octet_length(payload) <= 4096 THEN payload END AS payload
+                    FROM postbus.outbox WHERE message_id = d.message_id LIMIT 1
+                ) m ON true LEFT JOIN LATERAL (
+                    SELECT ordinal, CASE WHEN octet_length(state) <= 4096 THEN state END AS state,
+                        octet_length(state) > 4096 AS is_large
+                    FROM postbus._states WHERE d.mailbox IS NOT NULL AND agent = d.agent AND key = d.key LIMIT 1
+                ) s ON true;
+                claimed := claimed || v_batch;
+                v_room := v_room - cardinality(v_ids);
+                p_want := p_want - cardinality(v_ids);
+                IF lane.agent = ANY (p_limited) THEN
+                    INSERT INTO postbus._starts (agent, at, count)
+                    SELECT name, v_now, cardinality(v_ids) FROM postbus._agents
+                    WHERE name = lane.agent AND rate_count IS NOT NULL;
+                END IF;
+            END IF;
+            EXIT WHEN due.seen < v_look;
+            -- Rows were parked or lost: look further ahead, to get past a long line for one key.
+            v_look := least(v_look * 4, greatest(v_budget, 100));
+        END LOOP;
+    END LOOP;
+    next_in := extract(epoch FROM v_next - postbus._now());
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._finish(
+    p_finished postbus._finished[], OUT accepted bigint[], OUT fresh bigint[], OUT paused text[]
+) LANGUAGE plpgsql SET enable_nestloop = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_ids bigint[];
+    v_tokens bigint[];
+    v_messages postbus._message[];
+    v_agents text[];                        -- with v_keys, the mailboxes that may have a row to wake
+    v_keys text[];
+    v_requests text[];
+    v_effects postbus._task_effect[];
+    v_alone record;
+    d postbus._deliveries;
+BEGIN
+    IF cardinality(p_finished) = 1 THEN
+        v_alone := postbus._finish_one(p_finished[1], false);
+        accepted := v_alone.accepted;
+        fresh := v_alone.fresh;
+        paused := v_alone.paused;
+        RETURN;
+    END IF;
+    -- "= ANY", not a join: with statistics from an empty table, a join reads the whole backlog.
+    SELECT array_agg(id), array_agg(token) INTO v_ids, v_tokens FROM unnest(p_finished);
+    WITH done AS (
+        DELETE FROM postbus._deliveries g USING unnest(p_finished) p
+        WHERE g.id = ANY (v_ids) AND g.token = p.token AND NOT stale
+            AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.after_timeout)))
+        RETURNING p.*, message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
+            g.mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._parked_in(g.mailbox)) AS has_parked
+    ), logged AS (
+        INSERT INTO postbus.inbox (
+            delivery_id, started_at, handled_at, ordinal, attempts, message_id, agent, key, task_id, worker,
+            reply, reply_type, reply_dropped)
+        SELECT id, started_at, v_now, ordinal, attempts + 1, message_id, agent, key, task_id, worker,
+            reply, reply_type, reply_dropped
+        FROM done
+    ), saved AS (
+        INSERT INTO postbus._states AS old (updated_at, ordinal, agent, key, state)
+        SELECT v_now, ordinal, agent, key, state FROM done WHERE ordinal IS NOT NULL
+        ON CONFLICT (agent, key) DO UPDATE SET ordinal = excluded.ordinal, state = coalesce(excluded.state, old.state),
+            updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END
+    )
+    SELECT array_agg(id), array(SELECT unnest(messages) FROM done WHERE messages IS NOT NULL),
+        array_agg(agent) FILTER (WHERE has_parked), array_agg(key) FILTER (WHERE has_parked),
+        array_agg(message_id) FILTER (WHERE wants_reply),
+        array_agg(ROW(task_id, agent, outcome, result, cardinality(messages), tokens, cost, NOT EXISTS (
+            SELECT FROM unnest(messages) o WHERE o.task_id = done.task_id))::postbus._task_effect
+        ) FILTER (WHERE task_id IS NOT NULL OR tokens IS NOT NULL OR cost IS NOT NULL)
+    INTO accepted, v_messages, v_agents, v_keys, v_requests, v_effects FROM done;
+
+    IF v_agents IS NOT NULL THEN
+        fresh := postbus._wake_heads(v_agents, v_keys);
+    END IF;
+    IF cardinality(v_messages) > 0 THEN
+        fresh := fresh || postbus._relay_batch(v_messages, false);
+    END IF;
+    IF v_requests IS NOT NULL THEN
+        PERFORM postbus._announce_answers(v_requests);
+    END IF;
+    -- What is ours but was refused goes back, to run on the new state or to be withdrawn.
+    IF cardinality(accepted) IS DISTINCT FROM cardinality(v_ids) THEN
+        FOR d IN SELECT * FROM postbus._deliveries WHERE id = ANY (v_ids) AND token = ANY (v_tokens) FOR UPDATE LOOP
+            fresh := fresh || postbus._end_unfinished(d, 'release', 0, NULL, NULL);
+        END LOOP;
+    END IF;
+    IF v_effects IS NOT NULL THEN
+        paused := postbus._apply_effects(v_effects);
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._finish_in_session(p_finished postbus._finished[]) RETURNS boolean LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v record;
+BEGIN
+    -- The locks last until the client sends COMMIT, which a frozen client never does.
+    PERFORM set_config('idle_in_transaction_session_timeout', '10s', true);
+    PERFORM postbus._lock_mailboxes(ARRAY[p_finished[1].mailbox]);
+    SELECT * INTO v FROM postbus._finish(p_finished);
+    PERFORM postbus._notify_unclaimed(v.fresh);
+    RETURN v.accepted IS NOT NULL;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._commit_and_claim(
+    p_worker text, p_epoch integer, p_steps postbus._step_write[], p_finished postbus._finished[], p_unfinished postbus._unfinished[],
+    p_token bigint, p_want integer, p_agents text[], p_since timestamptz[], p_after bigint[], p_limited text[],
+    p_suspects integer
+) RETURNS SETOF postbus._turn_row LANGUAGE plpgsql SET lock_timeout = '200ms'
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_handles jsonb;
+    v_now timestamptz;
+    v_fresh bigint[];
+    v_ids bigint[];                         -- null for a row whose mailbox is locked
+    v_taken integer;
+    v_needs_more boolean;
+    v_called boolean;                       -- an assignment calls a function at less cost than PERFORM
+    v_stored record;
+    v_finished record;
+    v_claim record;
+    notes postbus._commit_notes;
+    last postbus._turn_row;
+    sent postbus._message;
+    v_is_hop boolean;
+    handed postbus._turn_row;
+    u postbus._unfinished;
+    lost postbus._deliveries;
+BEGIN
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        RAISE EXCEPTION USING ERRCODE = 'PB003', MESSAGE = 'Postbus needs READ COMMITTED. Run: '
+            'ALTER ROLE CURRENT_USER SET default_transaction_isolation = ''read committed''';
+    ELSIF current_setting('transaction_read_only') = 'on' THEN
+        PERFORM postbus._require_primary();
+    END IF;
+    -- Eviction and _reconnect_worker take this lock alone. An advisory lock writes nothing, so an idle turn is free.
+    v_called := pg_advisory_xact_lock_shared(hashtext('postbus.worker'), hashtext(p_worker)) IS NULL;
+    SELECT handles INTO v_handles FROM postbus._workers WHERE name = p_worker AND epoch = coalesce(p_epoch, epoch);
+    IF NOT FOUND THEN
+        RAISE EXCEPTION USING ERRCODE = 'PB002', MESSAGE = 'This worker was evicted, or has reconnected since.';
+    END IF;
+
+    IF cardinality(p_finished) = 1 AND p_unfinished IS NULL AND p_steps IS NULL THEN
+        v_called := pg_advisory_xact_lock(hashtext('postbus.mailbox'), p_finished[1].mailbox) IS NULL;
+        sent := p_finished[1].messages[1];
+        v_is_hop := cardinality(p_finished[1].messages) = 1 AND p_want > 0 AND p_since IS NULL
+            AND coalesce(cardinality(p_limited), 0) = 0 AND sent.delay IS NULL AND coalesce(sent.priority, 0) = 0
+            AND sent.dropped IS NULL AND NOT postbus._opens_task(sent.message_id, sent.task_id, sent.sender);
+        v_finished := postbus._finish_one(p_finished[1], v_is_hop);
+        v_fresh := v_finished.fresh;
+        notes.paused := v_finished.paused;
+        IF v_is_hop AND v_finished.accepted IS NOT NULL THEN
+            handed := postbus._hand_off(sent, p_worker, v_handles, p_token, p_agents);
+            IF handed.id IS NULL THEN
+                v_fresh := v_fresh || postbus._relay_one(sent, false);
+            ELSE
+                RETURN NEXT handed;
+                p_want := 0;
+            END IF;
+        END IF;
+    ELSIF num_nonnulls(p_finished, p_unfinished, p_steps) > 0 THEN
+        IF p_finished IS NOT NULL OR p_unfinished IS NOT NULL THEN
+            PERFORM postbus._lock_mailboxes(array(
+                SELECT mailbox FROM unnest(p_finished) UNION ALL SELECT mailbox FROM unnest(p_unfinished)));
+        END IF;
+        IF p_steps IS NOT NULL THEN
+            v_stored := postbus._store_steps(p_steps);
+            v_fresh := v_stored.fresh;
+            notes := (NULL, v_stored.refused, v_stored.waits, v_stored.paused, NULL)::postbus._commit_notes;
+        END IF;
+        FOREACH u IN ARRAY coalesce(p_unfinished, '{}') LOOP
+            SELECT * INTO lost FROM postbus._deliveries WHERE id = u.id AND token = u.token FOR UPDATE;
+            CONTINUE WHEN NOT FOUND;
+            v_fresh := v_fresh || postbus._end_unfinished(lost, u.kind, u.delay, u.error, u.traceback);
+            IF u.tokens IS NOT NULL OR u.cost IS NOT NULL THEN
+                notes.paused := notes.paused
+                    || postbus._charge(ARRAY[lost.task_id], ARRAY[lost.agent], ARRAY[0], ARRAY[u.tokens], ARRAY[u.cost]);
+            END IF;
+        END LOOP;
+        IF p_finished IS NOT NULL THEN
+            v_finished := postbus._finish(p_finished);
+            v_fresh := v_fresh || v_finished.fresh;
+            notes.paused := notes.paused || v_finished.paused;
+        END IF;
+    END IF;
+
+    -- Most deliveries may simply start, and two statements claim those. _claim deals with the rest: priorities, limits,
+    -- timers, halted tasks, repeated crashes, and rows that are not the head of their mailbox.
+    IF p_want > 0 THEN
+        v_now := postbus._now();
+        SELECT true INTO v_needs_more FROM postbus._deliveries
+        WHERE priority <> 0 AND state IN ('ready', 'waiting') ORDER BY priority;
+        IF FOUND OR cardinality(p_limited) > 0 THEN
+            v_needs_more := true;
+        ELSE
+            v_ids := array(
+                SELECT CASE WHEN mailbox IS NULL OR pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), mailbox)
+                    THEN id END
+                FROM unnest(p_agents) WITH ORDINALITY a (name, place), LATERAL (
+                    SELECT id, mailbox FROM postbus._deliveries
+                    WHERE agent = a.name AND priority = 0 AND state IN ('ready', 'waiting') AND run_at <= v_now
+                        AND (run_at, id) > (coalesce(p_since[place], '-infinity'), coalesce(p_after[place], 0))
+                        AND (v_handles -> a.name ? type OR v_handles -> a.name ? '*')
+                    ORDER BY run_at, id LIMIT p_want FOR UPDATE SKIP LOCKED) due
+                LIMIT p_want);
+            IF cardinality(v_ids) > 0 THEN
+                -- A new statement has a new snapshot, taken with the mailbox locks held.
+                RETURN QUERY WITH d AS (
+                    UPDATE postbus._deliveries d SET state = 'running', worker = p_worker, token = p_token # id,
+                        held = mailbox IS NOT NULL, stale = false, runs = runs + 1, started_at = v_now
+                    WHERE id = ANY (v_ids) AND crashes < 3
+                        AND (task_id IS NULL OR NOT EXISTS (
+                            SELECT FROM postbus._tasks t
+                            WHERE t.task_id = d.task_id AND postbus._bars_claims(t, v_now) OFFSET 0))
+                        AND (mailbox IS NULL OR held OR NOT EXISTS (
+                            SELECT FROM postbus._deliveries h WHERE h.agent = d.agent AND h.key = d.key AND h.held OFFSET 0
+                        ) AND (
+                            SELECT other.id > d.id AND postbus._is_head(d.id, d.agent, d.key, v_now)
+                            FROM postbus._deliveries other
+                            WHERE other.agent = d.agent AND other.key = d.key AND other.id <> d.id
+                                AND other.mailbox IS NOT NULL AND NOT other.held AND other.state IN ('ready', 'parked')
+                            ORDER BY other.due_at NULLS FIRST, other.id LIMIT 1
+                        ) IS NOT FALSE)
+                    RETURNING id, token, mailbox, agent, key, type, message_id, task_id, attempts, runs, crashes,
+                        priority, wants_reply, after_timeout, run_at
+                )
+                SELECT d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs,
+                    d.crashes, d.priority, d.wants_reply, d.after_timeout, m.topic, m.key, m.sender, m.depth,
+                    CASE WHEN octet_length(m.payload) <= 4096 THEN m.payload END,
+                    s.ordinal, CASE WHEN octet_length(s.state) <= 4096 THEN s.state END, octet_length(s.state) > 4096,
+                    d.run_at, m.trace, NULL::postbus._commit_notes
+                FROM d LEFT JOIN LATERAL (
+                    SELECT topic, key, sender, depth, trace, payload FROM postbus.outbox
+                    WHERE message_id = d.message_id OFFSET 0
+                ) m ON true LEFT JOIN LATERAL (
+                    SELECT ordinal, state FROM postbus._states
+                    WHERE d.mailbox IS NOT NULL AND agent = d.agent AND key = d.key OFFSET 0
+                ) s ON true;
+                GET DIAGNOSTICS v_taken = ROW_COUNT;
+                p_want := p_want - v_taken;
+                v_needs_more := v_taken < cardinality(v_ids);
+            END IF;
+            IF p_want = 0 THEN
+                notes.swept_at := v_now;
+            ELSIF v_needs_more IS NOT TRUE THEN
+                -- A worker looks again within a second, so a later timer need not be found yet.
+                SELECT true INTO v_needs_more FROM postbus._deliveries
+                WHERE agent = ANY (p_agents) AND priority = 0 AND state IN ('ready', 'waiting')
+                    AND run_at > v_now AND run_at < v_now + interval '2s'
+                ORDER BY agent, priority, run_at;
+            END IF;
+        END IF;
+        IF v_needs_more THEN
+            v_claim := postbus._claim(p_worker, v_handles, p_token, p_want, p_agents, p_since, p_limited, p_suspects);
+            notes.next_in := v_claim.next_in;
+            IF v_claim.claimed IS NOT NULL THEN
+                RETURN QUERY SELECT *, NULL::postbus._commit_notes FROM unnest(v_claim.claimed);
+            END IF;
+            v_ids := ARRAY[v_claim.claimed[1].id];
+        END IF;
+    END IF;
+    IF v_fresh IS NOT NULL AND v_fresh IS DISTINCT FROM v_ids THEN
+        PERFORM postbus._notify_unclaimed(v_fresh);
+    END IF;
+    last.notes := notes;
+    RETURN NEXT last;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._relay_one(one postbus._message, p_notify boolean) RETURNS bigint[] LANGUAGE plpgsql AS $$
+DECLARE
+    v_now timestamptz;
+    v_due_at timestamptz;
+    v_position bigint;
+    v_routes postbus._route[];
+    route postbus._route;
+    v_id bigint;
+    v_ready bigint[];
+    v_key text;
+    v_agents text[];                        -- with v_keys, the first instance of each agent
+    v_keys text[];
+    v_fans_out boolean;
+    v_counts boolean;
+    v_called boolean;                       -- an assignment calls a function at less cost than PERFORM
+BEGIN
+    v_now := postbus._now();
+    v_due_at := v_now + make_interval(secs => one.delay);
+    INSERT INTO postbus.outbox (
+        message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
+        caused_by, depth, after_timeout, wants_reply, trace, published_at, due_at)
+    VALUES (one.message_id, one.task_id, one.topic, one.key, one.type, one.payload, one.recipient,
+        coalesce(one.priority, 0), one.sender, one.sender_key, one.caused_by, coalesce(one.depth, 0),
+        one.after_timeout IS TRUE, one.wants_reply IS TRUE, one.trace, v_now, v_due_at)
+    ON CONFLICT DO NOTHING RETURNING position INTO v_position;
+    IF NOT FOUND THEN
+        RETURN NULL;
+    ELSIF one.recipient IS NULL THEN
+        v_routes := array(SELECT r::postbus._route FROM postbus._routes(one.type, one.topic, NULL) r);
+    ELSE
+        SELECT ARRAY[(name, per, NULL, true)::postbus._route] INTO v_routes FROM postbus._agents
+        WHERE name = one.recipient AND (one.type = ANY (types) OR '*' = ANY (types));
+    END IF;
+
+    FOREACH route IN ARRAY coalesce(v_routes, '{}') LOOP
+        v_key := postbus._instance(route.per, route.instance, one.key, one.task_id);
+        CONTINUE WHEN postbus._is_own_publish(
+            route.agent, route.per, v_key, one.message_id, one.task_id, one.recipient, one.sender, one.sender_key);
+        v_counts := route.counts OR v_counts IS TRUE;
+        IF route.agent = ANY (v_agents) THEN
+            v_fans_out := v_key <> v_keys[array_position(v_agents, route.agent)];
+            EXIT WHEN v_fans_out;
+            CONTINUE;
+        END IF;
+        v_agents := v_agents || route.agent;
+        v_keys := v_keys || v_key;
+        INSERT INTO postbus._deliveries (
+            message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
+            queued_at, due_at, run_at, state)
+        VALUES (one.message_id, one.task_id, route.agent, v_key, one.type,
+            CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, v_key) END, coalesce(one.priority, 0),
+            one.after_timeout IS TRUE, one.wants_reply IS TRUE, v_now, v_due_at, coalesce(v_due_at, v_now), 'ready')
+        RETURNING id INTO v_id;
+        v_ready := v_ready || v_id;
+    END LOOP;
+
+    IF v_fans_out THEN
+        -- Subscriptions may name any number of instances, so the rest go in one statement.
+        WITH owed AS (
+            SELECT * FROM postbus._recipients(
+                one.message_id, one.type, one.topic, one.key, one.task_id, one.recipient, one.sender, one.sender_key)
+        ), delivered AS (
+            INSERT INTO postbus._deliveries (
+                message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
+                queued_at, due_at, run_at, state)
+            SELECT one.message_id, one.task_id, agent, key, one.type, mailbox, coalesce(one.priority, 0),
+                one.after_timeout IS TRUE, one.wants_reply IS TRUE, v_now, v_due_at, coalesce(v_due_at, v_now), 'ready'
+            FROM owed WHERE key IS DISTINCT FROM v_keys[array_position(v_agents, agent)]
+            RETURNING id
+        )
+        SELECT v_ready || array(SELECT id FROM delivered), v_counts OR EXISTS (SELECT FROM owed WHERE counts)
+        INTO v_ready, v_counts;
+        PERFORM postbus._notify(agent, count(*))
+        FROM postbus._deliveries WHERE p_notify AND id = ANY (v_ready) GROUP BY agent;
+    ELSIF p_notify THEN
+        FOREACH route.agent IN ARRAY coalesce(v_agents, '{}') LOOP
+            v_called := postbus._notify(route.agent, 1) IS NULL;
+        END LOOP;
+    END IF;
+    IF v_counts IS NOT TRUE AND one.sender IS DISTINCT FROM 'postbus' THEN
+        INSERT INTO postbus._unrouted (position, message_id, topic, type, overheard)
+        VALUES (v_position, one.message_id, one.topic, one.type, v_ready IS NOT NULL);
+    END IF;
+    IF postbus._opens_task(one.message_id, one.task_id, one.sender) THEN
+        PERFORM postbus._open_tasks(ARRAY[one], v_now);
+    END IF;
+    RETURN v_ready;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._plain(id text, type text, topic text, key text, payload text) RETURNS postbus._message
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT (id, NULL, topic, key, type, payload,
+        NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL)::postbus._message
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._publish_plain_one(p_type text, p_topic text, p_id text, p_key text, p_payload text)
+RETURNS void LANGUAGE plpgsql SET lock_timeout = '50ms'
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_routes postbus._route[] := array(SELECT r::postbus._route FROM postbus._routes(p_type, p_topic, NULL) r);
+    route postbus._route;
+    v_is_plain boolean;
+    v_served text[];
+    v_called boolean;
+BEGIN
+    FOREACH route IN ARRAY v_routes LOOP
+        v_is_plain := route.instance IS NULL AND (route.counts OR v_is_plain) AND v_is_plain IS NOT FALSE;
+    END LOOP;
+    IF v_is_plain IS NOT TRUE THEN
+        PERFORM postbus._relay_one(postbus._plain(p_id, p_type, p_topic, p_key, p_payload), true);
+        RETURN;
+    END IF;
+
+    INSERT INTO postbus.outbox (
+        message_id, key, payload, topic, type, published_at, priority, depth, after_timeout, wants_reply)
+    VALUES (p_id, p_key, p_payload, p_topic, p_type, v_now, 0, 0, false, false);
+    FOREACH route IN ARRAY v_routes LOOP
+        CONTINUE WHEN route.agent = ANY (v_served);
+        v_served := v_served || route.agent;
+        INSERT INTO postbus._deliveries (
+            message_id, key, agent, type, mailbox, queued_at, run_at, state, priority, after_timeout, wants_reply)
+        VALUES (p_id, p_key, route.agent, p_type,
+            CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, p_key) END,
+            v_now, v_now, 'ready', 0, false, false);
+        v_called := postbus._notify(route.agent, 1) IS NULL;
+    END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._publish_plain_batch(p_type text, p_topic text, p_ids text[], p_keys text[], p_payloads text[])
+RETURNS void LANGUAGE plpgsql SET lock_timeout = '50ms'
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_routes postbus._route[] := array(SELECT r::postbus._route FROM postbus._routes(p_type, p_topic, NULL) r);
+    route postbus._route;
+    v_is_plain boolean;
+    v_served text[];
+    v_ready bigint;
+BEGIN
+    FOREACH route IN ARRAY v_routes LOOP
+        v_is_plain := route.instance IS NULL AND (route.counts OR v_is_plain) AND v_is_plain IS NOT FALSE;
+    END LOOP;
+    IF v_is_plain IS NOT TRUE THEN
+        PERFORM postbus._relay_batch(array(
+            SELECT postbus._plain(id, p_type, p_topic, key, payload)
+            FROM unnest(p_ids, p_keys, p_payloads) m (id, key, payload)), true);
+        RETURN;
+    END IF;
+
+    INSERT INTO postbus.outbox (
+        message_id, key, payload, topic, type, published_at, priority, depth, after_timeout, wants_reply)
+    SELECT unnest(p_ids), unnest(p_keys), unnest(p_payloads), p_topic, p_type, v_now, 0, 0, false, false;
+    FOREACH route IN ARRAY v_routes LOOP
+        CONTINUE WHEN route.agent = ANY (v_served);
+        v_served := v_served || route.agent;
+        IF route.per IS NULL THEN
+            INSERT INTO postbus._deliveries (
+                message_id, key, agent, type, queued_at, run_at, state, priority, after_timeout, wants_reply)
+            SELECT unnest(p_ids), unnest(p_keys), route.agent, p_type, v_now, v_now, 'ready', 0, false, false;
+            v_ready := cardinality(p_ids);
+        ELSE
+            -- A mailbox's later rows start parked: whoever ends the first one wakes the next.
+            WITH delivered AS (
+                INSERT INTO postbus._deliveries (
+                    message_id, key, agent, type, mailbox, queued_at, run_at, state, priority, after_timeout, wants_reply)
+                SELECT id, key, route.agent, p_type, postbus._mailbox(route.agent, key), v_now, v_now,
+                    CASE row_number() OVER (PARTITION BY key COLLATE "C" ORDER BY place)
+                        WHEN 1 THEN 'ready' ELSE 'parked' END,
+                    0, false, false
+                FROM unnest(p_ids, p_keys) WITH ORDINALITY m (id, key, place) ORDER BY place
+                RETURNING state
+            )
+            SELECT count(*) INTO v_ready FROM delivered WHERE state = 'ready';
+        END IF;
+        PERFORM postbus._notify(route.agent, v_ready);
+    END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._finish_one(
+    one postbus._finished, p_keeps_messages boolean, OUT accepted bigint[], OUT fresh bigint[], OUT paused text[]
+) LANGUAGE plpgsql AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_dead_end boolean;
+    m postbus._message;
+    ended record;
+    d postbus._deliveries;
+BEGIN
+    DELETE FROM postbus._deliveries g WHERE id = one.id AND token = one.token AND NOT stale
+        AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.after_timeout)))
+    RETURNING message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
+        mailbox IS NOT NULL AND EXISTS (
+            SELECT FROM postbus._deliveries WHERE mailbox = g.mailbox AND state = 'parked' OFFSET 0) AS has_parked
+    INTO ended;
+    IF NOT FOUND THEN
+        -- What is ours but was refused goes back, to run on the new state or to be withdrawn.
+        FOR d IN SELECT * FROM postbus._deliveries WHERE id = one.id AND token = one.token FOR UPDATE LOOP
+            fresh := postbus._end_unfinished(d, 'release', 0, NULL, NULL);
+        END LOOP;
+        RETURN;
+    END IF;
+    accepted := ARRAY[one.id];
+    INSERT INTO postbus.inbox (
+        delivery_id, started_at, handled_at, ordinal, attempts, message_id, agent, key, task_id, worker,
+        reply, reply_type, reply_dropped)
+    VALUES (one.id, ended.started_at, v_now, one.ordinal, ended.attempts + 1, ended.message_id, ended.agent,
+        ended.key, ended.task_id, ended.worker, one.reply, one.reply_type, one.reply_dropped);
+    IF one.ordinal IS NOT NULL THEN
+        INSERT INTO postbus._states AS old (updated_at, ordinal, agent, key, state)
+        VALUES (v_now, one.ordinal, ended.agent, ended.key, one.state)
+        ON CONFLICT (agent, key) DO UPDATE SET ordinal = excluded.ordinal, state = coalesce(excluded.state, old.state),
+            updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END;
+    END IF;
+    IF ended.has_parked THEN
+        fresh := postbus._wake_heads(ARRAY[ended.agent], ARRAY[ended.key]);
+    END IF;
+    IF cardinality(one.messages) > 0 AND NOT p_keeps_messages THEN
+        fresh := fresh || postbus._relay_batch(one.messages, false);
+    END IF;
+    IF ended.wants_reply THEN
+        PERFORM postbus._announce_answers(ARRAY[ended.message_id]);
+    END IF;
+    IF ended.task_id IS NOT NULL OR one.tokens IS NOT NULL OR one.cost IS NOT NULL THEN
+        FOREACH m IN ARRAY coalesce(one.messages, '{}') LOOP
+            v_dead_end := (m.task_id = ended.task_id) IS NOT TRUE;
+            EXIT WHEN NOT v_dead_end;
+        END LOOP;
+        paused := postbus._apply_effects(ARRAY[(ended.task_id, ended.agent, one.outcome, one.result,
+            cardinality(one.messages), one.tokens, one.cost, v_dead_end IS NOT FALSE)::postbus._task_effect]);
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._hand_off(m postbus._message, p_worker text, p_handles jsonb, p_token bigint, p_agents text[])
+RETURNS postbus._turn_row LANGUAGE plpgsql AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_routes postbus._route[];
+    route postbus._route;
+    v_key text;
+    v_mailbox integer;
+    v_id bigint;
+    v_is_busy boolean;
+    v_ordinal bigint;
+    v_state text;
+    v_is_large boolean;
+BEGIN
+    IF m.recipient IS NULL THEN
+        v_routes := array(
+            SELECT r::postbus._route FROM postbus._routes(m.type, m.topic, NULL) r
+            WHERE NOT postbus._is_own_publish(agent, per, postbus._instance(per, instance, m.key, m.task_id),
+                m.message_id, m.task_id, NULL, m.sender, m.sender_key)
+            LIMIT 2);
+        route := CASE cardinality(v_routes) WHEN 1 THEN v_routes[1] END;
+    ELSE
+        SELECT name, per, NULL, true INTO route FROM postbus._agents
+        WHERE name = m.recipient AND (m.type = ANY (types) OR '*' = ANY (types));
+    END IF;
+    IF (route.counts AND route.agent = ANY (p_agents) AND p_handles -> route.agent ?| ARRAY[m.type, '*']) IS NOT TRUE THEN
+        RETURN NULL;
+    END IF;
+    v_key := postbus._instance(route.per, route.instance, m.key, m.task_id);
+    v_mailbox := CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, v_key) END;
+    IF NOT pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), v_mailbox) THEN
+        RETURN NULL;
+    END IF;
+
+    -- A new statement has a new snapshot, taken with the mailbox's lock held.
+    SELECT EXISTS (SELECT FROM postbus._deliveries WHERE priority <> 0 AND state IN ('ready', 'waiting'))
+        OR EXISTS (
+            SELECT FROM postbus._deliveries WHERE agent = ANY (p_agents) AND priority = 0
+                AND state IN ('ready', 'waiting') AND run_at < v_now + interval '2s')
+        OR EXISTS (SELECT FROM postbus._deliveries WHERE agent = route.agent AND key = v_key AND held)
+        OR EXISTS (
+            SELECT FROM postbus._deliveries WHERE agent = route.agent AND key = v_key
+                AND mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked'))
+    INTO v_is_busy;
+    IF v_is_busy THEN
+        RETURN NULL;
+    ELSIF m.task_id IS NOT NULL THEN
+        SELECT true INTO v_is_busy FROM postbus._tasks t WHERE task_id = m.task_id AND postbus._bars_claims(t, v_now);
+        IF FOUND THEN
+            RETURN NULL;
+        END IF;
+    END IF;
+
+    INSERT INTO postbus.outbox (
+        message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
+        caused_by, depth, after_timeout, wants_reply, trace, published_at)
+    VALUES (m.message_id, m.task_id, m.topic, m.key, m.type, m.payload, m.recipient, 0, m.sender, m.sender_key,
+        m.caused_by, coalesce(m.depth, 0), m.after_timeout IS TRUE, m.wants_reply IS TRUE, m.trace, v_now)
+    ON CONFLICT DO NOTHING;
+    IF NOT FOUND THEN
+        RETURN NULL;
+    END IF;
+    INSERT INTO postbus._deliveries (
+        message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
+        queued_at, run_at, started_at, state, worker, token, held, runs)
+    VALUES (m.message_id, m.task_id, route.agent, v_key, m.type, v_mailbox, 0, m.after_timeout IS TRUE, m.wants_reply IS TRUE,
+        v_now, v_now, v_now, 'running', p_worker, p_token, v_mailbox IS NOT NULL, 1)
+    RETURNING id INTO v_id;
+    IF v_mailbox IS NOT NULL THEN
+        SELECT ordinal, CASE WHEN octet_length(state) <= 4096 THEN state END, octet_length(state) > 4096
+        INTO v_ordinal, v_state, v_is_large FROM postbus._states WHERE agent = route.agent AND key = v_key;
+    END IF;
+    RETURN (v_id, p_token, v_mailbox, route.agent, v_key, m.type, m.message_id, m.task_id, 0, 1, 0, 0,
+        m.wants_reply IS TRUE, m.after_timeout IS TRUE, m.topic, m.key, m.sender, coalesce(m.depth, 0),
+        CASE WHEN octet_length(m.payload) <= 4096 THEN m.payload END, v_ordinal, v_state, v_is_large, v_now, m.trace,
+        NULL)::postbus._turn_row;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._end_unfinished(
+    d postbus._deliveries, p_kind text, p_delay float8, p_error text, p_traceback text
+) RETURNS bigint[] LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_run_at timestamptz := v_now + make_interval(secs => coalesce(p_delay, 0));
+BEGIN
+    IF p_kind = 'drop' THEN
+        UPDATE postbus._deliveries SET worker = NULL WHERE id = d.id;   -- it needs no recall
+        PERFORM postbus._withdraw_deliveries(ARRAY[d.id], p_error);
+        RETURN NULL;
+    END IF;
+    IF p_kind = 'crash' AND d.crashes >= 4 THEN
+        p_error := format('%s. That is five crashes in a row: the handler may be killing its process or '
+            'running out of memory.', p_error);
+    END IF;
+    IF p_kind IN ('retry', 'dead', 'crash') THEN
+        INSERT INTO postbus._failures (
+            delivery_id, started_at, failed_at, attempt, crashed, message_id, task_id, agent, key, worker,
+            error, traceback)
+        VALUES (d.id, d.started_at, v_now, d.attempts + 1, p_kind = 'crash', d.message_id, d.task_id, d.agent,
+            d.key, d.worker, p_error, p_traceback);
+    END IF;
+    IF p_kind = 'crash' THEN
+        d.crashes := d.crashes + 1;
+    ELSIF p_kind <> 'release' THEN
+        d.crashes := 0;
+        d.attempts := d.attempts + (p_kind <> 'wait')::integer;
+    END IF;
+    IF p_kind = 'dead' OR d.crashes >= 5 THEN
+        RETURN postbus._make_dead_letter(d, p_error);
+    ELSIF p_kind = 'wait' THEN
+        -- A wake-up takes this row's lock too. If it came first, this look sees what caused it.
+        SELECT coalesce(min(CASE WHEN postbus._can_resolve(s) THEN v_now ELSE s.wake_at END), 'infinity')
+        INTO v_run_at FROM postbus._steps s WHERE delivery_id = d.id AND status || '' = 'waiting';
+    END IF;
+    UPDATE postbus._deliveries SET state = CASE p_kind WHEN 'wait' THEN 'waiting' ELSE 'ready' END,
+        run_at = v_run_at, worker = NULL, token = NULL, attempts = d.attempts, crashes = d.crashes
+    WHERE id = d.id;
+    RETURN CASE WHEN isfinite(v_run_at) THEN ARRAY[d.id] END;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._make_dead_letter(d postbus._deliveries, p_error text) RETURNS bigint[] LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    m record;
+    v_fresh bigint[];
+BEGIN
+    UPDATE postbus._deliveries SET state = 'dead', worker = NULL, token = NULL, attempts = d.attempts,
+        held = held AND (SELECT holds_on_dead_letter FROM postbus._agents WHERE name = d.agent)
+    WHERE id = d.id;
+    IF d.mailbox IS NOT NULL THEN
+        v_fresh := postbus._wake_heads(ARRAY[d.agent], ARRAY[d.key]);
+    END IF;
+    IF d.wants_reply THEN
+        PERFORM postbus._announce_answers(ARRAY[d.message_id]);
+    END IF;
+    -- A failure to handle a failure is reported no further, or it would never end.
+    IF d.type <> 'DeliveryFailed' THEN
+        SELECT topic, key, depth INTO m FROM postbus.outbox WHERE message_id = d.message_id;
+        v_fresh := v_fresh || postbus._relay_batch(ARRAY[postbus._event('DeliveryFailed', json_build_object(
+            'message_id', d.message_id, 'type', d.type, 'topic', coalesce(m.topic, ''), 'agent', d.agent,
+            'key', d.key, 'attempts', d.attempts, 'error', p_error
+        ), d.task_id, coalesce(m.key, d.key), d.message_id, m.depth + 1, d.after_timeout)], false);
+    END IF;
+    RETURN v_fresh;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._withdraw_deliveries(p_ids bigint[], p_reason text) RETURNS bigint LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v record;
+BEGIN
+    PERFORM postbus._lock_mailboxes(array(SELECT mailbox FROM postbus._deliveries WHERE id = ANY (p_ids)));
+    WITH gone AS (
+        DELETE FROM postbus._deliveries WHERE id = ANY (p_ids) RETURNING *
+    ), kept AS (
+        INSERT INTO postbus._withdrawn (delivery_id, withdrawn_at, attempts, message_id, agent, key, task_id, reason)
+        SELECT id, postbus._now(), attempts, message_id, agent, key, task_id, p_reason FROM gone
+        ON CONFLICT DO NOTHING
+    ), checks AS (
+        INSERT INTO postbus._stall_checks (task_id) SELECT DISTINCT task_id FROM gone WHERE task_id IS NOT NULL
+    )
+    SELECT count(*) AS count, array_agg(DISTINCT worker) AS workers,
+        array_agg(agent) FILTER (WHERE mailbox IS NOT NULL) AS agents,
+        array_agg(key) FILTER (WHERE mailbox IS NOT NULL) AS keys,
+        array_agg(message_id) FILTER (WHERE wants_reply) AS requests
+    INTO v FROM gone;
+    PERFORM postbus._notify_unclaimed(postbus._wake_heads(v.agents, v.keys));
+    PERFORM postbus._request_recheck(v.workers);
+    IF v.requests IS NOT NULL THEN
+        PERFORM postbus._announce_answers(v.requests);
+    END IF;
+    RETURN v.count;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._can_resolve(s postbus._steps) RETURNS boolean LANGUAGE plpgsql STABLE
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    RETURN CASE s.kind
+        WHEN 'signal' THEN EXISTS (SELECT FROM postbus._signals_for(s))
+        WHEN 'ask' THEN EXISTS (SELECT FROM postbus._answer(s.awaits))
+            OR postbus._wait_cycle(s.delivery_id, s.awaits) IS NOT NULL
+        ELSE false END;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._resolve_wait(s postbus._steps) RETURNS postbus._steps LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v record;
+    v_cycle text;
+BEGIN
+    IF s.kind = 'signal' THEN
+        FOR v IN SELECT signal_id FROM postbus._signals_for(s) ORDER BY position LOOP
+            UPDATE postbus._signals SET taken_at = v_now
+            WHERE task_id = s.task_id AND name = s.awaits AND signal_id = v.signal_id AND taken_at IS NULL
+            RETURNING value INTO s.result;
+            IF FOUND THEN
+                s.status := 'done';
+                EXIT;
+            END IF;
+        END LOOP;
+    ELSIF s.kind = 'ask' THEN
+        SELECT * INTO v FROM postbus._answer(s.awaits);
+        IF FOUND THEN
+            s.status := v.status;
+            s.result := v.result;
+            s.result_type := v.result_type;
+            s.error := v.error;
+        ELSE
+            v_cycle := postbus._wait_cycle(s.delivery_id, s.awaits);
+            IF v_cycle IS NOT NULL THEN
+                s.status := 'failed';
+                s.error := format('Wait cycle: %s. Each holds its mailbox while it waits for the next. '
+                    'Use send for one of these calls, or give the callee another key.', v_cycle);
+                PERFORM postbus._withdraw_deliveries(array(
+                    SELECT id FROM postbus._deliveries WHERE message_id = s.awaits AND wants_reply), s.error);
+            END IF;
+        END IF;
+    END IF;
+    IF s.status = 'waiting' AND s.wake_at <= v_now THEN
+        s.status := CASE s.kind WHEN 'sleep' THEN 'done' ELSE 'timed_out' END;
+    END IF;
+    IF s.status <> 'waiting' THEN
+        UPDATE postbus._steps SET status = s.status, result = s.result, result_type = s.result_type,
+            error = s.error, finished_at = v_now
+        WHERE delivery_id = s.delivery_id AND name = s.name;
+    END IF;
+    RETURN s;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._store_steps(
+    p_steps postbus._step_write[],
+    OUT refused bigint[], OUT waits postbus._step_state[], OUT fresh bigint[], OUT paused text[]
+) LANGUAGE plpgsql SET enable_nestloop = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_ids bigint[];
+    v_tokens bigint[];
+    v record;
+    w record;
+    s postbus._steps;
+BEGIN
+    -- Steps that publish or wait lock their delivery, so that they cannot follow its withdrawal.
+    SELECT array_agg(DISTINCT delivery_id), array_agg(DISTINCT token) INTO v_ids, v_tokens FROM unnest(p_steps);
+    PERFORM FROM postbus._deliveries
+    WHERE id = ANY (array(SELECT delivery_id FROM unnest(p_steps) WHERE kind <> 'step')) FOR KEY SHARE;
+
+    WITH held AS (
+        SELECT id, token, message_id, task_id, agent, key, crashes FROM postbus._deliveries
+        WHERE id = ANY (v_ids) AND token = ANY (v_tokens)
+    ), writes AS (
+        -- Of two writes to one step, such as a wait and its abandonment, the later counts.
+        SELECT DISTINCT ON (p.delivery_id, p.name) p.*, h.message_id, h.task_id, h.agent, h.key, h.crashes
+        FROM unnest(p_steps) WITH ORDINALITY p JOIN held h USING (token)
+        ORDER BY p.delivery_id, p.name, p.ordinality DESC
+    ), stored AS (
+        INSERT INTO postbus._steps AS old (
+            delivery_id, name, kind, status, result, message_id, task_id, agent, key, awaits,
+            once, started_at, finished_at, wake_at)
+        SELECT delivery_id, name, kind, status, result, message_id, task_id, agent, key, awaits, status = 'started',
+            v_now - make_interval(secs => coalesce(elapsed, 0)), CASE status WHEN 'done' THEN v_now END,
+            v_now + make_interval(secs => timeout)
+        FROM writes ORDER BY ordinality
+        ON CONFLICT (delivery_id, name) DO UPDATE
+            SET status = excluded.status, result = excluded.result, finished_at = excluded.finished_at
+            WHERE old.status IN ('started', 'waiting', 'abandoned') AND old.status <> excluded.status
+        RETURNING delivery_id, name, awaits
+    ), changed AS (
+        -- An ask that is taken up again keeps its first request, and sends no other.
+        SELECT writes.*, CASE WHEN stored.awaits IS NOT DISTINCT FROM writes.awaits THEN messages END AS outgoing
+        FROM writes JOIN stored USING (delivery_id, name)
+        WHERE messages IS NOT NULL OR tokens IS NOT NULL OR cost IS NOT NULL OR crashes > 0
+    )
+    SELECT array(SELECT unnest(v_tokens) EXCEPT SELECT token FROM held) AS refused,
+        array(SELECT unnest(outgoing) FROM (SELECT outgoing FROM changed ORDER BY ordinality) o) AS messages,
+        array_agg(delivery_id) FILTER (WHERE crashes > 0 AND status <> 'started') AS recovered,
+        array_agg(task_id) AS task_ids, array_agg(agent) AS agents, array_agg(cardinality(outgoing)) AS counts,
+        array_agg(tokens) AS tokens, array_agg(cost) AS costs
+    INTO v FROM changed;
+    refused := v.refused;
+
+    IF v.recovered IS NOT NULL THEN
+        UPDATE postbus._deliveries SET crashes = 0 WHERE id = ANY (v.recovered);
+    END IF;
+    IF cardinality(v.messages) > 0 THEN
+        fresh := postbus._relay_batch(v.messages, false);
+    END IF;
+    IF v.task_ids IS NOT NULL THEN
+        paused := postbus._charge(v.task_ids, v.agents, v.counts, v.tokens, v.costs);
+    END IF;
+    FOR w IN SELECT delivery_id, token, name FROM unnest(p_steps) WHERE status = 'waiting' AND token <> ALL (refused)
+    LOOP
+        SELECT * INTO s FROM postbus._steps WHERE delivery_id = w.delivery_id AND name = w.name;
+        IF s.status = 'waiting' THEN
+            s := postbus._resolve_wait(s);
+        END IF;
+        waits := waits || ROW(w.token, s.name, s.status, s.result, s.result_type, s.error, s.awaits,
+            extract(epoch FROM s.wake_at - postbus._now()))::postbus._step_state;
+    END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._send_signal(p_task_id text, p_name text, p_value text, p_id text) RETURNS boolean
+LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM postbus._tasks WHERE task_id = p_task_id) THEN
+        RETURN false;
+    END IF;
+    INSERT INTO postbus._signals (sent_at, task_id, name, signal_id, value)
+    VALUES (postbus._now(), p_task_id, p_name, p_id, p_value) ON CONFLICT DO NOTHING;
+    IF FOUND THEN
+        INSERT INTO postbus._wakeups (task_id, awaits) VALUES (p_task_id, p_name);
+        PERFORM pg_notify('postbus_answers', '');
+    END IF;
+    RETURN true;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._request_recheck(p_workers text[]) RETURNS void LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    UPDATE postbus._workers SET rechecks = rechecks + 1 WHERE name = ANY (p_workers);
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._reconnect_worker(p_worker text, p_epoch integer, p_known bigint[]) RETURNS boolean
+LANGUAGE plpgsql SET lock_timeout = '2s'
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    d postbus._deliveries;
+BEGIN
+    PERFORM postbus._require_primary();
+    IF NOT EXISTS (SELECT FROM postbus._workers WHERE name = p_worker AND epoch < p_epoch) THEN
+        RETURN false;
+    END IF;
+    PERFORM postbus._end_transactions(p_worker, NULL);
+    PERFORM pg_advisory_xact_lock(hashtext('postbus.worker'), hashtext(p_worker));
+    UPDATE postbus._workers SET epoch = p_epoch WHERE name = p_worker AND epoch < p_epoch;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    FOR d IN SELECT * FROM postbus._deliveries
+        WHERE state = 'running' AND worker = p_worker AND token NOT IN (SELECT unnest(p_known)) FOR UPDATE
+    LOOP
+        PERFORM postbus._notify_unclaimed(postbus._end_unfinished(d, 'release', 0, NULL, NULL));
+    END LOOP;
+    RETURN true;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._remove_worker(p_worker text, p_beats bigint) RETURNS integer
+LANGUAGE plpgsql SET lock_timeout = '2s'
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_count integer := 0;
+    d postbus._deliveries;
+BEGIN
+    PERFORM FROM postbus._workers WHERE name = p_worker AND beats = coalesce(p_beats, beats) FOR UPDATE;
+    IF NOT FOUND THEN
+        RETURN NULL;
+    END IF;
+    PERFORM postbus._end_transactions(p_worker, array(
+        SELECT token FROM postbus._deliveries WHERE state = 'running' AND worker = p_worker));
+    DELETE FROM postbus._workers WHERE name = p_worker;
+    PERFORM pg_advisory_xact_lock(hashtext('postbus.worker'), hashtext(p_worker));
+    PERFORM postbus._lock_mailboxes(array(
+        SELECT mailbox FROM postbus._deliveries WHERE state = 'running' AND worker = p_worker AND crashes >= 4));
+    FOR d IN SELECT * FROM postbus._deliveries WHERE state = 'running' AND worker = p_worker FOR UPDATE LOOP
+        PERFORM postbus._notify_unclaimed(postbus._end_unfinished(d, CASE WHEN p_beats IS NULL THEN 'release' ELSE 'crash' END, 0,
+            format('Worker %s died or stopped answering', p_worker), NULL));
+        v_count := v_count + 1;
+    END LOOP;
+    RETURN v_count;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._record_http_worker(p_worker text, p_host text, p_handles jsonb) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    -- Most claims so write nothing, and do not queue for one row.
+    IF EXISTS (SELECT FROM postbus._http_workers
+        WHERE name = p_worker AND handles @> p_handles AND last_seen > clock_timestamp() - interval '2s')
+    THEN
+        RETURN;
+    END IF;
+    INSERT INTO postbus._http_workers AS old (name, host, handles) VALUES (p_worker, p_host, p_handles)
+    ON CONFLICT (name) DO UPDATE
+    SET host = excluded.host, handles = old.handles || excluded.handles, last_seen = excluded.last_seen;
+    DELETE FROM postbus._http_workers WHERE name IN (
+        SELECT name FROM postbus._http_workers w WHERE last_seen < clock_timestamp() - interval '1h'
+            AND NOT EXISTS (SELECT FROM postbus._leases l WHERE l.worker = w.name AND ended IS NULL)
+        FOR UPDATE SKIP LOCKED);
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._lease(
+    p_worker text, p_agent text, p_types text[], p_token bigint, p_want integer, p_seconds float8, p_key text,
+    OUT claimed postbus._claimed[], OUT next_in float8, OUT expires_at timestamptz, OUT is_repeat boolean
+) LANGUAGE plpgsql SET lock_timeout = '200ms'
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_request bigint := hashtextextended(p_key, hashtextextended(p_agent, 0));
+BEGIN
+    IF v_request IS NOT NULL THEN
+        PERFORM pg_advisory_xact_lock(hashtext('postbus.request'), hashint8(v_request));
+    END IF;
+    expires_at := postbus._now() + make_interval(secs => p_seconds);
+    is_repeat := EXISTS (SELECT FROM postbus._leases WHERE request = v_request);
+    IF is_repeat THEN
+        WITH renewed AS (
+            UPDATE postbus._leases l SET expires_at = _lease.expires_at
+            WHERE request = v_request AND ended || '' IS NULL AND l.expires_at > postbus._now()
+            RETURNING delivery_id, token
+        )
+        -- The payload and the state are left out, as large ones are.
+        SELECT array_agg(ROW(
+            d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs,
+            d.crashes, d.priority, d.wants_reply, d.after_timeout, m.topic, m.key, m.sender, m.depth, NULL,
+            NULL, NULL, true, d.run_at, m.trace)::postbus._claimed)
+        INTO claimed FROM renewed r,
+            LATERAL (SELECT * FROM postbus._deliveries WHERE id = r.delivery_id AND token = r.token LIMIT 1) d
+            LEFT JOIN LATERAL (SELECT * FROM postbus.outbox WHERE message_id = d.message_id LIMIT 1) m ON true;
+        RETURN;
+    END IF;
+    SELECT c.claimed, c.next_in INTO claimed, next_in
+    FROM postbus._claim(p_worker, jsonb_build_object(p_agent, p_types), p_token, p_want, ARRAY[p_agent], NULL, array(
+        SELECT name FROM postbus._agents WHERE name = p_agent AND num_nonnulls(concurrency, rate_count) > 0), 1) c;
+    INSERT INTO postbus._leases (delivery_id, token, expires_at, seconds, request, mailbox, worker)
+    SELECT c.id, c.token, _lease.expires_at, p_seconds, v_request, c.mailbox, p_worker FROM unnest(claimed) c;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._renew_lease(p_id bigint, p_token bigint, p_seconds float8) RETURNS timestamptz
+LANGUAGE plpgsql SET lock_timeout = '200ms'
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_expires_at timestamptz;
+BEGIN
+    UPDATE postbus._leases SET expires_at = postbus._now() + make_interval(secs => coalesce(p_seconds, seconds))
+    WHERE delivery_id = p_id AND token = p_token AND ended || '' IS NULL AND expires_at > postbus._now()
+        AND EXISTS (SELECT FROM postbus._deliveries WHERE id = p_id AND token = p_token)
+    RETURNING expires_at INTO v_expires_at;
+    RETURN v_expires_at;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._close_lease(p_id bigint, p_token bigint, p_finished postbus._finished[], p_unfinished postbus._unfinished[])
+RETURNS text LANGUAGE plpgsql SET lock_timeout = '200ms'
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    u postbus._unfinished := p_unfinished[1];
+    l postbus._leases;
+    d postbus._deliveries;
+    v record;
+BEGIN
+    PERFORM postbus._require_primary();
+    PERFORM postbus._lock_mailboxes(array(
+        SELECT mailbox FROM postbus._leases WHERE delivery_id = p_id AND token = p_token));
+    SELECT * INTO l FROM postbus._leases WHERE delivery_id = p_id AND token = p_token FOR UPDATE;
+    IF NOT FOUND OR l.ended IS NOT NULL OR l.expires_at <= postbus._now() THEN
+        RETURN l.ended;
+    END IF;
+    SELECT * INTO d FROM postbus._deliveries WHERE id = p_id AND token = p_token FOR UPDATE;
+    IF FOUND AND p_finished IS NOT NULL THEN
+        SELECT * INTO v FROM postbus._finish(p_finished);
+        PERFORM postbus._notify_unclaimed(v.fresh);
+        l.ended := CASE WHEN v.accepted IS NOT NULL THEN 'done' END;
+    ELSIF FOUND AND p_unfinished IS NOT NULL THEN
+        PERFORM postbus._notify_unclaimed(postbus._end_unfinished(d, u.kind, u.delay, u.error, u.traceback));
+        IF u.tokens IS NOT NULL OR u.cost IS NOT NULL THEN
+            PERFORM postbus._charge(ARRAY[d.task_id], ARRAY[d.agent], ARRAY[0], ARRAY[u.tokens], ARRAY[u.cost]);
+        END IF;
+        l.ended := u.kind;
+    END IF;
+    IF l.ended IS NULL THEN
+        DELETE FROM postbus._leases WHERE delivery_id = p_id AND token = p_token;
+    ELSE
+        -- To the minute, so that the sweeper forgets them in batches.
+        UPDATE postbus._leases SET ended = l.ended, expires_at = date_trunc('minute', postbus._now()) + interval '16m'
+        WHERE delivery_id = p_id AND token = p_token;
+    END IF;
+    RETURN l.ended;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._expire_leases() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_due postbus._leases[] := array(
+        SELECT l FROM postbus._leases l WHERE expires_at <= v_now ORDER BY expires_at LIMIT 500);
+    l postbus._leases;
+    d postbus._deliveries;
+BEGIN
+    PERFORM postbus._lock_mailboxes(array(SELECT mailbox FROM unnest(v_due) WHERE ended IS NULL));
+    FOREACH l IN ARRAY v_due LOOP
+        -- It may have been extended or ended since.
+        DELETE FROM postbus._leases
+        WHERE delivery_id = l.delivery_id AND token = l.token AND expires_at + interval '0' <= v_now;
+        CONTINUE WHEN NOT FOUND OR l.ended IS NOT NULL;
+        SELECT * INTO d FROM postbus._deliveries WHERE id = l.delivery_id AND token = l.token FOR UPDATE;
+        CONTINUE WHEN NOT FOUND;
+        PERFORM postbus._notify_unclaimed(postbus._end_unfinished(d, 'crash', 0,
+            format('Worker %s let its lease expire: it stopped, or did not extend it in time', l.worker), NULL));
+    END LOOP;
+    RETURN cardinality(v_due);
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._due_chores() RETURNS text[] LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+BEGIN
+    PERFORM postbus._require_primary();
+    RETURN array_remove(ARRAY[
+        (SELECT 'wake_waiters' FROM postbus._wakeups ORDER BY id LIMIT 1),
+        (SELECT 'route_unrouted' FROM postbus._unrouted WHERE NOT checked LIMIT 1),
+        (SELECT 'time_out_tasks' FROM postbus._tasks WHERE deadline <= v_now AND outcome IS NULL LIMIT 1),
+        (SELECT 'withdraw_ended' FROM postbus._tasks WHERE withdrawing LIMIT 1),
+        (SELECT 'expire_leases' FROM postbus._leases WHERE expires_at <= v_now LIMIT 1),
+        (SELECT 'report_stalls' FROM postbus._stall_checks ORDER BY id LIMIT 1)], NULL);
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._wake_waiters() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_count integer;
+    v_ids bigint[];
+BEGIN
+    WITH taken AS (
+        DELETE FROM postbus._wakeups
+        WHERE id = ANY (array(SELECT id FROM postbus._wakeups ORDER BY id LIMIT 200 FOR UPDATE SKIP LOCKED))
+        RETURNING task_id, awaits
+    )
+    SELECT count(*), array_agg(s.delivery_id) INTO v_count, v_ids FROM taken w LEFT JOIN LATERAL (
+        SELECT delivery_id FROM postbus._steps
+        WHERE awaits = w.awaits AND coalesce(task_id, '') = coalesce(w.task_id, '') AND status = 'waiting' OFFSET 0
+    ) s ON true;
+    -- Running rows are locked too: one that is being suspended right now must be seen as waiting.
+    SELECT array_agg(id) FILTER (WHERE state = 'waiting' AND run_at > v_now) INTO v_ids FROM (
+        SELECT id, state, run_at FROM postbus._deliveries WHERE id = ANY (v_ids) ORDER BY id FOR NO KEY UPDATE) locked;
+    IF v_ids IS NOT NULL THEN
+        UPDATE postbus._deliveries SET run_at = v_now WHERE id = ANY (v_ids);
+        PERFORM postbus._notify_unclaimed(v_ids);
+    END IF;
+    RETURN v_count;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._time_out_tasks() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_events postbus._message[] := '{}';
+    t postbus._tasks;
+BEGIN
+    FOR t IN SELECT * FROM postbus._tasks WHERE deadline <= v_now AND outcome IS NULL
+        ORDER BY deadline LIMIT 200 FOR UPDATE SKIP LOCKED
+    LOOP
+        PERFORM postbus._set_outcome(t.task_id, 'timed_out', NULL,
+            format('The deadline passed at %s.', date_trunc('second', t.deadline)));
+        v_events := v_events || postbus._event('TaskTimedOut',
+            json_build_object('task_id', t.task_id, 'deadline', t.deadline), t.task_id, t.key, NULL, 0, true);
+    END LOOP;
+    PERFORM postbus._relay_batch(v_events, true);
+    RETURN cardinality(v_events);
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._withdraw_ended() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    -- One task a transaction keeps the order of mailbox locks.
+    PERFORM postbus._withdraw_task_batch(task_id) FROM (SELECT task_id FROM postbus._tasks WHERE withdrawing LIMIT 1) t;
+    RETURN FOUND::integer;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._report_stalls() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_task_ids text[];
+    v_events postbus._message[];
+BEGIN
+    WITH taken AS (
+        DELETE FROM postbus._stall_checks
+        WHERE id = ANY (array(SELECT id FROM postbus._stall_checks ORDER BY id LIMIT 2000 FOR UPDATE SKIP LOCKED))
+        RETURNING task_id
+    )
+    SELECT coalesce(array_agg(task_id), '{}') INTO v_task_ids FROM taken;
+    WITH stalled AS (
+        UPDATE postbus._tasks t SET stall_reported = true
+        WHERE task_id = ANY (v_task_ids) AND outcome IS NULL AND NOT stall_reported
+            AND (SELECT true FROM postbus._deliveries d WHERE d.task_id = t.task_id LIMIT 1) IS NULL
+        RETURNING task_id, key
+    )
+    SELECT array_agg(postbus._event('TaskStalled', json_build_object('task_id', task_id), task_id, key, NULL, 0, false))
+    INTO v_events FROM stalled;
+    IF v_events IS NOT NULL THEN
+        PERFORM postbus._relay_batch(v_events, true);
+    END IF;
+    RETURN cardinality(v_task_ids);
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._publish_from_sql(
+    p_id text, p_type text, p_payload text, p_topic text, p_key text, p_task_id text
+) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    m postbus._message;
+BEGIN
+    m.message_id := p_id;
+    m.type := postbus._checked('type', coalesce(p_type, ''), 200);
+    m.payload := postbus._checked('payload', coalesce(p_payload, ''), 67108864)::json;
+    m.topic := postbus._checked('topic', coalesce(p_topic, p_type), 1000);
+    m.task_id := postbus._checked('task_id', p_task_id, 1000);
+    m.key := postbus._checked('key', coalesce(p_key, p_task_id, 'default'), 1000);
+    IF right(m.topic, 1) = '*' THEN
+        RAISE invalid_parameter_value USING MESSAGE = format(
+            'postbus: the topic %L ends in *, which only a subscription may; name one topic.', m.topic);
+    END IF;
+    PERFORM postbus._relay_batch(ARRAY[m], true);
+    RETURN p_id;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus.publish(
+    type text, payload text, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL, id text DEFAULT NULL
+) RETURNS text LANGUAGE sql
+AS $$ SELECT postbus._publish_from_sql(
+    coalesce(postbus._checked('id', id, 1000), gen_random_uuid()::text), type, payload, topic, key, task_id) $$;
+
+CREATE OR REPLACE FUNCTION postbus.publish(
+    type text, payload json, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL, id text DEFAULT NULL
+) RETURNS text LANGUAGE sql
+AS $$ SELECT postbus.publish(type, payload::text, topic, key, task_id, id) $$;
+
+CREATE OR REPLACE FUNCTION postbus.publish(
+    type text, payload jsonb, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL, id text DEFAULT NULL
+) RETURNS text LANGUAGE sql
+AS $$ SELECT postbus.publish(type, payload::text, topic, key, task_id, id) $$;
+
+CREATE OR REPLACE FUNCTION postbus.start(
+    type text, payload text, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL
+) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+    task_id := coalesce(task_id, gen_random_uuid()::text);
+    PERFORM postbus._publish_from_sql('postbus.start:' || task_id, type, payload, topic, key, task_id);
+    RETURN task_id;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus.start(
+    type text, payload json, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL
+) RETURNS text LANGUAGE sql AS $$ SELECT postbus.start(type, payload::text, topic, key, task_id) $$;
+
+CREATE OR REPLACE FUNCTION postbus.start(
+    type text, payload jsonb, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL
+) RETURNS text LANGUAGE sql AS $$ SELECT postbus.start(type, payload::text, topic, key, task_id) $$;
+
+CREATE OR REPLACE FUNCTION postbus._clear_old_chunks(p_age float8) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF pg_try_advisory_xact_lock(hashtext('postbus.chunks'), 0) THEN
+        DELETE FROM postbus._chunks WHERE delivery_id IN (
+            SELECT delivery_id FROM postbus._chunks c GROUP BY delivery_id
+            HAVING max(written_at) < postbus._now() - make_interval(secs => p_age)
+                AND (SELECT d.state FROM postbus._deliveries d WHERE d.id = c.delivery_id) IS DISTINCT FROM 'running');
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._number_task_events(p_task_id text) RETURNS bigint
+LANGUAGE plpgsql SET jit = off SET enable_seqscan = off SET work_mem = '64MB' AS $$
+DECLARE
+    v_last bigint;
+    v_status text;
+    v_added bigint;
+BEGIN
+    PERFORM pg_advisory_xact_lock(hashtext('postbus.events'), hashtext(p_task_id));
+    SELECT coalesce(max(number), 0) INTO v_last FROM postbus._task_events WHERE task_id = p_task_id;
+    SELECT data ->> 'status' INTO v_status FROM postbus._task_events
+    WHERE task_id = p_task_id AND kind = 'status' ORDER BY number DESC LIMIT 1;
+    -- One statement, so the status comes with all that led to it.
+    WITH known AS MATERIALIZED (
+        SELECT kind, source FROM postbus._task_events WHERE task_id = p_task_id
+    ), fresh (at, rank, kind, source, data) AS (
+        SELECT finished_at, 1, 'step', position, json_build_object(
+            'message_id', message_id, 'agent', agent, 'key', key, 'name', name, 'kind', kind, 'status', status,
+            'error', error, 'finished_at', finished_at)
+        FROM postbus._steps WHERE task_id = p_task_id AND status IN ('done', 'failed', 'timed_out')
+            AND position NOT IN (SELECT source FROM known WHERE kind = 'step')
+        UNION ALL
+        SELECT failed_at, 2, 'failure', id, json_build_object(
+            'message_id', message_id, 'agent', agent, 'key', key, 'attempt', attempt, 'crashed', crashed,
+            'error', error, 'failed_at', failed_at)
+        FROM postbus._failures WHERE task_id = p_task_id AND id NOT IN (SELECT source FROM known WHERE kind = 'failure')
+        UNION ALL
+        SELECT handled_at, 3, 'handled', position, json_build_object(
+            'message_id', message_id, 'agent', agent, 'key', key, 'attempts', attempts, 'worker', worker,
+            'started_at', started_at, 'handled_at', handled_at)
+        FROM postbus.inbox WHERE task_id = p_task_id
+            AND position NOT IN (SELECT source FROM known WHERE kind = 'handled')
+        UNION ALL
+        SELECT published_at, 4, 'message', position, json_build_object('message_id', message_id)
+        FROM postbus.outbox WHERE task_id = p_task_id
+            AND position NOT IN (SELECT source FROM known WHERE kind = 'message')
+        UNION ALL
+        SELECT withdrawn_at, 5, 'withdrawn', source, json_build_object(
+            'message_id', message_id, 'agent', agent, 'key', key, 'reason', reason, 'withdrawn_at', withdrawn_at)
+        -- A replay brings a delivery back, and it may be withdrawn again.
+        FROM postbus._withdrawn,
+            hashtextextended(concat_ws('/', delivery_id, agent, key, extract(epoch FROM withdrawn_at)), 0) source
+        WHERE task_id = p_task_id AND source NOT IN (SELECT k.source FROM known k WHERE kind = 'withdrawn')
+        UNION ALL
+        SELECT 'infinity', 6, 'status', 0, json_build_object('task_id', task_id, 'status', status, 'error', error)
+        FROM postbus.tasks WHERE task_id = p_task_id AND status IS DISTINCT FROM v_status
+    )
+    INSERT INTO postbus._task_events (task_id, number, kind, source, data)
+    SELECT p_task_id, v_last + row_number() OVER (ORDER BY at, rank, source), kind, source, data FROM fresh;
+    GET DIAGNOSTICS v_added = ROW_COUNT;
+    RETURN v_last + v_added;
+END $$;
+
+CREATE OR REPLACE VIEW postbus._live_workers AS
+SELECT name AS worker, handles FROM postbus._workers WHERE name IN (SELECT worker FROM postbus.workers)
+UNION ALL
+SELECT name, handles FROM postbus._live_http_workers;
+
+CREATE OR REPLACE FUNCTION postbus._record_sample() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+BEGIN
+    IF NOT EXISTS (SELECT FROM postbus._samples WHERE at > v_now - interval '9 seconds' AND at <= v_now)
+        AND pg_try_advisory_xact_lock(hashtext('postbus.sample'), 0)
+    THEN
+        INSERT INTO postbus._samples SELECT * FROM postbus._reading() ON CONFLICT DO NOTHING;
+        DELETE FROM postbus._samples WHERE at < v_now - interval '7 days 3 hours';
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus.grant_access(role name, access text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    v_owner regrole := (SELECT relowner FROM pg_class WHERE oid = 'postbus.outbox'::regclass);
+    v_rights text := CASE access WHEN 'worker' THEN 'SELECT, INSERT, UPDATE, DELETE' WHEN 'reader' THEN 'SELECT' END;
+BEGIN
+    IF (access IN ('worker', 'publisher', 'reader')) IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING MESSAGE = format(
+            'postbus: there is no access %L; pass ''worker'', ''publisher'' or ''reader''.', access);
+    ELSIF NOT pg_has_role(v_owner, 'USAGE') THEN    -- GRANT would only warn
+        RAISE insufficient_privilege USING MESSAGE = format('postbus: only %s may grant access.', v_owner);
+    ELSIF quote_ident(role)::regrole = v_owner THEN
+        RETURN;
+    END IF;
+    EXECUTE format('GRANT USAGE ON SCHEMA postbus TO %I', role);
+    -- For a database where PUBLIC may not call routines. Those that change anything run with their caller's rights.
+    EXECUTE format('GRANT EXECUTE ON ALL ROUTINES IN SCHEMA postbus TO %I', role);
+    EXECUTE format(
+        'ALTER DEFAULT PRIVILEGES FOR ROLE %s IN SCHEMA postbus GRANT EXECUTE ON ROUTINES TO %I', v_owner, role);
+    IF access = 'publisher' THEN
+        EXECUTE format($f$
+            GRANT INSERT ON postbus.outbox, postbus._deliveries, postbus._unrouted, postbus._withdrawn, postbus._tasks,
+                postbus._signals, postbus._wakeups, postbus._stall_checks, postbus._commits TO %1$I;
+            GRANT SELECT ON postbus._agents, postbus._subscribers, postbus._prefix_lengths, postbus._commits,
+                postbus.alembic_version TO %1$I;
+            GRANT SELECT (task_id) ON postbus._tasks, postbus._withdrawn TO %1$I;
+            GRANT SELECT (id, agent, state) ON postbus._deliveries TO %1$I;
+            GRANT SELECT (%2$s) ON postbus.outbox TO %1$I$f$,
+            role, (SELECT string_agg(quote_ident(attname), ', ') FROM pg_attribute
+                WHERE attrelid = 'postbus.outbox'::regclass AND attnum > 0 AND NOT attisdropped AND attname <> 'payload'));
+    ELSE
+        EXECUTE format($f$
+            GRANT %2$s ON ALL TABLES IN SCHEMA postbus TO %1$I;
+            GRANT %3$s ON ALL SEQUENCES IN SCHEMA postbus TO %1$I;
+            ALTER DEFAULT PRIVILEGES FOR ROLE %4$s IN SCHEMA postbus GRANT %2$s ON TABLES TO %1$I;
+            ALTER DEFAULT PRIVILEGES FOR ROLE %4$s IN SCHEMA postbus GRANT %3$s ON SEQUENCES TO %1$I;
+            REVOKE INSERT, UPDATE, DELETE ON postbus.alembic_version FROM %1$I$f$,
+            role, v_rights, CASE access WHEN 'worker' THEN 'USAGE, SELECT' ELSE 'SELECT' END, v_owner);
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._refuse() RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE EXCEPTION USING ERRCODE = 'PB003', MESSAGE = 'The Postbus schema was migrated by a later version of Postbus, '
+        'and no longer fits this one. Upgrade Postbus here, and start the process again.';
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._take_turn(text, integer, postbus._step_write[], postbus._finished[], postbus._unfinished[],
+    bigint, integer, text[], timestamptz[], bigint[], text[], integer) RETURNS text RETURN postbus._refuse();
+
+CREATE OR REPLACE FUNCTION postbus._resync(text, integer, bigint[]) RETURNS text RETURN postbus._refuse();
+
+CREATE OR REPLACE FUNCTION postbus._register(jsonb) RETURNS text RETURN postbus._refuse();
+
+CREATE OR REPLACE FUNCTION postbus._publish(postbus._message[]) RETURNS text RETURN postbus._refuse();
+
+CREATE OR REPLACE FUNCTION postbus._relay(postbus._message[], boolean) RETURNS text RETURN postbus._refuse();
+
+CREATE OR REPLACE FUNCTION postbus._signal(text, text, text, text) RETURNS text RETURN postbus._refuse();
+
+CREATE OR REPLACE FUNCTION postbus._subscribe(text, text, text) RETURNS text RETURN postbus._refuse();
+
+CREATE OR REPLACE FUNCTION postbus._end_task(text, text, text, text) RETURNS text RETURN postbus._refuse();
+
+CREATE OR REPLACE FUNCTION postbus._mark_commit() RETURNS text RETURN postbus._refuse();
+
+CREATE OR REPLACE FUNCTION postbus._chores_due() RETURNS text RETURN postbus._refuse();
+
+CREATE OR REPLACE FUNCTION postbus._take_sample() RETURNS text RETURN postbus._refuse();
+
+CREATE OR REPLACE FUNCTION postbus._see_http_worker(text, text, jsonb) RETURNS text RETURN postbus._refuse();
+
+CREATE OR REPLACE FUNCTION postbus._extend_lease(bigint, bigint, float8) RETURNS text RETURN postbus._refuse();
+
+CREATE OR REPLACE FUNCTION postbus._end_lease(bigint, bigint, postbus._finished[], postbus._unfinished[])
+    RETURNS text RETURN postbus._refuse();
+
+CREATE OR REPLACE FUNCTION postbus._number_events(text) RETURNS text RETURN postbus._refuse();
+
+CREATE OR REPLACE FUNCTION postbus._end_autogen_job() RETURNS trigger LANGUAGE plpgsql AS $$
+DECLARE
+    v_first text := 'postbus.start:' || OLD.task_id;
+    v_reply jsonb;
+BEGIN
+    IF NOT EXISTS (SELECT FROM postbus.outbox WHERE message_id = v_first AND left(payload, 12) = '{"$autogen":')
+        OR EXISTS (SELECT FROM postbus._unrouted WHERE message_id = v_first)
+            AND NOT EXISTS (SELECT FROM postbus.inbox WHERE task_id = OLD.task_id)
+    THEN
+        RETURN NEW;
+    END IF;
+    SELECT postbus._jsonb(reply) INTO v_reply FROM postbus.inbox WHERE message_id = v_first AND reply IS NOT NULL;
+    IF v_reply -> 'error' IS NULL THEN
+        PERFORM postbus._set_outcome(OLD.task_id, 'completed', coalesce(v_reply -> 'value', 'null')::text, NULL);
+    ELSE
+        PERFORM postbus._set_outcome(OLD.task_id, 'failed', NULL, v_reply -> 'error' ->> 'summary');
+    END IF;
+    RETURN NULL;    -- skips the update, and with it TaskStalled
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._mirror_team_step() RETURNS trigger LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    v_record jsonb := NEW.result::jsonb;
+    v_worker text := (SELECT worker FROM postbus._deliveries WHERE id = NEW.delivery_id);
+BEGIN
+    WITH letters AS (
+        SELECT m.*, l.place FROM jsonb_array_elements(jsonb_build_array(v_record -> 'request') || (v_record -> 'sent'))
+            WITH ORDINALITY l (letter, place),
+            jsonb_to_record(nullif(l.letter, 'null')) AS m (
+                id text, type text, topic text, recipient text, caused_by text, sender text, payload text, owed jsonb)
+        WHERE m.id IS NOT NULL
+    ), stored AS (
+        INSERT INTO postbus.outbox (
+            published_at, depth, priority, wants_reply, after_timeout, message_id, task_id, topic, key, type, sender,
+            sender_key, recipient, caused_by, payload)
+        SELECT CASE WHEN recipient IS NULL THEN NEW.finished_at ELSE NEW.started_at END, 0, 0, recipient IS NOT NULL,
+            false, id, NEW.task_id, topic, NEW.key, type, sender, NEW.key, recipient, caused_by, payload
+        FROM letters ORDER BY place
+        ON CONFLICT (message_id) DO NOTHING
+    )
+    -- A letter that no member takes is for the run itself. No step or failure has a negative delivery id.
+    INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, attempts, message_id, agent, key, task_id, worker)
+    SELECT -NEW.position, h.started_at, NEW.finished_at, 1, h.id, h.agent, NEW.key, NEW.task_id, coalesce(v_worker, '')
+    FROM (
+        SELECT v_record ->> 'handled', v_record ->> 'agent', NEW.started_at
+        UNION ALL
+        SELECT id, NEW.agent, NEW.finished_at FROM letters WHERE owed = '[]'
+    ) h (id, agent, started_at)
+    ON CONFLICT DO NOTHING;
+    RETURN NULL;
+END $$;
+
+CREATE OR REPLACE VIEW postbus._chat_texts AS
+SELECT s.id, s.seq, s.said_at, s.position, s.conversation, s.task_id, s.message_id, b.body
+FROM postbus._chat_entries s CROSS JOIN LATERAL (
+    SELECT CASE
+        WHEN s.body IS NOT NULL THEN s.body
+        WHEN s.replier IS NULL THEN (SELECT payload FROM postbus.outbox WHERE message_id = s.message_id)
+        ELSE (SELECT reply FROM postbus.inbox
+            WHERE message_id = s.message_id AND agent = s.replier AND key = s.replier_key AND reply_type IS NOT NULL)
+    END AS body OFFSET 0
+) b WHERE b.body IS NOT NULL;
+
+CREATE OR REPLACE VIEW postbus.transcripts AS
+SELECT task_id, conversation, position, coalesce(j ->> 'speaker', 'user') AS speaker, coalesce(j ->> 'text', '') AS text,
+    nullif(j -> 'data', 'null') AS data, j ->> 'handoff' AS handoff,
+    CASE jsonb_typeof(j -> 'tokens') WHEN 'number' THEN (j -> 'tokens')::bigint ELSE 0 END AS tokens, said_at
+FROM postbus._chat_texts, postbus._jsonb(body) j;
+
+CREATE OR REPLACE PROCEDURE postbus._chat_append(
+    p_id uuid, p_conversation text, p_task_id text, p_message_id text, p_replier text, p_replier_key text, p_body text
+) LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock(hashtext('postbus.conversation'), hashtext(p_conversation));
+    INSERT INTO postbus._chat_entries (id, said_at, position, conversation, task_id, message_id, replier, replier_key, body)
+    SELECT p_id, postbus._now(), coalesce(max(position), 0) + 1, p_conversation, p_task_id, p_message_id, p_replier,
+        p_replier_key, CASE WHEN NOT EXISTS (
+            SELECT FROM postbus.outbox WHERE message_id = p_message_id
+                AND CASE WHEN p_replier IS NULL THEN payload = p_body ELSE wants_reply END
+        ) THEN p_body END
+    FROM (SELECT position FROM postbus._chat_entries WHERE conversation = p_conversation ORDER BY position DESC LIMIT 1) latest
+    ON CONFLICT (id) DO NOTHING;
+END $$;
+
+CREATE OR REPLACE PROCEDURE postbus._chat_add_to_history(p_said uuid, p_agent text, p_key text, p_own boolean, p_body text)
+LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO postbus._chat_histories (said, agent, key, own, body)
+    SELECT id, p_agent, p_key, p_own, CASE WHEN p_body IS NOT NULL
+        THEN nullif(p_body, (SELECT body FROM postbus._chat_texts WHERE id = p_said)) END
+    FROM postbus._chat_entries WHERE id = p_said;
+END $$;
+
+DROP FUNCTION postbus._publish_plain_many(text,text,text[],text[],text[]);
+
+DROP FUNCTION postbus._publish_plain(text,text,text,text,text);
+
+DROP VIEW postbus._hosting;
+
+DROP PROCEDURE postbus._hear(uuid,text,text,boolean,text);
+
+DROP PROCEDURE postbus._say(uuid,text,text,text,text,text,text);
+
+DROP VIEW postbus._spoken;
+
+DROP FUNCTION postbus._clear_chunks(double precision);
+
+DROP FUNCTION postbus._set_back(postbus._deliveries,text,double precision,text,text);
+
+DROP FUNCTION postbus._bury(postbus._deliveries,text);
+
+DROP FUNCTION postbus._settle(postbus._steps);
+
+DROP FUNCTION postbus._can_settle(postbus._steps);
+
+DROP FUNCTION postbus._withdraw_task(text);
+
+DROP FUNCTION postbus._withdraw(bigint[],text);
+
+DROP FUNCTION postbus._recall(text[]);
+
+DROP FUNCTION postbus._announce(bigint[]);
+
+DROP FUNCTION postbus._parked(integer);
+
+DROP FUNCTION postbus._line(text,text);
+
+DROP FUNCTION postbus._head(text,text,timestamp with time zone);
+
+DROP FUNCTION postbus._publish_one(text,text,text,text,text,text);
+
+DROP FUNCTION postbus._is_echo(text,text,text,text,text,text,text,text);
+
+-- The workers of the last revision lose their claims, at no cost in attempts, and so can commit nothing more.
+SELECT postbus._remove_worker(name, NULL) FROM postbus._workers;
