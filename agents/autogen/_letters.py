@@ -7,7 +7,7 @@ from autogen_core import AgentId, CancellationToken, MessageContext, TopicId
 
 from postbus.agents.autogen._values import Codec
 
-BODY = "$autogen"  # the first key of every payload; postbus._end_autogen_job goes by it
+BODY = "$autogen"
 
 
 @dataclass(kw_only=True)

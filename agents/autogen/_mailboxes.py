@@ -57,7 +57,7 @@ class Mailboxes:
 
     async def declare(self, agent_type: str) -> None:
         name = checks.text("The namespace with the agent type", self.prefix + agent_type, checks.MAX_NAME_BYTES)
-        await self._host.declare(name, partial(self._deliver, agent_type), has_state=True)
+        await self._host.declare(name, partial(self._receive, agent_type), has_state=True)
 
     async def close(self) -> None:
         if self._signals:
@@ -122,7 +122,8 @@ class Mailboxes:
         if len(payload.encode()) > checks.MAX_VALUE_BYTES:
             raise InvalidInput(f"The {letter.type} is over {checks.MAX_VALUE_BYTES >> 20} MiB. Send a reference.")
         if scope is None:
-            return addressing.starting((letter.type, payload), task_id=key, **address)
+            row = addressing.starting((letter.type, payload), task_id=key, **address)
+            return row._replace(task_settings='{"idle_outcome": "completed"}')
         row = scope.delivery.row(letter.type, payload, id=key, **address)
         # The bus skips the mailbox that publishes. AutoGen skips it only if it is named as the sender.
         return row if letter.sender == scope.agent else row._replace(sender_key=None)
@@ -169,6 +170,19 @@ class Mailboxes:
         return outcome
 
     # Handling.
+
+    async def _receive(
+        self, agent_type: str, delivery: Delivery, stored: dict[str, Any], state: str | None
+    ) -> tuple[Outcome | None, str | None]:
+        outcome, state = await self._deliver(agent_type, delivery, stored, state)
+        claim, effects = delivery.claim, delivery.run.effects
+        if claim.message_id == f"postbus.start:{claim.task_id}":
+            reply = outcome if outcome and claim.wants_reply else {}
+            if "error" in reply:
+                effects.outcome, effects.result = "idle:failed", reply["error"]["summary"]
+            else:
+                effects.outcome, effects.result = "idle:completed", dumps(reply["value"]) if reply else None
+        return outcome, state
 
     async def _deliver(
         self, agent_type: str, delivery: Delivery, stored: dict[str, Any], state: str | None

@@ -1,7 +1,7 @@
 """A team's run as it is stored: one step of the run's delivery for each letter that an agent has handled.
 
 The step holds the change to the agent's state, the letters that it sent and what it put out, so they commit together.
-postbus._mirror_team_step copies the letters to the outbox and the handling to the inbox, for people to read.
+postbus._record_messages copies the letters to the outbox and the handling to the inbox, for people to read.
 """
 
 import json
@@ -11,6 +11,7 @@ from typing import Any
 from autogen_core import AgentId
 
 from postbus._db.database import LONG_DEADLINE
+from postbus._model.rows import MessageRow
 from postbus.agents.autogen._changes import Change, applied
 from postbus.agents.autogen._delivery import Delivery
 from postbus.agents.autogen._letters import Letter
@@ -80,7 +81,7 @@ class TeamLog:
         effects = {"change": change, "team": agent.key, "drained": drained}
         effects |= self._codec.encode({"reply": reply, "said": said}, f"The output of {self._labels[agent.type]}")
         # JSON within JSON, as Postgres cannot look into a text that has a NUL anywhere.
-        record = {
+        record: dict[str, Any] = {
             "agent": self._labels[agent.type],
             "type": agent.type,
             "handled": handled.key,
@@ -90,7 +91,17 @@ class TeamLog:
         }
         self._delivery.flush()  # what it published to core agents must not be lost with its state kept
         await self._delivery.flushed()
-        await self._delivery.write(name, "team", "done", result=dumps(record), elapsed=elapsed)
+        claim = self._delivery.claim
+        messages = [
+            MessageRow(m["id"], None, m["topic"], claim.key, m["type"], m["payload"], m["recipient"])._replace(
+                sender=m["sender"], caused_by=m["caused_by"], wants_reply=m["recipient"] is not None
+            )
+            for m in filter(None, [record["request"], *record["sent"]])
+        ]
+        handlings = [{"message_id": handled.key, "agent": record["agent"], "elapsed": elapsed}]
+        handlings += [{"message_id": p.key, "agent": claim.agent, "elapsed": 0} for p in sent if not p.recipients]
+        fields = {"result": dumps(record), "elapsed": elapsed, "messages": messages, "awaits": dumps(handlings)}
+        await self._delivery.write(name, "team", "recorded", **fields)
 
     def _row(self, post: Post, cause: tuple[str, str] | None) -> dict[str, Any]:
         letter, claim = post.letter, self._delivery.claim

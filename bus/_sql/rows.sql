@@ -4,7 +4,7 @@ CREATE TYPE postbus._message AS (
     message_id text, task_id text, topic text, key text, type text, payload text,
     recipient text, delay float8, priority smallint,
     sender text, sender_key text, caused_by text, depth integer, after_timeout boolean, wants_reply boolean,
-    task_settings text,                     -- JSON: the deadline and budget of the task that it starts
+    task_settings text,                     -- JSON: the deadline, budget and idle outcome of the task that it starts
     trace text, dropped text
 );
 
@@ -21,7 +21,7 @@ CREATE TYPE postbus._finished AS (
     id bigint, token bigint, mailbox integer,
     ordinal bigint, state text,                -- a null state is unchanged
     messages postbus._message[], reply text, reply_type text,
-    outcome text, result text,              -- completed with a result, or failed with a reason
+    outcome text, result text,              -- completed with a result, or failed with a reason; for idle:, see hosting.sql
     tokens bigint, cost numeric, reply_dropped text
 );
 

@@ -16,6 +16,7 @@
 \ir fast_paths.sql
 \ir failures.sql
 \ir steps.sql
+\ir hosting.sql
 \ir workers.sql
 \ir leases.sql
 \ir sweeper.sql

@@ -118,14 +118,19 @@ DECLARE
     v_now timestamptz := postbus._now();
     v_ids bigint[];
     v_tokens bigint[];
+    v_has_records boolean;
     v record;
     w record;
     s postbus._steps;
 BEGIN
     -- Steps that publish or wait lock their delivery, so that they cannot follow its withdrawal.
-    SELECT array_agg(DISTINCT delivery_id), array_agg(DISTINCT token) INTO v_ids, v_tokens FROM unnest(p_steps);
+    SELECT array_agg(DISTINCT delivery_id), array_agg(DISTINCT token), bool_or(status = 'recorded')
+    INTO v_ids, v_tokens, v_has_records FROM unnest(p_steps);
     PERFORM FROM postbus._deliveries
     WHERE id = ANY (array(SELECT delivery_id FROM unnest(p_steps) WHERE kind <> 'step')) FOR KEY SHARE;
+    IF v_has_records THEN
+        p_steps := postbus._record_messages(p_steps, v_now);
+    END IF;
 
     WITH held AS (
         SELECT id, token, message_id, task_id, agent, key, crashes FROM postbus._deliveries

@@ -101,10 +101,10 @@ BEGIN
         UPDATE postbus._tasks t SET stall_reported = true
         WHERE task_id = ANY (v_task_ids) AND outcome IS NULL AND NOT stall_reported
             AND (SELECT true FROM postbus._deliveries d WHERE d.task_id = t.task_id LIMIT 1) IS NULL
-        RETURNING task_id, key
+        RETURNING task_id, key, idle_outcome
     )
     SELECT array_agg(postbus._event('TaskStalled', json_build_object('task_id', task_id), task_id, key, NULL, 0, false))
-    INTO v_events FROM stalled;
+    INTO v_events FROM stalled WHERE idle_outcome IS NULL OR NOT postbus._end_idle_task(task_id);
     IF v_events IS NOT NULL THEN
         PERFORM postbus._relay_batch(v_events, true);
     END IF;

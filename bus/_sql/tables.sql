@@ -193,7 +193,9 @@ CREATE TABLE postbus._tasks (
     spent_cost numeric NOT NULL DEFAULT 0,
     over_budget boolean GENERATED ALWAYS AS (
         (spent_messages > max_messages OR spent_tokens >= max_tokens OR spent_cost >= max_cost) IS TRUE
-    ) STORED
+    ) STORED,
+    idle_outcome text,                      -- completed or failed: how it ends where another task would stall
+    idle_result text                        -- the result or the reason that goes with idle_outcome
 ) WITH (fillfactor = 90);
 CREATE INDEX tasks_by_age ON postbus._tasks (created_at);
 CREATE INDEX tasks_by_deadline ON postbus._tasks (deadline) WHERE deadline IS NOT NULL AND outcome IS NULL;

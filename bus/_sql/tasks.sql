@@ -7,10 +7,10 @@ CREATE FUNCTION postbus._open_tasks(p_messages postbus._message[], p_now timesta
 LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
-    INSERT INTO postbus._tasks (task_id, key, created_at, deadline, max_messages, max_tokens, max_cost)
+    INSERT INTO postbus._tasks (task_id, key, created_at, deadline, max_messages, max_tokens, max_cost, idle_outcome)
     SELECT m.task_id, m.key, p_now,
         coalesce((s ->> 'deadline_at')::timestamptz, p_now + make_interval(secs => (s ->> 'deadline')::float8)),
-        (s ->> 'messages')::bigint, (s ->> 'tokens')::bigint, (s ->> 'cost')::numeric
+        (s ->> 'messages')::bigint, (s ->> 'tokens')::bigint, (s ->> 'cost')::numeric, s ->> 'idle_outcome'
     FROM unnest(p_messages) WITH ORDINALITY m, CAST(m.task_settings AS jsonb) s
     WHERE postbus._opens_task(m.message_id, m.task_id, m.sender)
         AND m.task_id = (SELECT o.task_id FROM postbus.outbox o WHERE o.message_id = m.message_id)
@@ -185,13 +185,17 @@ BEGIN
     END IF;
     FOR e IN SELECT * FROM unnest(p_effects) WITH ORDINALITY WHERE outcome IS NOT NULL ORDER BY task_id, ordinality
     LOOP
-        PERFORM postbus._set_outcome(e.task_id, e.outcome,
-            CASE e.outcome WHEN 'completed' THEN e.result END, CASE e.outcome WHEN 'failed' THEN e.result END);
+        IF e.outcome ^@ 'idle:' THEN
+            PERFORM postbus._propose_outcome(e.task_id, split_part(e.outcome, ':', 2), e.result);
+        ELSE
+            PERFORM postbus._set_outcome(e.task_id, e.outcome,
+                CASE e.outcome WHEN 'completed' THEN e.result END, CASE e.outcome WHEN 'failed' THEN e.result END);
+        END IF;
     END LOOP;
     -- Two last handlers may commit at once and each see the other outstanding, so the sweeper decides.
     INSERT INTO postbus._stall_checks (task_id)
     SELECT task_id FROM unnest(p_effects) WHERE task_id IS NOT NULL
-    GROUP BY task_id HAVING bool_or(dead_end) AND count(outcome) = 0;
+    GROUP BY task_id HAVING bool_or(dead_end) AND bool_or(outcome IN ('completed', 'failed')) IS NOT TRUE;
     RETURN (
         SELECT postbus._charge(
             array_agg(task_id), array_agg(agent), array_agg(messages), array_agg(tokens), array_agg(cost))

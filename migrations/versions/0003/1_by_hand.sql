@@ -12,3 +12,13 @@ ALTER TABLE postbus._retention RENAME TO _prune_progress;
 ALTER TABLE postbus._said RENAME TO _chat_entries;
 ALTER TABLE postbus._heard RENAME TO _chat_histories;
 ALTER TABLE postbus._hubs RENAME TO _chat_hubs;
+
+-- A trigger ended AutoGen's jobs, with the reply to their first message. Those that are open, or that a replay can
+-- reopen, get that ending as their idle outcome.
+ALTER TABLE postbus._tasks ADD idle_outcome text, ADD idle_result text;
+UPDATE postbus._tasks t SET (idle_outcome, idle_result) = (
+    SELECT CASE WHEN reply -> 'error' IS NULL THEN 'completed' ELSE 'failed' END,
+        coalesce(reply -> 'error' ->> 'summary', (reply -> 'value')::text)
+    FROM postbus._jsonb((SELECT min(reply) FROM postbus.inbox WHERE message_id = 'postbus.start:' || t.task_id)) reply)
+WHERE (outcome IS NULL OR outcome IN ('failed', 'timed_out')) AND EXISTS (
+    SELECT FROM postbus.outbox WHERE message_id = 'postbus.start:' || t.task_id AND left(payload, 12) = '{"$autogen":');

@@ -16,6 +16,10 @@ DROP FUNCTION postbus._extend_lease(bigint,bigint,double precision);
 
 DROP FUNCTION postbus._see_http_worker(text,text,jsonb);
 
+DROP TRIGGER mirror_team_step ON postbus._steps;
+
+DROP TRIGGER end_autogen_job ON postbus._tasks;
+
 DROP FUNCTION postbus._chores_due();
 
 DROP FUNCTION postbus._resync(text,integer,bigint[]);
@@ -68,7 +72,7 @@ CREATE TYPE postbus._message AS (
     message_id text, task_id text, topic text, key text, type text, payload text,
     recipient text, delay float8, priority smallint,
     sender text, sender_key text, caused_by text, depth integer, after_timeout boolean, wants_reply boolean,
-    task_settings text,                     -- JSON: the deadline and budget of the task that it starts
+    task_settings text,                     -- JSON: the deadline, budget and idle outcome of the task that it starts
     trace text, dropped text
 );
 
@@ -83,7 +87,7 @@ CREATE TYPE postbus._finished AS (
     id bigint, token bigint, mailbox integer,
     ordinal bigint, state text,                -- a null state is unchanged
     messages postbus._message[], reply text, reply_type text,
-    outcome text, result text,              -- completed with a result, or failed with a reason
+    outcome text, result text,              -- completed with a result, or failed with a reason; for idle:, see hosting.sql
     tokens bigint, cost numeric, reply_dropped text
 );
 
@@ -291,10 +295,10 @@ CREATE OR REPLACE FUNCTION postbus._open_tasks(p_messages postbus._message[], p_
 LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
-    INSERT INTO postbus._tasks (task_id, key, created_at, deadline, max_messages, max_tokens, max_cost)
+    INSERT INTO postbus._tasks (task_id, key, created_at, deadline, max_messages, max_tokens, max_cost, idle_outcome)
     SELECT m.task_id, m.key, p_now,
         coalesce((s ->> 'deadline_at')::timestamptz, p_now + make_interval(secs => (s ->> 'deadline')::float8)),
-        (s ->> 'messages')::bigint, (s ->> 'tokens')::bigint, (s ->> 'cost')::numeric
+        (s ->> 'messages')::bigint, (s ->> 'tokens')::bigint, (s ->> 'cost')::numeric, s ->> 'idle_outcome'
     FROM unnest(p_messages) WITH ORDINALITY m, CAST(m.task_settings AS jsonb) s
     WHERE postbus._opens_task(m.message_id, m.task_id, m.sender)
         AND m.task_id = (SELECT o.task_id FROM postbus.outbox o WHERE o.message_id = m.message_id)
@@ -408,13 +412,17 @@ BEGIN
     END IF;
     FOR e IN SELECT * FROM unnest(p_effects) WITH ORDINALITY WHERE outcome IS NOT NULL ORDER BY task_id, ordinality
     LOOP
-        PERFORM postbus._set_outcome(e.task_id, e.outcome,
-            CASE e.outcome WHEN 'completed' THEN e.result END, CASE e.outcome WHEN 'failed' THEN e.result END);
+        IF e.outcome ^@ 'idle:' THEN
+            PERFORM postbus._propose_outcome(e.task_id, split_part(e.outcome, ':', 2), e.result);
+        ELSE
+            PERFORM postbus._set_outcome(e.task_id, e.outcome,
+                CASE e.outcome WHEN 'completed' THEN e.result END, CASE e.outcome WHEN 'failed' THEN e.result END);
+        END IF;
     END LOOP;
     -- Two last handlers may commit at once and each see the other outstanding, so the sweeper decides.
     INSERT INTO postbus._stall_checks (task_id)
     SELECT task_id FROM unnest(p_effects) WHERE task_id IS NOT NULL
-    GROUP BY task_id HAVING bool_or(dead_end) AND count(outcome) = 0;
+    GROUP BY task_id HAVING bool_or(dead_end) AND bool_or(outcome IN ('completed', 'failed')) IS NOT TRUE;
     RETURN (
         SELECT postbus._charge(
             array_agg(task_id), array_agg(agent), array_agg(messages), array_agg(tokens), array_agg(cost))
@@ -1405,14 +1413,19 @@ DECLARE
     v_now timestamptz := postbus._now();
     v_ids bigint[];
     v_tokens bigint[];
+    v_has_records boolean;
     v record;
     w record;
     s postbus._steps;
 BEGIN
     -- Steps that publish or wait lock their delivery, so that they cannot follow its withdrawal.
-    SELECT array_agg(DISTINCT delivery_id), array_agg(DISTINCT token) INTO v_ids, v_tokens FROM unnest(p_steps);
+    SELECT array_agg(DISTINCT delivery_id), array_agg(DISTINCT token), bool_or(status = 'recorded')
+    INTO v_ids, v_tokens, v_has_records FROM unnest(p_steps);
     PERFORM FROM postbus._deliveries
     WHERE id = ANY (array(SELECT delivery_id FROM unnest(p_steps) WHERE kind <> 'step')) FOR KEY SHARE;
+    IF v_has_records THEN
+        p_steps := postbus._record_messages(p_steps, v_now);
+    END IF;
 
     WITH held AS (
         SELECT id, token, message_id, task_id, agent, key, crashes FROM postbus._deliveries
@@ -1482,6 +1495,58 @@ BEGIN
         PERFORM pg_notify('postbus_answers', '');
     END IF;
     RETURN true;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._propose_outcome(p_task_id text, p_outcome text, p_result text) RETURNS void LANGUAGE sql AS $$
+    UPDATE postbus._tasks SET idle_outcome = p_outcome, idle_result = p_result
+    WHERE task_id = p_task_id AND (idle_outcome, idle_result) IS DISTINCT FROM (p_outcome, p_result)
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._end_idle_task(p_task_id text) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM postbus._set_outcome(task_id, idle_outcome,
+        CASE idle_outcome WHEN 'completed' THEN coalesce(idle_result, 'null') END,
+        CASE idle_outcome WHEN 'failed' THEN idle_result END)
+    FROM postbus._tasks WHERE task_id = p_task_id AND idle_outcome IS NOT NULL
+        AND (NOT EXISTS (SELECT FROM postbus._unrouted WHERE message_id = 'postbus.start:' || p_task_id)
+            OR EXISTS (SELECT FROM postbus.inbox WHERE task_id = p_task_id));
+    RETURN FOUND;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._record_messages(p_steps postbus._step_write[], p_now timestamptz)
+RETURNS postbus._step_write[] LANGUAGE plpgsql SET enable_nestloop = on AS $$
+DECLARE
+    w postbus._step_write;
+    v_plain postbus._step_write[];
+BEGIN
+    FOREACH w IN ARRAY p_steps LOOP
+        IF w.status = 'recorded' THEN
+            WITH d AS (
+                SELECT * FROM postbus._deliveries WHERE id = w.delivery_id AND token = w.token
+                    AND NOT EXISTS (SELECT FROM postbus._steps WHERE delivery_id = w.delivery_id AND name = w.name)
+            ), published AS (
+                -- A request is recorded by the step that answers it, so it dates from that step's start.
+                INSERT INTO postbus.outbox (
+                    published_at, depth, priority, wants_reply, after_timeout, message_id, task_id, topic, key, type,
+                    sender, sender_key, recipient, caused_by, payload)
+                SELECT p_now - make_interval(secs => CASE WHEN m.wants_reply THEN w.elapsed ELSE 0 END), 0, 0,
+                    m.wants_reply IS TRUE, false, m.message_id, d.task_id, m.topic, m.key, m.type,
+                    m.sender, d.key, m.recipient, m.caused_by, m.payload
+                FROM d, unnest(w.messages) WITH ORDINALITY m ORDER BY m.ordinality
+                ON CONFLICT DO NOTHING
+            )
+            -- The id is negative so that the delivery's steps and failures do not show under these rows.
+            INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, attempts, message_id, agent, key, task_id, worker)
+            SELECT -d.id, p_now - make_interval(secs => h.elapsed), p_now, 1, h.message_id, h.agent, d.key, d.task_id, d.worker
+            FROM d, json_to_recordset(w.awaits::json) h (message_id text, agent text, elapsed float8)
+            ON CONFLICT DO NOTHING;
+            w.status := 'done';
+            w.messages := NULL;
+            w.awaits := NULL;
+        END IF;
+        v_plain := v_plain || w;
+    END LOOP;
+    RETURN v_plain;
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._request_recheck(p_workers text[]) RETURNS void LANGUAGE plpgsql
@@ -1751,10 +1816,10 @@ BEGIN
         UPDATE postbus._tasks t SET stall_reported = true
         WHERE task_id = ANY (v_task_ids) AND outcome IS NULL AND NOT stall_reported
             AND (SELECT true FROM postbus._deliveries d WHERE d.task_id = t.task_id LIMIT 1) IS NULL
-        RETURNING task_id, key
+        RETURNING task_id, key, idle_outcome
     )
     SELECT array_agg(postbus._event('TaskStalled', json_build_object('task_id', task_id), task_id, key, NULL, 0, false))
-    INTO v_events FROM stalled;
+    INTO v_events FROM stalled WHERE idle_outcome IS NULL OR NOT postbus._end_idle_task(task_id);
     IF v_events IS NOT NULL THEN
         PERFORM postbus._relay_batch(v_events, true);
     END IF;
@@ -1971,58 +2036,6 @@ CREATE OR REPLACE FUNCTION postbus._end_lease(bigint, bigint, postbus._finished[
 
 CREATE OR REPLACE FUNCTION postbus._number_events(text) RETURNS text RETURN postbus._refuse();
 
-CREATE OR REPLACE FUNCTION postbus._end_autogen_job() RETURNS trigger LANGUAGE plpgsql AS $$
-DECLARE
-    v_first text := 'postbus.start:' || OLD.task_id;
-    v_reply jsonb;
-BEGIN
-    IF NOT EXISTS (SELECT FROM postbus.outbox WHERE message_id = v_first AND left(payload, 12) = '{"$autogen":')
-        OR EXISTS (SELECT FROM postbus._unrouted WHERE message_id = v_first)
-            AND NOT EXISTS (SELECT FROM postbus.inbox WHERE task_id = OLD.task_id)
-    THEN
-        RETURN NEW;
-    END IF;
-    SELECT postbus._jsonb(reply) INTO v_reply FROM postbus.inbox WHERE message_id = v_first AND reply IS NOT NULL;
-    IF v_reply -> 'error' IS NULL THEN
-        PERFORM postbus._set_outcome(OLD.task_id, 'completed', coalesce(v_reply -> 'value', 'null')::text, NULL);
-    ELSE
-        PERFORM postbus._set_outcome(OLD.task_id, 'failed', NULL, v_reply -> 'error' ->> 'summary');
-    END IF;
-    RETURN NULL;    -- skips the update, and with it TaskStalled
-END $$;
-
-CREATE OR REPLACE FUNCTION postbus._mirror_team_step() RETURNS trigger LANGUAGE plpgsql SET enable_seqscan = off AS $$
-DECLARE
-    v_record jsonb := NEW.result::jsonb;
-    v_worker text := (SELECT worker FROM postbus._deliveries WHERE id = NEW.delivery_id);
-BEGIN
-    WITH letters AS (
-        SELECT m.*, l.place FROM jsonb_array_elements(jsonb_build_array(v_record -> 'request') || (v_record -> 'sent'))
-            WITH ORDINALITY l (letter, place),
-            jsonb_to_record(nullif(l.letter, 'null')) AS m (
-                id text, type text, topic text, recipient text, caused_by text, sender text, payload text, owed jsonb)
-        WHERE m.id IS NOT NULL
-    ), stored AS (
-        INSERT INTO postbus.outbox (
-            published_at, depth, priority, wants_reply, after_timeout, message_id, task_id, topic, key, type, sender,
-            sender_key, recipient, caused_by, payload)
-        SELECT CASE WHEN recipient IS NULL THEN NEW.finished_at ELSE NEW.started_at END, 0, 0, recipient IS NOT NULL,
-            false, id, NEW.task_id, topic, NEW.key, type, sender, NEW.key, recipient, caused_by, payload
-        FROM letters ORDER BY place
-        ON CONFLICT (message_id) DO NOTHING
-    )
-    -- A letter that no member takes is for the run itself. No step or failure has a negative delivery id.
-    INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, attempts, message_id, agent, key, task_id, worker)
-    SELECT -NEW.position, h.started_at, NEW.finished_at, 1, h.id, h.agent, NEW.key, NEW.task_id, coalesce(v_worker, '')
-    FROM (
-        SELECT v_record ->> 'handled', v_record ->> 'agent', NEW.started_at
-        UNION ALL
-        SELECT id, NEW.agent, NEW.finished_at FROM letters WHERE owed = '[]'
-    ) h (id, agent, started_at)
-    ON CONFLICT DO NOTHING;
-    RETURN NULL;
-END $$;
-
 CREATE OR REPLACE VIEW postbus._chat_texts AS
 SELECT s.id, s.seq, s.said_at, s.position, s.conversation, s.task_id, s.message_id, b.body
 FROM postbus._chat_entries s CROSS JOIN LATERAL (
@@ -2069,6 +2082,10 @@ DROP FUNCTION postbus._publish_plain_many(text,text,text[],text[],text[]);
 DROP FUNCTION postbus._publish_plain(text,text,text,text,text);
 
 DROP VIEW postbus._hosting;
+
+DROP FUNCTION postbus._mirror_team_step();
+
+DROP FUNCTION postbus._end_autogen_job();
 
 DROP PROCEDURE postbus._hear(uuid,text,text,boolean,text);
 

@@ -1,0 +1,62 @@
+-- What the adapters of frameworks ask for through _engine/hosting: tasks that end when idle, and recorded steps.
+
+-- Some frameworks have no call that ends a job: it is over once nothing is left to handle. Such a task has an
+-- idle_outcome, from its first message's settings or from a handler that finishes with the outcome 'idle:completed' or
+-- 'idle:failed'. The latest proposal counts. Repeating one takes no lock.
+CREATE FUNCTION postbus._propose_outcome(p_task_id text, p_outcome text, p_result text) RETURNS void LANGUAGE sql AS $$
+    UPDATE postbus._tasks SET idle_outcome = p_outcome, idle_result = p_result
+    WHERE task_id = p_task_id AND (idle_outcome, idle_result) IS DISTINCT FROM (p_outcome, p_result)
+$$;
+
+-- Gives an idle task its idle_outcome, and returns whether it did. The caller holds the task's row.
+-- A task whose first message still waits for a subscriber has not begun, and is stalled like any other.
+CREATE FUNCTION postbus._end_idle_task(p_task_id text) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM postbus._set_outcome(task_id, idle_outcome,
+        CASE idle_outcome WHEN 'completed' THEN coalesce(idle_result, 'null') END,
+        CASE idle_outcome WHEN 'failed' THEN idle_result END)
+    FROM postbus._tasks WHERE task_id = p_task_id AND idle_outcome IS NOT NULL
+        AND (NOT EXISTS (SELECT FROM postbus._unrouted WHERE message_id = 'postbus.start:' || p_task_id)
+            OR EXISTS (SELECT FROM postbus.inbox WHERE task_id = p_task_id));
+    RETURN FOUND;
+END $$;
+
+-- A write with the status 'recorded' is a finished step that tells of messages which its handler passed around in
+-- memory. Its `messages` go to the outbox and are delivered to nobody. Its `awaits` lists rows for the inbox, as JSON:
+-- [{message_id, agent, elapsed}]. Both are only for people to read, so after a replay from a step the old rows stay.
+-- Stores those rows, and returns the writes with each recorded one made a plain step. The caller holds the deliveries.
+CREATE FUNCTION postbus._record_messages(p_steps postbus._step_write[], p_now timestamptz)
+RETURNS postbus._step_write[] LANGUAGE plpgsql SET enable_nestloop = on AS $$
+DECLARE
+    w postbus._step_write;
+    v_plain postbus._step_write[];
+BEGIN
+    FOREACH w IN ARRAY p_steps LOOP
+        IF w.status = 'recorded' THEN
+            WITH d AS (
+                SELECT * FROM postbus._deliveries WHERE id = w.delivery_id AND token = w.token
+                    AND NOT EXISTS (SELECT FROM postbus._steps WHERE delivery_id = w.delivery_id AND name = w.name)
+            ), published AS (
+                -- A request is recorded by the step that answers it, so it dates from that step's start.
+                INSERT INTO postbus.outbox (
+                    published_at, depth, priority, wants_reply, after_timeout, message_id, task_id, topic, key, type,
+                    sender, sender_key, recipient, caused_by, payload)
+                SELECT p_now - make_interval(secs => CASE WHEN m.wants_reply THEN w.elapsed ELSE 0 END), 0, 0,
+                    m.wants_reply IS TRUE, false, m.message_id, d.task_id, m.topic, m.key, m.type,
+                    m.sender, d.key, m.recipient, m.caused_by, m.payload
+                FROM d, unnest(w.messages) WITH ORDINALITY m ORDER BY m.ordinality
+                ON CONFLICT DO NOTHING
+            )
+            -- The id is negative so that the delivery's steps and failures do not show under these rows.
+            INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, attempts, message_id, agent, key, task_id, worker)
+            SELECT -d.id, p_now - make_interval(secs => h.elapsed), p_now, 1, h.message_id, h.agent, d.key, d.task_id, d.worker
+            FROM d, json_to_recordset(w.awaits::json) h (message_id text, agent text, elapsed float8)
+            ON CONFLICT DO NOTHING;
+            w.status := 'done';
+            w.messages := NULL;
+            w.awaits := NULL;
+        END IF;
+        v_plain := v_plain || w;
+    END LOOP;
+    RETURN v_plain;
+END $$;
