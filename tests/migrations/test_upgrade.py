@@ -1,76 +1,202 @@
-"""The steps of "Upgrade without downtime" in docs/deploy.md, with real workers and traffic throughout."""
+"""The upgrade of CHANGELOG.md. The last release's own code stores the data, and today's code goes on with it."""
 
 import asyncio
-import shutil
-import signal
+import json
 
-from postbus import Bus
-from postbus._db import schema
-from tests.apps.releases import Order, Tick
-from tests.support import ROOT, until
+from postbus import Budget, Bus
+from tests.migrations.programs import RELEASED_REVISION
 
-APP = "tests.apps.releases"
-# The tables of every turn, in another order than a turn locks them, and with their row types in use.
-ADDITIONS = """
-ALTER TABLE postbus.outbox ADD COLUMN region text;
-ALTER TABLE postbus._tasks ADD COLUMN region text;
-ALTER TABLE postbus._steps ADD COLUMN region text;
-ALTER TABLE postbus._deliveries ADD COLUMN region text NOT NULL DEFAULT 'home';
-CREATE TABLE postbus._regions (name text PRIMARY KEY);
+APP = "tests.apps.unfinished_jobs"
+WAITS = ("signal", "timer", "reply", "step")
+
+# Where the release leaves the jobs.
+AT_GATE = {"reply", "step", "diary", "join", "team", "hub", "autogen-core", "autogen-team"}
+PENDING = {
+    "signal": ["Writer waiting"],
+    "timer": ["Writer waiting"],
+    "reply": ["Reviewer claimed", "Writer waiting"],
+    "step": ["Writer claimed"],
+    "diary": ["Diary claimed", "Diary parked", "Diary parked"],
+    "dead-letter": ["Accountant dead"],
+    "once": ["Accountant dead"],
+    "budget": ["Accountant paused"],
+    "approval": ["Clerk waiting", "Desk waiting"],
+    "join": ["Author claimed"],
+    "delayed": ["Secretary delayed"],
+    "team": ["ann claimed"],
+    "person": ["editor waiting"],
+    "autogen-core": ["autogen.librarian claimed", "autogen.researcher claimed"],
+    "autogen-team": ["autogen:(unnamed) claimed"],
+    "http": ["Remote claimed"],
+}
+
+RESULTS = {
+    "signal": ["SIGNAL START", "SIGNAL END", "SIGNAL REVIEW", "signalled", "SIGNAL PRINT"],
+    "timer": ["TIMER START", "TIMER END", "TIMER REVIEW", None, "TIMER PRINT"],
+    "reply": ["REPLY START", "REPLY END", "REPLY REVIEW", "REPLY SLOW REVIEW", "REPLY PRINT"],
+    "step": ["STEP START", "STEP END", "STEP REVIEW", None, "STEP PRINT"],
+    "diary": ["first", "slow", "queued", "last"],
+    "dead-letter": ["DEAD-LETTER CHECK", "receipt"],
+    "once": ["ONCE CHECK", "by phone"],
+    "budget": ["BUDGET CHECK", "receipt"],
+    "approval": "Done: APPROVAL PAY_BACK 7",
+    "join": ["JOIN ONE", "JOIN TWO", "JOIN THREE"],
+    "delayed": "DELAYED CALL",
+    "schedule": ["SCHEDULE CALL"],
+    "unrouted": "delivered",
+    "team": ["Begin.", *(f"TEAM/DEBATE {name} AFTER {n}" for n, name in enumerate(["ANN", "BOB"] * 2, 1))],
+    "person": ["Begin.", "PERSON/INTERVIEW ANN AFTER 1", "Go on.", "PERSON/INTERVIEW BOB AFTER 3"],
+    "hub": ["HUB ANN AFTER 1", "HUB BOB AFTER 2"],
+    "autogen-core": "[{'seen': [Sources(text='SHELF 1 FOR OUTBOXES'), Sources(text='SHELF 2 FOR INBOXES')]}, "
+    "{'seen': [Order(topic='OUTBOXES'), Order(topic='INBOXES')]}]",
+    "autogen-team": ["A poem.", "draft one", "too short", "draft two", "long enough"],
+}
+PAID_BEFORE = [
+    *(f"{wait} {call}" for wait in WAITS for call in ("start", "end", "review")),
+    "reply slow review",
+    *("dead-letter check", "once check", "once charge", "budget check"),
+    *("approval model 0", "approval look_up 7", "approval model 1"),
+    *("join one", "join two", "join three"),
+    *("team/debate ann after 1", "team/debate bob after 2", "team/debate ann after 3"),
+    "person/interview ann after 1",
+    "hub ann after 1",
+    "autogen-core researcher: outboxes",
+    "autogen-core librarian: shelf 1 for OUTBOXES",
+    "autogen-core researcher: inboxes",
+    "autogen-core librarian: shelf 2 for INBOXES",
+    "autogen-team poet: A poem.",
+    "autogen-team critic: A poem. | draft one",
+    *["autogen-team poet: A poem. | draft one | too short"] * 2,  # before and after its first tool call
+    "autogen-team rhyme box",
+]
+PAID_AFTER = [
+    *(f"{wait} print" for wait in WAITS),
+    *("dead-letter charge", "budget charge"),
+    *("approval pay_back 7", "approval model 2"),
+    *("delayed call", "schedule call"),
+    "team/debate bob after 4",
+    "person/interview bob after 3",
+    "hub bob after 2",
+    "autogen-team poet: A poem. | draft one | too short",
+    "autogen-team critic: A poem. | draft one | too short | draft two",
+]
+
+_PUBLIC_VIEWS = "SELECT viewname FROM pg_views WHERE schemaname = 'postbus' AND viewname !~ '^_'"
+_PENDING = """
+SELECT task_id, array_agg(agent || ' ' || status ORDER BY agent, status) FROM (
+    SELECT task_id, agent, CASE WHEN worker IS NULL THEN status ELSE 'claimed' END AS status FROM postbus.pending
+    UNION ALL SELECT task_id, agent, 'dead' FROM postbus.dead_letters) unfinished
+GROUP BY task_id
+"""
+_USERS_OWN = """
+CREATE VIEW public.own_view AS SELECT status, message_id FROM postbus.tasks JOIN postbus.messages USING (task_id);
+CREATE FUNCTION public.own_publish(id text) RETURNS text RETURN postbus.publish('Memo', '{}'::jsonb, id => id);
+GRANT SELECT ON public.own_view TO bus_reader;
 """
 
 
-def write_next_release(folder):
-    shutil.copytree(ROOT / "migrations", folder, ignore=shutil.ignore_patterns("__pycache__"))
-    script = (folder / "script.py.mako").read_text()
-    for name, value in {"message": "Add regions.", "up_revision": "9000", "down_revision": schema.REQUIRED}.items():
-        script = script.replace(f"${{{name}}}", value)
-    (folder / "versions/9000_regions.py").write_text(script)
-    (folder / "versions/9000").mkdir()
-    (folder / "versions/9000/01_regions.sql").write_text(ADDITIONS)
+async def rows_of(deployment, views):
+    async with deployment.sql_as("bus_reader") as reader:
+        return {view: await reader.column(f"SELECT to_jsonb(v) FROM {view} v") for view in views}
 
 
-async def test_an_old_worker_goes_on_through_a_migration_and_hands_over_to_a_new_one(dsn, sql, workers, tmp_path):
-    write_next_release(tmp_path / "migrations")
-    sent, is_over = [], asyncio.Event()
+def unordered(rows):
+    return sorted(json.dumps(row, sort_keys=True) for row in rows)
 
-    async def traffic():
-        while not is_over.is_set():
-            await bus.publish(Tick(n=len(sent)))
-            sent.append(len(sent))
-            await asyncio.sleep(0.02)
 
-    async def more_is_handled():
-        mark = len(sent)
-        await until(lambda: sql.count(f"agent_states WHERE state -> 'ticks' @> '{mark + 1}'"), 60)
+def handed_back(row, migrated_at):
+    """What the migration makes of a row of `pending`. A lease over HTTP holds."""
+    if row["worker"] is None or row["worker"].startswith("http:"):
+        return row
+    return row | {"worker": None, "status": "ready", "run_at": migrated_at[row["message_id"], row["agent"]]}
 
-    old = await workers.start(f"{APP}:bus")
-    await sql.until_count("workers", 1, 60)  # what comes before its subscriptions is backfilled, in no promised order
-    async with Bus(dsn) as bus:
-        publishing = asyncio.create_task(traffic())
-        early, late = await bus.start(Order()), await bus.start(Order())
-        await sql.until_count("steps WHERE status = 'waiting'", 2, 60)
-        await more_is_handled()
 
-        too_soon = await workers.python("-m", APP, "worker", f"{APP}:bus")
-        assert await too_soon.wait() == 1 and "this version needs 9000" in workers.log()
-        assert await (await workers.python("-m", APP, "migrate")).wait() == 0
-        assert await sql.count("alembic_version WHERE version_num = '9000'") == 1
-        await more_is_handled()
-        await early.signal("go")
-        assert await early.result(60) == [old.pid, old.pid]
+async def take_lease(version):
+    async with version.serving() as api:
+        (
+            await api.put("/api/agents/Remote", json={"subscriptions": [{"type": "Text"}], "per": "key"})
+        ).raise_for_status()
+        (await api.post("/api/tasks", json={"type": "Text", "payload": {}, "task_id": "http"})).raise_for_status()
+        claim = await api.post("/api/agents/Remote/claim", json={"lease": 600})
+        return claim.json()["deliveries"][0]["lease"]
 
-        new = await workers.python("-m", APP, "worker", f"{APP}:bus")
-        await sql.until_count("workers", 2, 60)
-        await more_is_handled()
-        old.send_signal(signal.SIGTERM)
-        assert await old.wait() == 0
-        await more_is_handled()
-        await late.signal("go")
-        assert await late.result(60) == [old.pid, new.pid]
 
-        is_over.set()
-        await publishing
-        await sql.until_count("pending", 0)
-        assert await bus.export_state("Tally") == {"default": {"ticks": sent}}
-    assert await sql.count("failures") == 0
+async def complete_lease(version, lease):
+    async with version.serving() as api:
+        ending = {"state": {"words": 6}, "outcome": "completed", "result": 6}
+        (await api.post(f"/api/leases/{lease}/complete", json=ending)).raise_for_status()
+
+
+async def begin_jobs(deployment):
+    """The release works until each job is at rest, and is killed. Returns an open lease."""
+    beginning = await deployment.old.start(APP)
+    lease = await take_lease(deployment.old)
+    await beginning.until(lambda: set(deployment.noted("at_gate")) == AT_GATE)
+
+    async def is_at_rest():
+        return dict(await deployment.sql.rows(_PENDING)) == PENDING
+
+    await beginning.until(is_at_rest)
+    await beginning.kill()
+    await deployment.until_disconnected("bus_worker")
+    assert sorted(deployment.noted("paid")) == sorted(PAID_BEFORE)
+    return lease
+
+
+async def migrate(deployment):
+    """Returns the rows of each public view, which the migration must not change."""
+    public = [f"postbus.{view}" for view in await deployment.sql.column(_PUBLIC_VIEWS) if view != "workers"]
+    before = await rows_of(deployment, ["public.own_view", *public])
+    await deployment.new.postbus("migrate", role="bus_owner")
+    after = await rows_of(deployment, before)
+
+    due = {(row["message_id"], row["agent"]): row["run_at"] for row in after["postbus.pending"]}
+    before["postbus.pending"] = [handed_back(row, due) for row in before["postbus.pending"]]
+    for view, rows in before.items():
+        columns = rows[0] if rows else ()  # a later version may add some
+        assert unordered({name: row[name] for name in columns} for row in after[view]) == unordered(rows), view
+        assert rows or view == "postbus.withdrawn", f"{view} had nothing to compare"
+    assert await deployment.sql.count("workers WHERE pid IS NOT NULL") == 0
+    return after
+
+
+async def do_what_people_must(deployment, approval, lease):
+    async with Bus(deployment.url("bus_publisher")) as bus:
+        await bus.task("signal").signal("go", "signalled")
+        await bus.task("approval").signal(approval["signal"], True)
+        await bus.task("person").signal("editor", "Go on.")
+    async with Bus(deployment.url("bus_worker")) as bus:
+        await bus.task("budget").set_budget(Budget(tokens=1000))
+        await bus.task("dead-letter").replay()
+    settling = deployment.new.postbus("settle", "postbus.start:once", "charge", "--result", '"by phone"')
+    await asyncio.gather(settling, complete_lease(deployment.new, lease))
+
+
+async def test_todays_code_finishes_the_jobs_that_the_last_release_began(deployment):
+    """Each role has only the rights that the release granted it."""
+    sql = deployment.sql
+    await deployment.install(deployment.old)
+    assert await sql.value("SELECT version_num FROM postbus.alembic_version") == RELEASED_REVISION
+    await sql.execute(_USERS_OWN)
+    lease = await begin_jobs(deployment)
+
+    views = await migrate(deployment)
+    async with deployment.sql_as("bus_publisher") as publisher:
+        assert await publisher.value("SELECT public.own_publish('memo')") == "memo"
+
+    deployment.open_gate()
+    finishing = await deployment.new.start(APP)
+    await do_what_people_must(deployment, *views["postbus.approvals"], lease)
+    await sql.skip(367 * 24 * 3600)  # past the timer, the delay and the schedule's next tick
+    assert await finishing.status() == 0
+    async with Bus(deployment.url("bus_worker")) as bus:
+        states = {agent: await bus.export_state(agent) for agent in ("Diary", "Remote")}
+
+    assert json.loads((deployment.folder / "results.json").read_text()) == RESULTS
+    assert sorted(deployment.noted("paid")[len(PAID_BEFORE) :]) == sorted(PAID_AFTER)
+    assert await sql.count("tasks WHERE status <> 'completed'") == 0
+    assert sorted(states["Diary"]["progress"]["texts"]) == sorted(f"{wait} drafted" for wait in WAITS)
+    assert states["Remote"] == {"http": {"words": 6}}
+    assert await sql.count("steps WHERE agent = 'Writer'") == len(WAITS) * 7  # none was stored under a second name
+    assert await sql.count("tasks WHERE task_id IN ('budget', 'once', 'dead-letter') AND tokens = 100") == 3
+    assert await sql.count("failures") == len(views["postbus.failures"])

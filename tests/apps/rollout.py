@@ -1,4 +1,4 @@
-"""A job for two releases of Postbus to share. Run as a module, it is the command line of the later one."""
+"""Two versions of a user's code, for one version of Postbus. The later one has a field, a step and an agent more."""
 
 import os
 
@@ -6,12 +6,20 @@ from pydantic import BaseModel
 
 from postbus import Agent, Bus, Context, Message, handler
 
+IS_LATER = os.environ.get("APP_VERSION") == "2"
+
 
 class Tick(Message):
     n: int
+    if IS_LATER:
+        region: str = "home"
 
 
 class Order(Message):
+    pass
+
+
+class Audit(Message):
     pass
 
 
@@ -30,16 +38,13 @@ class Clerk(Agent):
     async def on_order(self, message: Order, ctx: Context) -> None:
         began = await ctx.step("begin", os.getpid)
         await ctx.wait_for("go")
-        ctx.complete([began, os.getpid()])
+        ctx.complete([began, await ctx.step("end", os.getpid) if IS_LATER else os.getpid()])
 
 
-bus = Bus(agents=[Tally, Clerk])
+class Auditor(Agent):
+    @handler
+    async def on_audit(self, message: Audit, ctx: Context) -> None:
+        ctx.complete(os.getpid())
 
-if __name__ == "__main__":
-    from postbus import migrations
-    from postbus._db import schema
-    from postbus._tools.cli import main
 
-    migrations.__file__ = os.path.join(os.environ["TEST_FOLDER"], "migrations", "__init__.py")
-    schema.REQUIRED = "9000"
-    main()
+bus = Bus(agents=[Tally, Clerk, *([Auditor] if IS_LATER else [])])
