@@ -5,25 +5,24 @@ import os
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakSet
 
+from postbus._client import Client
 from postbus._db import callers
 from postbus._engine import tracing
 from postbus._engine.publish import in_transaction
 from postbus._model import addressing
 from postbus._model.addressing import M, Recipient, encoded
 from postbus._model.checks import Duration
+from postbus._model.errors import no_such_task
 from postbus._model.interventions import Chain
 from postbus._model.message import Message
 from postbus._model.policies import Budget
 from postbus._model.rows import MessageRow
-from postbus._operations.task_control import no_such_task
-from postbus._task import signal_statement
-
-if TYPE_CHECKING:
-    from postbus._bus import Bus
-    from postbus.recovery import Explanation, Replay
+from postbus._operations import control
+from postbus._task import encoded_signal
+from postbus.recovery import Explanation, Replay
 
 T = TypeVar("T")
 
@@ -35,11 +34,11 @@ class BlockingBus:
     calls run on a background thread that opens its connections on first use.
     """
 
-    def __init__(self, make_bus: Callable[[], "Bus"], chain: Chain) -> None:
+    def __init__(self, make_bus: Callable[[], Client], chain: Chain) -> None:
         self._chain = chain
         self._make_bus = make_bus
         self._lock = threading.Lock()
-        self._open: tuple[asyncio.AbstractEventLoop, Bus] | None = None
+        self._open: tuple[asyncio.AbstractEventLoop, Client] | None = None
         _all.add(self)
 
     def migrate(self) -> None:
@@ -104,7 +103,7 @@ class BlockingBus:
                 callers.run_blocking_in(session, *in_transaction(traced))
         return [row.message_id for row in rows]
 
-    def _call(self, work: Callable[["Bus"], Awaitable[T]]) -> T:
+    def _call(self, work: Callable[[Client], Awaitable[T]]) -> T:
         loop, bus = self._opened()
 
         async def call() -> T:
@@ -116,7 +115,7 @@ class BlockingBus:
         finally:
             future.cancel()  # after Ctrl-C
 
-    def _opened(self) -> tuple[asyncio.AbstractEventLoop, "Bus"]:
+    def _opened(self) -> tuple[asyncio.AbstractEventLoop, Client]:
         with self._lock:
             if self._open is None:
                 loop, bus = asyncio.new_event_loop(), self._make_bus()
@@ -171,7 +170,7 @@ class BlockingTask:
     def signal(self, name: str, value: Any = None, *, id: str | None = None, session: Any = None) -> None:
         if session is None:
             self._bus._call(lambda bus: bus.task(self.id).signal(name, value, id=id))
-        elif not callers.run_blocking_in(session, *signal_statement(self.id, name, value, id)):
+        elif not callers.run_blocking_in(session, control.sql.send_signal, *encoded_signal(self.id, name, value, id)):
             raise no_such_task(self.id)
 
     def cancel(self) -> bool:
@@ -186,8 +185,8 @@ class BlockingTask:
     def set_budget(self, budget: Budget) -> None:
         self._bus._call(lambda bus: bus.task(self.id).set_budget(budget))
 
-    def replay(self, **options: Any) -> "Replay":
+    def replay(self, **options: Any) -> Replay:
         return self._bus._call(lambda bus: bus.task(self.id).replay(**options))
 
-    def explain(self) -> "Explanation":
+    def explain(self) -> Explanation:
         return self._bus._call(lambda bus: bus.task(self.id).explain())

@@ -1,46 +1,28 @@
-"""The bus: where a program publishes, starts tasks and runs its agents."""
+"""The bus: a client that can also work, as a worker joined to a sweeper."""
 
-import asyncio
-import json
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
-from datetime import datetime
 from functools import cached_property, partial
-from typing import Any, Self, TypeVar, overload
+from typing import Any
 
-import asyncpg
-
-from postbus import _wiring
 from postbus._blocking import BlockingBus
-from postbus._db import callers, schema, user_sql
-from postbus._db.database import LONG_DEADLINE
-from postbus._db.dsn import Dsn
-from postbus._engine import tracing
+from postbus._client import Client
 from postbus._engine.connections import Connections
-from postbus._engine.publish import in_transaction
 from postbus._engine.service import Service
-from postbus._engine.ticker import Schedule, Ticker, by_name
+from postbus._engine.ticker import Schedule, Ticker
 from postbus._engine.worker import Worker
-from postbus._model import addressing, checks
-from postbus._model.addressing import M, Recipient, encoded
+from postbus._model import checks
+from postbus._model.addressing import Recipient
 from postbus._model.checks import Duration
-from postbus._model.declaration import Declaration, Factory, declare
-from postbus._model.errors import AskFailed, DeclarationError, InvalidInput, PostbusError, SchemaError, TaskFailed
-from postbus._model.interventions import Chain, Intervention
-from postbus._model.message import Message
-from postbus._model.policies import Budget
-from postbus._model.replies import decode_reply, expected_reply
-from postbus._model.rows import MessageRow
+from postbus._model.declaration import Declaration, Factory
+from postbus._model.errors import TaskFailed
+from postbus._model.interventions import Intervention
 from postbus._task import Task
-
-T = TypeVar("T")
-
-_UNSUBSCRIBE = """
-DELETE FROM postbus._subscribers WHERE topic = $1 AND agent = $2 AND key IS NOT DISTINCT FROM $3 RETURNING true
-"""
+from postbus.recovery.replay.deliveries import replay_unless_ended
+from postbus.recovery.sweep.sweeper import Sweeper
 
 
-class Bus:
+class Bus(Client):
     """Use it inside `async with bus:`, which connects and stores the agents' subscriptions.
 
     dsn            a postgresql:// URL; by default POSTBUS_DSN, read on first use
@@ -65,233 +47,13 @@ class Bus:
         drain_timeout: Duration = 8,
         retention: Duration | None = None,
     ) -> None:
-        if not isinstance(dsn, str | None) or not isinstance(agents, Iterable):
-            raise DeclarationError("Bus takes a URL and a list of agents: Bus(dsn, agents=[Writer]).")
-        self._dsn = dsn
-        self._factories = list(agents)
-        self._chain = Chain(interventions)
-        self._declared = declare(self._factories, self._chain)
-        self._schedules = by_name(schedules)
+        super().__init__(dsn, agents, schedules, interventions)
         self._concurrency = checks.whole("concurrency", concurrency)
         self._max_sessions = checks.whole("max_sessions", max_sessions)
         self._drain_timeout = checks.seconds("drain_timeout", drain_timeout)
         self._retention = checks.optional_seconds("retention", retention)
-        self._connections: Connections | None = None
-        self._entered = 0
-        self._registered = False
         self._stops = 0
         self._services: set[Service] = set()
-
-    async def __aenter__(self) -> Self:
-        if self._connections is None:
-            self._declared = declare(self._factories, self._chain)  # message subclasses may have been defined since
-            self._connections = Connections(Dsn.resolve(self._dsn))
-        self._entered += 1
-        try:
-            # `await bus.migrate()` may be the next line. Any other call reports the missing schema.
-            with suppress(SchemaError):
-                await self._ready()
-        except BaseException:
-            await self.__aexit__()
-            raise
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self._entered -= 1
-        if not self._entered and self._connections:
-            connections, self._connections, self._registered = self._connections, None, False
-            await connections.close()
-
-    async def migrate(self) -> None:
-        """Creates or upgrades the schema. Any number of processes may call it at once."""
-        await schema.migrate(Dsn.resolve(self._dsn))
-        if self._connections:
-            await self._ready()
-
-    async def publish(
-        self,
-        message: Message,
-        *,
-        topic: str | None = None,
-        key: str | None = None,
-        task_id: str | None = None,
-        id: str | None = None,
-        delay: Duration | None = None,
-        priority: int | None = None,
-        session: Any = None,
-    ) -> str:
-        """Returns the message's id once it is committed. The same `id` twice is one message: the first.
-
-        With `session` (a SQLAlchemy session or connection, or an asyncpg connection) the message joins
-        that transaction instead, and exists only if the caller commits.
-        """
-        row = addressing.addressed(
-            encoded(message), topic=topic, key=key, task_id=task_id, id=id, delay=delay, priority=priority
-        )
-        await self._store([row], [message], session, id is None)
-        return row.message_id
-
-    async def publish_many(
-        self,
-        messages: Iterable[M],
-        *,
-        topic: str | None = None,
-        key: str | Callable[[M], str] | None = None,
-        task_id: str | None = None,
-        priority: int | None = None,
-        session: Any = None,
-    ) -> list[str]:
-        """Publishes all or none, in order. `key` may be a function of the message."""
-        messages = addressing.listed(messages)
-        rows = addressing.many(messages, topic=topic, key=key, task_id=task_id, priority=priority)
-        await self._store(rows, messages, session, True)
-        return [row.message_id for row in rows]
-
-    async def send(
-        self,
-        message: Message,
-        *,
-        to: Recipient,
-        key: str | None = None,
-        task_id: str | None = None,
-        id: str | None = None,
-        delay: Duration | None = None,
-        priority: int | None = None,
-        session: Any = None,
-    ) -> str:
-        """Like `publish`, to one agent whatever its subscriptions. Unrouted until that agent first starts."""
-        row = addressing.addressed(
-            encoded(message), to=to, key=key, task_id=task_id, id=id, delay=delay, priority=priority
-        )
-        await self._store([row], [message], session)
-        return row.message_id
-
-    @overload
-    async def ask(
-        self,
-        message: Message,
-        *,
-        to: Recipient,
-        key: str | None = ...,
-        timeout: Duration | None = ...,
-        returns: type[T],
-        task_id: str | None = ...,
-        id: str | None = ...,
-        priority: int | None = ...,
-    ) -> T: ...
-    @overload
-    async def ask(
-        self,
-        message: Message,
-        *,
-        to: Recipient,
-        key: str | None = ...,
-        timeout: Duration | None = ...,
-        returns: Any = ...,
-        task_id: str | None = ...,
-        id: str | None = ...,
-        priority: int | None = ...,
-    ) -> Any: ...
-    async def ask(
-        self,
-        message: Message,
-        *,
-        to: Recipient,
-        key: str | None = None,
-        timeout: Duration | None = None,
-        returns: Any = None,
-        task_id: str | None = None,
-        id: str | None = None,
-        priority: int | None = None,
-    ) -> Any:
-        """Like `send`, and returns what the handler returned. Asking again with the same `id` gets that
-        same reply. Raises AskFailed, or TimeoutError, after which the request is still handled.
-        """
-        seconds = checks.optional_seconds("timeout", timeout)
-        row = addressing.addressed(encoded(message), to=to, key=key, task_id=task_id, id=id, priority=priority)
-        await self._store([row._replace(wants_reply=True)], [message], None)
-        try:
-            answer = await asyncio.wait_for((await self._ready()).answer(row.message_id), seconds)
-        except TimeoutError:
-            raise TimeoutError(
-                f"{row.recipient} did not answer message {row.message_id!r} in {seconds:g} s. "
-                "Check that a worker hosts it: SELECT * FROM postbus.workers."
-            ) from None
-        if answer["result"] is None:
-            raise AskFailed(answer["error"] or f"The id {id!r} belongs to a message that was no request.")
-        expected = expected_reply(row, message, to, self._declared)
-        return decode_reply(answer["result"], answer["result_type"], returns, expected)
-
-    async def start(
-        self,
-        message: Message,
-        *,
-        topic: str | None = None,
-        key: str | None = None,
-        task_id: str | None = None,
-        deadline: Duration | datetime | None = None,
-        budget: Budget | None = None,
-        priority: int | None = None,
-        session: Any = None,
-    ) -> Task:
-        """Publishes the first message of a task. The same `task_id` twice is one task."""
-        task = self.task(addressing.new_id() if task_id is None else task_id)
-        row = addressing.starting(
-            encoded(message),
-            topic=topic,
-            key=key,
-            task_id=task.id,
-            deadline=deadline,
-            budget=budget,
-            priority=priority,
-        )
-        await self._store([row], [message], session)
-        return task
-
-    def task(self, task_id: str) -> Task:
-        return Task(task_id, self._ready)
-
-    async def fetch(self, sql: str, *args: Any) -> list[asyncpg.Record]:
-        """Runs one statement that only reads, with $1 parameters. JSON comes back as text."""
-        return await user_sql.fetch((await self._ready()).queries, sql, args, may_write=False)
-
-    async def execute(self, sql: str, *args: Any) -> list[asyncpg.Record]:
-        """Like `fetch`, and may write. It is sent again if its answer is lost, so make it safe to repeat."""
-        return await user_sql.fetch((await self._ready()).queries, sql, args, may_write=True)
-
-    async def subscribe(self, topic: str, *, to: Recipient, key: str | None = None) -> None:
-        """Stores a subscription to a topic, or a prefix ending in `*`, for every type that the agent handles.
-
-        With `key`, messages go to that one instance whatever their own keys.
-        """
-        await (await self._ready()).db.fetch(
-            "SELECT postbus._add_subscription($1, $2, $3)",
-            *self._subscription(topic, to, key),
-            deadline=LONG_DEADLINE,
-        )
-
-    async def unsubscribe(self, topic: str, *, to: Recipient, key: str | None = None) -> bool:
-        """Removes a subscription, and says whether there was one. Deliveries already made still run.
-
-        One that a handler declares comes back when that agent next starts.
-        """
-        return bool(await (await self._ready()).db.fetch(_UNSUBSCRIBE, *self._subscription(topic, to, key)))
-
-    async def backfill(self, agent: Recipient, *, since: Duration | datetime | None = None) -> int:
-        """Delivers the past messages that match the agent's subscriptions now, and returns how many.
-
-        `since` is an age or an instant. What an instance has had, it does not get again.
-        """
-        return await _wiring.backfill((await self._ready()).db, addressing.agent_name(agent), since)
-
-    async def export_state(self, agent: Recipient, *, keys: Iterable[str] | None = None) -> dict[str, Any]:
-        """The committed state of each of the agent's instances, or of those in `keys`, as plain JSON, by key."""
-        only = None if keys is None else [checks.text("key", k) for k in ([keys] if isinstance(keys, str) else keys)]
-        return await _wiring.export_state((await self._ready()).db, addressing.agent_name(agent), only)
-
-    async def import_state(self, agent: Recipient, states: Mapping[str, Any]) -> None:
-        """Replaces the state of those keys of one of this bus's agents. A handler in mid-run runs again."""
-        await _wiring.import_state((await self._ready()).db, self._declaration(agent), states)
 
     def run(self, *, agents: Iterable[Recipient] | None = None, until: Task | None = None) -> Coroutine[Any, Any, None]:
         """Await it to work as a worker and sweeper, for all agents or the named ones, until `stop` or SIGTERM.
@@ -327,63 +89,25 @@ class Bus:
     def blocking(self) -> BlockingBus:
         """The same calls for code with no event loop. It needs no `async with`."""
         chain = self._chain
-        return BlockingBus(lambda: Bus(self._dsn, agents=self._factories, interventions=chain.interventions), chain)
+        return BlockingBus(lambda: Client(self._dsn, self._factories, (), chain.interventions), chain)
 
-    async def _ready(self) -> Connections:
-        connections = self._connections
-        if connections is None:
-            raise PostbusError("The bus is not open. Use it inside `async with bus:`, or use bus.blocking.")
-        if connections.loop is not asyncio.get_running_loop():
-            raise PostbusError("The bus was opened in another event loop. From a thread, use bus.blocking.")
-        if not self._registered:
-            await schema.require(connections.db)
-            if self._declared:
-                agents = json.dumps([declaration.registration() for declaration in self._declared.values()])
-                await connections.db.fetch("SELECT postbus._register_agents($1)", agents, deadline=LONG_DEADLINE)
-            await Ticker(connections.db, self._schedules).store()
-            self._registered = True
-        return connections
-
-    async def _store(
-        self, rows: list[MessageRow], messages: Sequence[Message], session: Any, has_new_ids: bool = False
-    ) -> None:
-        if self._chain.sees_outgoing:
-            rows = await self._chain.all_outgoing(rows, messages)
-        with tracing.sending(rows) as rows:
-            if session is not None:
-                await callers.run_in(session, *in_transaction(rows))
-            elif rows:
-                await (await self._ready()).publisher.publish(rows, has_new_ids)
-
-    def _declaration(self, agent: Recipient) -> Declaration:
-        name = addressing.agent_name(agent)
-        if name not in self._declared:
-            raise InvalidInput(f"This bus has no agent {name!r}. It has: {', '.join(self._declared) or 'none'}.")
-        return self._declared[name]
-
-    def _subscription(self, topic: str, to: Recipient, key: str | None) -> tuple[str, str, str | None]:
-        name = addressing.agent_name(to)
-        if key is not None:
-            checks.text("key", key)
-            if name in self._declared and not self._declared[name].has_state:
-                raise InvalidInput(f"{name} has no state, and so no instances for key= to name. Leave it out.")
-        return checks.topic_pattern(topic), name, key
+    def _new_service(self, connections: Connections, declared: dict[str, Declaration], hosted: list[str]) -> Service:
+        worker = Worker(
+            connections,
+            declared,
+            hosted,
+            concurrency=self._concurrency,
+            max_sessions=self._max_sessions,
+            replay=replay_unless_ended,
+        )
+        db = connections.db
+        return Service(worker, Sweeper(db, self._retention), Ticker(db, self._schedules), self._drain_timeout)
 
     @asynccontextmanager
     async def _service(self, agents: Iterable[Recipient] | None) -> AsyncIterator[Service]:
-        names = list(self._declared) if agents is None else [self._declaration(agent).name for agent in agents]
+        hosted = self._declared if agents is None else dict.fromkeys(self._declaration(each).name for each in agents)
         async with self:
-            connections = await self._ready()
-            worker = Worker(
-                connections,
-                self._declared,
-                {name: self._declared[name] for name in names},
-                concurrency=self._concurrency,
-                max_sessions=self._max_sessions,
-            )
-            ticker = Ticker(connections.db, self._schedules)
-            sweeper = _wiring.sweeper(connections.db, self._retention)
-            service = Service(worker, sweeper, ticker, self._drain_timeout)
+            service = self._new_service(await self._ready(), self._declared, list(hosted))
             self._services.add(service)
             try:
                 yield service

@@ -3,23 +3,21 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, TypeVar, overload
 
-from postbus import _wiring
 from postbus._db import callers
+from postbus._db.database import Database
 from postbus._engine.connections import Connections
 from postbus._model import checks
-from postbus._model.addressing import new_id
 from postbus._model.checks import Duration
 from postbus._model.codec import Undecodable, decode_as, encode_plain
-from postbus._model.errors import InvalidInput, TaskFailed
+from postbus._model.errors import InvalidInput, TaskFailed, no_such_task
 from postbus._model.policies import Budget
-from postbus._operations import control, task_control
+from postbus._operations import control
 from postbus._operations.reading.live_text import Chunk, Follower
-from postbus._operations.task_control import no_such_task
-
-if TYPE_CHECKING:
-    from postbus.recovery import Explanation, Replay
+from postbus.recovery import Explanation, Replay
+from postbus.recovery.explain.findings import explain
+from postbus.recovery.replay.deliveries import replay
 
 T = TypeVar("T")
 
@@ -36,7 +34,7 @@ class Task:
 
     async def status(self) -> str:
         """running, waiting, stalled, failed, paused, completed, cancelled or timed_out."""
-        return await task_control.status((await self._connections()).db, self.id)
+        return await control.status(await self._db(), self.id)
 
     @overload
     async def result(self, timeout: Duration | None = ..., *, returns: type[T]) -> T: ...
@@ -69,34 +67,32 @@ class Task:
 
     async def stream(self) -> AsyncIterator[Chunk]:
         """Yields what the task's handlers pass to `ctx.stream`, until it ends. A late watcher catches up."""
-        async for chunk in Follower((await self._connections()).db, self.id).until_ended():
+        async for chunk in Follower(await self._db(), self.id).until_ended():
             yield chunk
 
     async def signal(self, name: str, value: Any = None, *, id: str | None = None, session: Any = None) -> None:
         """Queues a value for `ctx.wait_for(name)`. The same `id` twice is one signal."""
-        statement = signal_statement(self.id, name, value, id)
+        signal = encoded_signal(self.id, name, value, id)
         if session is None:
-            found = await (await self._connections()).db.value(*statement)
-        else:
-            found = await callers.run_in(session, *statement)
-        if not found:
+            await control.send_signal(await self._db(), signal)
+        elif not await callers.run_in(session, control.sql.send_signal, *signal):
             raise no_such_task(self.id)
 
     async def cancel(self) -> bool:
         """Ends the task and withdraws its deliveries, running ones too. False if it had already ended."""
-        return await task_control.cancel((await self._connections()).db, self.id)
+        return (await control.cancel(await self._db(), self.id, may_have_ended=True)).changed
 
     async def pause(self) -> bool:
         """Starts nothing more. Running handlers stop once their steps are stored. False if it has ended."""
-        return await task_control.pause((await self._connections()).db, self.id)
+        return (await control.pause(await self._db(), self.id, may_have_ended=True)).status == "paused"
 
     async def resume(self) -> bool:
         """Undoes `pause`. False if the task was not paused; a spent budget needs `set_budget`."""
-        return await task_control.resume((await self._connections()).db, self.id)
+        return (await control.resume(await self._db(), self.id)).changed
 
     async def set_budget(self, budget: Budget) -> None:
         """Sets the limits that `budget` names and keeps the others. With room again, the task goes on."""
-        await task_control.set_budget((await self._connections()).db, self.id, budget)
+        await control.set_budget(await self._db(), self.id, budget)
 
     async def replay(
         self,
@@ -104,20 +100,22 @@ class Task:
         from_step: str | None = None,
         deadline: Duration | datetime | None = None,
         dry_run: bool = False,
-    ) -> "Replay":
+    ) -> Replay:
         """Runs the task's dead letters again, with their stored steps, and reopens it.
 
         `from_step` drops that step and all later ones. A timed-out task needs a new `deadline`.
         """
-        db = (await self._connections()).db
-        return await _wiring.replay(db, self.id, from_step=from_step, deadline=deadline, dry_run=dry_run)
+        db = await self._db()
+        return await replay(db, task_ids=[self.id], from_step=from_step, deadline=deadline, dry_run=dry_run)
 
-    async def explain(self) -> "Explanation":
+    async def explain(self) -> Explanation:
         """Why the task has not completed, and the commands that would mend it."""
-        return await _wiring.explain((await self._connections()).db, self.id)
+        return await explain(await self._db(), self.id)
+
+    async def _db(self) -> Database:
+        return (await self._connections()).db
 
 
-def signal_statement(task_id: str, name: str, value: Any, id: str | None) -> tuple[str, ...]:
-    checks.text("A signal's name", name, checks.MAX_NAME_BYTES)
+def encoded_signal(task_id: str, name: str, value: Any, id: str | None) -> control.Signal:
     text = encode_plain(f"The signal {name!r}", value, remedy="Convert it, or put it in a model.", models=True)
-    return control.sql.send_signal, task_id, name, text, new_id() if id is None else checks.text("id", id)
+    return control.Signal.checked(task_id, name, text, id)

@@ -17,9 +17,9 @@ _FAILURES = "SELECT count(*) FROM postbus._failures WHERE delivery_id = $1 AND N
 class Delivery:
     def __init__(self, ctx: Context) -> None:
         self.ctx = ctx
-        self.run = cast(Run, ctx._host)
+        self.run = cast(Run, ctx._run)
         self.claim = self.run.claim
-        self.db = self.run.worker.connections.db
+        self.db = self.run.resources.connections.db
         self.replays = 0  # how often its message has failed and been replayed
         self._unsent: list[MessageRow] = []
         self._size = 0
@@ -40,7 +40,7 @@ class Delivery:
 
     def write(self, name: str, kind: str, status: str, **fields: Any) -> asyncio.Future[StepState | None]:
         """Not through the journal, which suspends a handler that waits. AutoGen's are not written to run twice."""
-        return self.run.worker.store(StepWrite(self.claim.id, self.claim.token, name, kind, status, **fields))
+        return self.run.resources.store(StepWrite(self.claim.id, self.claim.token, name, kind, status, **fields))
 
     def post(self, row: MessageRow) -> None:
         self._size = addressing.grown(self._size, row)

@@ -3,23 +3,20 @@
 import asyncio
 import contextvars
 import json
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar, cast
 
-from postbus import Bus, Context, PostbusError, Retry, _wiring
-from postbus._db.database import LONG_DEADLINE
-from postbus._engine.claims import Claims
+from postbus import Bus, Context, PostbusError, Retry
 from postbus._engine.connections import Connections
+from postbus._engine.registration import register
 from postbus._engine.run import Run
 from postbus._engine.service import Service
-from postbus._engine.ticker import Ticker
-from postbus._engine.worker import Worker
 from postbus._model.agent import AgentOptions, HandlerOptions
 from postbus._model.declaration import Declaration
 from postbus._model.interventions import Chain
 from postbus._model.routing import Handler, Routing
-from postbus._model.rows import Claimed, MessageRow
+from postbus._model.rows import Claimed, MessageRow, Registration
 from postbus.agents.autogen._delivery import Delivery
 
 T = TypeVar("T")
@@ -27,7 +24,6 @@ T = TypeVar("T")
 Handle = Callable[[Delivery, Any, str | None], Awaitable[tuple[Any, str | None]]]
 
 _DRAIN = 8.0
-_OFFER = "UPDATE postbus._workers SET handles = $2 WHERE name = $1 RETURNING true"
 # What is parked waits for one of these. What no live worker can take would never end.
 _HAS_WORK = """
 SELECT EXISTS (
@@ -61,14 +57,8 @@ class _Declared(Declaration):
         self.routing = _AnyType(name)
         self._handle = handle
 
-    def registration(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "per": "key" if self.has_state else None,
-            "types": ["*"],
-            "holds": False,
-            "subscriptions": [],
-        }
+    def registration(self) -> Registration:
+        return Registration(self.name, "key" if self.has_state else None, ["*"], [])
 
     async def receive(self, claim: Claimed, payload: str) -> tuple[Any, None]:
         return json.loads(payload), None
@@ -91,20 +81,12 @@ class _Declared(Declaration):
         return result
 
 
-class _Guest(Service):
-    def _draining_on_sigterm(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        """Were only the worker to stop, the program around it would wait for ever."""
-        return nullcontext()
-
-
 class Host:
     def __init__(self, dsn: str | None, concurrency: int, wanted: Callable[[], dict[str, list[str]]]) -> None:
         """`wanted` gives the message types to claim now, by agent."""
-        self.bus = Bus(dsn, concurrency=concurrency)
-        self._concurrency = concurrency
+        self.bus = Bus(dsn, concurrency=concurrency, max_sessions=1, drain_timeout=0.1)
         self._wanted = wanted
         self._declared: dict[str, Declaration] = {}
-        self._hosted: dict[str, Declaration] = {}  # the worker keeps this very dict, to tell which mail is its own
         self._opening = asyncio.Lock()
         self._changing = asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -123,10 +105,7 @@ class Host:
     async def declare(self, name: str, handle: Handle, *, has_state: bool) -> None:
         if name not in self._declared:
             declared = _Declared(name, handle, has_state)
-            db = (await self.connections()).db
-            await db.fetch(
-                "SELECT postbus._register_agents($1)", json.dumps([declared.registration()]), deadline=LONG_DEADLINE
-            )
+            await register((await self.connections()).db, [declared.registration()])
             self._declared.setdefault(name, declared)
 
     async def store(self, *rows: MessageRow) -> None:
@@ -151,23 +130,11 @@ class Host:
                 return
             connections = await self.connections()
             if self._service is None:
-                worker = Worker(
-                    connections, self._declared, self._hosted, concurrency=self._concurrency, max_sessions=1
-                )
-                self._service = _Guest(worker, _wiring.sweeper(connections.db, None), Ticker(connections.db, {}), 0.1)
-                self._serving = asyncio.create_task(self._service.run(None), context=contextvars.Context())
-            worker = self._service._worker
-            worker.handles = handles
-            self._hosted.clear()
-            self._hosted |= {name: self._declared[name] for name in handles}
-            worker._claims = Claims(self._hosted)
-
-            async def offer() -> None:
-                while not await connections.db.fetch(_OFFER, worker.name, json.dumps(handles)):
-                    await asyncio.sleep(0.01)  # it has yet to join
-
-            await self.watching(offer())
-            worker.look()
+                self._service = self.bus._new_service(connections, self._declared, [])
+                # Were only the worker to stop at SIGTERM, the program around it would wait for ever.
+                serving = self._service.run(None, takes_sigterm=False)
+                self._serving = asyncio.create_task(serving, context=contextvars.Context())
+            await self.watching(self._service.worker.offer(handles))
 
     async def ensure(self) -> None:
         """Raises what kept `start`, which cannot wait, from starting the worker."""
@@ -192,18 +159,12 @@ class Host:
         if (service := self._service) is None:
             return
         db = (await self.connections()).db
-        while await db.value(_HAS_WORK, prefixes) or await service._sweeper.finish_chores():
+        while await db.value(_HAS_WORK, prefixes) or await service.sweeper.finish_chores():
             await self.watching(asyncio.sleep(0.03))
 
-    @contextmanager
-    def lending_slot(self, run: Run) -> Iterator[None]:
+    def lending_slot(self, run: Run) -> AbstractContextManager[None]:
         """A handler that waits for another must leave room for it."""
-        run.worker._concurrency += 1
-        run.worker.look()
-        try:
-            yield
-        finally:
-            run.worker._concurrency -= 1
+        return self._service.worker.lending_slot() if self._service else nullcontext()
 
     async def hand_back(self, is_meant: Callable[[Claimed], bool], *, drain: bool, at_rest: bool = False) -> None:
         """Ends those runs, for another worker or a later start.
@@ -212,7 +173,7 @@ class Host:
         """
 
         def runs() -> list[Run]:
-            active = self._service._worker._active.values() if self._service else ()
+            active = self._service.worker.runs if self._service else ()
             return [run for run in active if is_meant(run.claim) and run.task is not asyncio.current_task()]
 
         if drain and runs():
@@ -228,7 +189,6 @@ class Host:
             if self._service and not self._wanted():
                 service, serving = self._service, cast(asyncio.Task[None], self._serving)
                 self._service = self._serving = None
-                self._hosted = {}
                 service.stop()
                 await serving
 

@@ -1,4 +1,4 @@
-"""One connection that hears notifications. They only save time: polling alone is correct."""
+"""One connection that hears notifications, which only save time: polling alone is correct."""
 
 import asyncio
 import logging
@@ -28,7 +28,7 @@ Hearer = Callable[[str, str | None], None]
 class Mail(NamedTuple):
     """The payload of postbus._notify."""
 
-    ticket: int
+    transaction_id: int
     deliveries: int
     agent: str
 
@@ -36,8 +36,8 @@ class Mail(NamedTuple):
     def read(cls, payload: str | None) -> "Mail | None":
         """None for any other payload, which tells everyone to look."""
         try:
-            ticket, deliveries, agent = (payload or "").split(" ", 2)
-            return cls(int(ticket), int(deliveries), agent)
+            transaction_id, deliveries, agent = (payload or "").split(" ", 2)
+            return cls(int(transaction_id), int(deliveries), agent)
         except ValueError:
             return None
 

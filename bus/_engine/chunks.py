@@ -10,14 +10,15 @@ from time import monotonic
 import asyncpg
 
 from postbus._db.database import Database
+from postbus._db.statements import Statements
 from postbus._model.errors import PostbusError
 from postbus._model.rows import Claimed
 
 log = logging.getLogger("postbus")
+sql = Statements(__file__)
 
 _PAUSE = 0.05
 _KEPT_FOR = 60.0
-_WRITE = "SELECT postbus._write_chunks($1, $2, $3, $4, $5)"
 
 
 class ChunkWriter:
@@ -45,7 +46,7 @@ class ChunkWriter:
                 self._batches += 1
                 columns = zip(*texts, strict=True)
                 joined = [json.dumps("".join(parts)) for parts in texts.values()]
-                await self._execute(_WRITE, *columns, joined, self._batches)
+                await self._execute(sql.write_chunks, *columns, joined, self._batches)
 
     async def run(self) -> None:
         """Also clears old chunks, anyone's, until a while after its own last one."""
@@ -59,11 +60,11 @@ class ChunkWriter:
                 written_at = monotonic()
                 await asyncio.sleep(_PAUSE)
             if monotonic() - cleared_at >= _KEPT_FOR / 2:
-                await self._execute("SELECT postbus._clear_old_chunks($1)", _KEPT_FOR)
+                await self._execute(sql.clear_old_chunks, _KEPT_FOR)
                 cleared_at = monotonic()
 
-    async def _execute(self, sql: str, *args: object) -> None:
+    async def _execute(self, statement: str, *args: object) -> None:
         try:
-            await self._db.fetch(sql, *args)
+            await self._db.fetch(statement, *args)
         except (PostbusError, asyncpg.PostgresError) as error:
             log.warning("Streamed text was not written: %s", error)

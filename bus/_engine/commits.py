@@ -1,19 +1,35 @@
-"""What handlers have finished and the worker has yet to commit."""
+"""What runs have stored or ended with, from there until it is committed."""
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from postbus._model.rows import CommitNotes, Finished, StepState, StepWrite, Unfinished, weight
+import asyncpg
 
-if TYPE_CHECKING:
-    from postbus._engine.run import Run
+from postbus._db.database import Database, Evicted, retrying_transient
+from postbus._db.statements import Statements
+from postbus._engine.claims import NO_CLAIM, ClaimRequest
+from postbus._engine.run import Run
+from postbus._engine.slots import Slots
+from postbus._model.rows import CommitNotes, Finished, StepState, StepWrite, Unfinished, deadline_for, weight
 
-# Each outcome may take a mailbox lock, and a default server has room for about 14,000 in all.
+log = logging.getLogger("postbus")
+sql = Statements(__file__)
+
+# Each ending may take a mailbox lock, and a default server has room for about 14,000 in all.
 MAX_BATCH = 1000
 _MAX_WEIGHT = 8_000_000
-WORTH_A_COMMIT = 32
+
+
+@dataclass
+class Identity:
+    """Who commits. An eviction gives a worker a new name, and a reconnect a new epoch. No epoch passes for any."""
+
+    name: str
+    epoch: int | None = 0
 
 
 class Write(NamedTuple):
@@ -23,7 +39,7 @@ class Write(NamedTuple):
 
 class Ending(NamedTuple):
     row: Finished | Unfinished
-    run: "Run"
+    run: Run
 
 
 class Batch:
@@ -31,68 +47,106 @@ class Batch:
         self.items: list[Write | Ending] = []
         self.weight = 0
         self.ended: list[int] = []  # tokens
-        self.plain_ids: list[int] = []  # of the deliveries that postbus._finish_plain could commit
-        self._writes: list[Write] = []
-        self._done: list[Finished] = []
-        self._undone: list[tuple[Unfinished, Run]] = []
+        self.writes: list[Write] = []
+        self._finished: list[Finished] = []
+        self._unfinished: list[tuple[Unfinished, Run]] = []
         for item in items:
             self.add(item)
 
     def add(self, item: Write | Ending) -> None:
         self.items.append(item)
         if isinstance(item, Write):
-            self._writes.append(item)
+            self.writes.append(item)
             self.weight += weight(item.row.messages, item.row.result)
             return
         row = item.row
         self.ended.append(row.token)
         if isinstance(row, Finished):
-            self._done.append(row)
-            if item.run.is_plain:
-                self.plain_ids.append(row.id)
-            else:
+            self._finished.append(row)
+            if not item.run.is_plain:
                 self.weight += weight(row.messages, row.state, row.reply, row.result)
         else:
-            self._undone.append((row, item.run))
+            self._unfinished.append((row, item.run))
             self.weight += weight(None, row.traceback)
 
-    def arguments(self) -> tuple[list[Any] | None, ...]:
-        """The steps, done and undone of postbus._commit_and_claim."""
-        undone = [
-            row._replace(kind="release") if row.kind == "crash" and run.blames_outage() else row
-            for row, run in self._undone
+    async def exchange(self, db: Database, who: Identity, claim: ClaimRequest = NO_CLAIM) -> list[asyncpg.Record]:
+        """Commits the batch and claims, in one call. Returns a row for each claim, and a last one with the notes."""
+        unfinished = [
+            row._replace(kind="release") if row.kind == "crash" and run.met_outage() else row
+            for row, run in self._unfinished
         ]
-        return [write.row for write in self._writes] or None, self._done or None, undone or None
+        rows = [write.row for write in self.writes] or None, self._finished or None, unfinished or None
+        return await db.fetch_once(
+            sql.commit_and_claim, who.name, who.epoch, *rows, *claim, deadline=deadline_for(self.weight)
+        )
 
-    def acknowledge_writes(self, notes: CommitNotes | None) -> None:
-        """No notes mean that the worker was evicted, and all are refused."""
-        if not self._writes:
+    async def commit(self, db: Database, who: Identity) -> CommitNotes:
+        return CommitNotes.of((await self.exchange(db, who))[-1])
+
+
+class Commits:
+    def __init__(self, slots: Slots, wake: asyncio.Event) -> None:
+        self.queue: deque[Write | Ending] = deque()
+        self.uncommitted: set[int] = set()  # the tokens of ended runs, whether queued or in flight
+        self._slots = slots
+        self._wake = wake
+
+    def store(self, write: StepWrite) -> asyncio.Future[StepState | None]:
+        """Cancelling the future does not take the write back."""
+        stored: asyncio.Future[StepState | None] = asyncio.get_running_loop().create_future()
+        self.queue.append(Write(write, stored))
+        self._wake.set()
+        return stored
+
+    def end(self, run: Run, ending: Finished | Unfinished | None) -> None:
+        """A run that committed on its own session has no ending left."""
+        self._slots.free(run.claim.token)
+        if ending:
+            self.uncommitted.add(ending.token)
+            self.queue.append(Ending(ending, run))
+        self._wake.set()
+
+    def take(self, most: int) -> Batch:
+        batch = Batch()
+        for _ in range(min(most, MAX_BATCH, len(self.queue))):
+            batch.add(self.queue.popleft())
+            if batch.weight >= _MAX_WEIGHT:
+                break
+        return batch
+
+    def put_back(self, batch: Batch) -> None:
+        self.queue.extendleft(reversed(batch.items))
+
+    def acknowledge(self, batch: Batch, notes: CommitNotes) -> None:
+        self._slots.heed(notes)
+        self.uncommitted.difference_update(batch.ended)
+        if not batch.writes:
             return
-        refused = set(notes.refused or ()) if notes else None
-        waits = {(w["token"], w["name"]): StepState(*w) for w in (notes.waits or () if notes else ())}
-        for row, stored in self._writes:
-            if stored.done():
-                continue
-            if refused is None or row.token in refused:
+        refused = set(notes.refused or ())
+        waits = {(wait["token"], wait["name"]): StepState(*wait) for wait in notes.waits or ()}
+        for row, stored in batch.writes:
+            if row.token in refused:
                 stored.cancel()
-            else:
+            elif not stored.done():
                 stored.set_result(waits.get((row.token, row.name)))
 
-
-def take_batch(queue: deque[Write | Ending], most: int) -> Batch:
-    batch = Batch()
-    for _ in range(min(most, MAX_BATCH, len(queue))):
-        batch.add(queue.popleft())
-        if batch.weight >= _MAX_WEIGHT:
-            break
-    return batch
-
-
-def count_stepless_endings(queue: deque[Write | Ending]) -> int:
-    """The runs at the front that stored no step, so that no write must commit before them."""
-    count = 0
-    for item in queue:
-        if isinstance(item, Write) or item.run.has_journal:
-            break
-        count += 1
-    return count
+    async def commit_alone(self, db: Database, worker: str, item: Write | Ending) -> None:
+        """For the items of a batch that failed. One that is blocked waits here, and one that is bad fails here."""
+        notes: CommitNotes | None = None
+        while notes is None:
+            try:
+                notes = await retrying_transient(None)(Batch([item]).commit, db, Identity(worker, None))
+            except Evicted:
+                notes = CommitNotes(refused=[item.row.token])
+            except Exception as error:
+                if isinstance(item, Write):
+                    if not item.stored.done():
+                        item.stored.set_exception(error)
+                    return
+                if isinstance(item.row, Finished):
+                    item = Ending(item.run.failure(error), item.run)
+                else:
+                    log.error("The failure of message %r cannot be stored: %s", item.run.claim.message_id, error)
+                    await asyncio.sleep(5)
+        self.acknowledge(Batch([item]), notes)
+        self._wake.set()

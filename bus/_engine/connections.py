@@ -7,18 +7,11 @@ import asyncpg
 from postbus._db.database import Database
 from postbus._db.dsn import Dsn
 from postbus._db.listener import ANSWERS, Listener
+from postbus._db.statements import Statements
 from postbus._db.watcher import Watcher
 from postbus._engine.publish import Publisher
 
-_ANSWERS = "SELECT id, a.* FROM unnest($1::text[]) id, postbus._answer(id) a"
-# A task that is gone has ended too, with a null status.
-_ENDINGS = """
-SELECT id, t.status, t.error, (SELECT result FROM postbus._tasks WHERE task_id = id)
-FROM unnest($1::text[]) id LEFT JOIN LATERAL (
-    SELECT status, error FROM postbus.tasks WHERE task_id = id LIMIT 1
-) t ON true
-WHERE t.status IS NULL OR t.status IN ('completed', 'failed', 'cancelled', 'timed_out')
-"""
+sql = Statements(__file__)
 
 
 class Connections:
@@ -29,8 +22,8 @@ class Connections:
         self.queries = Database(dsn)  # for users' statements
         self.publisher = Publisher(self.db)
         self.listener = Listener(dsn)
-        self.endings = Watcher(self.db, _ENDINGS)
-        self._answers = Watcher(self.db, _ANSWERS)
+        self.endings = Watcher(self.db, sql.task_endings)
+        self._answers = Watcher(self.db, sql.answers)
 
     async def answer(self, request_id: str) -> asyncpg.Record:
         """Waits until the request has a reply, is a dead letter or is withdrawn."""

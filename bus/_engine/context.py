@@ -1,9 +1,10 @@
 """What a handler knows about its delivery, and what it can do."""
 
 import asyncio
+import concurrent.futures
 import hashlib
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
@@ -11,9 +12,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from uuid import UUID
 
 from postbus._engine import mailbox_history, tracing
-from postbus._engine.blocking_context import BlockingContext
-from postbus._engine.steps import Host, Steps, StoredStep, WaitTimedOut, inside_step
-from postbus._model import addressing, checks
+from postbus._engine.steps import BaseRun, Steps, StoredStep, WaitTimedOut, inside_step
+from postbus._model import addressing, checks, outcomes
 from postbus._model.addressing import M, Recipient, encoded
 from postbus._model.checks import Duration
 from postbus._model.codec import encode_plain
@@ -26,6 +26,7 @@ from postbus._model.rows import Claimed, MessageRow, StepState
 
 if TYPE_CHECKING:
     import asyncpg
+    from sqlalchemy import Executable, Result
     from sqlalchemy.ext.asyncio import AsyncSession
 
 T = TypeVar("T")
@@ -38,9 +39,9 @@ class Context:
     or not at all. Steps and waits commit as they finish.
     """
 
-    def __init__(self, claim: Claimed, host: Host, effects: Effects, max_depth: int | None) -> None:
+    def __init__(self, claim: Claimed, run: BaseRun, effects: Effects, max_depth: int | None) -> None:
         self._claim = claim
-        self._host = host
+        self._run = run
         self._effects = effects
         self._max_depth = max_depth
         self._loop = asyncio.get_running_loop()
@@ -149,7 +150,7 @@ class Context:
     async def session(self) -> "AsyncSession":
         """A session whose work commits with the handler. It holds a connection from now until then."""
         self._open_effects("session")
-        return await self._host.session()
+        return await self._run.session()
 
     async def fetch(self, sql: str, *args: Any) -> list["asyncpg.Record"]:
         """Runs one statement, with $1 parameters, on a shared connection. Unlike the session, it allows waits.
@@ -157,12 +158,12 @@ class Context:
         It only reads, except inside a step. There a write commits at once, and is repeated if the step is.
         """
         self._open_effects("fetch", in_step=True)
-        return await self._host.fetch(sql, args, may_write=inside_step.get() is not None)
+        return await self._run.fetch(sql, args, may_write=inside_step.get() is not None)
 
     async def history(self, kind: type[M]) -> list[M]:
         """The messages of that class that this mailbox handled before this one, in that order."""
         self._open_effects("history", in_step=True)
-        return await mailbox_history.read(self._host, self._claim, kind)
+        return await mailbox_history.read(self._run, self._claim, kind)
 
     async def replay(self, failure: DeliveryFailed) -> None:
         """Runs that dead letter again with its stored steps, unless its task has ended. It acts at once, as a step."""
@@ -170,7 +171,7 @@ class Context:
         if not isinstance(failure, DeliveryFailed):
             raise Reject(f"ctx.replay takes a DeliveryFailed, not a {type(failure).__name__}.")
         delivery = (failure.message_id, failure.agent, failure.key)
-        await self.step(f"replay:{_digest(delivery)}", self._host.replay, *delivery)
+        await self.step(f"replay:{_digest(delivery)}", self._run.replay, *delivery)
 
     def stream(self, text: str, *, name: str | None = None) -> None:
         """Shows text to whoever follows `task.stream()`, while the handler runs. It is a preview, and not kept.
@@ -183,9 +184,9 @@ class Context:
         if not text or self.task_id is None or self._effects.closed:
             return
         if asyncio._get_running_loop() is self._loop:
-            self._host.stream(name, text)
+            self._run.stream(name, text)
         else:
-            self._loop.call_soon_threadsafe(self._host.stream, name, text)
+            self._loop.call_soon_threadsafe(self._run.stream, name, text)
 
     async def flush(self, *, name: str | None = None) -> None:
         """Commits the buffered messages now. As a step: a later run does not send them again.
@@ -199,16 +200,18 @@ class Context:
         messages = self._open_effects("flush").messages
         if name is not None:
             return self._steps.take_name(f"flush:{name}")
-        return self._steps.auto_name("flush", self._in_branch([row[1:7] for row in messages]))
+        return self._steps.auto_name(
+            "flush", self._in_branch([(r.task_id, r.topic, r.key, r.type, r.payload, r.recipient) for r in messages])
+        )
 
     async def _flush(self, name: str) -> None:
         effects = self._effects
         messages, effects.messages, effects.size = effects.messages, [], 0
         if not await self._steps.find(name, "flush"):
             effects.flushing[name] = messages
-            async with self._host.working(name):
+            async with self._run.working(name):
                 del effects.flushing[name]
-                await self._host.store(self._steps.write(name, "flush", "done", messages=messages))
+                await self._run.store(self._steps.write(name, "flush", "done", messages=messages))
 
     @overload
     async def step(
@@ -306,7 +309,7 @@ class Context:
             raise WaitTimedOut(f"{request.recipient} did not answer {request.type} in time.")
         if answer.result is None:
             raise AskFailed(answer.error)
-        expected = expected_reply(request, message, to, self._host.agents)
+        expected = expected_reply(request, message, to, self._run.agents)
         return decode_reply(answer.result, answer.result_type, returns, expected)
 
     async def sleep(self, duration: Duration, *, name: str | None = None) -> None:
@@ -329,13 +332,13 @@ class Context:
         return self._steps.decode(step, returns, signal.result)
 
     @property
-    def blocking(self) -> BlockingContext:
+    def blocking(self) -> "BlockingContext":
         """The awaitable methods, for a handler that is a plain `def`."""
         return BlockingContext(self)
 
     @cached_property
     def _steps(self) -> Steps:
-        return Steps(self._claim, self._host)
+        return Steps(self._claim, self._run)
 
     def _open_effects(self, method: str, *, in_step: bool = False) -> Effects:
         if self._effects.closed:
@@ -359,27 +362,8 @@ class Context:
     def _descendant(self, row: MessageRow, message: Message) -> MessageRow:
         claim = self._claim
         self._effects.kinds[row.message_id] = type(message)
-        # An agent that loops on purpose starts the count again, so that those it calls need no setting.
-        depth = 0 if self._max_depth is None else claim.depth + 1
-        if self._max_depth is not None and depth > self._max_depth:
-            raise Reject(
-                f"{row.type} would pass a causal depth of {self._max_depth:,} messages, so agents may be answering "
-                f"each other for ever. If the loop is meant, declare {claim.agent} with max_depth=None and replay."
-            )
-        priority = claim.priority if row.priority is None else row.priority
-        after_timeout = claim.after_timeout and row.task_id == claim.task_id
-        return MessageRow(
-            *row[:8],
-            priority,
-            claim.agent,
-            claim.key,
-            claim.message_id,
-            depth,
-            after_timeout,
-            None,
-            row.task_settings,
-            tracing.created(row, claim),
-        )
+        outcomes.check_depth(row.type, claim, self._max_depth, "declare {agent} with max_depth=None")
+        return outcomes.descendant(row, claim, self._max_depth, tracing.created(row, claim))
 
     def _buffer(self, row: MessageRow) -> None:
         effects = self._open_effects("send" if row.recipient else "publish")
@@ -387,7 +371,7 @@ class Context:
         effects.messages.append(row)
 
     def _in_branch(self, content: object) -> str:
-        """Branches of a gather take their turns in no fixed order, so there a call is known by its content."""
+        """Branches of a gather come in no fixed order, so there a call is known by its content."""
         in_order = asyncio._get_running_loop() is None or asyncio.current_task() is self._task
         return "" if in_order else _digest(content)
 
@@ -412,7 +396,7 @@ class Context:
                 f"ctx.{method} was called with messages buffered, which nobody would get during the wait. "
                 "Call `await ctx.flush()` first, or publish after the wait."
             )
-        if self._host.in_session:
+        if self._run.in_session:
             raise Reject(
                 f"ctx.{method} was called with the SQL session open, which would hold its transaction during "
                 "the wait. Call ctx.session() after the last wait."
@@ -420,6 +404,60 @@ class Context:
 
     def _wait_name(self, name: str | None, kind: str, arguments: str) -> str:
         return self._steps.auto_name(kind, arguments) if name is None else self._steps.take_name(name)
+
+
+class BlockingContext:
+    """`ctx.blocking`, for a handler that is a plain `def` and so runs in a thread.
+
+    Each method takes the arguments of its namesake on Context.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def step(self, name: str, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        return self._call(self._context.step(name, function, *args, **options))
+
+    def flush(self, *, name: str | None = None) -> None:
+        self._call(self._context._flush(self._context._flush_name(name)))
+
+    def ask(self, message: Message, *, to: Recipient, **options: Any) -> Any:
+        return self._call(self._context.ask(message, to=to, **options))
+
+    def sleep(self, duration: Duration, *, name: str | None = None) -> None:
+        self._call(self._context.sleep(duration, name=name))
+
+    def wait_for(self, name: str, *, timeout: Duration | None = None, returns: Any = None) -> Any:
+        return self._call(self._context.wait_for(name, timeout=timeout, returns=returns))
+
+    def fetch(self, sql: str, *args: Any) -> list[Any]:
+        return self._call(self._context.fetch(sql, *args))
+
+    def history(self, kind: type[M]) -> list[M]:
+        return self._call(self._context.history(kind))
+
+    def replay(self, failure: DeliveryFailed) -> None:
+        self._call(self._context.replay(failure))
+
+    def execute(self, statement: "str | Executable", parameters: Mapping[str, Any] | None = None) -> "Result[Any]":
+        """Runs SQL, with :name parameters, or a SQLAlchemy statement in the session that commits with the handler."""
+        from sqlalchemy import text
+
+        async def execute() -> "Result[Any]":
+            session = await self._context.session()
+            return await session.execute(text(statement) if isinstance(statement, str) else statement, parameters)
+
+        return self._call(execute())
+
+    def _call(self, work: Coroutine[Any, Any, T]) -> T:
+        loop = self._context._loop
+        if asyncio._get_running_loop() is loop:
+            work.close()
+            raise Reject("ctx.blocking would stop the event loop in an async handler. Await the method on ctx itself.")
+        try:
+            return asyncio.run_coroutine_threadsafe(work, loop).result()
+        except concurrent.futures.CancelledError:
+            raise asyncio.CancelledError from None  # `except Exception` must not catch a suspension
 
 
 def _digest(content: object) -> str:

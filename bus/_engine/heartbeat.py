@@ -7,79 +7,68 @@ import os
 import secrets
 import socket
 import threading
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from postbus._db.database import Database, is_transient
 from postbus._db.dsn import Connection
-from postbus._db.listener import MAIL
-
-if TYPE_CHECKING:
-    from postbus._engine.run import Run
-    from postbus._engine.worker import Worker
+from postbus._db.statements import Statements
+from postbus._engine.resources import Resources
+from postbus._engine.run import Run
+from postbus._engine.slots import Slots
 
 log = logging.getLogger("postbus")
+sql = Statements(__file__)
 
 _INTERVAL = 0.25
 _BLOCKED = 1.0
 
-# Postgres frees this lock the moment the process dies, which tells a killed worker from a slow one.
-_HOLD_LOCK = "SELECT pg_advisory_lock_shared(hashtext('postbus.alive'), hashtext($1))"
-_JOIN = """
-INSERT INTO postbus._workers (name, host, pid, handles, declares, pooled) VALUES ($1, $2, $3, $4, $5, $6)
-ON CONFLICT DO NOTHING
-"""
-# A beat that a database crash loses harms nothing, so it does not wait for the disk.
-_BEAT = """
-UPDATE postbus._workers me SET beats = beats + 1, last_seen = clock_timestamp(), has_room = $2 WHERE name = $1
-RETURNING rechecks, set_config('synchronous_commit', 'off', true), (
-    SELECT json_object_agg(agent, ARRAY[before, others]) FROM (
-        SELECT agent, count(*) FILTER (WHERE w.name < me.name) AS before, count(*) AS others
-        FROM postbus._workers w, jsonb_object_keys(w.handles) agent
-        WHERE w.name <> me.name AND w.has_room AND w.last_seen > me.last_seen - interval '1s'
-            AND w.handles -> agent @> (me.handles -> agent) AND w.handles -> agent <@ (me.handles -> agent)
-        GROUP BY agent) places) AS roster
-"""
-# Mail that fell to a worker as it filled up is left to whoever has room.
-_CALL_OTHERS = f"SELECT pg_notify('{MAIL}', ''), set_config('synchronous_commit', 'off', true)"
-
 
 class Heartbeat:
-    """One identity of a worker. After an eviction the worker takes a new one."""
+    """Beats under one name. After an eviction the worker takes a new one.
 
-    def __init__(self, worker: "Worker") -> None:
+    `recheck` hears that the worker must look again at its claims, and whether it was evicted. `place` hears of its
+    place among the other workers. Both are called in the worker's loop.
+    """
+
+    def __init__(
+        self, resources: Resources, slots: Slots, recheck: Callable[[bool], None], place: Callable[[str | None], None]
+    ) -> None:
         self.name = f"{socket.gethostname()[:60]}:{os.getpid()}:{secrets.token_hex(4)}"
-        self._worker = worker
+        self._resources = resources
+        self._slots = slots
+        self._recheck = recheck
+        self._place = place
         self._loop = asyncio.get_running_loop()
         self._stopped = threading.Event()
         self._joined: Future[None] = Future()
         self._unanswered_since: float | None = None
         self._suspect: Run | None = None
         self._warned = False
-        self._recalls = 0
-        self._roster: str | None = ""  # unlike any answer, so that the first replaces that of an earlier identity
+        self._rechecks = 0
+        self._places: str | None = ""  # unlike any answer, so that the first replaces that of an earlier name
         self._had_room = False
 
-    async def start(self) -> None:
+    async def start(self, handles: Mapping[str, object], declares: Mapping[str, object]) -> None:
         self._joined.set_running_or_notify_cancel()
-        threading.Thread(target=lambda: asyncio.run(self._main()), name="postbus heartbeat", daemon=True).start()
+        code = json.dumps(handles), json.dumps(declares)
+        threading.Thread(target=lambda: asyncio.run(self._main(*code)), name="postbus heartbeat", daemon=True).start()
         await asyncio.wrap_future(self._joined)
 
     def stop(self) -> None:
         self._stopped.set()
 
-    async def _main(self) -> None:
+    async def _main(self, *code: str) -> None:
         async def hold_lock(connection: Connection) -> None:
-            await connection.execute(_HOLD_LOCK, self.name)
+            await connection.execute(sql.hold_alive_lock, self.name)
 
-        dsn = self._worker.connections.dsn
+        dsn = self._resources.connections.dsn
         async with Database(dsn, 1, on_connect=None if dsn.pooled else hold_lock) as db:
             while not self._stopped.is_set() and not self._loop.is_closed():
                 try:
                     if not self._joined.done():
-                        code = json.dumps(self._worker.handles), json.dumps(self._worker.declares)
-                        await db.fetch_once(_JOIN, self.name, socket.gethostname(), os.getpid(), *code, dsn.pooled)
+                        await db.fetch_once(sql.join, self.name, socket.gethostname(), os.getpid(), *code, dsn.pooled)
                         self._joined.set_result(None)
                     if not self._loop_is_hung():
                         await self._beat(db)
@@ -91,21 +80,20 @@ class Heartbeat:
                 await asyncio.sleep(_INTERVAL)
 
     async def _beat(self, db: Database) -> None:
-        worker = self._worker
-        has_room = not (worker.is_full or worker.draining)
-        rows = await db.fetch_once(_BEAT, self.name, has_room, deadline=5)
+        has_room = not (self._slots.is_full() or self._resources.draining)
+        rows = await db.fetch_once(sql.beat, self.name, has_room, deadline=5)
         if not rows:
-            self._loop.call_soon_threadsafe(worker.recall, True)
+            self._loop.call_soon_threadsafe(self._recheck, True)
             return
-        rechecks, _, roster = rows[0]
-        if rechecks != self._recalls:
-            self._loop.call_soon_threadsafe(worker.recall, False)
-        if roster != self._roster:
-            self._loop.call_soon_threadsafe(worker.lots.place, roster)
-        calls_others = roster and self._had_room and not has_room
-        self._recalls, self._roster, self._had_room = rechecks, roster, has_room
-        if calls_others:
-            await db.fetch_once(_CALL_OTHERS, deadline=5)
+        rechecks, _, places = rows[0]
+        if rechecks != self._rechecks:
+            self._loop.call_soon_threadsafe(self._recheck, False)
+        if places != self._places:
+            self._loop.call_soon_threadsafe(self._place, places)
+        wakes_others = places and self._had_room and not has_room
+        self._rechecks, self._places, self._had_room = rechecks, places, has_room
+        if wakes_others:
+            await db.fetch_once(sql.wake_other_workers, deadline=5)
 
     def _loop_is_hung(self) -> bool:
         """Warns of a handler that blocks the loop. Past that handler's timeout, which cannot fire, the
@@ -115,7 +103,8 @@ class Heartbeat:
             self._unanswered_since, self._warned = monotonic(), False
             self._loop.call_soon_threadsafe(setattr, self, "_unanswered_since", None)
             return False
-        run = self._worker.run_of(asyncio.current_task(self._loop)) if monotonic() - since > _BLOCKED else None
+        task = asyncio.current_task(self._loop) if monotonic() - since > _BLOCKED else None
+        run = next((run for run in list(self._slots.runs.values()) if task and run.task is task), None)
         # A loop that is merely short of CPU is in another task at each look.
         suspect, self._suspect = self._suspect, run
         if run is None or run is not suspect:

@@ -4,19 +4,34 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from postbus._db.database import LONG_DEADLINE
-from postbus._engine.steps import STORED_STEPS, StoredStep, inside_step
+from postbus._db.statements import Statements
+from postbus._engine.resources import Resources
+from postbus._engine.steps import StoredStep, inside_step
+from postbus._model.effects import Effects
 from postbus._model.errors import Reject
-from postbus._model.rows import StepState, StepWrite
+from postbus._model.rows import Claimed, MessageRow, Setback, StepState, StepWrite
 
-if TYPE_CHECKING:
-    from postbus._engine.run import Run
+sql = Statements(__file__)
 
 _LINGER = 1.0  # a wait that may end within this stays in memory
 _QUIET = 0.01  # lets the other branches of a gather reach their next step first
 _SIGNAL_POLL = 0.25
+
+
+class _Run(Protocol):
+    """What a journal needs of its run."""
+
+    resources: Resources
+    claim: Claimed
+    effects: Effects
+    interrupted: Setback | None
+
+    def interrupt(self, setback: Setback, cause: BaseException | None = None) -> None: ...
+
+    async def intercepted(self, rows: list[MessageRow]) -> list[MessageRow]: ...
 
 
 class _Busy:
@@ -42,8 +57,9 @@ class _Busy:
 
 
 class Journal:
-    def __init__(self, run: "Run") -> None:
+    def __init__(self, run: _Run) -> None:
         self._run = run
+        self._is_intercepted = run.resources.declared[run.claim.agent].chain.sees_outgoing
         self._stored: dict[str, StoredStep] | None = None if run.claim.runs > 1 else {}
         self._loading = asyncio.Lock()
         self._working = 0
@@ -62,39 +78,39 @@ class Journal:
 
     @property
     def waited(self) -> float:
-        """Seconds in which the handler did nothing but wait. They do not count towards its timeout."""
+        """Seconds in which the handler did nothing but wait, which do not count towards its timeout."""
         return self._waited + (0 if self._waiting_since is None else monotonic() - self._waiting_since)
 
     async def stored_steps(self) -> dict[str, StoredStep]:
         if self._stored is None:
             async with _Busy(self), self._loading:
                 if self._stored is None:
-                    db = self._run.worker.connections.db
-                    rows = await db.fetch(STORED_STEPS, self._run.claim.id, deadline=LONG_DEADLINE / 10)
+                    db = self._run.resources.connections.db
+                    rows = await db.fetch(sql.stored_steps, self._run.claim.id, deadline=LONG_DEADLINE / 10)
                     self._stored = {row["name"]: StoredStep(*row) for row in rows}
         return self._stored
 
     def working(self, name: str, once: bool = False) -> AbstractAsyncContextManager[None]:
         # A step that cannot be repeated must not begin when a shutdown may cut it short.
-        is_late = self._yielding or self._handler_ended or (once and self._run.worker.draining)
+        is_late = self._yielding or self._handler_ended or (once and self._run.resources.draining)
         return self._never() if is_late and inside_step.get() is None else _Busy(self)
 
     async def store(self, write: StepWrite) -> None:
-        if write.messages and self._run.chain.sees_outgoing:
+        if write.messages and self._is_intercepted:
             write = write._replace(messages=await self._run.intercepted(write.messages))
         await self._send(write)
 
     async def wait(self, write: StepWrite) -> StepState:
         self._reached.add(write.name)
-        if write.messages and self._run.chain.sees_outgoing and write.name not in (self._stored or {}):
+        if write.messages and self._is_intercepted and write.name not in (self._stored or {}):
             async with _Busy(self):
                 write = write._replace(messages=await self._run.intercepted(write.messages))
         self._tasks.add(task := asyncio.current_task())
         try:
             if (stored := (self._stored or {}).get(write.name)) and stored.status == "abandoned":
                 async with _Busy(self):
-                    await asyncio.sleep(_QUIET * 5)  # it lost a race in an earlier run, and should lose it again
-            return await self._until_settled(write)
+                    await asyncio.sleep(_QUIET * 5)  # the wait lost a race in an earlier run, and should again
+            return await self._until_resolved(write)
         except asyncio.CancelledError:
             if not self._closed and not self._run.interrupted:
                 self._send(write._replace(status="abandoned")).cancel()
@@ -110,7 +126,7 @@ class Journal:
         self._review()
 
     async def finish_steps(self) -> None:
-        """A step that fails under gather leaves its siblings running. They are paid for, so they may finish."""
+        """A step that fails under gather leaves other steps running. Those steps are paid for, so they may finish."""
         self._handler_ended = True
         self._review()
         while self._working:
@@ -126,9 +142,8 @@ class Journal:
     def _send(self, write: StepWrite) -> asyncio.Future[StepState | None]:
         # Only a step's result is sure to be written, and so to be charged.
         if self._run.effects.spent and write.status == "done":
-            tokens, cost = self._run.effects.take_spending()
-            write = write._replace(tokens=tokens, cost=cost)
-        return self._run.worker.store(write)
+            write = write._replace(**self._run.effects.take_spending()._asdict())
+        return self._run.resources.store(write)
 
     @asynccontextmanager
     async def _never(self) -> AsyncIterator[None]:
@@ -137,7 +152,7 @@ class Journal:
         await asyncio.Future()
         yield
 
-    async def _until_settled(self, write: StepWrite) -> StepState:
+    async def _until_resolved(self, write: StepWrite) -> StepState:
         while True:
             async with _Busy(self):
                 state = await self._send(write)
@@ -152,7 +167,7 @@ class Journal:
             with suppress(TimeoutError):
                 async with asyncio.timeout(state.remaining):
                     if write.kind == "ask" and state.awaits:
-                        await self._run.worker.connections.answer(state.awaits)
+                        await self._run.resources.connections.answer(state.awaits)
                     else:
                         await asyncio.sleep(_SIGNAL_POLL if write.kind == "signal" else 3600)
 
@@ -169,8 +184,7 @@ class Journal:
             return
         self._at_rest.set()
         if (self._waits or self._yielding) and not (self._closed or self._handler_ended):
-            worker = self._run.worker
-            hurry = self._yielding or worker.is_full or worker.draining
+            hurry = self._yielding or self._run.resources.is_full() or self._run.resources.draining
             delay = _QUIET if hurry else max(_QUIET, self._linger_until - now)
             self._timer = asyncio.get_running_loop().call_later(delay, self._suspend)
 
@@ -188,7 +202,7 @@ class Journal:
             self._run.interrupt("dead", Reject(text))
             return
         claim = self._run.claim
-        for step in skipped:  # once due, it would wake the handler again and again
+        for step in skipped:  # once due, such a wait would wake the handler again and again
             self._send(StepWrite(claim.id, claim.token, step.name, step.kind, "abandoned")).cancel()
         self._run.interrupt("wait")
 

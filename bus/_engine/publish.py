@@ -14,9 +14,6 @@ from postbus._model.errors import DatabaseUnavailable
 from postbus._model.rows import MessageRow, deadline_for, weight
 
 sql = Statements(__file__)
-_PUBLISH = "SELECT postbus._publish_batch($1)"
-_PLAIN = "SELECT postbus._publish_plain_one($1, $2, $3, $4, $5)"
-_PLAIN_MANY = "SELECT postbus._publish_plain_batch($1, $2, $3, $4, $5)"
 _EXTRAS = MessageRow._fields.index("recipient")
 _BATCH_WEIGHT = 4_000_000
 
@@ -127,7 +124,7 @@ class Publisher:
     def _commit_alone(self, item: _Publish) -> None:
         async def commit() -> None:
             try:
-                await self._db.fetch(_PUBLISH, item.rows, deadline=deadline_for(item.weight))
+                await self._db.fetch(sql.publish, item.rows, deadline=deadline_for(item.weight))
             except Exception as error:
                 _settle(item, error)
             else:
@@ -149,13 +146,13 @@ def _statement(rows: list[MessageRow], has_new_ids: bool) -> tuple[Any, ...]:
     """Plain messages of one kind take a shorter path: see postbus._publish_plain_one."""
     first = rows[0]
     if not has_new_ids or first.task_id or any(first[_EXTRAS:]):
-        return _PUBLISH, rows
+        return sql.publish, rows
     if len(rows) == 1:
-        return _PLAIN, first.type, first.topic, first.message_id, first.key, first.payload
+        return sql.publish_plain_one, first.type, first.topic, first.message_id, first.key, first.payload
     ids, task_ids, topics, keys, types, payloads, *extras = zip(*rows, strict=True)
     if any(task_ids) or any(map(any, extras)) or len({*topics}) > 1 or len({*types}) > 1:
-        return _PUBLISH, rows
-    return _PLAIN_MANY, first.type, first.topic, ids, keys, payloads
+        return sql.publish, rows
+    return sql.publish_plain_batch, first.type, first.topic, ids, keys, payloads
 
 
 def _settle(item: _Publish, error: Exception | None) -> None:

@@ -1,5 +1,131 @@
+-- name: register_agents
+SELECT postbus._register_agents($1);
+
+-- name: publish
+SELECT postbus._publish_batch($1);
+
+-- name: publish_plain_one
+SELECT postbus._publish_plain_one($1, $2, $3, $4, $5);
+
+-- name: publish_plain_batch
+SELECT postbus._publish_plain_batch($1, $2, $3, $4, $5);
+
 -- name: publish_in_transaction
 -- $1 is a JSON array of rows, since the caller's driver may not know composite types.
 SELECT postbus._relay_batch(array(
     SELECT m FROM json_populate_recordset(CAST(NULL AS postbus._message), CAST(CAST($1 AS text) AS json)) m), true)
     IS NULL AS value;
+
+-- name: answers
+-- A row for each of the requests $1 that has ended.
+SELECT id, a.* FROM unnest($1::text[]) id, postbus._answer(id) a;
+
+-- name: task_endings
+-- A row for each of the tasks $1 that has ended. A task that is gone has ended too, with a null status.
+SELECT id, t.status, t.error, (SELECT result FROM postbus._tasks WHERE task_id = id)
+FROM unnest($1::text[]) id LEFT JOIN LATERAL (
+    SELECT status, error FROM postbus.tasks WHERE task_id = id LIMIT 1
+) t ON true
+WHERE t.status IS NULL OR t.status IN ('completed', 'failed', 'cancelled', 'timed_out');
+
+-- name: commit_and_claim
+SELECT * FROM postbus._commit_and_claim($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12);
+
+-- name: large_values
+-- The payload and the state that a claim left out.
+SELECT (SELECT payload FROM postbus.outbox WHERE message_id = $1),
+    (SELECT state FROM postbus._states WHERE agent = $2 AND key = $3);
+
+-- name: claims_of
+SELECT token, (SELECT postbus._is_paused(t) FROM postbus._tasks t WHERE t.task_id = d.task_id) AS is_paused
+FROM postbus._deliveries d WHERE state = 'running' AND worker = $1;
+
+-- name: has_work
+-- What the status `running` stands for, among the deliveries that $1, {agent: [type, ...]}, may claim. Each ORDER BY
+-- is that of an index: without it the planner bets on an early hit, and reads every other agent's backlog.
+SELECT EXISTS (SELECT FROM jsonb_each($1) h (name, types), LATERAL (
+    (SELECT FROM postbus._deliveries WHERE agent = h.name AND h.types ?| ARRAY[type, '*']
+        AND state = 'running'
+     ORDER BY worker LIMIT 1)
+    UNION ALL
+    (SELECT FROM postbus._deliveries WHERE agent = h.name AND h.types ?| ARRAY[type, '*']
+        AND state IN ('ready', 'waiting') AND run_at < 'infinity'
+        AND (run_at <= statement_timestamp() + postbus._skipped() OR state = 'ready' AND runs > 0)
+     ORDER BY priority, run_at, id LIMIT 1)) found);
+
+-- name: hold_alive_lock
+-- Postgres frees this lock the moment the process dies, which tells a killed worker from a slow one.
+SELECT pg_advisory_lock_shared(hashtext('postbus.alive'), hashtext($1));
+
+-- name: join
+INSERT INTO postbus._workers (name, host, pid, handles, declares, pooled) VALUES ($1, $2, $3, $4, $5, $6)
+ON CONFLICT DO NOTHING;
+
+-- name: set_handles
+UPDATE postbus._workers SET handles = $2 WHERE name = $1 RETURNING true;
+
+-- name: beat
+-- A beat that a database crash loses harms nothing, so it does not wait for the disk. `places` is this worker's
+-- place among those that could take the same mail: see tuning/sharing.py.
+UPDATE postbus._workers me SET beats = beats + 1, last_seen = clock_timestamp(), has_room = $2 WHERE name = $1
+RETURNING rechecks, set_config('synchronous_commit', 'off', true), (
+    SELECT json_object_agg(agent, ARRAY[before, others]) FROM (
+        SELECT agent, count(*) FILTER (WHERE w.name < me.name) AS before, count(*) AS others
+        FROM postbus._workers w, jsonb_object_keys(w.handles) agent
+        WHERE w.name <> me.name AND w.has_room AND w.last_seen > me.last_seen - interval '1s'
+            AND w.handles -> agent @> (me.handles -> agent) AND w.handles -> agent <@ (me.handles -> agent)
+        GROUP BY agent) counted) AS places;
+
+-- name: wake_other_workers
+-- Mail that fell to a worker as it filled up is left to whoever has room.
+SELECT pg_notify('postbus', ''), set_config('synchronous_commit', 'off', true);
+
+-- name: reconnect
+SELECT postbus._reconnect_worker($1, $2, $3);
+
+-- name: sign_off
+SELECT postbus._remove_worker($1, NULL);
+
+-- name: stored_steps
+SELECT name, kind, status, result, result_type, error, message_id FROM postbus._steps WHERE delivery_id = $1;
+
+-- name: begin_session (any revision)
+-- The lock marks the transaction as that of the claim $1, so that a takeover can find and end it. A mention of the
+-- revision would make a migration wait for the whole handler; the commit has one.
+SELECT pg_advisory_xact_lock_shared($1), postbus._require_primary();
+
+-- name: finish_in_session
+SELECT postbus._finish_in_session($1);
+
+-- name: end_sessions
+-- Ends the open transactions of the claims $1.
+SELECT postbus._end_transactions(NULL, $1);
+
+-- name: note_history_reader
+INSERT INTO postbus._history_readers VALUES ($1) ON CONFLICT DO NOTHING;
+
+-- name: mailbox_history
+-- What the mailbox ($1, $2) handled of the types $4 before the message $3. In a rebuild that message is in the inbox
+-- already, and so are later ones.
+SELECT m.message_id, m.task_id, m.type, m.topic, m.sender, m.payload
+FROM postbus.inbox i JOIN postbus.outbox m USING (message_id)
+WHERE i.agent = $1 AND i.key = $2 AND i.ordinal IS NOT NULL AND m.type = ANY ($4) AND i.position < coalesce(
+    (SELECT position FROM postbus.inbox WHERE (message_id, agent, key) = ($3, $1, $2)), 9223372036854775807)
+ORDER BY i.position;
+
+-- name: write_chunks
+SELECT postbus._write_chunks($1, $2, $3, $4, $5);
+
+-- name: clear_old_chunks
+SELECT postbus._clear_old_chunks($1);
+
+-- name: store_schedules
+INSERT INTO postbus._schedules SELECT unnest($1::text[]), postbus._now() ORDER BY 1 ON CONFLICT DO NOTHING;
+
+-- name: last_ticks
+SELECT name, last_tick, postbus._now() FROM postbus._schedules WHERE name = ANY ($1);
+
+-- name: fire_schedule
+-- Of the workers that see a tick, the one that moves last_tick publishes.
+WITH moved AS (UPDATE postbus._schedules SET last_tick = $2 WHERE name = $1 AND last_tick < $2 RETURNING name)
+SELECT postbus._relay_batch($3, true) FROM moved;

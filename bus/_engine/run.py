@@ -1,42 +1,37 @@
-"""One attempt at one delivery, from its claim to its outcome."""
+"""One run of a handler for one delivery, from its claim to its ending."""
 
 import asyncio
 import logging
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from postbus import _wiring
 from postbus._db import user_sql
-from postbus._db.database import is_outage, sqlstate
+from postbus._db.database import Database, is_outage, sqlstate
+from postbus._db.statements import Statements
 from postbus._engine import logs, tracing
 from postbus._engine.context import Context
 from postbus._engine.journal import Journal
+from postbus._engine.resources import Resources
 from postbus._engine.steps import StoredStep, WaitTimedOut
-from postbus._model import checks
-from postbus._model.declaration import Declaration
+from postbus._model import outcomes
 from postbus._model.effects import Effects
 from postbus._model.errors import AskFailed, DatabaseUnavailable, PostbusError, Reject
-from postbus._model.policies import rest_after
 from postbus._model.replies import encode_reply
-from postbus._model.rows import Claimed, Finished, MessageRow, Setback, StepState, StepWrite, Unfinished
+from postbus._model.rows import Claimed, Finished, MessageRow, Reply, Setback, StepState, StepWrite, Unfinished
 
 if TYPE_CHECKING:
     import asyncpg
     from sqlalchemy.ext.asyncio import AsyncSession
 
     from postbus._engine.session import Session
-    from postbus._engine.worker import Worker
 
 log = logging.getLogger("postbus")
+sql = Statements(__file__)
 
-_LARGE_VALUES = """
-SELECT (SELECT payload FROM postbus.outbox WHERE message_id = $1),
-    (SELECT state FROM postbus._states WHERE agent = $2 AND key = $3)
-"""
-_READS_HISTORY = "INSERT INTO postbus._history_readers VALUES ($1) ON CONFLICT DO NOTHING"
 # A wait's failure or time-out is a stored outcome, so another attempt would only meet it again.
 _FINAL = (Reject, AskFailed, WaitTimedOut)
 _GRACE = 5.0  # how long a cancelled handler may take to stop before it is left behind
@@ -50,7 +45,7 @@ Result: TypeAlias = Finished | Unfinished | BaseException | None
 class Run:
     task: asyncio.Task[None] | None = None  # while it runs
     interrupted: Setback | None = None
-    is_plain = False  # it ended well, and leaves nothing but an inbox row
+    is_plain = False  # the run ended well, and leaves nothing but an inbox row
     _cause: BaseException | None = None
     _journal: Journal | None = None
     _session: "Session | None" = None
@@ -59,28 +54,32 @@ class Run:
     _in_handler = False
     _ended = False
 
-    def __init__(self, worker: "Worker", declaration: Declaration, claim: Claimed) -> None:
-        self.worker = worker
+    def __init__(
+        self, resources: Resources, claim: Claimed, on_end: "Callable[[Run, Finished | Unfinished | None], None]"
+    ) -> None:
+        declaration = resources.declared[claim.agent]
+        self.resources = resources
         self.claim = claim
         self.effects = Effects()
         self.handler = declaration.routing.handler_for(claim.type, claim.topic or "")
         self.chain = declaration.chain
         self.began = monotonic()
         self._declaration = declaration
-        self._connection_era = worker.connection_era
+        self._outages = resources.outages
+        self._on_end = on_end
 
     def start(self, loop: asyncio.AbstractEventLoop) -> None:
-        """Where Python can, it runs at once until it first waits. One that never waits then costs far less."""
+        """Where Python can, the handler runs at once until it first waits. One that never waits costs far less."""
         if sys.version_info >= (3, 12) and loop.get_task_factory() is None:
             asyncio.Task(self._main(loop), loop=loop, name=self.handler.name, eager_start=True)
         else:
             self.task = loop.create_task(self._main(loop), name=self.handler.name)
 
-    # What the context needs: the Host protocol.
+    # What the context needs: the BaseRun protocol.
 
     @property
     def agents(self) -> dict[str, Any]:
-        return self.worker.declared
+        return self.resources.declared
 
     @property
     def in_session(self) -> bool:
@@ -94,23 +93,23 @@ class Run:
 
     async def session(self) -> "AsyncSession":
         if self._session is None:
-            self._session = self.worker.new_session(self.claim.token)
+            self._session = self.resources.new_session(self.claim.token)
         return await self._session.open()
 
-    async def fetch(self, sql: str, args: tuple[Any, ...], *, may_write: bool) -> list["asyncpg.Record"]:
-        return await user_sql.fetch(self.worker.connections.queries, sql, args, may_write=may_write)
+    async def fetch(self, statement: str, args: tuple[Any, ...], *, may_write: bool) -> list["asyncpg.Record"]:
+        return await user_sql.fetch(self.resources.connections.queries, statement, args, may_write=may_write)
 
     async def replay(self, message_id: str, agent: str, key: str) -> None:
-        await _wiring.replay_one(self.worker.connections.queries, message_id, agent, key)
+        await self.resources.replay(self.resources.connections.queries, message_id, agent, key)
 
     async def keep_history(self) -> None:
-        if (agent := self.claim.agent) not in self.worker.history_readers:
-            await self.worker.connections.db.fetch(_READS_HISTORY, agent)
-            self.worker.history_readers.add(agent)
+        if (agent := self.claim.agent) not in self.resources.history_readers:
+            await self.resources.connections.db.fetch(sql.note_history_reader, agent)
+            self.resources.history_readers.add(agent)
 
     def stream(self, name: str, text: str) -> None:
         self._has_streamed = True
-        self.worker.chunks.add(self.claim, name, text)
+        self.resources.chunks.add(self.claim, name, text)
 
     async def stored_steps(self) -> dict[str, StoredStep]:
         return await self.journal.stored_steps()
@@ -150,21 +149,18 @@ class Run:
 
     def failure(self, error: BaseException) -> Unfinished:
         """Counts the error against the delivery's attempts."""
-        retry, attempt = self.handler.options.retry, self.claim.attempts + 1
-        cause = _root_cause(error)
-        is_final = isinstance(cause, _FINAL) or attempt >= retry.attempts
-        delay = None if is_final else rest_after(retry, attempt)
-        summary = checks.storable(_summary(cause), 8000)
+        cause, trace = _root_cause(error), "".join(traceback.format_exception(error))
+        retry = None if isinstance(cause, _FINAL) else self.handler.options.retry
+        ending = outcomes.failed(self.claim, retry, self.effects.spending(), _summary(cause), trace)
         log.log(
-            logging.ERROR if is_final else logging.WARNING,
+            logging.ERROR if ending.delay is None else logging.WARNING,
             "%s failed on message %r, attempt %d, %s: %r",
-            *(self.handler.name, self.claim.message_id, attempt),
-            "and it is now a dead letter" if delay is None else f"and runs again in {delay:.1f} s",
-            summary[:300],
+            *(self.handler.name, self.claim.message_id, self.claim.attempts + 1),
+            "and it is now a dead letter" if ending.delay is None else f"and runs again in {ending.delay:.1f} s",
+            (ending.error or "")[:300],
             extra=logs.ids_of(self.claim),
         )
-        trace = checks.storable("".join(traceback.format_exception(error)), 64_000)
-        return self._undone("dead" if is_final else "retry", delay, summary, trace)
+        return ending
 
     # The run itself.
 
@@ -196,18 +192,15 @@ class Run:
         claim, declaration = self.claim, self._declaration
         if declaration.has_state and claim.mailbox is None:
             raise Reject(f"This was addressed to {claim.agent} when it had no state. Stop its old workers; replay.")
+        if claim.payload is None or claim.state_is_large:
+            claim = await with_large_values(self.resources.connections.db, claim)
         payload, stored_state = claim.payload, claim.state
-        if payload is None or claim.state_is_large:
-            db = self.worker.connections.db
-            payload, stored_state = (
-                await db.fetch(_LARGE_VALUES, claim.message_id, claim.agent, claim.key, deadline=90)
-            )[0]
-            if payload is None:
-                raise Reject("The message is gone from postbus.outbox. Discard this dead letter.")
+        if payload is None:
+            raise Reject("The message is gone from postbus.outbox. Discard this dead letter.")
         logs.payloads.info("%s got %s %s", self.handler.name, claim.type, payload)
         message, dropped = await declaration.receive(claim, payload)
         if dropped:
-            return self._undone("drop", error=dropped)
+            return self._unfinished("drop", error=dropped)
         if declaration.routing.has_predicates or self.chain.sees_incoming:
             self.handler = declaration.routing.matching_handler(message, claim.topic)
             self.watch_timeout()
@@ -217,17 +210,23 @@ class Run:
             await self._session.flush()
         if claim.wants_reply and self.chain.sees_replies:
             value, dropped = await self.chain.reply(value, claim)
-        reply, reply_type = encode_reply(self.handler, value) if claim.wants_reply and not dropped else (None, None)
+        reply = encode_reply(self.handler, value) if claim.wants_reply and not dropped else Reply(dropped=dropped)
         effects = self.effects
         messages = await self._intercepted_outgoing() if self.chain.sees_outgoing else effects.outgoing()
         log.debug("%s finished message %r.", self.handler.name, claim.message_id)
         if not (messages or effects.spent or claim.task_id or claim.wants_reply) and claim.mailbox is None:
             self.is_plain = True
             return Finished(claim.id, claim.token)
-        ordinal = None if state is None else (claim.ordinal or 0) + 1
-        state = None if state == stored_state else state
-        ending = (reply, reply_type, effects.outcome, effects.result, *effects.spending(), dropped)
-        return Finished(claim.id, claim.token, claim.mailbox, ordinal, state, messages, *ending)
+        return outcomes.finished(
+            claim,
+            has_state=state is not None,
+            new_state=None if state == stored_state else state,
+            messages=messages,
+            reply=reply,
+            outcome=effects.outcome,
+            result=effects.result,
+            spent=effects.spending(),
+        )
 
     async def _intercepted_outgoing(self) -> list[MessageRow] | None:
         """A branch that outlives its handler may buffer more while the hooks run."""
@@ -240,7 +239,7 @@ class Run:
         if self._journal and not self.interrupted:
             await self._journal.finish_steps()
         if self._has_streamed and not self.interrupted:
-            await self.worker.chunks.flush()
+            await self.resources.chunks.flush()
 
     async def _end(self, result: Result) -> None:
         if self._ended:
@@ -250,24 +249,24 @@ class Run:
             self._timer.cancel()
         if self._journal:
             self._journal.close()
-        outcome: Finished | Unfinished | None
+        ending: Finished | Unfinished | None
         if self._session:
-            outcome = await self._end_session(self._session, result)
+            ending = await self._end_session(self._session, result)
         else:
-            outcome = self._outcome(result)
-        # It stays until its commit, among hundreds. The less they hold, the less often the garbage collector runs.
+            ending = self._ending(result)
+        # Hundreds of runs stay until their commit. The less they hold, the less often the garbage collector works.
         self.task = None
         if not (self._journal or self.interrupted or self.effects.spent):
             self.effects = _NO_EFFECTS
-        self.worker.finish(self, outcome)
+        self._on_end(self, ending)
 
-    def _outcome(self, result: Result) -> Finished | Unfinished:
+    def _ending(self, result: Result) -> Finished | Unfinished:
         if self._cause:
             if isinstance(result, BaseException):  # shows where the handler was
                 self._cause.__traceback__ = result.__traceback__
             return self.failure(self._cause)
         if self.interrupted or result is None:
-            return self._undone(self.interrupted or "release")
+            return self._unfinished(self.interrupted or "release")
         if isinstance(result, (Finished, Unfinished)):
             return result
         if isinstance(result, DatabaseUnavailable):
@@ -285,32 +284,29 @@ class Run:
         is_lost = isinstance(result, BaseException) and (session.is_lost or is_outage(result))
         if not await session.close(reuse=not (self.interrupted or is_lost)):
             with suppress(PostbusError):
-                await self.worker.end_transactions(self.claim.token)
+                await self.resources.connections.db.fetch(sql.end_sessions, [self.claim.token])
         if committed:
             return None
         if is_lost and isinstance(result, BaseException) and not self.interrupted:
-            # It may have committed all the same. Then its token is gone, and this outcome does nothing.
+            # The session may have committed all the same. Then the token is gone, and this ending does nothing.
             return self._lost(result)
-        return self._outcome(result)
+        return self._ending(result)
 
     def _lost(self, error: BaseException) -> Unfinished:
         """An outage costs a delivery nothing. But one that keeps losing connections while the worker
-        loses none is at fault itself, so that counts as a crash: see `blames_outage`."""
+        loses none is at fault itself, so that counts as a crash: see `met_outage`."""
         log.warning(
             "%s lost the database on message %r, and will run again.",
             self.handler.name,
             self.claim.message_id,
         )
-        return self._undone("crash", 0.2, checks.storable(f"Lost its connection: {_summary(error)}", 8000))
+        return self._unfinished("crash", 0.2, f"Lost its connection: {_summary(error)}")
 
-    def blames_outage(self) -> bool:
-        return self._connection_era != self.worker.connection_era
+    def met_outage(self) -> bool:
+        return self._outages != self.resources.outages
 
-    def _undone(
-        self, kind: Setback, delay: float | None = None, error: str | None = None, trace: str | None = None
-    ) -> Unfinished:
-        claim, effects = self.claim, self.effects
-        return Unfinished(claim.id, claim.token, claim.mailbox, kind, delay, error, trace, *effects.spending())
+    def _unfinished(self, kind: Setback, delay: float | None = None, error: str | None = None) -> Unfinished:
+        return outcomes.unfinished(self.claim, kind, self.effects.spending(), delay, error)
 
     def _set_timer(self, delay: float, callback: Any) -> None:
         if self._timer:
@@ -329,7 +325,7 @@ class Run:
         if (left := self.time_left()) > 0:
             self._set_timer(min(max(left, 0.01), _LONGEST_TIMER), self._time_out)
             return
-        if self.blames_outage() and (self._journal or self._session):  # it may have been waiting for Postgres
+        if self.met_outage() and (self._journal or self._session):  # the handler may have waited for Postgres
             self.interrupt("release")
             return
         limit = self.handler.options.timeout
@@ -338,7 +334,13 @@ class Run:
 
     def _leave_behind(self) -> None:
         log.warning("%s ignores its cancellation. It runs on, but can commit nothing.", self.handler.name)
-        self.worker.spawn(self._end(None))
+        self.resources.background.spawn(self._end(None))
+
+
+async def with_large_values(db: Database, claim: Claimed) -> Claimed:
+    """Fetches the payload and the state, which a claim leaves out when they are large."""
+    ((payload, state),) = await db.fetch(sql.large_values, claim.message_id, claim.agent, claim.key, deadline=90)
+    return claim._replace(payload=payload, state=state, state_is_large=False)
 
 
 def _root_cause(error: BaseException) -> BaseException:

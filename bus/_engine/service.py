@@ -6,29 +6,18 @@ import logging
 import signal
 import threading
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Protocol
 
 from postbus._db.listener import ANSWERS
+from postbus._db.statements import Statements
 from postbus._engine.ticker import Ticker
 from postbus._engine.worker import Worker
 
 log = logging.getLogger("postbus")
+sql = Statements(__file__)
 
 _HAND_BACK_TIME = 7.0
-# What the status `running` stands for, among the deliveries that this worker may claim. Each ORDER BY is
-# that of an index: without it the planner bets on an early hit, and reads every other agent's backlog.
-_HAS_WORK = """
-SELECT EXISTS (SELECT FROM jsonb_each($1) h (name, types), LATERAL (
-    (SELECT FROM postbus._deliveries WHERE agent = h.name AND h.types ?| ARRAY[type, '*']
-        AND state = 'running'
-     ORDER BY worker LIMIT 1)
-    UNION ALL
-    (SELECT FROM postbus._deliveries WHERE agent = h.name AND h.types ?| ARRAY[type, '*']
-        AND state IN ('ready', 'waiting') AND run_at < 'infinity'
-        AND (run_at <= statement_timestamp() + postbus._skipped() OR state = 'ready' AND runs > 0)
-     ORDER BY priority, run_at, id LIMIT 1)) found)
-"""
 
 
 class Sweeper(Protocol):
@@ -39,8 +28,8 @@ class Sweeper(Protocol):
 
 class Service:
     def __init__(self, worker: Worker, sweeper: Sweeper, ticker: Ticker, drain_timeout: float) -> None:
-        self._worker = worker
-        self._sweeper = sweeper
+        self.worker = worker
+        self.sweeper = sweeper
         self._ticker = ticker
         self._drain_timeout = drain_timeout
         self._loop = asyncio.get_running_loop()
@@ -52,55 +41,55 @@ class Service:
 
     def _stop(self) -> None:
         if self._stopping.done():
-            self._worker.hand_back()
+            self.worker.hand_back()
         else:
             self._stopping.set_result(None)
 
-    async def run(self, until: Callable[[], Coroutine[Any, Any, None]] | None) -> None:
-        listener = self._worker.connections.listener
-        turns = asyncio.create_task(self._worker.take_turns(), name="postbus worker")
-        helpers = [self._sweeper.run(), self._ticker.run(), *([until()] if until else [])]
+    async def run(self, until: Callable[[], Coroutine[Any, Any, None]] | None, *, takes_sigterm: bool = True) -> None:
+        listener = self.worker.connections.listener
+        working = asyncio.create_task(self.worker.work(), name="postbus worker")
+        helpers = [self.sweeper.run(), self._ticker.run(), *([until()] if until else [])]
         tasks = [asyncio.create_task(helper) for helper in helpers]
         listener.add(self._hear)
         try:
-            with self._draining_on_sigterm():
-                await asyncio.wait([turns, self._stopping, *tasks], return_when=asyncio.FIRST_COMPLETED)
+            with self._draining_on_sigterm() if takes_sigterm else nullcontext():
+                await asyncio.wait([working, self._stopping, *tasks], return_when=asyncio.FIRST_COMPLETED)
                 for task in tasks:
                     if task.done():
                         task.result()
-                self._worker.drain()
-                await asyncio.wait([turns], timeout=self._drain_timeout)
+                self.worker.drain()
+                await asyncio.wait([working], timeout=self._drain_timeout)
         finally:
             listener.remove(self._hear)
             for task in tasks:
                 task.cancel()
             try:
-                self._worker.hand_back()
-                await asyncio.wait([turns], timeout=_HAND_BACK_TIME)
+                self.worker.hand_back()
+                await asyncio.wait([working], timeout=_HAND_BACK_TIME)
             finally:
-                turns.cancel()
-                await asyncio.wait([turns, *tasks])
-                await self._worker.close()
-        if not turns.cancelled():
-            turns.result()
+                working.cancel()
+                await asyncio.wait([working, *tasks])
+                await self.worker.close()
+        if not working.cancelled():
+            working.result()
 
     def _hear(self, channel: str, _: str | None) -> None:
         if channel == ANSWERS:
-            self._sweeper.nudge()
+            self.sweeper.nudge()
 
     async def idle(self) -> None:
-        worker, handles = self._worker, json.dumps(self._worker.handles)
+        worker, handles = self.worker, json.dumps(self.worker.handles)
 
         async def has_work() -> bool:
-            return not worker.quiet.is_set() or bool(await worker.connections.db.value(_HAS_WORK, handles))
+            return not worker.quiet.is_set() or bool(await worker.connections.db.value(sql.has_work, handles))
 
         while True:
             await worker.quiet.wait()
             await self._ticker.fire_due()
             # Work makes chores and chores make work, so both must be seen empty on either side.
-            if not await has_work() and not await self._sweeper.finish_chores() and not await has_work():
+            if not await has_work() and not await self.sweeper.finish_chores() and not await has_work():
                 return
-            await self._sweeper.finish_chores()
+            await self.sweeper.finish_chores()
             worker.look()
             await asyncio.sleep(0.02)
 

@@ -13,9 +13,11 @@ from postbus._db.alchemy import make_engine
 from postbus._db.database import DEADLINE, PATIENCE, is_outage, retrying_transient, sqlstate
 from postbus._db.dsn import Connection, Dsn
 from postbus._db.pooler import check_for_pooler
+from postbus._db.statements import Statements
 from postbus._model.errors import DatabaseUnavailable, Reject
 from postbus._model.rows import Finished, deadline_for, weight
 
+sql = Statements(__file__)
 _DRIVER_ERRORS = (asyncpg.InterfaceError, asyncpg.InternalClientError, DBAPIError)
 
 
@@ -38,8 +40,8 @@ class Sessions:
 
 
 class Session:
-    def __init__(self, sessions: Sessions, token: int, era: Callable[[], int]) -> None:
-        self._era = era
+    def __init__(self, sessions: Sessions, token: int, outages: Callable[[], int]) -> None:
+        self._outages = outages
         self._sessions = sessions
         self._token = token
         self._opening = asyncio.Lock()
@@ -81,14 +83,11 @@ class Session:
         try:
             async with asyncio.timeout(DEADLINE * 2):
                 self._connection = await self._connect()
-                # One that was pooled before the worker's last outage may be silent, or lead to a standby.
-                while self._connection.info.setdefault("era", self._era()) != self._era():
+                # A connection that was pooled before the worker's last outage may be silent, or lead to a standby.
+                while self._connection.info.setdefault("outages", self._outages()) != self._outages():
                     await self._discard()
                     self._connection = await self._connect()
-                # The lock marks the transaction as this claim's, so that a takeover can find and end it.
-                await self._connection.exec_driver_sql(
-                    "SELECT pg_advisory_xact_lock_shared($1), postbus._require_primary()", (self._token,)
-                )
+                await self._connection.exec_driver_sql(sql.begin_session, (self._token,))
         except Exception as error:
             # While SQLAlchemy sets a connection up, we cannot see it close: only the driver's own complaint shows it.
             is_lost = self.is_lost or (isinstance(error, _DRIVER_ERRORS) and not sqlstate(error))
@@ -108,12 +107,12 @@ class Session:
         if self._session:
             await self._session.commit()
 
-    async def commit(self, done: Finished) -> bool:
+    async def commit(self, finished: Finished) -> bool:
         """False, with nothing committed, if the delivery is no longer ours."""
         if self._connection is None or self._driver is None:
             raise DatabaseUnavailable("The handler's SQL session was never opened.")
         timer = asyncio.get_running_loop().call_later(
-            60 + deadline_for(weight(done.messages, done.state, done.reply, done.result)), self.cut
+            60 + deadline_for(weight(finished.messages, finished.state, finished.reply, finished.result)), self.cut
         )
         try:
             if self._is_spoilt or not self._driver.is_in_transaction():
@@ -121,7 +120,7 @@ class Session:
                     "The handler ended its session's transaction, so its SQL cannot commit with it. "
                     "Use session.commit(), which keeps the transaction, not a COMMIT or ROLLBACK statement."
                 )
-            if not await self._driver.fetchval("SELECT postbus._finish_in_session($1)", [done]):
+            if not await self._driver.fetchval(sql.finish_in_session, [finished]):
                 return False
             event.remove(self._sync_connection, "commit", self._refuse_commit)
             await self._connection.commit()
@@ -134,7 +133,7 @@ class Session:
             self._driver.terminate()
 
     async def close(self, *, reuse: bool) -> bool:
-        """Rolls back what is not committed. Returns whether the server is known to have done so."""
+        """Rolls back what is not committed. Returns whether the server is known to have finished so."""
         timer = asyncio.get_running_loop().call_later(DEADLINE, self.cut)
         try:
             if reuse and self._connection and not (self.is_lost or self._is_spoilt):

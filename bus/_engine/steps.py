@@ -23,10 +23,6 @@ if TYPE_CHECKING:
     import asyncpg
     from sqlalchemy.ext.asyncio import AsyncSession
 
-STORED_STEPS = """
-SELECT name, kind, status, result, result_type, error, message_id FROM postbus._steps WHERE delivery_id = $1
-"""
-
 # The name of the step whose function is running, in this task or thread.
 inside_step: ContextVar[str | None] = ContextVar("postbus_step", default=None)
 
@@ -41,7 +37,7 @@ class StoredStep(NamedTuple):
     message_id: str
 
 
-class Host(Protocol):
+class BaseRun(Protocol):
     """What a context runs on: a worker's run of a delivery, or a rebuild's rerun of one."""
 
     @property
@@ -81,9 +77,9 @@ class WaitTimedOut(TimeoutError):
 
 
 class Steps:
-    def __init__(self, claim: Claimed, host: Host) -> None:
+    def __init__(self, claim: Claimed, run: BaseRun) -> None:
         self._claim = claim
-        self._host = host
+        self._run = run
         self._counts: Counter[str] = Counter()
         self._stored: dict[str, StoredStep] = {}
         self.used: set[str] = set()
@@ -109,7 +105,7 @@ class Steps:
         return StepWrite(self._claim.id, self._claim.token, name, kind, status, **fields)
 
     async def find(self, name: str, kind: str) -> StoredStep | None:
-        self._stored = await self._host.stored_steps()
+        self._stored = await self._run.stored_steps()
         stored = self._stored.get(name)
         if stored and stored.kind != kind:
             raise Reject(f"{name!r} was stored as a {stored.kind} and is now a {kind}. {self._drop_hint(name)}")
@@ -125,14 +121,14 @@ class Steps:
         check: Callable[..., Any] | None,
     ) -> Any:
         claim = self._claim
-        scope = self._host.agents[claim.agent].options.scope
+        scope = self._run.agents[claim.agent].options.scope
         returns = _declared_result(name, function, returns, once, check, scope)
         self.take_name(name)
         stored = await self.find(name, "step")
         if stored and stored.result is not None:
             return self.decode(name, returns, stored.result)
 
-        async with self._host.working(name, once):
+        async with self._run.working(name, once):
             began = monotonic()
             outer = inside_step.set(name)
             try:
@@ -142,14 +138,14 @@ class Steps:
                     if value is False and returns is not bool:
                         raise Reject(f"The check of step {name!r} returned False. Return None to have the step run.")
                 elif once:
-                    await self._host.store(self.write(name, "step", "started"))
+                    await self._run.store(self.write(name, "step", "started"))
                 if value is None:
                     with tracing.step(name):
                         value = await call(function, *args)
             finally:
                 inside_step.reset(outer)
             text = _encode(f"The result of step {name!r}", returns, value)
-            await self._host.store(StepWrite(claim.id, claim.token, name, "step", "done", text, monotonic() - began))
+            await self._run.store(StepWrite(claim.id, claim.token, name, "step", "done", text, monotonic() - began))
         return self.decode(name, returns, text)
 
     async def _check(self, name: str, check: Callable[..., Any] | None, args: tuple[Any, ...]) -> Any:
@@ -166,7 +162,7 @@ class Steps:
             check_new()
         if stored and stored.status not in ("waiting", "abandoned"):
             return stored
-        return await self._host.wait(self.write(name, kind, "waiting", **fields))
+        return await self._run.wait(self.write(name, kind, "waiting", **fields))
 
     def decode(self, name: str, returns: Any, text: str) -> Any:
         try:

@@ -11,20 +11,14 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim, CronSimError
 
 from postbus._db.database import Database
+from postbus._db.statements import Statements
 from postbus._model import addressing, checks
 from postbus._model.errors import DatabaseUnavailable, DeclarationError, InvalidInput
 from postbus._model.message import Message
 from postbus._model.rows import MessageRow
 
 log = logging.getLogger("postbus")
-
-_STORE = "INSERT INTO postbus._schedules SELECT unnest($1::text[]), postbus._now() ORDER BY 1 ON CONFLICT DO NOTHING"
-_LAST_TICKS = "SELECT name, last_tick, postbus._now() FROM postbus._schedules WHERE name = ANY ($1)"
-# Of the workers that see a tick, the one that moves last_tick publishes.
-_FIRE = """
-WITH moved AS (UPDATE postbus._schedules SET last_tick = $2 WHERE name = $1 AND last_tick < $2 RETURNING name)
-SELECT postbus._relay_batch($3, true) FROM moved
-"""
+sql = Statements(__file__)
 
 
 @dataclass(frozen=True)
@@ -85,7 +79,7 @@ class Ticker:
 
     async def store(self) -> None:
         if self._schedules:
-            await self._db.fetch(_STORE, list(self._schedules))
+            await self._db.fetch(sql.store_schedules, list(self._schedules))
 
     async def run(self) -> None:
         while True:
@@ -100,7 +94,7 @@ class Ticker:
         if not self._schedules:
             return 3600
         pause = 1.0
-        for name, last_tick, now in await self._db.fetch(_LAST_TICKS, list(self._schedules)):
+        for name, last_tick, now in await self._db.fetch(sql.last_ticks, list(self._schedules)):
             schedule = self._schedules[name]
             zone = ZoneInfo(schedule.timezone)
             following = next((t for t in CronSim(schedule.cron, last_tick.astimezone(zone)) if t > last_tick), None)
@@ -114,6 +108,6 @@ class Ticker:
             except Exception:
                 log.exception("Schedule %r cannot make its message, and fires as soon as it can.", name)
                 continue
-            await self._db.fetch(_FIRE, name, tick, [row])
+            await self._db.fetch(sql.fire_schedule, name, tick, [row])
             pause = 0
         return pause

@@ -1,184 +1,131 @@
-"""The turn loop. One call commits all that was finished since the last one, and claims new work."""
+"""The worker's loop. Each exchange with Postgres commits all that its runs did since the last, and claims new work."""
 
 import asyncio
-import contextvars
+import json
 import logging
-from collections import deque
-from collections.abc import Coroutine
-from contextlib import suppress
-from functools import cached_property
-from time import monotonic
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import asyncpg
 
 from postbus._db.database import Database, Evicted, NoAnswer, is_transient, retrying_transient
-from postbus._engine.chunks import ChunkWriter
-from postbus._engine.claims import NO_CLAIM, POLL, Claims
-from postbus._engine.commits import MAX_BATCH, WORTH_A_COMMIT, Batch, Ending, Write, count_stepless_endings, take_batch
+from postbus._db.statements import Statements
+from postbus._engine.background import Background
+from postbus._engine.claims import POLL, Claims
+from postbus._engine.commits import MAX_BATCH, Commits, Identity
 from postbus._engine.connections import Connections
 from postbus._engine.heartbeat import Heartbeat
+from postbus._engine.resources import Replayer, Resources
 from postbus._engine.run import Run
-from postbus._engine.tuning.sharing import Lots
-from postbus._engine.tuning.split_batches import Overlap
+from postbus._engine.slots import Slots
+from postbus._engine.tuning.sharing import Sharing
+from postbus._engine.tuning.side_commits import SideCommits
+from postbus._engine.tuning.split_batches import BatchSplitter
 from postbus._model.declaration import Declaration
 from postbus._model.errors import DatabaseUnavailable, PostbusError
-from postbus._model.rows import Claimed, CommitNotes, Finished, StepState, StepWrite, Unfinished, deadline_for
-
-if TYPE_CHECKING:
-    from postbus._engine.session import Session, Sessions
+from postbus._model.rows import Claimed, CommitNotes
 
 log = logging.getLogger("postbus")
+sql = Statements(__file__)
 
-# A row for each claim, and a last one with the notes.
-_TURN = "SELECT * FROM postbus._commit_and_claim($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)"
-_FINISH_PLAIN = "SELECT postbus._finish_plain($1, $2, $3)"
-_HELD = """
-SELECT token, (SELECT postbus._is_paused(t) FROM postbus._tasks t WHERE t.task_id = d.task_id)
-FROM postbus._deliveries d WHERE state = 'running' AND worker = $1
-"""
-_AT_ONCE = -1.0  # before the new handlers start
-_SUSPECT_CRASHES = 3  # as in postbus._claim
+_AT_ONCE = -1.0  # as a pause: the next exchange comes before the new handlers start
 
 
 class Worker:
+    """Hosts the agents named in `hosted`. `declared` has them, and any others that their handlers may ask."""
+
     def __init__(
         self,
         connections: Connections,
         declared: dict[str, Declaration],
-        hosted: dict[str, Declaration],
+        hosted: list[str],
         *,
         concurrency: int,
         max_sessions: int,
+        replay: Replayer,
     ) -> None:
         self.connections = connections
-        self.declared = declared
-        self.handles = {name: list(declaration.routing.types) for name, declaration in hosted.items()}
-        self.declares = {name: declaration.routing.subscriptions() for name, declaration in hosted.items()}
-        self.history_readers: set[str] = set()
-        self.lots = Lots(hosted, self.look)
-        self.draining = False
-        self.connection_era = 0  # counts the outages that this worker has met
-        self.quiet = asyncio.Event()  # set while it holds nothing
-        self._concurrency = concurrency
+        self.handles = {name: list(declared[name].routing.types) for name in hosted}
+        self._declares = {name: declared[name].routing.subscriptions() for name in hosted}
+        self.quiet = asyncio.Event()  # set while the worker holds nothing
+        self._db = Database(connections.dsn, 1, reports_loss=True)  # for the loop alone
+        self._wake = asyncio.Event()
+        self._slots = Slots(concurrency)
+        self._commits = Commits(self._slots, self._wake)
+        self._claims = Claims([declared[name] for name in hosted])
         # Half at a time, so that under a backlog one half runs while the database works on the other.
         self._claim_size = min(max(concurrency // 2, 16), MAX_BATCH)
-        self._max_sessions = max_sessions
-        self._sessions: Sessions | None = None
-        self._line = Database(connections.dsn, 1, reports_loss=True)
-        self._claims = Claims(hosted)
-        self._heartbeat = Heartbeat(self)
-        self._epoch = 0
-        self._active: dict[int, Run] = {}  # by token
-        self._starting = 0  # claimed, and about to be active
-        self._suspects: set[int] = set()
-        self._unacknowledged: set[int] = set()  # tokens of ended runs whose outcome is not yet committed
-        self._queue: deque[Write | Ending] = deque()
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._wake = asyncio.Event()
-        self._overlap = Overlap()
-        self._commits_aside = False
-        self._aside_rests_until = 0.0
-        self._recalled = False
-        self._out_of_step = False
+        self._resources = Resources(
+            connections=connections,
+            declared=declared,
+            background=Background(),
+            max_sessions=max_sessions,
+            replay=replay,
+            store=self._commits.store,
+            is_full=self._slots.is_full,
+        )
+        self._sharing = Sharing(self._claims.agents, self.look)
+        self._splitter = BatchSplitter()
+        self._side_commits = SideCommits(self._resources, self._commits, self._claims, self._wake)
+        self._heartbeat = self._new_heartbeat()
+        self._identity = Identity(self._heartbeat.name)
+        self._must_recheck = False
+        self._must_reconnect = False
 
     @property
-    def name(self) -> str:
-        return self._heartbeat.name
-
-    @property
-    def is_full(self) -> bool:
-        return self._room <= 0
-
-    @property
-    def _room(self) -> int:
-        return self._concurrency - len(self._active) - self._starting
-
-    @property
-    def _holds_nothing(self) -> bool:
-        return not (self._active or self._starting or self._unacknowledged)
-
-    # Called by runs and by the heartbeat.
-
-    @cached_property
-    def chunks(self) -> ChunkWriter:
-        writer = ChunkWriter(self.connections.db)
-        self.spawn(writer.run())
-        return writer
-
-    def store(self, write: StepWrite) -> asyncio.Future[StepState | None]:
-        """Cancelling the future does not take the write back."""
-        stored: asyncio.Future[StepState | None] = asyncio.get_running_loop().create_future()
-        self._queue.append(Write(write, stored))
-        self._wake.set()
-        return stored
-
-    def finish(self, run: Run, outcome: Finished | Unfinished | None) -> None:
-        token = run.claim.token
-        del self._active[token]
-        self._suspects.discard(token)
-        if outcome:
-            self._unacknowledged.add(token)
-            self._queue.append(Ending(outcome, run))
-        self._wake.set()
-
-    def recall(self, evicted: bool) -> None:
-        self._recalled = True
-        self._out_of_step |= evicted
-        self._wake.set()
-
-    def run_of(self, task: asyncio.Task[Any] | None) -> Run | None:
-        return next((run for run in list(self._active.values()) if task and run.task is task), None)
-
-    def new_session(self, token: int) -> "Session":
-        from postbus._engine.session import Session, Sessions  # SQLAlchemy is slow to import
-
-        if self._sessions is None:
-            self._sessions = Sessions(self.connections.dsn, self._max_sessions)
-        return Session(self._sessions, token, lambda: self.connection_era)
-
-    async def end_transactions(self, token: int) -> None:
-        await self.connections.db.fetch("SELECT postbus._end_transactions(NULL, $1)", [token])
-
-    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work, context=contextvars.Context())  # not that of the handler at hand
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
-    # Called by the service around it.
+    def runs(self) -> list[Run]:
+        return list(self._slots.runs.values())
 
     def look(self, share: int | None = None) -> None:
-        if not self.is_full:
+        """Has the worker claim soon: its share of new mail, or all that it finds."""
+        if not self._slots.is_full():
             self._claims.hear(share)
             self._wake.set()
 
+    async def offer(self, handles: dict[str, list[str]]) -> None:
+        """Claims these types, by agent, and no others from now on. Running handlers go on."""
+        self.handles = handles
+        self._claims.host([self._resources.declared[name] for name in handles])
+        while not await self.connections.db.fetch(sql.set_handles, self._identity.name, json.dumps(handles)):
+            await asyncio.sleep(0.01)  # the worker has yet to join
+        self.look()
+
+    @contextmanager
+    def lending_slot(self) -> Iterator[None]:
+        """Makes room for one more run, while a handler that cannot be suspended waits for another."""
+        self._slots.size += 1
+        self.look()
+        try:
+            yield
+        finally:
+            self._slots.size -= 1
+
     def drain(self) -> None:
-        self.draining = True
+        self._resources.draining = True
         self._wake.set()
 
     def hand_back(self) -> None:
         self.drain()
-        for run in list(self._active.values()):
-            run.interrupt("release")
+        self._slots.release_all()
 
-    async def take_turns(self) -> None:
-        """Returns once it is draining and holds nothing."""
-        await self._heartbeat.start()
-        log.info("Worker %s hosts %s.", self.name, ", ".join(self.handles) or "no agents")
-        self.connections.listener.add(self.lots.hear)
+    async def work(self) -> None:
+        """Returns once the worker is draining and holds nothing."""
+        await self._heartbeat.start(self.handles, self._declares)
+        log.info("Worker %s hosts %s.", self._identity.name, ", ".join(self.handles) or "no agents")
+        self.connections.listener.add(self._sharing.hear)
         loop = asyncio.get_running_loop()
-        while not (self.draining and self._holds_nothing):
+        while not (self._resources.draining and self._holds_nothing()):
             self._wake.clear()
-            pause = await self._step()
-            if self._holds_nothing:
+            pause = await self._pass()
+            if self._holds_nothing():
                 self.quiet.set()
-                if self.draining:
+                if self._resources.draining:
                     break
             else:
                 self.quiet.clear()
             if pause == _AT_ONCE:
                 continue
-            if self._queue or pause <= 0:
+            if self._commits.queue or pause <= 0:
                 await asyncio.sleep(0)  # lets the new handlers start, and the quick ones join this commit
             else:
                 timer = loop.call_later(pause, self._wake.set)
@@ -187,199 +134,112 @@ class Worker:
 
     async def close(self) -> None:
         self.hand_back()
-        self.connections.listener.remove(self.lots.hear)
-        self.lots.close()
-        for task in self._tasks:
-            task.cancel()
-        self._line.close()
+        self.connections.listener.remove(self._sharing.hear)
+        self._sharing.close()
+        self._resources.background.cancel()
+        self._db.close()
         try:
-            await self.connections.db.fetch_once("SELECT postbus._remove_worker($1, NULL)", self.name, deadline=3)
+            await self.connections.db.fetch_once(sql.sign_off, self._identity.name, deadline=3)
         except (PostbusError, asyncpg.PostgresError) as error:
-            log.warning("Worker %s could not sign off, so a sweeper will evict it. %s", self.name, error)
+            log.warning("Worker %s could not sign off, so a sweeper will evict it. %s", self._identity.name, error)
         finally:
             self._heartbeat.stop()
-        if self._sessions:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._sessions.engine.dispose(), 2)
+        await self._resources.close_sessions()
 
-    # The loop's parts.
+    def _holds_nothing(self) -> bool:
+        return not (self._slots.runs or self._slots.starting or self._commits.uncommitted)
 
-    async def _step(self) -> float:
-        """Returns how long the loop may rest."""
+    async def _pass(self) -> float:
+        """One pass of the loop. Returns how long the loop may pause."""
         try:
-            if self._out_of_step:
-                await retrying_transient(None)(self._resync)
-            if self._recalled:
-                await self._check_held()
-            return await self._turn()
+            if self._must_reconnect:
+                await retrying_transient(None)(self._reconnect)
+            if self._must_recheck:
+                await self._recheck()
+            return await self._exchange()
         except (DatabaseUnavailable, Evicted) as error:
             log.warning("%s Reconnecting.", error)
-            self._out_of_step = True
-            self.connection_era += 1
-            if isinstance(error, NoAnswer):  # their connections are likely as silent, and have no deadline
-                for run in list(self._active.values()):
+            self._must_reconnect = True
+            self._resources.outages += 1
+            if isinstance(error, NoAnswer):  # the sessions' connections are likely as silent, and have no deadline
+                for run in self.runs:
                     run.cut_session()
             return 0.05
         except asyncpg.PostgresError as error:
             if not is_transient(error):
                 raise
-            self._recalled = True
+            self._must_recheck = True
             return 0.05
 
-    async def _turn(self) -> float:
-        want = 0 if self.draining else max(min(self._room, self._claim_size), 0)
-        is_left = want and self._claims.has_backlog and self._leaves_endings_aside()
-        batch = take_batch(self._queue, self._overlap.sending(0 if is_left else len(self._queue)))
-        share = self._claims.take_share()
+    async def _exchange(self) -> float:
+        slots, commits, claims, who = self._slots, self._commits, self._claims, self._identity
+        want = 0 if self._resources.draining else max(min(slots.room, self._claim_size), 0)
+        is_left = want and self._side_commits.takes_the_queue(who, slots.size)
+        batch = commits.take(self._splitter.sending(0 if is_left else len(commits.queue)))
+        share = claims.take_share()
         if batch.items:  # a worker that has just finished something takes what it can
             share = None
         want = min(want, share or want)
         if not batch.items and not want:
             return POLL
-        claim = self._claims.arguments(want, bool(self._suspects))
         try:
-            rows = await self._line.fetch_once(
-                _TURN, self.name, self._epoch, *batch.arguments(), *claim, deadline=deadline_for(batch.weight)
-            )
+            rows = await batch.exchange(self._db, who, claims.request(want, bool(slots.suspects)))
         except (DatabaseUnavailable, Evicted):
-            self._queue.extendleft(reversed(batch.items))
+            commits.put_back(batch)
             raise
         except (asyncpg.PostgresError, asyncpg.InterfaceError) as error:
             if not batch.items and not is_transient(error):
                 raise
             for item in batch.items:
-                self.spawn(self._commit_alone(item))
+                self._resources.background.spawn(commits.commit_alone(self.connections.db, who.name, item))
             return 0.01
 
         notes = CommitNotes.of(rows.pop())
-        self._acknowledge(batch, notes)
+        commits.acknowledge(batch, notes)
         claimed = [Claimed._make(row[:-1]) for row in rows]
-        self._starting += len(claimed)
-        self._suspects.update([claim.token for claim in claimed if claim.crashes >= _SUSPECT_CRASHES])
-        pause = self._claims.note(claimed, want, share, notes) if want else POLL
-        has_room = not self.is_full
-        has_more = self._overlap.answered(len(self._queue)) or (has_room and want and self._claims.has_backlog)
-        # Only a turn may come before the new runs exist: the loop's other parts must know all that it holds.
-        if has_more and not (self._recalled or self._out_of_step or self.draining):
-            asyncio.get_running_loop().call_soon(self._start, claimed)
+        slots.reserve(claimed)
+        pause = claims.note(claimed, want, share, notes) if want else POLL
+        has_room = not slots.is_full()
+        has_more = self._splitter.answered(len(commits.queue)) or (has_room and want and claims.has_backlog)
+        # Only an exchange may come before the new runs exist: the loop's other parts must know all that it holds.
+        if has_more and not (self._must_recheck or self._must_reconnect or self._resources.draining):
+            asyncio.get_running_loop().call_soon(slots.start, claimed, self._resources, commits.end)
             return _AT_ONCE
-        self._start(claimed)
+        slots.start(claimed, self._resources, commits.end)
         return pause if has_room else POLL
 
-    def _start(self, claimed: list[Claimed]) -> None:
-        loop = asyncio.get_running_loop()
-        for claim in claimed:
-            run = self._active[claim.token] = Run(self, self.declared[claim.agent], claim)
-            self._starting -= 1
-            if self.draining:
-                run.interrupt("release")
-            run.start(loop)
-        if claimed and self._active:
-            loop.call_soon(self._watch_timeouts, [claim.token for claim in claimed])
+    def _new_heartbeat(self) -> Heartbeat:
+        return Heartbeat(self._resources, self._slots, self._ask_to_recheck, self._sharing.place)
 
-    def _watch_timeouts(self, tokens: list[int]) -> None:
-        """After their first stretch, so that a handler that never has to wait costs no timer."""
-        for token in tokens:
-            if run := self._active.get(token):
-                run.watch_timeout()
-
-    def _acknowledge(self, batch: Batch, notes: CommitNotes | None) -> None:
-        if notes:
-            for token in notes.refused or ():
-                if run := self._active.get(token):
-                    run.interrupt("release")
-            if notes.paused:  # before their next step can begin
-                for run in self._active.values():
-                    if run.claim.task_id in notes.paused:
-                        run.journal.yield_at_rest()
-        batch.acknowledge_writes(notes)
-        self._unacknowledged.difference_update(batch.ended)
-
-    def _leaves_endings_aside(self) -> bool:
-        """Under a backlog a second connection commits, so that claims need not wait for it, unless it falls behind."""
-        if monotonic() < self._aside_rests_until:
-            return False
-        if not self._commits_aside:
-            self._commits_aside = True
-            self.spawn(self._keep_committing_aside())
-        return WORTH_A_COMMIT <= len(self._queue) == count_stepless_endings(self._queue) <= self._concurrency
-
-    async def _keep_committing_aside(self) -> None:
-        while self._claims.has_backlog and (count := count_stepless_endings(self._queue)) >= WORTH_A_COMMIT:
-            batch = take_batch(self._queue, count)
-            try:
-                self._acknowledge(batch, await self._commit_aside(batch))
-            except Exception:  # the turns meet the same trouble, and deal with it
-                self._queue.extendleft(reversed(batch.items))
-                self._aside_rests_until = monotonic() + POLL
-                break
-            finally:
-                self._wake.set()
-        self._commits_aside = False
-
-    async def _commit_aside(self, batch: Batch) -> CommitNotes:
-        db = self.connections.db
-        if len(batch.plain_ids) == len(batch.items):
-            await db.fetch_once(_FINISH_PLAIN, self.name, batch.plain_ids, batch.ended)
-            return CommitNotes()
-        arguments = (self.name, self._epoch, *batch.arguments(), *NO_CLAIM)
-        return CommitNotes.of((await db.fetch_once(_TURN, *arguments, deadline=deadline_for(batch.weight)))[0])
-
-    async def _commit_alone(self, item: Write | Ending) -> None:
-        """After its batch failed. An item that is blocked waits here, and one that is bad fails here."""
-        name = self.name
-
-        async def attempt() -> CommitNotes:
-            batch = Batch([item])
-            arguments = (name, None, *batch.arguments(), *NO_CLAIM)
-            rows = await self.connections.db.fetch_once(_TURN, *arguments, deadline=deadline_for(batch.weight))
-            return CommitNotes.of(rows[0])
-
-        notes: CommitNotes | None = None
-        while notes is None:
-            try:
-                notes = await retrying_transient(None)(attempt)
-            except Evicted:
-                if run := self._active.get(item.row.token):
-                    run.interrupt("release")
-                break
-            except Exception as error:
-                if isinstance(item, Write):
-                    if not item.stored.done():
-                        item.stored.set_exception(error)
-                    return
-                if isinstance(item.row, Finished):
-                    item = Ending(item.run.failure(error), item.run)
-                else:
-                    log.error("The failure of message %r cannot be stored: %s", item.run.claim.message_id, error)
-                    await asyncio.sleep(5)
-        self._acknowledge(Batch([item]), notes)
+    def _ask_to_recheck(self, is_evicted: bool) -> None:
+        self._must_recheck = True
+        self._must_reconnect |= is_evicted
         self._wake.set()
 
-    async def _resync(self) -> None:
-        known = [*self._active, *self._unacknowledged]
-        self._epoch += 1
-        ((alive,),) = await self._line.fetch_once(
-            "SELECT postbus._reconnect_worker($1, $2, $3)", self.name, self._epoch, known
-        )
-        if not alive:
-            log.warning("Worker %s was evicted, and others have its deliveries. It joins again.", self.name)
-            for run in list(self._active.values()):
-                run.interrupt("release")
+    async def _reconnect(self) -> None:
+        who, known = self._identity, [*self._slots.runs, *self._commits.uncommitted]
+        who.epoch = (who.epoch or 0) + 1
+        ((is_alive,),) = await self._db.fetch_once(sql.reconnect, who.name, who.epoch, known)
+        if not is_alive:
+            log.warning("Worker %s was evicted, and others have its deliveries. It joins again.", who.name)
+            self._slots.release_all()
             self._heartbeat.stop()
-            self._heartbeat = Heartbeat(self)
-            await self._heartbeat.start()
-            self._epoch = 0
-        self._out_of_step, self._recalled = False, True
+            self._heartbeat = self._new_heartbeat()
+            who.name = self._heartbeat.name
+            await self._heartbeat.start(self.handles, self._declares)
+            who.epoch = 0
+        self._must_reconnect, self._must_recheck = False, True
 
-    async def _check_held(self) -> None:
-        """Between turns, so that no claim of ours is in flight and missing from the answer."""
-        self._recalled = False
-        if not self._active:
+    async def _recheck(self) -> None:
+        """Stops the runs that were withdrawn or paused. Between exchanges, so that no claim of ours is in flight."""
+        self._must_recheck = False
+        if not self._slots.runs:
             return
-        held = {token: paused for token, paused in await self._line.fetch_once(_HELD, self.name)}  # noqa: C416
-        for token, run in list(self._active.items()):
-            if token not in held:
+        paused = {
+            row["token"]: row["is_paused"] for row in await self._db.fetch_once(sql.claims_of, self._identity.name)
+        }
+        for run in self.runs:
+            if run.claim.token not in paused:
                 run.interrupt("release")
-            elif held[token]:
+            elif paused[run.claim.token]:
                 run.journal.yield_at_rest()

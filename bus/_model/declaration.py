@@ -4,7 +4,7 @@ import inspect
 import json
 import logging
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, get_args, get_origin
+from typing import Any, TypeAlias, TypeVar, get_args, get_origin
 
 from typing_extensions import NoDefault
 
@@ -17,11 +17,8 @@ from postbus._model.interventions import Chain
 from postbus._model.message import Message, codec_of
 from postbus._model.policies import Rate
 from postbus._model.routing import Handler, Routing
-from postbus._model.rows import Claimed
+from postbus._model.rows import Claimed, Registration
 from postbus._model.threads import call, in_thread
-
-if TYPE_CHECKING:
-    from postbus._engine.context import Context
 
 log = logging.getLogger("postbus")
 
@@ -80,19 +77,18 @@ class Declaration:
         codec.encode("its first state", first)
         return codec
 
-    def registration(self) -> dict[str, Any]:
-        """What postbus._register_agents stores."""
+    def registration(self) -> Registration:
         rate = self.options.rate
-        return {
-            "name": self.name,
-            "per": (self.options.per or "key") if self.has_state else None,
-            "types": list(self.routing.types),
-            "holds": self.options.on_dead_letter == "hold",
-            "concurrency": self.options.concurrency,
-            "rate_count": rate and rate.count,
-            "rate_period": rate and checks.seconds("per", rate.per),
-            "subscriptions": self.routing.subscriptions(),
-        }
+        return Registration(
+            self.name,
+            (self.options.per or "key") if self.has_state else None,
+            list(self.routing.types),
+            self.routing.subscriptions(),
+            self.options.on_dead_letter == "hold",
+            self.options.concurrency,
+            rate.count if rate else None,
+            checks.seconds("per", rate.per) if rate else None,
+        )
 
     def decode_message(self, type_name: str, payload: str) -> Message:
         try:
@@ -128,7 +124,7 @@ class Declaration:
         handler: Handler,
         message: Message,
         stored_state: str | None,
-        context: "Context",
+        context: Any,
         before_close: Callable[[], Awaitable[None]] | None = None,
     ) -> tuple[Any, str | None]:
         """Runs the handler on a new object. Returns what it returned, and its state afterwards as JSON."""

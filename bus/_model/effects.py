@@ -4,7 +4,7 @@ from decimal import Decimal
 from itertools import chain
 
 from postbus._model.message import Message
-from postbus._model.rows import MessageRow
+from postbus._model.rows import NOTHING_SPENT, MessageRow, Spent
 
 
 class Effects:
@@ -28,11 +28,11 @@ class Effects:
             return [*chain(*self.flushing.values()), *self.messages] or None
         return self.messages or None
 
-    def spending(self, count: int | None = None) -> tuple[int | None, Decimal | None]:
+    def spending(self, count: int | None = None) -> Spent:
         spent = self.spent[:count]
-        return (sum(t for t, _ in spent), sum((c for _, c in spent), Decimal())) if spent else (None, None)
+        return Spent(sum(t for t, _ in spent), sum((c for _, c in spent), Decimal())) if spent else NOTHING_SPENT
 
-    def take_spending(self) -> tuple[int | None, Decimal | None]:
+    def take_spending(self) -> Spent:
         count = len(self.spent)
         total = self.spending(count)
         del self.spent[:count]

@@ -49,3 +49,7 @@ class Drop(Exception):
 
 class AskFailed(PostbusError):
     """The request became a dead letter, was withdrawn, or would wait in a cycle; or it or its reply was dropped."""
+
+
+def no_such_task(task_id: str) -> NotFound:
+    return NotFound(f"There is no task {task_id!r}. `postbus tasks` lists them.")

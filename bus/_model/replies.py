@@ -10,23 +10,22 @@ from postbus._model.codec import Undecodable, codec_for, decode_as, encode_plain
 from postbus._model.errors import AskFailed, Reject
 from postbus._model.message import Message, codec_of, family
 from postbus._model.routing import Handler
-from postbus._model.rows import MessageRow
+from postbus._model.rows import MessageRow, Reply
 
 
-def encode_reply(handler: Handler, value: Any) -> tuple[str, str | None]:
-    """The JSON, and a tag for its class if the value is a message."""
+def encode_reply(handler: Handler, value: Any) -> Reply:
     subject = f"The reply of {handler.name}"
     if isinstance(value, Message):
-        return codec_of(type(value)).encode(subject, value), _tag(type(value))
+        return Reply(codec_of(type(value)).encode(subject, value), _tag(type(value)))
     if (declared := handler.reply_type()) is not None:
         try:
             codec = codec_for(declared)
         except PydanticUserError:
             pass  # a type with no JSON form: the plain encoder says so, with the remedy
         else:
-            return codec.encode(subject, codec.coerce(subject, value)), None
+            return Reply(codec.encode(subject, codec.coerce(subject, value)))
     remedy = "Return a Message, or annotate the handler's return type."
-    return encode_plain(subject, value, remedy=remedy, models=True), None
+    return Reply(encode_plain(subject, value, remedy=remedy, models=True))
 
 
 def expected_reply(request: MessageRow, message: Message, to: Recipient, known: dict[str, Any]) -> Any:

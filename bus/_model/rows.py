@@ -1,9 +1,22 @@
-"""Python twins of the schema's composite types. Fields are positional, and must stay in the same order."""
+"""Python twins of the composite types in _sql/rows.sql. Their fields must stay in the same order."""
 
 from collections.abc import Iterable
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple
+
+
+class Registration(NamedTuple):
+    """An agent as postbus._register_agents reads it, from JSON."""
+
+    name: str
+    per: str | None  # None for an agent with no state
+    types: list[str]
+    subscriptions: list[tuple[str, str]]  # a topic and a type
+    holds: bool = False
+    concurrency: int | None = None
+    rate_count: int | None = None
+    rate_period: float | None = None
 
 
 class MessageRow(NamedTuple):
@@ -64,6 +77,20 @@ class CommitNotes(NamedTuple):
     @classmethod
     def of(cls, last_row: Any) -> "CommitNotes":
         return cls(*last_row["notes"] or ())
+
+
+class Spent(NamedTuple):
+    tokens: int | None = None
+    cost: Decimal | None = None
+
+
+NOTHING_SPENT = Spent()
+
+
+class Reply(NamedTuple):
+    text: str | None = None
+    type_tag: str | None = None  # the class, if the reply is a message
+    dropped: str | None = None  # why an intervention dropped the reply
 
 
 class Finished(NamedTuple):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from postbus._db.database import Database
 from postbus._db.dsn import Connection
+from postbus._db.statements import Statements
 from postbus._model import addressing, checks
 from postbus._model.checks import Duration
 from postbus._model.errors import InvalidInput
@@ -14,14 +15,9 @@ from postbus._model.json_text import json_object
 from postbus._model.policies import Budget
 from postbus._model.rows import MessageRow, deadline_for, weight
 
+sql = Statements(__file__)
 _BATCH = 2000
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
-# xmin tells this transaction's rows from those that a rival with the same id stored first.
-_STORED = """
-SELECT message_id, task_id, xmin = pg_current_xact_id()::xid AS is_new,
-    EXISTS (SELECT FROM postbus._unrouted u WHERE u.message_id = m.message_id) AS unrouted
-FROM postbus.outbox m WHERE message_id = ANY ($1)
-"""
 
 
 class Draft(NamedTuple):
@@ -97,13 +93,12 @@ async def publish(db: Database, rows: list[MessageRow], on_progress: Callable[[i
     """Commits all or none. Returns a receipt for each row."""
 
     async def relay(connection: Connection) -> list[Receipt]:
-        # A duplicate in someone's open transaction must not keep this connection from others.
-        await connection.execute("SET LOCAL lock_timeout = '1s'; SET LOCAL jit = off")
+        await connection.execute(sql.limit_publishing)
         receipts, seen = [], set()
         for first in range(0, len(rows), _BATCH):
             batch = rows[first : first + _BATCH]
-            await connection.execute("SELECT postbus._relay_batch($1, true)", batch)
-            stored = {row[0]: row for row in await connection.fetch(_STORED, [row.message_id for row in batch])}
+            await connection.execute(sql.relay, batch)
+            stored = {row[0]: row for row in await connection.fetch(sql.receipts, [row.message_id for row in batch])}
             for row in batch:
                 message_id, task_id, is_new, unrouted = stored[row.message_id]
                 receipts.append(Receipt(message_id, task_id, not is_new or message_id in seen, unrouted))

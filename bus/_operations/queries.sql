@@ -1,2 +1,90 @@
+-- name: task_status
+SELECT status FROM postbus.tasks WHERE task_id = $1;
+
+-- name: cancel_task
+SELECT postbus._set_outcome($1, 'cancelled', NULL, NULL);
+
+-- name: withdraw_task_batch
+SELECT postbus._withdraw_task_batch($1);
+
+-- name: set_pause
+UPDATE postbus._tasks SET paused_by_hand = $2 WHERE task_id = $1 AND outcome IS NULL AND paused_by_hand <> $2
+RETURNING true;
+
+-- name: log_and_apply_pause
+-- Follows a change to the pause or the budget of the task $1. $2 and $3 are the event and its detail.
+WITH logged AS (INSERT INTO postbus._task_log (task_id, event, detail) VALUES ($1, $2, $3))
+SELECT postbus._apply_pause($1);
+
+-- name: is_over_budget
+SELECT over_budget AND outcome IS NULL FROM postbus._tasks WHERE task_id = $1;
+
+-- name: set_budget
+-- Messages are counted only under a limit, so a first limit starts from what is stored.
+UPDATE postbus._tasks t SET max_messages = coalesce($2, max_messages), max_tokens = coalesce($3, max_tokens),
+    max_cost = coalesce($4, max_cost),
+    spent_messages = CASE WHEN max_messages IS NOT NULL OR $2::bigint IS NULL THEN spent_messages ELSE (
+        SELECT 1 + count(*) FROM postbus.outbox m
+        WHERE m.task_id = t.task_id AND sender <> 'postbus' AND message_id <> 'postbus.start:' || t.task_id) END
+WHERE task_id = $1 RETURNING true;
+
+-- name: budget
+SELECT max_messages, CASE WHEN max_messages IS NOT NULL THEN spent_messages END AS spent_messages,
+    max_tokens, spent_tokens, max_cost, spent_cost
+FROM postbus._tasks WHERE task_id = $1;
+
 -- name: send_signal
 SELECT postbus._send_signal($1, $2, $3, $4) AS value;
+
+-- name: awaited_signals
+SELECT array_agg(DISTINCT s.awaits) FROM postbus._steps s JOIN postbus._deliveries d ON d.id = s.delivery_id
+WHERE s.task_id = $1 AND s.kind = 'signal' AND s.status = 'waiting';
+
+-- name: agent
+SELECT name, per, CASE WHEN holds_on_dead_letter THEN 'hold' ELSE 'continue' END AS on_dead_letter, concurrency,
+    rate_count, extract(epoch FROM rate_period)::float8 AS rate_period,
+    array(SELECT ROW(type, topic, key) FROM postbus._subscribers WHERE agent = name ORDER BY topic, type, key)
+FROM postbus._agents WHERE name = $1;
+
+-- name: subscribe
+SELECT postbus._add_subscription($1, $2, $3);
+
+-- name: unsubscribe_instance
+-- A null $3 means the subscriptions that name no instance.
+DELETE FROM postbus._subscribers WHERE topic = $1 AND agent = $2 AND key IS NOT DISTINCT FROM $3 RETURNING true;
+
+-- name: unsubscribe_type
+-- A null $3 means every type.
+DELETE FROM postbus._subscribers WHERE topic = $1 AND agent = $2 AND ($3::text IS NULL OR type = $3);
+
+-- name: limit_publishing
+-- A duplicate id in someone's open transaction must not keep this connection from others.
+SET LOCAL lock_timeout = '1s'; SET LOCAL jit = off;
+
+-- name: relay
+SELECT postbus._relay_batch($1, true);
+
+-- name: receipts
+-- xmin tells this transaction's rows from those that a rival with the same id stored first.
+SELECT message_id, task_id, xmin = pg_current_xact_id()::xid AS is_new,
+    EXISTS (SELECT FROM postbus._unrouted u WHERE u.message_id = m.message_id) AS unrouted
+FROM postbus.outbox m WHERE message_id = ANY ($1);
+
+-- name: agent_types
+SELECT types FROM postbus._agents WHERE name = $1;
+
+-- name: record_http_worker
+SELECT postbus._record_http_worker($1, $2, $3);
+
+-- name: lease
+SELECT * FROM postbus._lease($1, $2, $3, $4, $5, $6, $7);
+
+-- name: leased_claim
+-- Read with no lock: none of it changes while the token stands, and the commit checks the token.
+SELECT c.* FROM postbus._deliveries d, postbus._claim_row(d) c WHERE d.id = $1 AND d.token = $2;
+
+-- name: renew_lease
+SELECT postbus._renew_lease($1, $2, $3);
+
+-- name: close_lease
+SELECT postbus._close_lease($1, $2, $3, $4);

@@ -88,6 +88,21 @@ BEGIN
     RETURN v_ready;
 END $$;
 
+-- What a worker is told of a delivery that it has claimed. It is inlined in its callers' statements.
+CREATE FUNCTION postbus._claim_row(d postbus._deliveries) RETURNS SETOF postbus._claimed LANGUAGE sql STABLE AS $$
+    SELECT d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs, d.crashes,
+        d.priority, d.wants_reply, d.after_timeout, m.topic, coalesce(m.key, d.key), m.sender, coalesce(m.depth, 0),
+        CASE WHEN octet_length(m.payload) <= 4096 THEN m.payload END,
+        s.ordinal, CASE WHEN octet_length(s.state) <= 4096 THEN s.state END, octet_length(s.state) > 4096,
+        d.run_at, m.trace
+    FROM (SELECT) one LEFT JOIN LATERAL (
+        SELECT topic, key, sender, depth, trace, payload FROM postbus.outbox WHERE message_id = d.message_id OFFSET 0
+    ) m ON true LEFT JOIN LATERAL (
+        SELECT ordinal, state FROM postbus._states
+        WHERE d.mailbox IS NOT NULL AND agent = d.agent AND key = d.key OFFSET 0
+    ) s ON true
+$$;
+
 -- How many more handlers of a limited agent may start now, and when to look again if none may.
 CREATE FUNCTION postbus._room(p_agent text, p_now timestamptz, OUT room integer, OUT again_at timestamptz)
 LANGUAGE plpgsql

@@ -7,7 +7,7 @@ from postbus._db.database import Database
 from postbus._db.dsn import Connection
 from postbus._db.snapshot import in_snapshot
 from postbus._model import checks
-from postbus._operations.task_control import no_such_task
+from postbus._model.errors import no_such_task
 
 Row: TypeAlias = dict[str, Any]
 

@@ -65,7 +65,7 @@ def _skip_writes(execution: ORMExecuteState) -> Result[Any]:
 
 
 class Rerun:
-    """The Host of a context whose steps are all stored already."""
+    """The BaseRun of a context whose steps are all stored already."""
 
     def __init__(
         self, agents: dict[str, Declaration], db: Database, engine: AsyncEngine, steps: list[StoredStep]

@@ -6,8 +6,7 @@ from datetime import datetime, timedelta
 
 from postbus._db.dsn import Connection
 from postbus._model import checks
-from postbus._model.errors import NotFound
-from postbus._operations.task_control import no_such_task
+from postbus._model.errors import NotFound, no_such_task
 
 _LAST_FAILURE = "(SELECT {} FROM postbus._failures f WHERE f.delivery_id = d.id ORDER BY f.id DESC LIMIT 1)"
 LAST_ERROR = _LAST_FAILURE.format("error")

@@ -6,7 +6,7 @@ import pytest
 from pydantic import BaseModel
 
 from postbus import Agent, Budget, Bus, Message, Rate, Reject, handler
-from postbus._engine.worker import Worker
+from postbus._engine.commits import Commits
 from tests.support import running, until
 from tests.support.proxy import Proxy
 
@@ -49,10 +49,10 @@ def first(action=lambda ctx: ctx.publish(Baton())):
 
 
 @pytest.fixture(autouse=True)
-def no_turn_fails(monkeypatch):
-    """A turn that an index refuses is made again with no claim, which would hide a wrong hand-off."""
-    failed, commit_alone = [], Worker._commit_alone
-    monkeypatch.setattr(Worker, "_commit_alone", lambda self, item: failed.append(item) or commit_alone(self, item))
+def no_exchange_fails(monkeypatch):
+    """An exchange that an index refuses is made again with no claim, which would hide a wrong hand-off."""
+    failed, commit_alone = [], Commits.commit_alone
+    monkeypatch.setattr(Commits, "commit_alone", lambda *args: failed.append(args) or commit_alone(*args))
     yield
     assert failed == []
 

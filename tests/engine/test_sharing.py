@@ -14,6 +14,7 @@ from postbus._db.database import Database
 from postbus._db.listener import MAIL, Mail
 from postbus._engine import claims, worker
 from postbus._engine.tuning import sharing, split_batches
+from postbus._engine.tuning.side_commits import SideCommits
 from tests.support import running, until
 from tests.support.flaws import rewritten
 from tests.support.proxy import Proxy
@@ -47,12 +48,12 @@ def stop_polling(monkeypatch):
 
 
 @pytest.fixture
-def turns(monkeypatch):
+def exchanges(monkeypatch):
     """The arguments of every call of postbus._commit_and_claim."""
     calls, fetch_once = [], Database.fetch_once
 
     async def noting(self, sql, *args, **options):
-        if sql is worker._TURN:
+        if sql is worker.sql.commit_and_claim:
             calls.append(args)
         return await fetch_once(self, sql, *args, **options)
 
@@ -61,8 +62,8 @@ def turns(monkeypatch):
 
 
 @pytest.fixture
-async def crew(dsn, monkeypatch):
-    """Starts workers that do not poll, and returns once each knows of the others."""
+async def fleet(dsn, monkeypatch):
+    """Starts workers that do not poll, and reexchanges once each knows of the others."""
     stop_polling(monkeypatch)
     async with AsyncExitStack() as stack:
 
@@ -72,7 +73,7 @@ async def crew(dsn, monkeypatch):
                 await stack.enter_async_context(running(bus))
 
             def known():
-                return [s._worker.lots._places.get("Hand", (0, 0))[1] for bus in buses for s in bus._services]
+                return [s.worker._sharing._places.get("Hand", (0, 0))[1] for bus in buses for s in bus._services]
 
             await until(lambda: known() == [count] * count)
             return buses[0]
@@ -85,59 +86,59 @@ async def held(sql):
 
 
 @pytest.mark.parametrize("stride", [1, 2, 3, 8])
-async def test_lots_hand_out_each_delivery_once_and_evenly(stride):
+async def test_sharing_hands_out_each_delivery_once_and_evenly(stride):
     looks, shares = [], Counter()
-    crew = [sharing.Lots({"A b"}, lambda share, n=n: looks.append((n, share))) for n in range(8)]
-    for place, each in enumerate(crew):
+    fleet = [sharing.Sharing({"A b"}, lambda share, n=n: looks.append((n, share))) for n in range(8)]
+    for place, each in enumerate(fleet):
         each.place(f'{{"A b": [{place}, 7]}}')
     for number in range(400):
         deliveries = 1 if number % 10 else number + 1
-        for each in crew:
+        for each in fleet:
             each.hear(MAIL, f"{1000 + number * stride} {deliveries} A b")
         assert sum(share for _, share in looks) == deliveries
         shares.update(n for n, _ in looks if deliveries == 1)
         looks.clear()
-    for each in crew:
+    for each in fleet:
         each.close()
     assert len(shares) == 8 and max(shares.values()) < 1.5 * min(shares.values())
 
 
-async def test_a_publish_sends_few_of_many_workers_to_the_database(crew, sql, turns):
-    bus = await crew(8)
-    turns.clear()
+async def test_a_publish_sends_few_of_many_workers_to_the_database(fleet, sql, exchanges):
+    bus = await fleet(8)
+    exchanges.clear()
     for n in range(24):
         await bus.publish(Chore(n=n))
         await sql.until_count("handled", n + 1)
-    assert len(turns) <= 24 * 4 + 8  # a claim, a commit and a second look; a herd would make nine
+    assert len(exchanges) <= 24 * 4 + 8  # a claim, a commit and a second look; a herd would make nine
     assert await sql.value("SELECT count(DISTINCT worker) FROM postbus.handled") >= 4
 
 
-async def test_a_burst_is_shared_out_although_one_worker_could_hold_it(crew, sql, monkeypatch):
+async def test_a_burst_is_shared_out_although_one_worker_could_hold_it(fleet, sql, monkeypatch):
     monkeypatch.setattr(sharing, "_SECOND_LOOK", 3600)
-    bus = await crew(4)
+    bus = await fleet(4)
     await bus.publish_many([Chore(holds=True)] * 42)
     await sql.until_count("pending WHERE status = 'running'", 42)
     assert await held(sql) == [10, 10, 11, 11]
 
 
-async def test_mail_reaches_every_free_place_though_it_was_announced_as_one(crew, sql):
-    await crew(5, concurrency=2)
+async def test_mail_reaches_every_free_place_though_it_was_announced_as_one(fleet, sql):
+    await fleet(5, concurrency=2)
     await sql.execute("SELECT postbus.publish('Chore', '{\"holds\": true}') FROM generate_series(1, 12)")
     await sql.until_count("pending WHERE status = 'running'", 10)
     assert await held(sql) == [2] * 5
 
 
-async def test_mail_that_falls_to_a_worker_who_is_deaf_is_taken_by_the_next(crew, sql):
-    bus = await crew(2)
+async def test_mail_that_falls_to_a_worker_who_is_deaf_is_taken_by_the_next(fleet, sql):
+    bus = await fleet(2)
     (service,) = bus._services
-    service._worker.connections.listener.remove(service._worker.lots.hear)
+    service.worker.connections.listener.remove(service.worker._sharing.hear)
     for n in range(8):
         await bus.publish(Chore(n=n))
         await sql.until_count("handled", n + 1)
 
 
 async def peers(sql, bus, handles):
-    """Adds 500 workers that seem to have room and take nothing. Returns once the real one has seen them."""
+    """Adds 500 workers that seem to have room and take nothing. Reexchanges once the real one has seen them."""
     await sql.execute(
         "INSERT INTO postbus._workers (name, host, pid, handles, has_room, pooled, last_seen) "
         "SELECT 'peer' || n, 'peer', n, $1, true, true, now() + interval '1h' FROM generate_series(1, 500) n",
@@ -150,7 +151,7 @@ async def beaten(sql, bus):
     (service,) = await until(lambda: bus._services)
 
     async def beats():
-        return await sql.value("SELECT beats FROM postbus._workers WHERE name = $1", service._worker.name) or 0
+        return await sql.value("SELECT beats FROM postbus._workers WHERE name = $1", service.worker._identity.name) or 0
 
     goal = await beats() + 2
 
@@ -158,7 +159,7 @@ async def beaten(sql, bus):
         return await beats() >= goal
 
     await until(reached)
-    return service._worker
+    return service.worker
 
 
 @pytest.fixture
@@ -201,7 +202,7 @@ async def test_taking_a_share_does_not_put_off_a_rate_limited_agent(dsn, sql, mo
         called = await beaten(sql, bus)
         await bus.publish_many([Chore(), Chore()], topic="paced")
         await sql.until_count("handled", 1)
-        called.connections.listener.remove(called.lots.hear)
+        called.connections.listener.remove(called._sharing.hear)
         await bus.publish(Chore(holds=True), priority=1)
         called.look(1)
         await sql.until_count("handled", 2, timeout=10)
@@ -241,41 +242,41 @@ async def test_a_timeout_does_not_count_the_time_before_its_handler_began(dsn, s
     assert await sql.count("handled") == 2
 
 
-async def drain(url, sql, turns):
+async def drain(url, sql, exchanges):
     async with Bus(url, agents=[Tally], concurrency=128) as bus:
         await bus.publish_many([Chore(n=n) for n in range(1500)], key=lambda chore: str(chore.n % 500))
         await bus.run_until_idle()
     states = dict(await sql.rows("SELECT key, state -> 'seen' FROM postbus.agent_states"))
     assert states == {str(n): [n, n + 500, n + 1000] for n in range(500)}
     assert await sql.count("failures") == 0
-    assert any(done and not want for _, _, _, done, _, _, want, *_ in turns), "nothing was committed aside"
+    assert any(done and not want for _, _, _, done, _, _, want, *_ in exchanges), "nothing was committed aside"
 
 
-async def test_a_backlog_is_committed_beside_the_claims_once_and_in_order(dsn, sql, turns):
-    await drain(dsn, sql, turns)
+async def test_a_backlog_is_committed_beside_the_claims_once_and_in_order(dsn, sql, exchanges):
+    await drain(dsn, sql, exchanges)
 
 
-async def test_what_fails_to_commit_beside_the_claims_commits_with_them(dsn, sql, turns):
+async def test_what_fails_to_commit_beside_the_claims_commits_with_them(dsn, sql, exchanges):
     refusal = "IF p_want = 0 THEN RAISE disk_full; END IF; IF p_steps IS NOT NULL THEN"
     await sql.execute(rewritten("_commit_and_claim", "IF p_steps IS NOT NULL THEN", refusal))
-    await drain(dsn, sql, turns)
+    await drain(dsn, sql, exchanges)
 
 
-async def test_a_commit_beside_the_claims_whose_answer_is_lost_counts_once(dsn, sql, turns, monkeypatch):
-    commit_aside, lost = worker.Worker._commit_aside, []
+async def test_a_commit_beside_the_claims_whose_answer_is_lost_counts_once(dsn, sql, exchanges, monkeypatch):
+    commit_aside, lost = SideCommits._commit, []
 
-    def losing(self, batch):
+    def losing(self, batch, who):
         if not lost:
             lost.append(proxy.lose_answer(to=batch.items[0].row.token.to_bytes(8)))
-        return commit_aside(self, batch)
+        return commit_aside(self, batch, who)
 
-    monkeypatch.setattr(worker.Worker, "_commit_aside", losing)
+    monkeypatch.setattr(SideCommits, "_commit", losing)
     async with Proxy(dsn) as proxy:
-        await drain(proxy.url, sql, turns)
+        await drain(proxy.url, sql, exchanges)
         await lost[0]
 
 
-async def test_handlers_that_move_in_step_take_turns_in_halves_and_store_every_step(dsn, sql, turns, monkeypatch):
+async def test_handlers_that_move_in_step_alternate_in_halves_and_store_every_step(dsn, sql, exchanges, monkeypatch):
     monkeypatch.setattr(split_batches, "thread_time", itertools.count(step=60).__next__)  # as if handlers took long
 
     async def double(n: int) -> int:
@@ -290,6 +291,6 @@ async def test_handlers_that_move_in_step_take_turns_in_halves_and_store_every_s
         await bus.publish_many([Chore(n=n) for n in range(80)], key=lambda chore: str(chore.n))
         await bus.run_until_idle()
 
-    assert [len(steps) for _, _, steps, *_ in turns if steps] == [40] * 10
+    assert [len(steps) for _, _, steps, *_ in exchanges if steps] == [40] * 10
     states = dict(await sql.rows("SELECT key, state -> 'seen' FROM postbus.agent_states"))
     assert states == {str(n): [2 * (n + step) for step in range(5)] for n in range(80)}

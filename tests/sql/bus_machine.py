@@ -96,7 +96,7 @@ class BusMachine(RuleBasedStateMachine):
         assert len(claims) == min(want, len(claimable)), f"claimed {claims}, of {list(claimable)}"
         for claim in claims:
             name = claim.message_id, claim.agent, claim.key
-            assert name in claimable, f"claimed {name} out of turn"
+            assert name in claimable, f"claimed {name} out of order"
             delivery = claimable.pop(name)
             assert not model.is_doomed(delivery), f"claimed {name} of a cancelled task"
             assert (claim.attempts, claim.crashes) == (delivery.attempts, delivery.crashes)
@@ -123,12 +123,12 @@ class BusMachine(RuleBasedStateMachine):
             if self.model.is_doomed(delivery):  # rolled back
                 return
         else:
-            self.rig.turn(self.workers[delivery.worker], done=[done])
+            self.rig.exchange(self.workers[delivery.worker], done=[done])
         self.model.complete(delivery, messages, task and outcome)
 
     @precondition(running)
     @rule(pick=picks, topic=topics, key=keys, outcome=st.sampled_from([None, None, "completed"]))
-    def complete_and_claim_in_one_turn(self, pick, topic, key, outcome):
+    def complete_and_claim_in_one_exchange(self, pick, topic, key, outcome):
         delivery = picked(self.running(), pick)
         worker, task = delivery.worker, delivery.message.task
         message = Message(next(self.ids), topic, key, task)
@@ -143,9 +143,9 @@ class BusMachine(RuleBasedStateMachine):
 
     @precondition(running)
     @rule(worker=workers, outcome=st.sampled_from(["completed", None]))
-    def complete_all_in_one_turn(self, worker, outcome):
+    def complete_all_in_one_exchange(self, worker, outcome):
         held = self.held_by(worker)
-        self.rig.turn(
+        self.rig.exchange(
             self.workers[worker], done=[done_with(self.claims[d], [], d.message.task and outcome) for d in held]
         )
         for delivery in held:
@@ -155,7 +155,7 @@ class BusMachine(RuleBasedStateMachine):
     @rule(pick=picks, how=st.sampled_from(["give up", "retry", "give up", "retry later"]))
     def fail(self, pick, how):
         delivery = picked(self.running(), pick)
-        self.rig.turn(self.workers[delivery.worker], undone=[failure_of(self.claims[delivery], how)])
+        self.rig.exchange(self.workers[delivery.worker], undone=[failure_of(self.claims[delivery], how)])
         self.model.fail(delivery, how)
 
     @rule(worker=workers, times=st.sampled_from([1, 1, 2, CRASH_LIMIT]))
@@ -175,7 +175,7 @@ class BusMachine(RuleBasedStateMachine):
     def reconnect(self, worker, heard_of):
         """The answers to its other claims never arrived."""
         held, before = self.held_by(worker), self.workers[worker]
-        self.workers[worker] = self.rig.resync(before, [self.claims[d].token for d in held[:heard_of]])
+        self.workers[worker] = self.rig.reconnect(before, [self.claims[d].token for d in held[:heard_of]])
         for delivery in held[heard_of:]:
             self.model.release(delivery)
         with pytest.raises(Evicted):
@@ -190,11 +190,11 @@ class BusMachine(RuleBasedStateMachine):
             self.model.seen["write beside a successor"] += 1
         done = done_with(claim, [Message(next(self.ids), "all", "a", claim.task_id)], claim.task_id and "failed")
         if how == "complete":
-            self.rig.turn(self.workers[worker], done=[done])
+            self.rig.exchange(self.workers[worker], done=[done])
         elif how == "in session":
             assert not self.run(self.rig.finish_in_session(done))
         else:
-            self.rig.turn(self.workers[worker], undone=[failure_of(claim, how)])
+            self.rig.exchange(self.workers[worker], undone=[failure_of(claim, how)])
 
     @precondition(lambda self: self.model.tasks)
     @rule(pick=picks, dies_halfway=st.booleans())

@@ -29,8 +29,7 @@ _EMPTYING = """
 SELECT string_agg(format('DELETE FROM postbus.%I', tablename), ';') FROM pg_tables
 WHERE schemaname = 'postbus' AND tablename NOT IN ('_agents', '_subscribers', 'alembic_version')
 """
-_TURN = "SELECT * FROM postbus._commit_and_claim($1, $2, NULL, $3, $4, $5, $6, $7, NULL, NULL, NULL, 1000)"
-_EARLIER_TURN = "SELECT claimed, next_in FROM postbus._turn($1, $2, NULL, $3, $4, $5, $6, $7, NULL, NULL, 1000)"
+_EXCHANGE = "SELECT * FROM postbus._commit_and_claim($1, $2, NULL, $3, $4, $5, $6, $7, NULL, NULL, NULL, 1000)"
 _VIEWS = """
 SELECT jsonb_build_array('message', CASE sender WHEN 'postbus' THEN caused_by ELSE message_id END, topic, key, task_id)
 FROM postbus.messages
@@ -80,10 +79,6 @@ class Worker(NamedTuple):
     name: str
     epoch: int
 
-    @property
-    def is_earlier(self):
-        return int(self.name[1:]) % 3 == 2
-
 
 @contextmanager
 def rigged(dsn, flaw=None):
@@ -132,29 +127,26 @@ class Rig:
     def evict(self, worker):
         return self.value("SELECT postbus._remove_worker($1, 0)", worker.name)
 
-    def resync(self, worker, known_tokens):
+    def reconnect(self, worker, known_tokens):
         worker = worker._replace(epoch=worker.epoch + 1)
         assert self.value("SELECT postbus._reconnect_worker($1, $2, $3)", *worker, known_tokens)
         return worker
 
-    def turn(self, worker, *, done=None, undone=None, want=0, agents=None):
-        """Every third worker is of the release with revision 0001, as during a deploy."""
+    def exchange(self, worker, *, done=None, undone=None, want=0, agents=None):
         arguments = (*worker, done or None, undone, self._tokens.getrandbits(63), want, agents)
-        if worker.is_earlier:
-            return self.rows(_EARLIER_TURN, *arguments)[0]
-        *claimed, last = self.run(self.db.fetch_once(_TURN, *arguments, deadline=60))
+        *claimed, last = self.run(self.db.fetch_once(_EXCHANGE, *arguments, deadline=60))
         return [row[:-1] for row in claimed], CommitNotes.of(last).next_in
 
     def claim(self, worker, agents, want, done=None):
-        """Like a worker, it takes another turn at once when the last one says so. The first commits `done`."""
+        """Like a worker, it makes another exchange at once when the last one says so. The first commits `done`."""
         claims = []
         for _ in range(100):
-            claimed, next_in = self.turn(worker, done=done, want=want - len(claims), agents=agents)
+            claimed, next_in = self.exchange(worker, done=done, want=want - len(claims), agents=agents)
             done = None
             claims += map(Claimed._make, claimed or [])
             if len(claims) >= want or next_in is None or next_in > 0:
                 return claims
-        raise AssertionError("the turns never come to rest")
+        raise AssertionError("the exchanges never come to rest")
 
     async def finish_in_session(self, done):
         async with self.db.connection(60) as connection:

@@ -1,8 +1,8 @@
 """Which workers answer a notification, so that one publish does not send them all to the database.
 
-Each worker knows its place among those that have room and host an agent with the same types. A notification's ticket
-picks who is first. They may disagree for a heartbeat or two, which costs only time: one of them looks again a moment
-later, and all poll.
+Each worker knows its place among those that have room and host an agent with the same types. The id of the
+notifying transaction picks who is first. The workers may disagree for a heartbeat or two, which costs only time: one of
+them looks again a moment later, and all poll.
 """
 
 import asyncio
@@ -11,11 +11,11 @@ from collections.abc import Callable, Container
 
 from postbus._db.listener import MAIL, Mail
 
-_GOLDEN = 0x9E3779B9  # 2**32 over the golden ratio: it spreads tickets evenly, whatever their stride
+_GOLDEN = 0x9E3779B9  # 2**32 over the golden ratio: it spreads ids evenly, whatever their stride
 _SECOND_LOOK = 0.05
 
 
-class Lots:
+class Sharing:
     def __init__(self, agents: Container[str], look: Callable[[int | None], None]) -> None:
         """`look` gets how many deliveries fell to this worker, or None for all that it can find."""
         self._agents = agents
@@ -23,10 +23,10 @@ class Lots:
         self._places: dict[str, tuple[int, int]] = {}
         self._timer: asyncio.TimerHandle | None = None
 
-    def place(self, roster: str | None) -> None:
+    def place(self, places: str | None) -> None:
         """Takes {agent: [other workers before this one, other workers]} as JSON."""
         earlier = self._places
-        self._places = {agent: (before, others + 1) for agent, (before, others) in json.loads(roster or "{}").items()}
+        self._places = {agent: (before, others + 1) for agent, (before, others) in json.loads(places or "{}").items()}
         if any(self._places.get(agent, (0, 1))[1] < workers for agent, (_, workers) in earlier.items()):
             self._look(None)  # for what fell to those who have left or filled up
 
@@ -35,7 +35,7 @@ class Lots:
             return
         mail = Mail.read(payload)
         if mail and mail.agent in self._places:
-            self._draw(mail)
+            self._take_share(mail)
         elif mail is None or mail.agent in self._agents:
             self._look(None)
 
@@ -43,9 +43,9 @@ class Lots:
         if self._timer:
             self._timer.cancel()
 
-    def _draw(self, mail: Mail) -> None:
+    def _take_share(self, mail: Mail) -> None:
         place, workers = self._places[mail.agent]
-        first = (mail.ticket * _GOLDEN % 2**32) * workers >> 32
+        first = (mail.transaction_id * _GOLDEN % 2**32) * workers >> 32
         rank = (place - first) % workers
         each, extra = divmod(mail.deliveries, workers)
         if share := each + (rank < extra):

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from postbus._db.database import Database
-from postbus._operations.task_control import no_such_task
+from postbus._model.errors import no_such_task
 
 _SHORTEST_PAUSE = 0.04
 _LONGEST_PAUSE = 0.25

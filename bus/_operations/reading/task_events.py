@@ -9,11 +9,11 @@ import asyncpg
 
 from postbus._db.database import Database
 from postbus._model import checks
+from postbus._model.errors import no_such_task
 from postbus._operations.exact_json import raw
 from postbus._operations.reading.live_text import Chunk, Follower
 from postbus._operations.reading.message_list import LISTED, described
 from postbus._operations.reading.paging import LISTED_BYTES
-from postbus._operations.task_control import no_such_task
 
 _PAGE = 200
 _DEADLINE = 60.0

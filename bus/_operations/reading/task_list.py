@@ -6,9 +6,9 @@ from typing import Any
 
 from postbus._db.database import Database
 from postbus._model import checks
+from postbus._model.errors import no_such_task
 from postbus._operations.exact_json import raw
 from postbus._operations.reading.paging import LISTED_BYTES, Page, Query, bad_cursor, containing, filter_text
-from postbus._operations.task_control import no_such_task
 from postbus.recovery.explain.history import history
 
 # The view works a status out task by task, so it is asked only about the page. The result is the stored

@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from postbus._model import checks
 from postbus._model.policies import money
-from postbus._operations.leases import Spent
+from postbus._model.rows import Spent
 from postbus._operations.publishing import Draft
 from postbus._tools.server.bodies import MAX_MESSAGES, AnyJson
 from postbus._tools.server.requests import Body, Id, Name, Seconds, Start

@@ -521,6 +521,20 @@ BEGIN
     RETURN v_ready;
 END $$;
 
+CREATE OR REPLACE FUNCTION postbus._claim_row(d postbus._deliveries) RETURNS SETOF postbus._claimed LANGUAGE sql STABLE AS $$
+    SELECT d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs, d.crashes,
+        d.priority, d.wants_reply, d.after_timeout, m.topic, coalesce(m.key, d.key), m.sender, coalesce(m.depth, 0),
+        CASE WHEN octet_length(m.payload) <= 4096 THEN m.payload END,
+        s.ordinal, CASE WHEN octet_length(s.state) <= 4096 THEN s.state END, octet_length(s.state) > 4096,
+        d.run_at, m.trace
+    FROM (SELECT) one LEFT JOIN LATERAL (
+        SELECT topic, key, sender, depth, trace, payload FROM postbus.outbox WHERE message_id = d.message_id OFFSET 0
+    ) m ON true LEFT JOIN LATERAL (
+        SELECT ordinal, state FROM postbus._states
+        WHERE d.mailbox IS NOT NULL AND agent = d.agent AND key = d.key OFFSET 0
+    ) s ON true
+$$;
+
 CREATE OR REPLACE FUNCTION postbus._claim(
     p_worker text, p_handles jsonb, p_token bigint, p_want integer, p_agents text[], p_since timestamptz[],
     p_limited text[], p_suspects integer, OUT claimed postbus._claimed[], OUT next_in float8

@@ -1,0 +1,73 @@
+"""The rules for what a run leaves behind: its messages, its commit, its failure. HTTP leases follow them too."""
+
+from postbus._model import checks
+from postbus._model.errors import Reject
+from postbus._model.policies import Retry, rest_after
+from postbus._model.rows import NOTHING_SPENT, Claimed, Finished, MessageRow, Reply, Setback, Spent, Unfinished
+
+
+def check_depth(type_name: str, cause: Claimed, max_depth: int | None, remedy: str) -> None:
+    """`remedy` says how the agent lifts the bound."""
+    if max_depth is not None and cause.depth >= max_depth:
+        raise Reject(
+            f"{type_name} would pass a causal depth of {max_depth:,} messages, so agents may be answering "
+            f"each other for ever. If the loop is meant, {remedy.format(agent=cause.agent)} and replay."
+        )
+
+
+def descendant(row: MessageRow, cause: Claimed, max_depth: int | None, trace: str | None) -> MessageRow:
+    """The row as a message that the handler of `cause` sends."""
+    return MessageRow(
+        *row[:8],  # up to the priority
+        cause.priority if row.priority is None else row.priority,
+        cause.agent,
+        cause.key,
+        cause.message_id,
+        # An agent that loops on purpose starts the count again, so that those it calls need no setting.
+        0 if max_depth is None else cause.depth + 1,
+        cause.after_timeout and row.task_id == cause.task_id,
+        None,
+        row.task_settings,
+        trace,
+    )
+
+
+def finished(
+    claim: Claimed,
+    *,
+    has_state: bool,
+    new_state: str | None,
+    messages: list[MessageRow] | None,
+    reply: Reply,
+    outcome: str | None,
+    result: str | None,
+    spent: Spent,
+) -> Finished:
+    """`new_state` is None for a state that is unchanged. The reply is kept only if the message was a request."""
+    ordinal = (claim.ordinal or 0) + 1 if has_state else None
+    text, type_tag, dropped = reply if claim.wants_reply else Reply()
+    ids = claim.id, claim.token, claim.mailbox
+    return Finished(*ids, ordinal, new_state, messages or None, text, type_tag, outcome, result, *spent, dropped)
+
+
+def unfinished(
+    claim: Claimed,
+    kind: Setback,
+    spent: Spent = NOTHING_SPENT,
+    delay: float | None = None,
+    error: str | None = None,
+    traceback: str | None = None,
+) -> Unfinished:
+    error = error and checks.storable(error, 8000)
+    traceback = traceback and checks.storable(traceback, 64_000)
+    return Unfinished(claim.id, claim.token, claim.mailbox, kind, delay, error, traceback, *spent)
+
+
+def failed(
+    claim: Claimed, retry: Retry | None, spent: Spent, error: str, traceback: str | None, delay: float | None = None
+) -> Unfinished:
+    """Uses up an attempt. With no `retry`, or no attempt left, the delivery becomes a dead letter."""
+    attempt = claim.attempts + 1
+    if retry is None or attempt >= retry.attempts:
+        return unfinished(claim, "dead", spent, None, error, traceback)
+    return unfinished(claim, "retry", spent, rest_after(retry, attempt) if delay is None else delay, error, traceback)
