@@ -1,1 +1,1 @@
-"""`postbus demo`: a content workshop that survives a killed worker and an outage."""
+"""The agents of `postbus demo`: a workshop that digests texts."""

@@ -9,13 +9,13 @@ from typing import Literal
 FOLDER_VARIABLE = "POSTBUS_DEMO_FAULTS"
 
 
-def switch(folder: Path, fault: Literal["hang", "outage"], task_id: str | None) -> Path:
+def flag_file(folder: Path, fault: Literal["hang", "outage"], task_id: str | None) -> Path:
     return folder / f"{fault}-{task_id}"
 
 
-async def strike(task_id: str | None) -> None:
+async def inject(task_id: str | None) -> None:
     if folder := os.environ.get(FOLDER_VARIABLE):
-        while switch(Path(folder), "hang", task_id).exists():
+        while flag_file(Path(folder), "hang", task_id).exists():
             await asyncio.sleep(0.05)
-        if switch(Path(folder), "outage", task_id).exists():
+        if flag_file(Path(folder), "outage", task_id).exists():
             raise ConnectionError("injected outage")

@@ -1,4 +1,4 @@
-"""What the workshop's agents say to each other. The prefix keeps it apart from your own, in one database."""
+"""What the workshop's agents say to each other. The prefix keeps these messages apart from a user's own."""
 
 from postbus import Message
 from postbus.agents._demo.summary import Kind

@@ -6,8 +6,6 @@ import pydantic_ai
 
 from postbus import Agent, Bus, Context, handler
 from postbus.agents._demo import prose, rules, workshop
-from postbus.agents._demo.crew import MODEL_VARIABLE
-from postbus.agents._demo.files import printable
 from postbus.agents._demo.messages import Draft, Manuscript, SentBack
 from postbus.agents.assistant import Durability, durably
 from postbus.agents.assistant._models import resolved
@@ -18,8 +16,8 @@ MAX_PROMPT = 12_000  # characters of a text
 _INSTRUCTIONS = "Sum up the text in two to four plain sentences, in its own language. Give only the summary."
 
 
-class Writer(Agent[workshop.Desk], name=workshop.Writer.agent_name, per="task"):
-    """With the other Writer's name and state, so that either finishes what an interrupted run left."""
+class Writer(Agent[workshop.WriterState], name=workshop.Writer.agent_name, per="task"):
+    """This Writer has the other's name and state, so that either finishes what an interrupted demo left."""
 
     @handler(topic="demo.path.article")
     async def write(self, message: Manuscript, ctx: Context) -> None:
@@ -36,9 +34,9 @@ class Writer(Agent[workshop.Desk], name=workshop.Writer.agent_name, per="task"):
         if objections := "; ".join(dict.fromkeys(self.state.objections)):
             prompt += f"\n\nYour last summary was sent back, because {objections}. Write one that passes."
         with durably(ctx, name="draft"):
-            model = resolved(os.environ[MODEL_VARIABLE])
+            model = resolved(os.environ[workshop.MODEL_VARIABLE])
             agent = pydantic_ai.Agent(model, name="writer", instructions=_INSTRUCTIONS, capabilities=[Durability()])
-            text = " ".join(printable((await agent.run(prompt)).output).split())
+            text = " ".join(prose.printable((await agent.run(prompt)).output).split())
         # Length is the one rule that a single passage can break, so this ends the rounds, and the spending.
         return Draft(
             number=number, extract={0: text if number < MAX_DRAFTS else prose.clipped(text, rules.MAX_CHARACTERS)}
@@ -49,4 +47,4 @@ def _sentences(text: str) -> list[str]:
     return prose.parse(text).sentences
 
 
-bus = Bus(agents=[Writer, *workshop.STAFF])
+bus = Bus(agents=[Writer, *workshop.OTHER_AGENTS])

@@ -16,10 +16,14 @@ _SENTENCE_END = re.compile(
     r"(?<=[.!?…।؟])(?<!\b[A-Z]\.)(?<!\b\w\.\w\.)(?<!\b(?:Mr|Ms|Dr|St|vs)\.)(?<!\bMrs\.)\s+"
     r"|(?<=[.!?][\"'”»)])\s+|(?<=[。\uff01\uff1f])(?![」』”])\s*"
 )
-# Chinese and Japanese have no spaces. Pairs of ideographs, and runs of katakana, stand in for words.
+# Chinese and Japanese have no spaces. Pairs of ideographs, and strings of katakana, stand in for words.
 _IDEOGRAPHS = "\u4e00-\u9fff"
 _KATAKANA = "\u30a0-\u30ff"
 _WORD = re.compile(f"(?=([{_IDEOGRAPHS}]{{2}}))|([{_KATAKANA}]+)|([^\u3040-\u30ff{_IDEOGRAPHS}]+)")
+# Colour codes, control characters but newline and tab, changes of writing direction, and a name's invalid bytes.
+_UNPRINTABLE = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0e-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufeff]"
+)
 
 
 @dataclass
@@ -47,12 +51,16 @@ def parse(text: str) -> Page:
 
 
 def words(text: str) -> list[str]:
-    runs = ("".join(run) for is_word, run in groupby(text.lower(), _is_word_character) if is_word)
-    return ["".join(match) for run in runs for match in _WORD.findall(run)]
+    spans = ("".join(span) for is_word, span in groupby(text.lower(), _is_word_character) if is_word)
+    return ["".join(match) for span in spans for match in _WORD.findall(span)]
 
 
 def clipped(text: str, limit: int = MAX_SENTENCE) -> str:
     return text if len(text) <= limit else text[: limit - 3].rstrip() + "..."
+
+
+def printable(text: str) -> str:
+    return unicodedata.normalize("NFC", _UNPRINTABLE.sub("", text).replace("\u00a0", " "))
 
 
 def _plain(inline: Token) -> str:

@@ -1,4 +1,4 @@
-"""The house rules for a digest. The reviewer knows them all; the writer learns those that it breaks."""
+"""The rules for a digest. The reviewer knows them all; the writer learns those that it breaks."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -32,5 +32,5 @@ _RULES: dict[str, Callable[[Extract], bool]] = {
 
 
 def objections(extract: Extract) -> list[str]:
-    """The rules that it breaks. A text's first sentence alone breaks none, so some draft always passes."""
+    """The rules that the extract breaks. A text's first sentence alone breaks none, so some draft always passes."""
     return [objection for objection, is_broken in _RULES.items() if is_broken(extract)]

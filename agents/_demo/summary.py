@@ -34,7 +34,7 @@ def kind_of(page: Page) -> Kind:
 
 
 def keywords(page: Page) -> list[str]:
-    """The most frequent terms. One in a heading counts double, and one in a table or in code a third."""
+    """The most frequent terms. A term in a heading counts double, and one in a table or in code a third."""
     scores: Counter[str] = Counter()
     for weight, texts in ((6, page.headings), (3, page.sentences), (1, page.listings)):
         for term in _terms(" ".join(texts)):

@@ -18,6 +18,7 @@ from postbus.agents._demo import faults, prose, rules, summary
 from postbus.agents._demo.messages import Digest, Draft, Keywords, Manuscript, SentBack, Submitted
 
 INDEXER_ATTEMPTS = 3
+MODEL_VARIABLE = "POSTBUS_DEMO_MODEL"  # names the model for model_workshop.py
 
 
 class Router(Agent, name="demo.Router"):
@@ -27,12 +28,12 @@ class Router(Agent, name="demo.Router"):
         ctx.publish(Manuscript(text=message.text), topic=f"demo.path.{kind}")
 
 
-class Desk(BaseModel):
+class WriterState(BaseModel):
     sentences: list[str] = []
     objections: list[str] = []
 
 
-class Writer(Agent[Desk], name="demo.Writer", per="task"):
+class Writer(Agent[WriterState], name="demo.Writer", per="task"):
     @handler(topic="demo.path.article")
     def write(self, message: Manuscript, ctx: Context) -> None:
         self.state.sentences = prose.parse(message.text).sentences
@@ -81,7 +82,7 @@ class Indexer(Agent, name="demo.Indexer"):
     @handler(topic="demo.path.*", retry=Retry(attempts=INDEXER_ATTEMPTS, delay=0.2))
     async def index(self, message: Manuscript, ctx: Context) -> None:
         keywords = await ctx.step("keywords", pick_keywords, message.text)
-        await faults.strike(ctx.task_id)
+        await faults.inject(ctx.task_id)
         ctx.publish(keywords)
 
 
@@ -101,6 +102,6 @@ class Coordinator(Agent[Parts], name="demo.Coordinator", per="task"):
             ctx.complete(self.state)
 
 
-STAFF: list[type[Agent[Any]]] = [Router, Reviewer, Copyist, Indexer, Coordinator]
+OTHER_AGENTS: list[type[Agent[Any]]] = [Router, Reviewer, Copyist, Indexer, Coordinator]
 
-bus = Bus(agents=[Writer, *STAFF])
+bus = Bus(agents=[Writer, *OTHER_AGENTS])

@@ -18,10 +18,6 @@ from postbus._tools.cli.common import DsnOption, note, resolve_dsn
 if TYPE_CHECKING:
     from postbus.agents._demo.messages import Submitted
 
-_QUERY = (
-    "SELECT task_id, agent, attempt, crashed, error FROM postbus.failures WHERE task_id LIKE '{}%' ORDER BY failed_at"
-)
-
 
 def demo(
     files: Annotated[
@@ -45,7 +41,7 @@ def demo(
     """
     import asyncio
 
-    from postbus.agents._demo.files import submissions
+    from postbus._tools.demo.files import submissions
 
     texts = submissions(files or [])
     if model is not None:
@@ -60,7 +56,7 @@ def demo(
 
 
 def _check_model(name: str) -> None:
-    """Finds a missing extra or key before anything starts. It sends no request."""
+    """Finds a missing extra or key before anything starts, and sends no request."""
     if not name.strip():
         raise typer.BadParameter("it is empty. Pass a name such as openai:gpt-5.", param_hint="--model")
     try:
@@ -76,23 +72,22 @@ def _check_model(name: str) -> None:
 async def _run(url: str, texts: list["Submitted"], model: str | None, *, is_embedded: bool) -> None:
     import asyncio
 
-    from postbus._db.database import Database
     from postbus._db.dsn import Dsn
-    from postbus.agents._demo.director import Director
-    from postbus.agents._demo.screen import Screen
+    from postbus._tools.demo.scenario import Scenario
+    from postbus._tools.demo.screen import Screen
 
     if (task := asyncio.current_task()) and os.name == "posix":
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     screen, dsn = Screen(), Dsn.resolve(url)
-    async with Database(dsn, 1) as db:
-        director = Director(url, db.fetch, texts, screen, model)
-        is_right = await director.run()
+    scenario = Scenario(url, texts, screen, model)
+    is_right = await scenario.run()
 
     screen.heading("Try next")
     shell = f"{_own_command()} db shell" if is_embedded else f"psql {shlex.quote(_for_psql(dsn.url))}"
-    screen.command(f'{shell} -c "{_QUERY.format(director.prefix)}"')
+    failures = "SELECT task_id, agent, attempt, crashed, error FROM postbus.failures"
+    screen.command(f"{shell} -c \"{failures} WHERE task_id LIKE '{scenario.prefix}%' ORDER BY failed_at\"")
     if is_embedded:
-        screen.command(f"{_own_command()} show {director.prefix}1")
+        screen.command(f"{_own_command()} show {scenario.prefix}1")
         screen.command(f"{_own_command()} db stop")
     if not is_right:
         raise PostbusError("A count is wrong. See the lines marked WRONG.")
@@ -112,7 +107,7 @@ def _own_command() -> str:
 
 
 def _for_psql(url: str) -> str:
-    """Without the password, which psql asks for."""
+    """The URL without its password, which psql asks for."""
     parts = urlsplit(url)
     user, at, hosts = parts.netloc.rpartition("@")
     options = [pair for pair in parse_qsl(parts.query) if "password" not in pair[0] and pair[0] != "application_name"]

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from postbus._tools.cli.demo import _for_psql
-from postbus.agents._demo.audit import Story, audit
+from postbus._tools.demo.audit import Injected, audit
 from tests.support import Sql
 
 LONG = (
@@ -87,15 +87,15 @@ async def test_it_runs_to_the_end_after_a_run_that_was_interrupted(demo, empty_d
         )
 
         killed = await sql.value("SELECT worker FROM postbus.failures WHERE task_id = $1 AND crashed", task_ids[0])
-        story = Story(task_ids, task_ids[0], killed, int(re.search(r"kill -9 (\d+)", printed)[1]), replayed)
+        injected = Injected(task_ids, task_ids[0], killed, int(re.search(r"kill -9 (\d+)", printed)[1]), replayed)
 
-        async def wrong(story):
-            return [check.label for check in await audit(connection.fetch, story) if not check.holds]
+        async def wrong(injected):
+            return [check.label for check in await audit(connection.fetch, injected) if not check.holds]
 
-        assert await wrong(story) == []
-        assert len(await wrong(replace(story, killed_worker="another", killed_pid=0))) == 2
+        assert await wrong(injected) == []
+        assert len(await wrong(replace(injected, killed_worker="another", killed_pid=0))) == 2
         await sql.execute("DELETE FROM postbus.inbox WHERE task_id = $1 AND agent = 'demo.Router'", replayed)
-        assert await wrong(story) == ["deliveries handled, each once"]
+        assert await wrong(injected) == ["deliveries handled, each once"]
     finally:
         await connection.close()
 

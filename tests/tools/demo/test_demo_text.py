@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from postbus import InvalidInput
+from postbus._tools.demo.files import MAX_BYTES, submissions
 from postbus.agents._demo import rules, summary
-from postbus.agents._demo.files import MAX_BYTES, submissions
 from postbus.agents._demo.prose import MAX_SENTENCE, parse, words
 from tests.support import ROOT
 

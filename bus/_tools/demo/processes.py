@@ -8,23 +8,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Self
 
-from postbus import PostbusError
+from postbus._model.errors import PostbusError
 from postbus.agents._demo import faults
-
-MODEL_VARIABLE = "POSTBUS_DEMO_MODEL"
+from postbus.agents._demo.workshop import MODEL_VARIABLE
 
 _STOP_TIME = 5
 
 
-class Crew:
-    """None of its processes outlives `async with`."""
+class Processes:
+    """None of these processes outlives `async with`."""
 
     def __init__(self, url: str, folder: Path, model: str | None) -> None:
         self.workers: dict[int, Process] = {}  # by process id, less those killed on purpose
         self._started: list[Process] = []
         self._folder = folder
         self._log = folder / "workers.log"
-        # In the environment, because other users can read a process's arguments.
+        # The URL goes in the environment, because other users can read a process's arguments.
         self._environment = os.environ | {"POSTBUS_DSN": url, faults.FOLDER_VARIABLE: str(folder)}
         self._app = "postbus.agents._demo.workshop:bus"
         if model:

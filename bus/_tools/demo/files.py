@@ -1,28 +1,22 @@
 """Reads the demo's input, before anything starts."""
 
-import re
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from postbus import InvalidInput
+from postbus._model.errors import InvalidInput
 from postbus.agents._demo.messages import Submitted
+from postbus.agents._demo.prose import printable
 
 MAX_BYTES = 256 * 1024
 
-# Colour codes, control characters but newline and tab, changes of writing direction, and a name's invalid bytes.
-_UNPRINTABLE = re.compile(
-    r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0e-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufeff]"
-)
-
 
 def submissions(paths: Sequence[Path]) -> list[Submitted]:
-    """One for each file, or with no files, for each page of the project's own docs."""
+    """A submission for each file, or with no files, for each page of the project's own docs."""
     if paths:
         return [_submission(str(path), path) for path in paths]
     here = Path(__file__).resolve().parent
     # A wheel carries a copy. An editable install has none, and reads the checkout.
-    root = here / "texts" if (here / "texts").is_dir() else here.parents[1]
+    root = here / "texts" if (here / "texts").is_dir() else here.parents[2]
     pages = [root / "README.md", *sorted(root.glob("docs/*.md"))]
     return [_submission(page.relative_to(root).as_posix(), page) for page in pages]
 
@@ -44,7 +38,3 @@ def _submission(name: str, path: Path) -> Submitted:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InvalidInput(f"{name} is not UTF-8, at line {line}. Save it as UTF-8 text.") from None
     return Submitted(name=name, text=printable("\n".join(text.splitlines())))
-
-
-def printable(text: str) -> str:
-    return unicodedata.normalize("NFC", _UNPRINTABLE.sub("", text).replace("\u00a0", " "))

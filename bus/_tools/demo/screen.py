@@ -1,15 +1,17 @@
-"""What the demo prints. It is all `Text`, so that nothing from a file is read as markup."""
+"""What the demo prints. All of it is `Text`, so that nothing from a file is read as markup."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from decimal import Decimal
 from time import monotonic
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 from rich.text import Text
 
-from postbus.agents._demo.audit import Check
+from postbus._tools.demo.audit import Check
+from postbus.agents._demo.prose import printable
 from postbus.agents._demo.workshop import Parts
 
 
@@ -40,6 +42,9 @@ class Screen:
         time = (f"{monotonic() - self._began:5.1f} s  ", "dim")
         self._line(Text.assemble(time, f"{about}: " if about else "", (text, style)))
 
+    def task_event(self, about: str, kind: str, detail: Any) -> None:
+        self.event(*_text_and_style(kind, detail), about=about)
+
     def heading(self, text: str) -> None:
         self._line(Text(f"\n{text}", "bold underline"))
 
@@ -53,7 +58,7 @@ class Screen:
                 line.rstrip()
                 self._line(Text("  ") + line)
 
-    def usage(self, model: str, drafts: int, tokens: int, cost: Decimal | int) -> None:
+    def usage(self, model: str, drafts: int, tokens: int, cost: Decimal) -> None:
         price = f"about ${cost:.4f}" if cost else "no known price"
         spent = f"drafts: {drafts}; tokens: {tokens:,}; {price}" if drafts else "not asked, as no text is an article"
         self._line(Text(f"  {model}: {spent}"))
@@ -68,3 +73,28 @@ class Screen:
 
     def _line(self, text: Text) -> None:
         self._console.print(text, soft_wrap=True)  # a line that is broken could not be copied
+
+
+def _text_and_style(kind: str, detail: Any) -> tuple[str, str]:
+    match kind:
+        case "demo.Manuscript":
+            return f"Router picks the {detail.rpartition('.')[2]} path", ""
+        case "demo.SentBack":
+            return f"Reviewer sends draft {detail['number']} back: {'; '.join(detail['objections'])}", "yellow"
+        case "demo.Digest" if detail["drafts"]:
+            return f"Reviewer approves draft {detail['drafts']}", ""
+        case "demo.Digest":
+            return f"Copyist {'outlines' if detail['kind'] == 'reference' else 'quotes'} it", ""
+        case "failure" if detail["crashed"]:
+            return f"The sweeper frees {_agent(detail)}'s delivery for the worker that is left", "cyan"
+        case "failure":
+            error = " ".join(printable(detail["error"]).split())  # it may quote a model's server
+            return f"{_agent(detail)} fails attempt {detail['attempt']}: {error}", "yellow"
+        case "DeliveryFailed":
+            return f"{_agent(detail)}'s delivery is now a dead letter", "red"
+        case _:
+            return "Coordinator joins the parts: completed", "green"
+
+
+def _agent(detail: dict[str, str]) -> str:
+    return detail["agent"].removeprefix("demo.")
