@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from typing_extensions import TypeVar
 
 from postbus import Agent, Context, DeclarationError, Message, Reject, handler
-from postbus.agents._generics import message_type
+from postbus.agents._reflection import message_type
 
 __all__ = ["Router"]
 

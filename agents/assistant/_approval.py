@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_ai import ToolCallPart, ToolDenied
 
-from postbus.agents.assistant._scope import Scope, digest, word
+from postbus.agents.assistant._scope import Scope, digest, name_part
 
 log = logging.getLogger("postbus")
 
@@ -14,9 +14,9 @@ log = logging.getLogger("postbus")
 async def decision(
     scope: Scope, place: str, call: ToolCallPart, timeout: float | timedelta | None
 ) -> bool | ToolDenied:
-    ctx, tool, arguments = scope.ctx, word(call.tool_name), call.args_as_dict()
+    ctx, tool, arguments = scope.ctx, name_part(call.tool_name), call.args_as_dict()
     # With the arguments in it, an answer to one call can never release another.
-    asked = scope.unique("approval", f"{place}/{tool}:{word(call.tool_call_id)}@{digest(arguments)}")
+    asked = scope.unique("approval", f"{place}/{tool}:{name_part(call.tool_call_id)}@{digest(arguments)}")
     signal = f"approve:{tool}:{ctx.idempotency_key(asked)[:12]}"
 
     async def request() -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A chat participant that a model speaks for."""
 
 import asyncio
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -82,7 +83,7 @@ class Assistant(Participant[StateT]):
 
     def count_tokens(self, text: str) -> int:
         """For `history_tokens`: a token for every four bytes. Override it to use your model's tokenizer."""
-        return _history.estimate_tokens(text)
+        return math.ceil(len(text.encode(errors="replace")) / 4)
 
     async def reply(self, history: Sequence[ChatMessage], ctx: Context) -> ChatMessage:
         try:
@@ -90,8 +91,8 @@ class Assistant(Participant[StateT]):
         except DeclarationError as error:
             raise Reject(str(error)) from None
         start = _history.window_start(history, self.history_tokens, self.count_tokens)
-        earlier, prompt = _history.conversation(history, start, ctx.agent)
-        memory = self._memory(ctx)
+        given = _history.model_input(history, start, ctx.agent)
+        prompt, memory = given.prompt, self._memory(ctx)
         own_tools = [_settings.tool_name(tool) for tool in self.tools]
         rules = ToolRules(self.once, self.approval, self.max_tool_rounds, self.reflect, own_tools)
         # Branches of a gather begin in no fixed order, so there a reply is known by what it answers.
@@ -101,8 +102,8 @@ class Assistant(Participant[StateT]):
             agent = self._agent(ctx, memory, rules)
             if memory and (facts := await memory.for_turn(prompt, label)):
                 prompt = "From your memory:\n" + "".join(f"- {fact}\n" for fact in facts) + f"\n{prompt}"
-            # The cap on rounds bounds the requests.
-            result = await agent.run(prompt, message_history=earlier, usage_limits=UsageLimits(request_limit=None))
+            no_limit = UsageLimits(request_limit=None)  # the cap on rounds bounds the requests
+            result = await agent.run(prompt, message_history=given.earlier, usage_limits=no_limit)
         return self._message(ctx.agent, result, rules.offered)
 
     def _memory(self, ctx: Context) -> Memory | None:

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from pydantic_ai import RunContext
+from pydantic_ai import ModelConnectionError, ModelResponse, RunContext
 from pydantic_ai.durable_exec import (
     BoundDurableOperation,
     CacheIdentity,
@@ -22,9 +23,9 @@ from pydantic_ai.durable_exec import (
     record_durable_unit,
 )
 
+from postbus import Context
 from postbus.agents.assistant._open_step import OpenStep
-from postbus.agents.assistant._requests import accept
-from postbus.agents.assistant._scope import Call, Run, Scope, current, entered, word
+from postbus.agents.assistant._scope import AgentRun, Call, Scope, current, entered, name_part
 
 Params = TypeVar("Params")
 Wire = TypeVar("Wire")
@@ -49,7 +50,7 @@ class StepBackend(JournalCallableOperationBackend[None]):
     def bind(self, operation: DurableOperation[Params, Wire, Result]) -> BoundDurableOperation[Params, Wire, Result]:
         async def accepted(params: Params) -> Result:
             result = await operation.handler(params)
-            accept(current().ctx, result)
+            _accept(current().ctx, result)
             return result
 
         handler = accepted if operation.config_role == "model" else operation.handler
@@ -65,7 +66,7 @@ class StepBackend(JournalCallableOperationBackend[None]):
             return None
         scope, (params,) = current(), cache_key
         run_context: RunContext[Any] = params.ctx if hasattr(params, "ctx") else params.run_context
-        run = scope.run(self._agent, run_context)
+        run = scope.agent_run(self._agent, run_context)
         call = scope.call if scope.call and scope.call.run is run else None
         place = call.path if call else f"{run.name}/{run_context.run_step}"
         has_run = False
@@ -80,18 +81,36 @@ class StepBackend(JournalCallableOperationBackend[None]):
             result = await _request(scope, run, f"{place}/model", perform)
         elif isinstance(operation_id, ToolsetCallToolId) and call:
             # A wrapper may rename the tool, or call others in its place.
-            step = scope.unique("step", place if params.name == call.tool else f"{place}/{word(params.name)}")
+            step = scope.unique("step", place if params.name == call.tool else f"{place}/{name_part(params.name)}")
             result = await _tool_call(scope, call, step, perform)
         else:
             if run_context.tool_call_id and not call:
-                place += f"/{word(run_context.tool_name or '')}:{word(run_context.tool_call_id)}"
+                place += f"/{name_part(run_context.tool_name or '')}:{name_part(run_context.tool_call_id)}"
             step = scope.unique("step", f"{place}/{_label(operation_id, name.removeprefix(f'{self._agent}__'))}")
             result = await scope.ctx.step(step, perform, step, returns=Any)
         record_durable_unit(executed=has_run)
         return result
 
 
-async def _request(scope: Scope, run: Run, name: str, perform: Callable[[str], Awaitable[object]]) -> object:
+def _accept(ctx: Context, result: object) -> None:
+    """Charges for a response, and refuses one that was cut off, before it is stored for good.
+
+    Prices come from the provider, or else from the table that is installed with pydantic-ai.
+    """
+    response = getattr(result, "response", result)  # a stream's result may wrap it
+    if isinstance(response, ModelResponse):
+        cost = response.usage.cost
+        if cost is None:
+            with suppress(LookupError, ValueError):
+                cost = response.cost().total_price
+        ctx.spend(tokens=response.usage.total_tokens, cost=cost or 0)
+        if response.state == "incomplete" and response.finish_reason is None:
+            raise ModelConnectionError(
+                response.model_name or "", "The stream ended before the answer did", phase="read"
+            )
+
+
+async def _request(scope: Scope, run: AgentRun, name: str, perform: Callable[[str], Awaitable[object]]) -> object:
     if not (run.requests and run.requests[-1].has_failed):
         run.requests.append(OpenStep(scope.ctx, scope.unique("step", name)))
     step = run.requests[-1]
@@ -111,7 +130,7 @@ async def _tool_call(scope: Scope, call: Call, step: str, perform: Callable[[str
             under_way.discard(ended)
             ended.set_result(None)
     except Exception:
-        # pydantic-ai would now cancel the calls beside this one, and leave their effects unrecorded.
+        # pydantic-ai would next cancel the calls beside this one, and leave their effects unrecorded.
         while under_way:
             await asyncio.wait(under_way)
         raise

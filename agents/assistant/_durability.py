@@ -1,7 +1,7 @@
 """The capability that makes a pydantic-ai agent durable."""
 
 import asyncio
-from collections.abc import AsyncIterable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -13,7 +13,11 @@ from pydantic_ai import (
     DeferredToolResults,
     ModelRequestContext,
     ModelResponse,
+    PartDeltaEvent,
+    PartStartEvent,
     RunContext,
+    TextPart,
+    TextPartDelta,
     ToolCallPart,
     ToolDefinition,
 )
@@ -37,8 +41,7 @@ from pydantic_ai.tools import AgentDepsT
 from postbus import InvalidInput, Reject
 from postbus.agents.assistant._approval import decision
 from postbus.agents.assistant._backend import StepBackend
-from postbus.agents.assistant._requests import streamed
-from postbus.agents.assistant._scope import Call, active, current, digest, entered, word
+from postbus.agents.assistant._scope import Call, active, current, digest, entered, name_part
 
 
 def _unstorable(error: Exception) -> Reject:
@@ -60,7 +63,7 @@ class Durability(BaseDurabilityCapability[AgentDepsT]):
         durable_container_noun="handler",
         codec=JSON_CODEC,
         serialization_failure=_unstorable,
-        # A run whose steps are all stored then connects to no MCP server.
+        # An agent run whose steps are all stored then connects to no MCP server.
         toolset_lifecycles={"function": "enter-always", "mcp": "enter-in-durable-unit", "dynamic": "enter-never"},
         unsupported_runtime_toolset_kinds=frozenset({"function", "mcp", "dynamic"}),
     )
@@ -98,14 +101,14 @@ class Durability(BaseDurabilityCapability[AgentDepsT]):
 
     async def wrap_run(self, ctx: RunContext[AgentDepsT], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
         if scope := active.get():
-            scope.run(self.name, ctx)  # named now, before its messages grow
+            scope.agent_run(self.name, ctx)  # names the agent run before its messages grow
         return await super().wrap_run(ctx, handler=handler)
 
     async def wrap_model_request(
         self, ctx: RunContext[AgentDepsT], *, request_context: ModelRequestContext, handler: WrapModelRequestHandler
     ) -> ModelResponse:
         scope = active.get()
-        steps = scope.run(self.name, ctx).requests if scope else []
+        steps = scope.agent_run(self.name, ctx).requests if scope else []
         try:
             return await super().wrap_model_request(ctx, request_context=request_context, handler=handler)
         finally:
@@ -123,13 +126,13 @@ class Durability(BaseDurabilityCapability[AgentDepsT]):
     ) -> Any:
         if (scope := active.get()) is None:
             return await handler(args)
-        run, once = scope.run(self.name, ctx), bool((tool_def.metadata or {}).get("once"))
+        run, once = scope.agent_run(self.name, ctx), bool((tool_def.metadata or {}).get("once"))
         if once and tool_def.durable is False:
             raise Reject(f"Tool {call.tool_name} is unsafe to repeat, so it cannot have durable=False.")
         # `replay --from-step` keeps a step that is unsafe to repeat, and the model then picks new ids, or the
-        # old ones for other calls. Known by its arguments, it is neither repeated nor taken for another.
-        which = f"@{digest(sorted(call.args_as_dict().items()))}" if once else f":{word(call.tool_call_id)}"
-        path = scope.unique("call", f"{run.name}/{ctx.run_step}/{word(call.tool_name)}{which}")
+        # old ones for other calls. Known by its arguments, the step is neither repeated nor taken for another.
+        which = f"@{digest(sorted(call.args_as_dict().items()))}" if once else f":{name_part(call.tool_call_id)}"
+        path = scope.unique("call", f"{run.name}/{ctx.run_step}/{name_part(call.tool_name)}{which}")
         with entered(replace(scope, name=None, step=None, call=Call(run, path, call.tool_name, once))):
             return await super().wrap_tool_execute(ctx, call=call, tool_def=tool_def, args=args, handler=handler)
 
@@ -139,17 +142,27 @@ class Durability(BaseDurabilityCapability[AgentDepsT]):
         if not (self.in_durable_context and requests.approvals):
             return None
         scope, calls = current(), requests.approvals
-        place = f"{scope.run(self.name, ctx).name}/{ctx.run_step}"
+        place = f"{scope.agent_run(self.name, ctx).name}/{ctx.run_step}"
         decisions = await asyncio.gather(*(decision(scope, place, call, self._approval_timeout) for call in calls))
         return requests.build_results(approvals={c.tool_call_id: d for c, d in zip(calls, decisions, strict=True)})
 
 
 def _streaming(handler: EventStreamHandler[AgentDepsT] | None) -> EventStreamHandler[AgentDepsT]:
     async def handle(ctx: RunContext[AgentDepsT], events: AsyncIterable[AgentStreamEvent]) -> None:
-        events = streamed(events) if active.get() else events
+        events = _streamed(events) if active.get() else events
         if handler:
             await handler(ctx, events)
         async for _ in events:
             pass
 
     return handle
+
+
+async def _streamed(events: AsyncIterable[AgentStreamEvent]) -> AsyncIterator[AgentStreamEvent]:
+    scope = current()
+    async for event in events:
+        match event:
+            case PartStartEvent(part=TextPart(content=text)) | PartDeltaEvent(delta=TextPartDelta(content_delta=text)):
+                if text:
+                    scope.ctx.stream(text, name=scope.step)
+        yield event

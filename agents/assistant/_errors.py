@@ -15,7 +15,7 @@ from pydantic_ai.durable_exec import is_non_retryable
 
 from postbus import Reject
 
-_PASSING = (408, 409, 425, 429)
+_TRANSIENT_STATUSES = (408, 409, 425, 429)
 _REMEDIES = (
     (ModelAuthenticationError, "Give the workers a valid API key, then replay."),
     (ModelQuotaExceededError, "Raise the provider's quota, then replay."),
@@ -31,8 +31,8 @@ def is_final(error: BaseException) -> bool:
     if isinstance(error, ModelRequestRejectedError | ModelQuotaExceededError):
         return True
     if isinstance(error, ModelHTTPError):
-        return 400 <= error.status_code < 500 and error.status_code not in _PASSING
-    # pydantic-ai counts an empty or garbled response as final. It was not stored, so asking again may help.
+        return 400 <= error.status_code < 500 and error.status_code not in _TRANSIENT_STATUSES
+    # pydantic-ai counts an empty or garbled response as final. The response was not stored, so asking again may help.
     return not isinstance(error, ModelAPIError) and is_non_retryable(error)
 
 

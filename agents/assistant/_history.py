@@ -1,10 +1,9 @@
 """A conversation as the model sees it, and a turn's tool calls as the conversation keeps them."""
 
 import json
-import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import JsonValue
 from pydantic_ai import (
@@ -20,8 +19,9 @@ from pydantic_ai import (
 from postbus.agents.chat import ChatMessage
 
 
-def estimate_tokens(text: str) -> int:
-    return math.ceil(len(text.encode(errors="replace")) / 4)
+class ModelInput(NamedTuple):
+    earlier: list[ModelMessage]
+    prompt: str
 
 
 def window_start(history: Sequence[ChatMessage], tokens: int | None, count: Callable[[str], int]) -> int:
@@ -35,8 +35,8 @@ def window_start(history: Sequence[ChatMessage], tokens: int | None, count: Call
     return 0
 
 
-def conversation(history: Sequence[ChatMessage], start: int, own_name: str) -> tuple[list[ModelMessage], str]:
-    """The earlier messages, and the prompt. Providers want the user to speak first and last."""
+def model_input(history: Sequence[ChatMessage], start: int, own_name: str) -> ModelInput:
+    """The history from `start` on. Providers want the user to speak first and last."""
     messages: list[ModelMessage] = []
     heard: list[str] = []
     for index in range(start, len(history)):
@@ -48,7 +48,7 @@ def conversation(history: Sequence[ChatMessage], start: int, own_name: str) -> t
         messages += _replayed(message.notes, index)
         messages.append(ModelResponse([TextPart(_said(message))]))
         heard = []
-    return messages, "\n\n".join(heard) or "Go on."
+    return ModelInput(messages, "\n\n".join(heard) or "Go on.")
 
 
 def labelled(message: ChatMessage) -> str:
@@ -56,7 +56,7 @@ def labelled(message: ChatMessage) -> str:
 
 
 def tool_rounds(messages: Sequence[ModelMessage], tools: Collection[str]) -> list[JsonValue]:
-    """Each round's calls to those tools. With no ids or times, so that a turn reads the same however often it ran."""
+    """Each round's calls to those tools. Ids and times are left out, so a turn reads the same in every run."""
     rounds: list[JsonValue] = []
     for response, answer in pairwise(messages):
         if isinstance(response, ModelResponse):

@@ -5,18 +5,12 @@ from typing import Any
 from pydantic_ai import FunctionToolset, ModelRetry
 
 from postbus import Context
+from postbus._engine.hosting import Statements
 from postbus.agents.assistant._scope import current
 
-_MAX_TEXT = 10_000  # characters, as in the table
-_FOUND = 5
+sql = Statements(__file__)
 
-_ADD = "INSERT INTO postbus.memories (memory, text) VALUES ($1, $2) ON CONFLICT DO NOTHING"
-_REMOVE = "DELETE FROM postbus.memories WHERE memory = $1 AND text = $2 RETURNING true"
-# Any of the words will do: a whole message never matches in full.
-_SEARCH = """
-SELECT text FROM postbus.memories, CAST(replace(plainto_tsquery('english', $2)::text, ' & ', ' | ') AS tsquery) query
-WHERE memory = $1 AND words @@ query ORDER BY ts_rank(words, query) DESC, created_at DESC, text LIMIT $3
-"""
+_MAX_TEXT = 10_000  # characters, as in the table
 
 
 class Memory:
@@ -30,25 +24,25 @@ class Memory:
         return FunctionToolset([self.remember, self.recall, self.forget], id="memory")
 
     async def for_turn(self, prompt: str, label: str) -> list[str]:
-        run = f"{self._ctx.agent}@{label}" if label else self._ctx.agent
-        step = current().unique("step", f"{run}/memory")
+        agent_run = f"{self._ctx.agent}@{label}" if label else self._ctx.agent
+        step = current().unique("step", f"{agent_run}/memory")
         return await self._ctx.step(step, self.recall, prompt)
 
     async def remember(self, text: str) -> str:
         """Save one fact for later conversations, in words that make sense on their own."""
         if not 0 < len(text.strip()) <= _MAX_TEXT:
             raise ModelRetry(f"A memory has from 1 to {_MAX_TEXT:,} characters.")
-        await self._ctx.fetch(_ADD, self._name, _storable(text.strip()))
+        await self._ctx.fetch(sql.remember, self._name, _storable(text.strip()))
         return "Saved."
 
     async def recall(self, query: str) -> list[str]:
         """Search the saved facts by keywords."""
-        rows = await self._ctx.fetch(_SEARCH, self._name, _storable(query[-2000:]), _FOUND)
+        rows = await self._ctx.fetch(sql.recall, self._name, _storable(query[-2000:]))
         return [row["text"] for row in rows]
 
     async def forget(self, text: str) -> str:
         """Delete the saved fact that has exactly this text."""
-        is_found = await self._ctx.fetch(_REMOVE, self._name, _storable(text))
+        is_found = await self._ctx.fetch(sql.forget, self._name, _storable(text))
         return "Deleted." if is_found else "No saved fact has that text."
 
 

@@ -8,10 +8,10 @@ from postbus import Context
 
 
 class OpenStep:
-    """A step that stays open while the run makes one attempt after another, as `ModelFallback` does.
+    """A step that stays open while the agent makes one attempt after another, as `ModelFallback` does.
 
-    Errors are not stored. With a step for each attempt, a later run would try the failed one again, and
-    might get another answer than the one that its tools have acted on.
+    Errors are not stored. With a step for each attempt, a later run of the handler would try the failed one
+    again, and might get another answer than the one that its tools have acted on.
     """
 
     def __init__(self, ctx: Context, name: str) -> None:

@@ -29,7 +29,7 @@ class ToolRules(AbstractCapability[Any]):
     max_rounds: int
     reflect: bool
     own_tools: Collection[str]  # a `prepare` function may hide these for a round
-    offered: set[str] = field(default_factory=set)  # so far in this run, without outputs and handoffs
+    offered: set[str] = field(default_factory=set)  # so far in this agent run, without outputs and handoffs
 
     async def prepare_tools(self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]) -> list[ToolDefinition]:
         names = {*self.own_tools, *(tool.name for tool in tool_defs)}

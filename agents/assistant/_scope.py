@@ -2,9 +2,9 @@
 
 Stored steps are found by these names, so they never change:
 
-    writer@3fa2c1/1/model               the run, its first round, the model request
+    writer@3fa2c1/1/model               the agent run, its first round, the model request
     writer@3fa2c1/1/search:call_7       a tool call of that round
-    writer@3fa2c1/1/search:call_7/...   a run inside that tool
+    writer@3fa2c1/1/search:call_7/...   an agent run inside that tool
 """
 
 import asyncio
@@ -28,47 +28,49 @@ from postbus.agents.assistant._open_step import OpenStep
 
 
 @dataclass
-class Run:
+class AgentRun:
+    """One call of a pydantic-ai agent's `run`."""
+
     name: str
     tools: set[asyncio.Future[None]] = field(default_factory=set)  # one for each tool step that is under way
-    requests: list[OpenStep] = field(default_factory=list)  # those of this round
+    requests: list[OpenStep] = field(default_factory=list)  # the model requests of this round
 
 
 class Call(NamedTuple):
-    run: Run
+    run: AgentRun
     path: str
     tool: str
     once: bool
 
 
 @dataclass
-class _Ledger:
-    """Lasts as long as one run of a handler."""
+class _Names:
+    """The names given out in one run of a handler."""
 
     counts: Counter[tuple[str, str]] = field(default_factory=Counter)
-    runs: dict[str | None, Run] = field(default_factory=dict)
+    runs: dict[str | None, AgentRun] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Scope:
     ctx: Context
-    ledger: _Ledger
-    name: str | None = None  # tells runs apart in place of their prompts
+    names: _Names
+    name: str | None = None  # tells agent runs apart in place of their prompts
     call: Call | None = None
     step: str | None = None
 
     def unique(self, kind: str, name: str) -> str:
-        self.ledger.counts[kind, name] += 1
-        count = self.ledger.counts[kind, name]
+        self.names.counts[kind, name] += 1
+        count = self.names.counts[kind, name]
         return name if count == 1 else f"{name}#{count}"
 
-    def run(self, agent: str, run_context: RunContext[Any]) -> Run:
-        """Concurrent runs begin in no fixed order, so a run is known by what it is asked, and only then by order."""
-        if run_context.run_id not in self.ledger.runs:
+    def agent_run(self, agent: str, run_context: RunContext[Any]) -> AgentRun:
+        """Concurrent agent runs begin in no fixed order, so each is known by what it is asked, and then by order."""
+        if run_context.run_id not in self.names.runs:
             label = digest(_question(run_context)) if self.name is None else self.name
             name = f"{self.prefix}{agent}@{label}" if label else f"{self.prefix}{agent}"
-            self.ledger.runs[run_context.run_id] = Run(self.unique("run", name))
-        return self.ledger.runs[run_context.run_id]
+            self.names.runs[run_context.run_id] = AgentRun(self.unique("run", name))
+        return self.names.runs[run_context.run_id]
 
     @property
     def prefix(self) -> str:
@@ -76,20 +78,20 @@ class Scope:
 
 
 active: ContextVar[Scope | None] = ContextVar("postbus_assistant_scope", default=None)
-_ledgers: WeakKeyDictionary[Context, _Ledger] = WeakKeyDictionary()
+_names_by_context: WeakKeyDictionary[Context, _Names] = WeakKeyDictionary()
 
 
 @contextmanager
 def durably(ctx: Context, *, name: str | None = None) -> Iterator[None]:
     """Inside it, agents that have `Durability` store their model requests and tool calls as steps of `ctx`.
 
-    Runs are told apart by agent and prompt, then by order. Pass `name` if the prompt varies between runs of
-    the handler, or if concurrent runs share one. A model error that a retry cannot mend leaves as `Reject`.
+    Agent runs are told apart by agent and prompt, then by order. Pass `name` if the prompt varies between runs of
+    the handler, or if concurrent agent runs share one. A model error that a retry cannot mend leaves as `Reject`.
     """
     if not isinstance(ctx, Context):
         raise InvalidInput(f"durably takes the handler's ctx, not a {type(ctx).__name__}.")
     outer = active.get()
-    scope = outer if outer and outer.ctx is ctx else Scope(ctx, _ledgers.setdefault(ctx, _Ledger()))
+    scope = outer if outer and outer.ctx is ctx else Scope(ctx, _names_by_context.setdefault(ctx, _Names()))
     try:
         with entered(replace(scope, name=name)), replay_scope():
             yield
@@ -132,7 +134,7 @@ def digest(content: object) -> str:
     return hashlib.sha256(data).hexdigest()[:8]
 
 
-def word(text: str) -> str:
+def name_part(text: str) -> str:
     """A model may send anything as an id, and a step's name must be short and storable."""
     return text if re.fullmatch(r"[\w.-]{1,64}", text, re.ASCII) else digest(ascii(text))
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import pydantic_ai
 from pydantic_ai import ModelRetry, TextOutput
@@ -17,6 +18,11 @@ _INSTRUCTIONS = "You chair a conversation. Pick the participant who can best tak
 _LATEST = 30
 
 
+class Choice(NamedTuple):
+    name: str
+    tokens: int
+
+
 async def choose_speaker(
     model: Model | str,
     history: Sequence[ChatMessage],
@@ -24,7 +30,7 @@ async def choose_speaker(
     ctx: Context,
     *,
     instructions: str | None = None,
-) -> tuple[str, int]:
+) -> Choice:
     """Returns one of the candidates' names, and the tokens spent. `candidates` maps names to descriptions.
 
     The model gets the first message and the latest 30. Its requests are steps of `ctx`.
@@ -32,7 +38,7 @@ async def choose_speaker(
     if not candidates:
         raise InvalidInput("There is nobody to choose from; pass at least one candidate.")
     if len(candidates) == 1:
-        return next(iter(candidates)), 0
+        return Choice(next(iter(candidates)), 0)
     demand = f"Answer with one of these names and nothing else: {', '.join(candidates)}"
 
     async def named(answer: str) -> str:
@@ -52,7 +58,7 @@ async def choose_speaker(
             capabilities=[Durability()],
         )
         result = await agent.run(f"Participants:\n{roles}\n\nConversation:\n{said}\n\nWho speaks next? {demand}")
-    return result.output, result.usage.total_tokens
+    return Choice(result.output, result.usage.total_tokens)
 
 
 def _mentioned(answer: str, names: list[str]) -> list[str]:

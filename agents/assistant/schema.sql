@@ -2,16 +2,12 @@
 
 -- A request for approval is a step with the name of the signal that answers it.
 CREATE VIEW postbus.approvals AS
-SELECT w.task_id, w.awaits AS signal, w.agent, r.request ->> 'tool' AS tool, r.request -> 'arguments' AS arguments,
+SELECT w.task_id, w.signal, w.agent, r.result ->> 'tool' AS tool, r.result -> 'arguments' AS arguments,
     r.finished_at AS asked_at
-FROM postbus._steps w
-JOIN postbus._deliveries d ON d.id = w.delivery_id AND d.state <> 'dead'
-CROSS JOIN LATERAL (
-    SELECT postbus._jsonb(result) AS request, finished_at FROM postbus._steps
-    WHERE delivery_id = w.delivery_id AND name = w.awaits AND kind = 'step' OFFSET 0
-) r
-WHERE w.status = 'waiting' AND w.awaits LIKE 'approve:%' AND w.kind = 'signal'
-    AND NOT EXISTS (SELECT FROM postbus._signals_for(w));
+FROM postbus.signal_waits w CROSS JOIN LATERAL (
+    SELECT result, finished_at FROM postbus.delivery_steps
+    WHERE delivery_id = w.delivery_id AND name = w.signal AND kind = 'step' OFFSET 0
+) r WHERE w.signal LIKE 'approve:%' AND NOT w.has_signal;
 
 -- Memories outlive tasks. People may insert, update and delete them.
 CREATE TABLE postbus.memories (

@@ -1,26 +1,16 @@
 """A handler's reads and writes of conversations. Writes open the session, so they come last."""
 
 import hashlib
+import re
 from typing import Any
 
 from sqlalchemy import Result, text
 
 from postbus import Context
+from postbus._engine.hosting import Statements
 from postbus.agents.chat._message import ChatMessage, for_others
 
-_LATEST = "SELECT coalesce(max(seq), 0) FROM postbus._chat_histories WHERE agent = $1 AND key = $2"
-_HISTORY = """
-SELECT h.own, coalesce(h.body, s.body) AS body
-FROM postbus._chat_histories h CROSS JOIN LATERAL (SELECT body FROM postbus._chat_texts WHERE id = h.said OFFSET 0) s
-WHERE h.agent = $1 AND h.key = $2 AND h.seq <= $3 AND ($5 OR NOT h.own) ORDER BY h.seq DESC LIMIT $4
-"""
-_SAID = "SELECT body FROM postbus._chat_texts WHERE id = $1"
-_HOLD_HUBS = "SELECT pg_advisory_xact_lock_shared(hashtext('postbus.hubs'), hashtext(:key))"
-_HUBS = """
-SELECT name, members FROM postbus._chat_hubs WHERE key = :key AND :agent = ANY (members) AND auto_broadcast ORDER BY name
-"""
-_SAY = "CALL postbus._chat_append(:id, :conversation, :task_id, :message_id, :replier, :replier_key, :body)"
-_HEAR = "CALL postbus._chat_add_to_history(:said, :agent, :key, :own, :body)"
+sql = Statements(__file__)
 
 
 def decoded(body: str, *, own: bool = False) -> ChatMessage:
@@ -33,48 +23,42 @@ class Log:
         self._ctx = ctx
 
     async def latest(self) -> int:
-        """Where this instance's history ends now."""
-        return int((await self._ctx.fetch(_LATEST, self._ctx.agent, self._ctx.key))[0][0])
+        """Where this instance's history ends."""
+        return int((await self._ctx.fetch(sql.history_end, self._ctx.agent, self._ctx.key))[0]["seq"])
 
     async def history(self, until: int, limit: int | None, *, with_own: bool = True) -> list[ChatMessage]:
-        rows = await self._ctx.fetch(_HISTORY, self._ctx.agent, self._ctx.key, until, limit, with_own)
+        rows = await self._ctx.fetch(sql.history, self._ctx.agent, self._ctx.key, until, limit, with_own)
         return [decoded(row["body"], own=row["own"]) for row in reversed(rows)]
 
     async def said(self, said: str) -> ChatMessage | None:
-        rows = await self._ctx.fetch(_SAID, said)
+        rows = await self._ctx.fetch(sql.entry, said)
         return decoded(rows[0]["body"]) if rows else None
 
     async def hubs(self) -> dict[str, list[str]]:
-        """The members of each hub that broadcasts this instance's replies. They stay so until the handler commits."""
-        await self._execute(_HOLD_HUBS, key=self._ctx.key)
-        rows = await self._execute(_HUBS, key=self._ctx.key, agent=self._ctx.agent)
+        """The members of each hub that broadcasts this instance's replies. None changes until the handler commits."""
+        await self._execute(sql.hold_hubs, self._ctx.key)
+        rows = await self._execute(sql.broadcasting_hubs, self._ctx.key, self._ctx.agent)
         return {row.name: row.members for row in rows}
 
     async def say(self, conversation: str, message: ChatMessage | None, *, is_reply: bool = False) -> str:
-        """Appends the message being handled, or the reply to it, and returns its id. None takes it as published."""
+        """Appends the message being handled, or the reply to it, and returns the entry's id. None: as published."""
         ctx = self._ctx
         replier, replier_key = (ctx.agent, ctx.key) if is_reply else (None, None)
         said = hashlib.sha256(repr((conversation, ctx.message_id, replier)).encode()).hexdigest()[:32]
-        await self._execute(
-            _SAY,
-            id=said,
-            conversation=conversation,
-            task_id=ctx.task_id,
-            message_id=ctx.message_id,
-            replier=replier,
-            replier_key=replier_key,
-            body=message and message.model_dump_json(),
-        )
+        body = message and message.model_dump_json()
+        await self._execute(sql.append, said, conversation, ctx.task_id, ctx.message_id, replier, replier_key, body)
         return said
 
     async def hear(self, said: str, *, instead: ChatMessage | None = None, own: bool = False) -> None:
-        """Adds to this instance's history."""
+        """Adds the entry to this instance's history."""
         body = instead and instead.model_dump_json()
-        await self._execute(_HEAR, said=said, agent=self._ctx.agent, key=self._ctx.key, own=own, body=body)
+        await self._execute(sql.add_to_history, said, self._ctx.agent, self._ctx.key, own, body)
 
     async def attribute(self, said: str, agent: str, key: str) -> None:
-        """Adds to the history of the instance that said it."""
-        await self._execute(_HEAR, said=said, agent=agent, key=key, own=True, body=None)
+        """Adds the entry to the history of the instance that said it."""
+        await self._execute(sql.add_to_history, said, agent, key, True, None)
 
-    async def _execute(self, statement: str, **parameters: Any) -> Result[Any]:
-        return await (await self._ctx.session()).execute(text(statement), parameters)
+    async def _execute(self, statement: str, *args: Any) -> Result[Any]:
+        """Goes through the session's own `execute`, where a rebuild skips writes. That takes :p1 for $1."""
+        named = text(re.sub(r"\$(?=\d)", ":p", statement))
+        return await (await self._ctx.session()).execute(named, {f"p{n}": arg for n, arg in enumerate(args, 1)})

@@ -7,14 +7,17 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from postbus import Bus, InvalidInput, NotFound
+from postbus._engine.hosting import Statements
 from postbus.agents.chat._participant import Participant
 
 # A class, a factory as Bus(agents=) takes it, or the name of an agent that is declared elsewhere.
 Member: TypeAlias = str | Callable[[], Any]
 
+sql = Statements(__file__)
+
+MAX_KEY_BYTES = 1000  # the bus's limit
 _MAX_NAME_BYTES = 150  # under the bus's limit by enough for the prefixes of topics and wire names
-_PATIENCE = 10.0  # for an agent's first worker, which may be starting beside this program
-_KNOWN = "SELECT agent FROM postbus.subscriptions WHERE topic = 'postbus.sent-only' AND type = 'postbus.Turn'"
+_START_TIMEOUT = 10.0  # seconds for an agent's first worker, which may be starting beside this program
 
 
 def checked_name(what: str, name: object) -> str:
@@ -45,9 +48,9 @@ def name_of(member: object) -> str:
 
 
 async def require_known(bus: Bus, names: Iterable[str], remedy: str) -> None:
-    """Mail for an agent that the database has never heard of is unrouted, and its sender would wait for ever."""
-    wanted, deadline = set(names), asyncio.get_running_loop().time() + _PATIENCE
-    while unknown := wanted - {row[0] for row in await bus.fetch(_KNOWN)}:
+    """A message for an agent that the database has never heard of is unrouted, and its sender would wait for ever."""
+    wanted, deadline = set(names), asyncio.get_running_loop().time() + _START_TIMEOUT
+    while unknown := wanted - {row["agent"] for row in await bus.fetch(sql.declared_participants)}:
         if asyncio.get_running_loop().time() > deadline:
             raise NotFound(
                 f"No bus on this database has ever declared a participant or team {min(unknown)!r}. {remedy}"

@@ -1,6 +1,5 @@
 """The base of every agent that takes part in conversations."""
 
-import types
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -8,19 +7,15 @@ from pydantic import BaseModel
 from typing_extensions import TypeVar
 
 from postbus import Agent, Context, DeclarationError, Reject, handler
-from postbus.agents.chat._calls import called
+from postbus._engine.hosting import Statements
+from postbus.agents._reflection import called, named_subclass
 from postbus.agents.chat._log import Log
 from postbus.agents.chat._message import ChatMessage, for_others, with_thinking_apart
 from postbus.agents.chat._protocol import HUB_TOPICS, SENT_ONLY, CatchUp, Overheard, Turn, TurnOver, conversation_of
 
 StateT = TypeVar("StateT", default=None)
 
-_UNOBSERVED = """
-SELECT d.message_id FROM postbus.dead_letters d
-WHERE d.agent = $1 AND d.key = $2 AND (d.type = 'postbus.Overheard' OR EXISTS (
-    SELECT FROM postbus.messages m WHERE m.message_id = d.message_id AND starts_with(m.topic, $3)))
-LIMIT 1
-"""
+sql = Statements(__file__)
 
 
 class _NoState(BaseModel):
@@ -35,7 +30,7 @@ if TYPE_CHECKING:
 
     class _WithMailbox: ...
 else:
-    # The bus takes the first base that names a state. So one that names none still gets a mailbox, and its order.
+    # The bus takes the first base that names a state. With this one, a participant that names none has a mailbox.
     class _WithMailbox(Agent[_NoState]):
         pass
 
@@ -58,8 +53,7 @@ class Participant(_WithOwnState[StateT], _WithMailbox):
         for attribute in attributes:
             if not any(attribute in (*vars(base), *getattr(base, "__annotations__", ())) for base in cls.__mro__):
                 raise DeclarationError(f"{cls.__name__} has no attribute {attribute!r}. Declare it on the class.")
-        body = attributes | {"__module__": cls.__module__}
-        return types.new_class(cls.__name__, (cls,), {"name": name}, lambda namespace: namespace.update(body))
+        return named_subclass(cls, name, attributes)
 
     async def reply(self, history: Sequence[ChatMessage], ctx: Context) -> ChatMessage | str:
         """Takes a turn. It runs again after a crash or a wait, with the same history: put model calls in steps."""
@@ -125,7 +119,7 @@ class Participant(_WithOwnState[StateT], _WithMailbox):
         return with_thinking_apart(ChatMessage.model_validate(fields))
 
     async def _answer(self, reply: ChatMessage, ctx: Context) -> ChatMessage:
-        """The hubs' other members get their mail in the commit that answers, so ahead of any later turn."""
+        """The hubs' other members get the reply in the commit that answers, and so ahead of any later turn."""
         log = Log(ctx)
         hubs = await log.hubs()
         names = list(hubs) or [ctx.agent]
@@ -149,7 +143,7 @@ class Participant(_WithOwnState[StateT], _WithMailbox):
         kind = type(self)
         if kind.observe is Participant.observe and kind.before_observe is Participant.before_observe:
             return
-        if dead := await ctx.fetch(_UNOBSERVED, ctx.agent, ctx.key, HUB_TOPICS):
+        if dead := await ctx.fetch(sql.unobserved_message, ctx.agent, ctx.key, HUB_TOPICS):
             raise Reject(
                 f"{ctx.agent} failed to observe an earlier message, {dead[0]['message_id']!r}, and does not go on "
                 "without it. Replay both, or discard that one and replay this."

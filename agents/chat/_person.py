@@ -16,10 +16,10 @@ from postbus.agents.chat._participant import Participant
 class Person(Participant):
     """Waits for a signal with its own name: `postbus signal TASK NAME '"Looks good"'`. It needs a task.
 
-    One who was handed the conversation hands it back, unless the answer names another.
+    A person who was handed the conversation hands it back, unless the answer names another.
 
-    timeout  how long it waits; by default for ever
-    default  what it says when the time is up
+    timeout  how long to wait; by default for ever
+    default  what is said when the time is up
     """
 
     description = "A person."

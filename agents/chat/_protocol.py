@@ -4,13 +4,13 @@ import hashlib
 
 from postbus import Message
 
-# A handler must name a topic. Nobody publishes on this one, so only mail that is sent to an agent reaches it.
+# A handler must name a topic. Nobody publishes on this one, so the handler gets only what is sent to it.
 SENT_ONLY = "postbus.sent-only"
 HUB_TOPICS = "postbus.hub:"
 
 
 class Turn(Message, name="postbus.Turn"):
-    """Asks a participant to speak. In a team it sends its reply there; otherwise it returns it."""
+    """Asks a participant to speak. In a team the participant sends its reply there, and otherwise returns it."""
 
     team: str | None = None
     team_key: str | None = None

@@ -1,6 +1,7 @@
 -- Conversations. What is said stays where the bus put it, in a message or a reply, and so in the form that
 -- interventions gave it. These tables only put it in order, and say who has heard it.
 
+-- Each thing said, in its conversation's order.
 CREATE TABLE postbus._chat_entries (
     id uuid PRIMARY KEY,
     seq bigint GENERATED ALWAYS AS IDENTITY,
@@ -9,7 +10,7 @@ CREATE TABLE postbus._chat_entries (
     conversation text COLLATE "C" NOT NULL,
     task_id text COLLATE "C",
     message_id text COLLATE "C",
-    replier text COLLATE "C",               -- with replier_key: it is the reply to that message, not the message
+    replier text COLLATE "C",               -- with replier_key: the entry is the reply to that message
     replier_key text COLLATE "C",
     body text,                              -- only where the bus does not hold this exact JSON
     UNIQUE (conversation, position)
@@ -24,24 +25,25 @@ CREATE TABLE postbus._chat_histories (
     own boolean NOT NULL,
     agent text COLLATE "C",
     key text COLLATE "C",
-    body text,                              -- only where it was rewritten for this recipient
+    body text,                              -- only where the message was rewritten for this recipient
     PRIMARY KEY (agent, key, seq)
 );
 CREATE INDEX heard_by_said ON postbus._chat_histories (said);
 
+-- The open hubs. Participants read their members when they reply.
 CREATE TABLE postbus._chat_hubs (
     key text COLLATE "C",
     name text COLLATE "C",
-    session text NOT NULL,                  -- part of its messages' ids, which a program that starts again repeats
+    session text NOT NULL,                  -- part of the hub's message ids, which a program that starts again repeats
     auto_broadcast boolean NOT NULL,
     task_id text COLLATE "C",
     members text[] NOT NULL,
-    changes text[] NOT NULL DEFAULT '{}',   -- those made, so that a program that starts again repeats none
+    changes text[] NOT NULL DEFAULT '{}',   -- the changes made, so that a program that starts again repeats none
     PRIMARY KEY (key, name)
 );
 CREATE INDEX hubs_by_task ON postbus._chat_hubs (task_id) WHERE task_id IS NOT NULL;
 
--- Leaves out what the bus no longer holds, or never did: a pruned message, a dropped reply.
+-- The entries with their JSON. Leaves out what the bus does not hold: a pruned message, a dropped reply.
 CREATE VIEW postbus._chat_texts AS
 SELECT s.id, s.seq, s.said_at, s.position, s.conversation, s.task_id, s.message_id, b.body
 FROM postbus._chat_entries s CROSS JOIN LATERAL (
@@ -53,11 +55,12 @@ FROM postbus._chat_entries s CROSS JOIN LATERAL (
     END AS body OFFSET 0
 ) b WHERE b.body IS NOT NULL;
 
+-- Every conversation, without thinking and notes.
 CREATE VIEW postbus.transcripts AS
 SELECT task_id, conversation, position, coalesce(j ->> 'speaker', 'user') AS speaker, coalesce(j ->> 'text', '') AS text,
     nullif(j -> 'data', 'null') AS data, j ->> 'handoff' AS handoff,
     CASE jsonb_typeof(j -> 'tokens') WHEN 'number' THEN (j -> 'tokens')::bigint ELSE 0 END AS tokens, said_at
-FROM postbus._chat_texts, postbus._jsonb(body) j;
+FROM postbus._chat_texts, postbus.shown_json(body) j;
 
 -- Appends to a conversation, once for each id. p_body is the JSON as the handler has it; null takes the bus's.
 -- A procedure, because `postbus rebuild` skips a CALL that writes, and refuses a SELECT that does.
@@ -76,6 +79,7 @@ BEGIN
     ON CONFLICT (id) DO NOTHING;
 END $$;
 
+-- Adds an entry to an instance's history. p_body is kept only if it differs from what was said.
 CREATE PROCEDURE postbus._chat_add_to_history(p_said uuid, p_agent text, p_key text, p_own boolean, p_body text)
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -87,9 +91,6 @@ END $$;
 
 -- What people are being asked now. A Person stores its prompt as a step, and then waits for its own name.
 CREATE VIEW postbus.questions AS
-SELECT w.task_id, w.agent AS person, w.key, postbus._jsonb(p.result) #>> '{}' AS prompt, w.started_at AS asked_at,
-    w.message_id
-FROM postbus._steps w
-JOIN postbus._deliveries d ON d.id = w.delivery_id AND d.state <> 'dead'
-JOIN postbus._steps p ON p.delivery_id = w.delivery_id AND p.name = 'postbus.question'
-WHERE w.status = 'waiting' AND w.awaits = w.agent AND w.kind = 'signal';
+SELECT w.task_id, w.agent AS person, w.key, p.result #>> '{}' AS prompt, w.started_at AS asked_at, w.message_id
+FROM postbus.signal_waits w JOIN postbus.delivery_steps p USING (delivery_id)
+WHERE w.signal = w.agent AND p.name = 'postbus.question';

@@ -8,17 +8,14 @@ from datetime import timedelta
 from typing import Any, ClassVar, Generic, TypeVar
 
 from postbus import Agent, Context, DeclarationError, DeliveryFailed, Message, Reject, handler
-from postbus.agents._generics import message_type
+from postbus._engine.hosting import Statements
+from postbus.agents._reflection import message_type
 from postbus.agents.coordinator import _names
-from postbus.agents.coordinator._join import Join, Policy, mark, mark_of, opened
+from postbus.agents.coordinator._join import Join, Policy, delivery_digest, failure_digest, opened
 
 M = TypeVar("M", bound=Message)
 
-_STANDING = """
-SELECT (SELECT status FROM postbus.tasks WHERE task_id = $1),
-    array(SELECT ROW(message_id, agent, key) FROM postbus.dead_letters WHERE task_id = $1
-        UNION ALL SELECT ROW(message_id, agent, key) FROM postbus.withdrawn WHERE task_id = $1 AND reason = 'discarded')
-"""
+sql = Statements(__file__)
 
 
 class JoinTimedOut(Message, name="postbus.JoinTimedOut"):
@@ -110,10 +107,10 @@ class Coordinator(Agent[Join], Generic[M], per="task"):
         places = await _names.load(ctx, join.names)
         join.names = await _names.store(ctx, list(places))
         join.seen, join.others, self.state = before.seen, before.others, join
-        mail = await ctx.history(Message) if before.has_early_mail else []
-        for part in self._parts(mail):
+        messages = await ctx.history(Message) if before.has_early_mail else []
+        for part in self._parts(messages):
             join.add(self._name(part), places)
-        for failure in _latest_failures(mail).values():
+        for failure in _latest_failures(messages).values():
             await self._note_failure(failure, ctx)
         await self._review(ctx)
         if timeout is not None and self.state.status != "joined":
@@ -124,7 +121,7 @@ class Coordinator(Agent[Join], Generic[M], per="task"):
         return type(part).__name__
 
     async def joined(self, result: Joined[M], ctx: Context) -> None:
-        """Runs inside a handler. By default it completes the task with the parts: by name, or else as a list."""
+        """Runs inside a handler, and by default completes the task with the parts: by name, or else as a list."""
         ctx.complete(dict(result.named) if self.state.names else list(result.parts))
 
     async def _on_part(self, part: M, ctx: Context) -> None:
@@ -144,7 +141,7 @@ class Coordinator(Agent[Join], Generic[M], per="task"):
 
     @handler
     async def note_failure(self, message: DeliveryFailed, ctx: Context) -> None:
-        """Every task's failures come here, so they count only once `expect` has been called."""
+        """Every task's failures come here, so a failure counts only once `expect` has been called."""
         if self.state.status == "unopened":
             self.state.has_early_mail = True
         elif self.state.status != "joined" and await self._note_failure(message, ctx):
@@ -154,23 +151,22 @@ class Coordinator(Agent[Join], Generic[M], per="task"):
     async def time_out(self, message: JoinTimedOut, ctx: Context) -> None:
         if self.state.status == "joined":
             return
-        await self._check_standing(ctx)
-        if self.state.status == "open" and self.state.on_failure == "skip":
-            await self._join(ctx, None, timed_out=True)
-        elif self.state.status == "open" and self.state.is_complete:
-            await self._join(ctx, None, timed_out=False)
+        await self._refresh_status(ctx)
+        skips = self.state.on_failure == "skip"
+        if self.state.status == "open" and (skips or self.state.is_complete):
+            await self._join(ctx, None, timed_out=skips)
         elif self.state.status == "open":
             self._fail(ctx, "timed out.")
 
     @handler
     async def _on_replay(self, message: JoinDue, ctx: Context) -> None:
-        """A dead letter while the task is failed, so that the replay which reopens the task brings the join too."""
+        """This delivery is a dead letter while the task is failed, so the replay that reopens the task also joins."""
         if self.state.status != "joined":
-            await self._check_standing(ctx, must_be_open=True)
+            await self._refresh_status(ctx, must_be_open=True)
             await self._join(ctx, None, timed_out=False)
 
     async def _note_failure(self, failure: DeliveryFailed, ctx: Context) -> bool:
-        join, delivery = self.state, mark_of(failure)
+        join, delivery = self.state, failure_digest(failure)
         if failure.agent == ctx.agent or (join.by is not None and failure.agent not in join.by):
             return False
         if (retried := join.retried.get(delivery, 0)) < join.retries:
@@ -188,7 +184,7 @@ class Coordinator(Agent[Join], Generic[M], per="task"):
             return not join.is_complete and (join.is_exhausted if skips else join.is_hopeless)
 
         if gives_up() or (join.is_complete and (join.lost or join.status == "failed")):
-            await self._check_standing(ctx)
+            await self._refresh_status(ctx)
         if join.status != "open":
             if join.is_complete and not join.awaits_replay:
                 join.awaits_replay = True
@@ -199,21 +195,21 @@ class Coordinator(Agent[Join], Generic[M], per="task"):
             last = self._failures([*await ctx.history(DeliveryFailed), latest])[-1]
             self._fail(ctx, f"lost a part ({last.agent} failed with {last.error[:500]}).")
 
-    async def _check_standing(self, ctx: Context, *, must_be_open: bool = False) -> None:
+    async def _refresh_status(self, ctx: Context, *, must_be_open: bool = False) -> None:
         """A person may have replayed a failed part since, which also reopens the task."""
         join = self.state
 
-        async def look() -> tuple[bool, list[str]]:
-            ((status, dead),) = await ctx.fetch(_STANDING, ctx.task_id)
+        async def read() -> tuple[bool, list[str]]:
+            ((status, dead),) = await ctx.fetch(sql.task_status_and_failures, ctx.task_id)
             if status == "failed" and must_be_open:
                 raise Reject(
                     f"{ctx.agent} has its parts, but the task had failed by then. Replay the task to join them."
                 )
-            return status == "failed", sorted(set(join.lost) - {mark(*delivery) for delivery in dead})
+            return status == "failed", sorted(set(join.lost) - {delivery_digest(*delivery) for delivery in dead})
 
-        has_failed, revived = await ctx.step("join:standing", look)
+        has_failed, replayed = await ctx.step("join:standing", read)
         join.status = "failed" if has_failed else "open"
-        join.lost = [delivery for delivery in join.lost if delivery not in revived]
+        join.lost = [delivery for delivery in join.lost if delivery not in replayed]
 
     def _fail(self, ctx: Context, reason: str) -> None:
         self.state.status = "failed"
@@ -222,41 +218,41 @@ class Coordinator(Agent[Join], Generic[M], per="task"):
     async def _join(self, ctx: Context, latest: Message | None, *, timed_out: bool) -> None:
         join = self.state
         join.status = "joined"
-        mail = [*await ctx.history(Message), latest]
-        parts, names = self._parts(mail), await _names.load(ctx, join.names)
+        messages = [*await ctx.history(Message), latest]
+        parts, names = self._parts(messages), await _names.load(ctx, join.names)
         firsts = {self._name(part): part for part in reversed(parts)} if names else {}
         named = {name: firsts[name] for name in names if name in firsts}
         result = Joined(
             parts=list(named.values()) if names else parts[: join.total],
             named=named,
             missing=[name for name in names if name not in named],
-            failures=self._failures(mail),
+            failures=self._failures(messages),
             timed_out=timed_out,
         )
         await self.joined(result, ctx)
 
-    def _parts(self, mail: Iterable[Message | None]) -> list[Any]:
+    def _parts(self, messages: Iterable[Message | None]) -> list[Any]:
         others = set(self.state.others)
-        alike = (message for message in mail if isinstance(message, self._kind))
+        alike = (message for message in messages if isinstance(message, self._kind))
         return [message for n, message in enumerate(alike) if n not in others]
 
-    def _failures(self, mail: Iterable[Message | None]) -> list[DeliveryFailed]:
-        latest = _latest_failures(mail)
+    def _failures(self, messages: Iterable[Message | None]) -> list[DeliveryFailed]:
+        latest = _latest_failures(messages)
         return [latest[delivery] for delivery in self.state.lost]
 
     def _name(self, part: Any) -> str:
         return self.name_of(part) if self.state.names else ""
 
     def _note_other(self, message: Message) -> None:
-        """The history does not say which handler took a message. Noted once, though handlers may call each other."""
+        """The history does not say which handler took a message. The state does, once for each message."""
         if not self._has_noted and self._kind is not None and isinstance(message, self._kind):
             self.state.others.append(self.state.seen)
             self.state.seen += 1
         self._has_noted = True
 
 
-def _latest_failures(mail: Iterable[Message | None]) -> dict[str, DeliveryFailed]:
-    return {mark_of(message): message for message in mail if isinstance(message, DeliveryFailed)}
+def _latest_failures(messages: Iterable[Message | None]) -> dict[str, DeliveryFailed]:
+    return {failure_digest(message): message for message in messages if isinstance(message, DeliveryFailed)}
 
 
 def _noting(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,13 +14,13 @@ Policy = Literal["fail", "retry", "skip"]
 _SHOWN = 10
 
 
-def mark(message_id: str, agent: str, key: str) -> str:
+def delivery_digest(message_id: str, agent: str, key: str) -> str:
     """Stands for a delivery in the state."""
     return hashlib.sha256(ascii((message_id, agent, key)).encode()).hexdigest()[:16]
 
 
-def mark_of(failure: DeliveryFailed) -> str:
-    return mark(failure.message_id, failure.agent, failure.key)
+def failure_digest(failure: DeliveryFailed) -> str:
+    return delivery_digest(failure.message_id, failure.agent, failure.key)
 
 
 class Join(BaseModel):
@@ -36,12 +36,12 @@ class Join(BaseModel):
     on_failure: Policy = "fail"
     retries: int = 0
     by: list[str] | None = None
-    lost: list[str] = []  # the marks of the dead letters that count as failed parts
-    retried: dict[str, int] = {}  # by mark
+    lost: list[str] = []  # the digests of the dead letters that count as failed parts
+    retried: dict[str, int] = {}  # by digest
     has_early_mail: bool = False
     awaits_replay: bool = False
     seen: int = 0  # messages of the parts' type
-    others: list[int] = []  # which of those went to other handlers
+    others: list[int] = []  # which of those messages went to other handlers
 
     @property
     def is_complete(self) -> bool:
@@ -71,7 +71,7 @@ class Join(BaseModel):
 
 
 def opened(parts: Any, quorum: Any, on_failure: Any, retries: Any, by: Any) -> Join:
-    """Checks the arguments of `expect`. A retry would not mend them."""
+    """Checks the arguments of `expect`. A fault is a Reject, as a retry would not mend it."""
     names = None
     if isinstance(parts, Iterable) and not isinstance(parts, str):
         names = [part.__name__ if isinstance(part, type) else part for part in parts]

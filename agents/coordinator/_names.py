@@ -4,12 +4,14 @@ import hashlib
 import json
 
 from postbus import Context, Reject
+from postbus._engine.hosting import Statements
+
+sql = Statements(__file__)
 
 _SHORT = 10
 _KEPT = 64
-_STORED = "SELECT result #>> '{}' FROM postbus.steps WHERE task_id = $1 AND agent = $2 AND name = $3 LIMIT 1"
 
-# By step, whose name holds a digest of the list.
+# The latest lists, by their step, whose name holds a digest of the list.
 _known: dict[str, dict[str, int]] = {}
 
 
@@ -28,10 +30,10 @@ async def load(ctx: Context, held: list[str] | str) -> dict[str, int]:
     if isinstance(held, list):
         return _places(held)
     if (places := _known.get(held)) is None:
-        rows = await ctx.fetch(_STORED, ctx.task_id, ctx.agent, held)
+        rows = await ctx.fetch(sql.stored_names, ctx.task_id, ctx.agent, held)
         if not rows:
             raise Reject(f"The step {held!r}, which lists {ctx.agent}'s parts, is gone. Start the job again.")
-        places = _known[held] = _places(json.loads(rows[0][0]))
+        places = _known[held] = _places(json.loads(rows[0]["names"]))
         for old in list(_known)[:-_KEPT]:
             _known.pop(old, None)
     return places

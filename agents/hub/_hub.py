@@ -1,21 +1,23 @@
-"""What the program that drives a hub calls."""
+"""A hub. Its row decides who the members are. Subscriptions only carry broadcasts, and follow each change."""
 
+import asyncio
 import hashlib
 from collections import Counter
 from collections.abc import Iterable
 from datetime import timedelta
-from typing import Self
+from typing import Any, Self
+from uuid import uuid4
 
 from postbus import Bus, InvalidInput, PostbusError
+from postbus._engine.hosting import Statements
 from postbus.agents.chat._log import decoded
 from postbus.agents.chat._message import ChatMessage, as_message, for_others, with_thinking_apart
-from postbus.agents.chat._names import Member, checked_name, name_of, require_known
-from postbus.agents.chat._protocol import CatchUp, Turn, conversation_of
-from postbus.agents.hub._membership import Membership
+from postbus.agents.chat._names import MAX_KEY_BYTES, Member, checked_name, name_of, require_known
+from postbus.agents.chat._protocol import CatchUp, Turn, conversation_of, hub_topic
 
-_MAX_KEY_BYTES = 1000
+sql = Statements(__file__)
+
 _REMEDY = "Check the name, or list it in Bus(agents=[...]) here or in a worker."
-_TRANSCRIPT = "SELECT body FROM postbus._chat_texts WHERE conversation = $1 ORDER BY position"
 
 
 class Hub:
@@ -52,7 +54,8 @@ class Hub:
         self._first_members = [name_of(member) for member in members]
         self._announcement = None if announcement is None else as_message("announcement", announcement)
         self._auto_broadcast = bool(auto_broadcast)
-        self._membership = Membership(bus, self.key, self.name)
+        self._topic = hub_topic(self.key, self.name)
+        self._changing = asyncio.Lock()
         self._session: str | None = None
         self._calls: Counter[str] = Counter()
 
@@ -60,7 +63,7 @@ class Hub:
         if self._session is not None:
             raise PostbusError(f"The hub {self.name!r} is already entered. Make another Hub for a second one.")
         await require_known(self._bus, self._first_members, _REMEDY)
-        self._session = await self._membership.open(self.task_id, self._auto_broadcast)
+        self._session = await self._open()
         self._calls.clear()
         try:
             await self._change(add=self._first_members)
@@ -75,7 +78,9 @@ class Hub:
         self._session = None
         # Ctrl-C and cancellation stop the program as a crash does, and it may be started again.
         if error is None or isinstance(error, Exception):
-            await self._membership.close()
+            async with self._changing:
+                await self._subscribe_only([])
+                await self._bus.execute(sql.close_hub, self.key, self.name)
 
     async def ask(
         self, member: Member, message: ChatMessage | str | None = None, *, timeout: float | timedelta | None = None
@@ -85,57 +90,87 @@ class Hub:
         request = Turn() if message is None else as_message("message", message)
         call = self._call("ask", name, request)
         await require_known(self._bus, [name], _REMEDY)
-        await self._membership.present()
+        await self._row()
         return await self._bus.ask(
-            request,
-            to=name,
-            key=self.key,
-            task_id=self.task_id,
-            id=call,
-            timeout=timeout,
-            returns=ChatMessage,
+            request, to=name, key=self.key, task_id=self.task_id, id=call, timeout=timeout, returns=ChatMessage
         )
 
     async def broadcast(self, message: ChatMessage | str) -> None:
         """Has every member but its speaker observe it, without its thinking and notes."""
         said = for_others(with_thinking_apart(as_message("message", message)))
         call = self._call("broadcast", said)
-        if await self._membership.has_hearers(call):
-            await self._bus.publish(said, topic=self._membership.topic, key=self.key, task_id=self.task_id, id=call)
+        row = await self._row(call)
+        if not row["members"]:
+            # Noted as a change, or a program that starts again would send the broadcast to members who came later.
+            await self._change(call=call)
+        elif not row["was_changed"]:
+            await self._bus.publish(said, topic=self._topic, key=self.key, task_id=self.task_id, id=call)
 
     async def add(self, *members: Member) -> None:
-        """They hear what is said from now on."""
+        """The new members hear what is said from now on."""
         names = [name_of(member) for member in members]
         await require_known(self._bus, names, _REMEDY)
         await self._change(add=names)
 
     async def delete(self, *members: Member) -> None:
-        """They neither hear nor are heard from now on, even in a turn that has begun."""
+        """These members neither hear nor are heard from now on, even in a turn that has begun."""
         await self._change(delete=[name_of(member) for member in members])
 
     async def set_auto_broadcast(self, enabled: bool) -> None:
         await self._change(auto_broadcast=bool(enabled))
 
     async def members(self) -> list[str]:
-        return await self._membership.members()
+        rows = await self._bus.fetch(sql.find_hub, self.key, self.name, "")
+        return [member for row in rows for member in row["members"]]
 
     async def until_observed(self, *, timeout: float | timedelta | None = None) -> None:
         """Waits until each member has observed all that was said so far."""
         call = self._call("until_observed")  # counted once: a program that starts again may find other members
-        for name in await self._membership.present():
+        for name in (await self._row())["members"]:
             request = f"{call}:{name}"
             await self._bus.ask(CatchUp(), to=name, key=self.key, task_id=self.task_id, id=request, timeout=timeout)
 
     async def transcript(self) -> list[ChatMessage]:
         """All that was said under this name and key. A broadcast joins it when its first member takes it."""
-        rows = await self._bus.fetch(_TRANSCRIPT, conversation_of(self.key, self.name))
+        rows = await self._bus.fetch(sql.transcript, conversation_of(self.key, self.name))
         return [decoded(row["body"]) for row in rows]
 
+    async def _open(self) -> str:
+        """Returns the session. That of a task is always the same, so even a hub that was left is not paid twice."""
+        seed = uuid4().hex if self.task_id is None else repr((self.task_id, self.key, self.name))
+        session = hashlib.sha256(seed.encode()).hexdigest()[:24]
+        (row,) = await self._bus.execute(sql.open_hub, self.key, self.name, self.task_id, session, self._auto_broadcast)
+        if row["task_id"] != self.task_id:
+            raise InvalidInput(
+                f"The hub {self.name!r} with key {self.key!r} is still open with task_id={row['task_id']!r}. "
+                "Enter it with that task_id to go on or to close it, or use another name or key."
+            )
+        return str(row["session"])
+
+    async def _row(self, call: str = "") -> Any:
+        """The row of a hub that must be open."""
+        if rows := await self._bus.fetch(sql.find_hub, self.key, self.name, call):
+            return rows[0]
+        raise PostbusError(
+            f"The hub {self.name!r} with key {self.key!r} was closed by another block or program that entered it. "
+            "Give each its own name or key."
+        )
+
     async def _change(
-        self, *, add: Iterable[str] = (), delete: Iterable[str] = (), auto_broadcast: bool | None = None
+        self, *, add: Iterable[str] = (), delete: Iterable[str] = (), auto_broadcast: bool | None = None, call: str = ""
     ) -> None:
         change = (list(add), list(delete), auto_broadcast)
-        await self._membership.change(self._call("change", *change), *change)
+        call = call or self._call("change", *change)
+        async with self._changing:
+            await self._bus.execute(sql.change_hub, self.key, self.name, call, *change)
+            await self._subscribe_only((await self._row())["members"])
+
+    async def _subscribe_only(self, members: list[str]) -> None:
+        subscribed = {row["agent"] for row in await self._bus.fetch(sql.subscribers, self._topic)}
+        for agent in subscribed - set(members):
+            await self._bus.unsubscribe(self._topic, to=agent, key=self.key)
+        for agent in set(members) - subscribed:
+            await self._bus.subscribe(self._topic, to=agent, key=self.key)
 
     def _call(self, *content: object) -> str:
         """Names a call by its arguments, then by its order, as the bus names a handler's waits."""
@@ -147,8 +182,8 @@ class Hub:
 
 
 def _checked_key(key: object) -> str:
-    if not isinstance(key, str) or not key or "\0" in key or any("\ud800" <= letter <= "\udfff" for letter in key):
+    if not isinstance(key, str) or not key or "\0" in key or any("\ud800" <= char <= "\udfff" for char in key):
         raise InvalidInput(f"key is {key!r}; pass text that is not empty, without U+0000 or a lone surrogate.")
-    if len(key.encode()) > _MAX_KEY_BYTES:
-        raise InvalidInput(f"key has over {_MAX_KEY_BYTES:,} bytes; pass a shorter one or a hash.")
+    if len(key.encode()) > MAX_KEY_BYTES:
+        raise InvalidInput(f"key has over {MAX_KEY_BYTES:,} bytes; pass a shorter one or a hash.")
     return key

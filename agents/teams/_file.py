@@ -4,7 +4,6 @@ import functools
 import operator
 import os
 import pkgutil
-import types
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from postbus import DeclarationError, InvalidInput
+from postbus.agents._reflection import named_subclass
 from postbus.agents.chat import Participant, Person
 from postbus.agents.chat._names import Member, checked_name
 from postbus.agents.chat._protocol import Turn
@@ -89,8 +89,7 @@ def load_team(path: str | os.PathLike[str], *, model: str | None = None) -> Team
 @functools.cache
 def _turn_in(team: str) -> type[Turn]:
     """Two files may each have a "writer". A worker claims only the types that it knows, so each gets its own turns."""
-    here = {"__module__": __name__}
-    return types.new_class("TurnInFile", (Turn,), {"name": f"postbus.Turn:{team}"}, lambda body: body.update(here))
+    return named_subclass(Turn, f"postbus.Turn:{team}", {})
 
 
 class _Builder:
@@ -178,7 +177,7 @@ class _Builder:
         try:
             return kind.model_validate(data)
         except ValidationError as error:
-            # A misspelt key is also a missing one, and the first says more.
+            # A misspelt key is also a missing one, and the fault about the unknown key says more.
             fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
         keys = ", ".join(kind.model_fields)
         text = {

@@ -4,11 +4,11 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from postbus import Context, DeclarationError
-from postbus.agents.chat._calls import called
+from postbus.agents._reflection import called
 from postbus.agents.chat._log import Log
 from postbus.agents.chat._message import ChatMessage
 from postbus.agents.chat._names import Member
-from postbus.agents.teams._progress import Progress, Run
+from postbus.agents.teams._progress import Job, Progress
 from postbus.agents.teams._stop import StopCondition, positive
 from postbus.agents.teams._team import Team
 
@@ -18,20 +18,20 @@ Select: TypeAlias = Callable[[Sequence[ChatMessage], Mapping[str, str]], str | A
 class RoundRobinTeam(Team):
     """The participants speak in the order listed, round and round."""
 
-    async def _next_speaker(self, progress: Progress, run: Run, ctx: Context) -> str:
+    async def _next_speaker(self, progress: Progress, job: Job, ctx: Context) -> str:
         names, last = list(self._descriptions), progress.last_speaker
         return names[(names.index(last) + 1) % len(names)] if last in names else names[0]
 
 
 class HandoffTeam(Team):
-    """The first participant speaks until its `handoff` names the next. One to a stranger stops the team."""
+    """The first participant speaks until its `handoff` names the next. A handoff to a stranger stops the team."""
 
-    async def _next_speaker(self, progress: Progress, run: Run, ctx: Context) -> str:
+    async def _next_speaker(self, progress: Progress, job: Job, ctx: Context) -> str:
         names = self._descriptions
         return next(name for name in (progress.handoff, progress.last_speaker, *names) if name in names)
 
-    def _reason_to_stop(self, progress: Progress, run: Run) -> str | None:
-        reason = super()._reason_to_stop(progress, run)
+    def _reason_to_stop(self, progress: Progress, job: Job) -> str | None:
+        reason = super()._reason_to_stop(progress, job)
         if reason is None and progress.handoff is not None and progress.handoff not in self._descriptions:
             return f"{progress.last_speaker} handed off to {progress.handoff!r}, who is not in the team"
         return reason
@@ -51,7 +51,7 @@ class SelectorTeam(Team):
     model          a pydantic-ai model or its name. It picks if there is no `select`, or when that returns None.
     instructions   for the model
     repeat         whether the last speaker is a candidate
-    history_limit  how many of the latest messages they get; by default all
+    history_limit  how many of the latest messages `select` and the model get; by default all
     """
 
     def __init__(
@@ -81,12 +81,12 @@ class SelectorTeam(Team):
         self._repeat = repeat
         self._history_limit = None if history_limit is None else positive("history_limit=", history_limit)
 
-    async def _next_speaker(self, progress: Progress, run: Run, ctx: Context) -> str:
+    async def _next_speaker(self, progress: Progress, job: Job, ctx: Context) -> str:
         barred = None if self._repeat else progress.last_speaker
         candidates = {name: text for name, text in self._descriptions.items() if name != barred}
         if len(candidates) == 1:
             return next(iter(candidates))
-        # The mailbox is held from the first run to the last, dead letters included, so this never differs.
+        # The mailbox is held from the handler's first run to its last, so the history never differs.
         log = Log(ctx)
         # What an inner team said in the outer one repeats its last participant.
         history = await log.history(await log.latest(), self._history_limit, with_own=False)
@@ -95,12 +95,12 @@ class SelectorTeam(Team):
 
         from postbus.agents.assistant import choose_speaker
 
-        name, tokens = await choose_speaker(self._model, history, candidates, ctx, instructions=self._instructions)
-        run.tokens += tokens
-        return name
+        choice = await choose_speaker(self._model, history, candidates, ctx, instructions=self._instructions)
+        job.tokens += choice.tokens
+        return choice.name
 
     async def _selected(self, history: list[ChatMessage], candidates: dict[str, str]) -> str | None:
-        """Checked inside the step, so that a bad choice is not stored and a retry asks again."""
+        """The choice is checked inside the step, so that a bad one is not stored and a retry asks again."""
         name = await called(self._select, list(history), dict(candidates)) if self._select else None
         if (name is None and self._model is not None) or (isinstance(name, str) and name in candidates):
             return name

@@ -5,8 +5,8 @@ from datetime import datetime
 from pydantic import BaseModel
 
 
-class Run(BaseModel):
-    """From a task's opening message, or a turn in an outer team, to the stop."""
+class Job(BaseModel):
+    """A team's work from a task's opening message, or from a turn in an outer team, to the stop."""
 
     started_at: datetime
     outer: tuple[str, str] | None = None  # the name and key of the team that gave this one its turn
@@ -22,5 +22,5 @@ class Run(BaseModel):
 class Progress(BaseModel):
     task_id: str | None = None
     last_speaker: str | None = None
-    handoff: str | None = None  # one that no turn has followed yet
-    run: Run | None = None
+    handoff: str | None = None  # a handoff that no turn has followed yet
+    run: Job | None = None  # stored under this name

@@ -1,41 +1,18 @@
 """A conversation as plain JSON, and back."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, JsonValue, NonNegativeInt, ValidationError
 
 from postbus import Bus, InvalidInput, NotFound
+from postbus._engine.hosting import Statements
 from postbus.agents.chat._message import ChatMessage
 from postbus.agents.chat._protocol import conversation_of
-from postbus.agents.teams._conductor import IS_UNDER_WAY
 
-if TYPE_CHECKING:
-    from postbus.agents.teams._team import Team
-
-_HEARD = """
-SELECT i.n, h.said, h.own, h.body FROM unnest($1::text[], $2::text[]) WITH ORDINALITY i (agent, key, n)
-JOIN postbus._chat_histories h USING (agent, key) ORDER BY h.seq
-"""
-_SAID = "SELECT id, conversation, said_at, body FROM postbus._chat_texts WHERE id = ANY ($1) ORDER BY seq"
-_IS_USED = "SELECT FROM postbus._chat_entries WHERE conversation = $1 LIMIT 1"
-# One statement, and the ids are the same each time, so a repeat after a lost answer adds nothing.
-_LOAD = """
-WITH said AS (
-    INSERT INTO postbus._chat_entries (id, conversation, said_at, body, position)
-    SELECT id, conversation, said_at, body, row_number() OVER (PARTITION BY conversation ORDER BY n)
-    FROM unnest($1::uuid[], $2::text[], $3::timestamptz[], $4::text[])
-        WITH ORDINALITY s (id, conversation, said_at, body, n)
-    ORDER BY n ON CONFLICT (id) DO NOTHING RETURNING id
-)
-INSERT INTO postbus._chat_histories (said, agent, key, own, body)
-SELECT id, agent, key, own, body
-FROM unnest($5::uuid[], $6::text[], $7::text[], $8::boolean[], $9::text[])
-    WITH ORDINALITY h (id, agent, key, own, body, n)
-WHERE id IN (SELECT id FROM said) ORDER BY n
-"""
+sql = Statements(__file__)
 
 
 class _Strict(BaseModel):
@@ -66,32 +43,23 @@ class _Saved(_Strict):
     messages: list[_Said]
 
 
-class _Instance(NamedTuple):
+class Instance(NamedTuple):
     path: str  # empty for the team itself, else as in "writer" or "drafting/writer"
     agent: str
     key: str
     is_team: bool
 
 
-def _instances(team: "Team", key: str, path: str = "") -> Iterator[_Instance]:
-    yield _Instance(path, team.name, key, True)
-    for name in team._descriptions:
-        place = (conversation_of(key, team.name), f"{path}/{name}" if path else name)
-        if name in team._inner:
-            yield from _instances(team._inner[name], *place)
-        else:
-            yield _Instance(place[1], name, place[0], False)
-
-
-async def save(team: "Team", bus: Bus, key: str) -> dict[str, Any]:
-    instances = list(_instances(team, key))
+async def save(bus: Bus, instances: list[Instance]) -> dict[str, Any]:
+    """The first of the instances is the team's own, here and in `load`."""
+    name, key = instances[0].agent, instances[0].key
     states = [(await bus.export_state(each.agent, keys=[each.key])).get(each.key) for each in instances]
     if states[0] is None:
-        raise NotFound(f"The team {team.name} has no conversation {key!r}. Pass its key, by default its task's id.")
-    if states[0].get("run") and await bus.fetch(IS_UNDER_WAY, states[0]["task_id"]):
+        raise NotFound(f"The team {name} has no conversation {key!r}. Pass its key, by default its task's id.")
+    if states[0].get("run") and await bus.fetch(sql.task_under_way, states[0]["task_id"]):
         raise InvalidInput(f"Task {states[0]['task_id']!r} is still under way. Call team.stop, or wait for its end.")
-    heard = await bus.fetch(_HEARD, [each.agent for each in instances], [each.key for each in instances])
-    said = await bus.fetch(_SAID, list({row["said"] for row in heard}))
+    heard = await bus.fetch(sql.histories, [each.agent for each in instances], [each.key for each in instances])
+    said = await bus.fetch(sql.entries, list({row["said"] for row in heard}))
     index = {row["id"]: n for n, row in enumerate(said)}
     memories = [
         _Memory(state=state | {"task_id": None, "run": None} if each.is_team and state else state)
@@ -103,7 +71,7 @@ async def save(team: "Team", bus: Bus, key: str) -> dict[str, Any]:
             memories[row["n"] - 1].history.append(_Heard(message=index[row["said"]], own=row["own"], instead=instead))
     messages = [
         _Said(
-            within=row["conversation"].removeprefix(conversation_of(key, team.name)),
+            within=row["conversation"].removeprefix(conversation_of(key, name)),
             said_at=row["said_at"],
             message=ChatMessage.model_validate_json(row["body"]),
         )
@@ -114,14 +82,13 @@ async def save(team: "Team", bus: Bus, key: str) -> dict[str, Any]:
     return saved.model_dump(mode="json", exclude_defaults=True)
 
 
-async def load(team: "Team", bus: Bus, key: str, state: Mapping[str, Any]) -> None:
-    instances = {each.path: each for each in _instances(team, key)}
-    saved = _checked(state, [path for path in instances if path])
-    conversation = conversation_of(key, team.name)
-    if await bus.fetch(_IS_USED, conversation):
-        raise InvalidInput(f"The team {team.name} already has a conversation {key!r}. Load under a new key.")
-    memories = [(instances[path], memory) for path, memory in [*saved.participants.items(), ("", saved.team)]]
-    # The states first: until the messages are in, a load that failed or crashed can be repeated.
+async def load(bus: Bus, instances: list[Instance], state: Mapping[str, Any]) -> None:
+    name, key, by_path = instances[0].agent, instances[0].key, {each.path: each for each in instances}
+    saved, conversation = _checked(state, [path for path in by_path if path]), conversation_of(key, name)
+    if await bus.fetch(sql.conversation_exists, conversation):
+        raise InvalidInput(f"The team {name} already has a conversation {key!r}. Load under a new key.")
+    memories = [(by_path[path], memory) for path, memory in [*saved.participants.items(), ("", saved.team)]]
+    # The states go first: until the messages are in, a load that failed or crashed can be repeated.
     for each, memory in memories:
         if memory.state not in (None, {}):
             await bus.import_state(each.agent, {each.key: memory.state})
@@ -135,7 +102,7 @@ async def load(team: "Team", bus: Bus, key: str, state: Mapping[str, Any]) -> No
         for each, memory in memories
         for entry in memory.history
     ]
-    await bus.execute(_LOAD, *_columns(said, 4), *_columns(heard, 5))
+    await bus.execute(sql.load_conversation, *_columns(said, 4), *_columns(heard, 5))
 
 
 def _checked(state: Mapping[str, Any], paths: list[str]) -> _Saved:

@@ -97,7 +97,7 @@ class Source:
         return InvalidInput(f"{self._path}{f', line {line}' if line else ''}{f', {path}' if path else ''}: {text}")
 
     def _line_of(self, place: Place) -> int | None:
-        """As near as it gets. Most JSON is YAML too."""
+        """The line of the place, or of the nearest that holds it. Most JSON is YAML too."""
         try:
             node = yaml.compose(self._bytes, yaml.SafeLoader)
         except (yaml.YAMLError, RecursionError):

@@ -1,4 +1,4 @@
-"""When a team stops. A condition holds no state: it is a question put to the run's stored counters."""
+"""When a team stops. A condition holds no state: it is a question put to the job's stored counters."""
 
 import inspect
 import math
@@ -10,13 +10,13 @@ from typing import NoReturn
 from postbus import DeclarationError
 from postbus.agents.chat import ChatMessage
 from postbus.agents.chat._names import Member, name_of
-from postbus.agents.teams._progress import Run
+from postbus.agents.teams._progress import Job
 
 ASKED_TO_STOP = "it was asked to stop"
 
 
 class StopCondition(ABC):
-    """Looked at after each turn. `a | b` needs either; `a & b` needs both, which may be met in different turns."""
+    """A condition is checked after each turn. `a | b` needs either; `a & b` needs both, maybe in different turns."""
 
     def __or__(self, other: "StopCondition") -> "StopCondition":
         return _Combined(self, other, needs_both=False) if isinstance(other, StopCondition) else NotImplemented
@@ -28,10 +28,15 @@ class StopCondition(ABC):
         raise DeclarationError("Combine stop conditions with & and |. `and` and `or` would keep only one of them.")
 
     @abstractmethod
-    def _reason(self, run: Run) -> str | None: ...
+    def _reason(self, job: Job) -> str | None: ...
 
     def _leaves(self) -> Iterator["StopCondition"]:
         yield self
+
+    def _note(self, message: ChatMessage, job: Job) -> None:
+        for leaf in self._leaves():
+            if isinstance(leaf, When) and leaf._text not in job.met and leaf._test(message):
+                job.met.append(leaf._text)
 
 
 class _Combined(StopCondition):
@@ -42,8 +47,8 @@ class _Combined(StopCondition):
             self._parts += part._parts if isinstance(part, _Combined) and part._needs_both == needs_both else [part]
         self._needs_both: bool = needs_both
 
-    def _reason(self, run: Run) -> str | None:
-        reasons = [part._reason(run) for part in self._parts]
+    def _reason(self, job: Job) -> str | None:
+        reasons = [part._reason(job) for part in self._parts]
         return None if self._needs_both and None in reasons else " and ".join(filter(None, reasons)) or None
 
     def _leaves(self) -> Iterator[StopCondition]:
@@ -57,8 +62,8 @@ class MaxTurns(StopCondition):
     def __init__(self, turns: int) -> None:
         self._turns = positive("MaxTurns", turns)
 
-    def _reason(self, run: Run) -> str | None:
-        return f"turn {self._turns:,} was reached" if run.turns >= self._turns else None
+    def _reason(self, job: Job) -> str | None:
+        return f"turn {self._turns:,} was reached" if job.turns >= self._turns else None
 
 
 class MaxTokens(StopCondition):
@@ -67,12 +72,12 @@ class MaxTokens(StopCondition):
     def __init__(self, tokens: int) -> None:
         self._tokens = positive("MaxTokens", tokens)
 
-    def _reason(self, run: Run) -> str | None:
-        return f"{self._tokens:,} tokens were spent" if run.tokens >= self._tokens else None
+    def _reason(self, job: Job) -> str | None:
+        return f"{self._tokens:,} tokens were spent" if job.tokens >= self._tokens else None
 
 
 class TimeLimit(StopCondition):
-    """That long has passed on the database's clock, waits and downtime included. It cuts no turn short."""
+    """That long has passed on the database's clock, waits and downtime included. No turn is cut short."""
 
     def __init__(self, duration: float | timedelta) -> None:
         seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
@@ -80,15 +85,15 @@ class TimeLimit(StopCondition):
             raise DeclarationError(f"TimeLimit has {duration!r}. Pass seconds or a timedelta, above 0.")
         self._seconds = seconds
 
-    def _reason(self, run: Run) -> str | None:
-        return f"{self._seconds:,.10g} s passed" if run.seconds >= self._seconds else None
+    def _reason(self, job: Job) -> str | None:
+        return f"{self._seconds:,.10g} s passed" if job.seconds >= self._seconds else None
 
 
 class Outside(StopCondition):
     """`team.stop` was called. Without this in its condition, that call alone stops a team."""
 
-    def _reason(self, run: Run) -> str | None:
-        return ASKED_TO_STOP if run.asked_to_stop else None
+    def _reason(self, job: Job) -> str | None:
+        return ASKED_TO_STOP if job.asked_to_stop else None
 
 
 class When(StopCondition):
@@ -100,8 +105,8 @@ class When(StopCondition):
         self._test = test
         self._text = _text("When's reason", reason)
 
-    def _reason(self, run: Run) -> str | None:
-        return self._text if self._text in run.met else None
+    def _reason(self, job: Job) -> str | None:
+        return self._text if self._text in job.met else None
 
 
 class TextMention(When):
@@ -122,22 +127,6 @@ class HandoffTo(When):
     def __init__(self, target: Member) -> None:
         name = name_of(target)
         super().__init__(lambda message: message.handoff == name, reason=f"there was a handoff to {name}")
-
-
-def note(stop: StopCondition, message: ChatMessage, run: Run) -> None:
-    for leaf in stop._leaves():
-        if isinstance(leaf, When) and leaf._text not in run.met and leaf._test(message):
-            run.met.append(leaf._text)
-
-
-def reason_to_stop(stop: StopCondition, run: Run) -> str | None:
-    if run.asked_to_stop and not any(isinstance(leaf, Outside) for leaf in stop._leaves()):
-        return ASKED_TO_STOP
-    return stop._reason(run)
-
-
-def speakers_named(stop: StopCondition) -> set[str]:
-    return {leaf._speaker for leaf in stop._leaves() if isinstance(leaf, TextMention) and leaf._speaker}
 
 
 def positive(what: str, value: object) -> int:

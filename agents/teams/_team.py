@@ -1,27 +1,22 @@
 """What all kinds of team share."""
 
-from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
 from contextlib import aclosing
 from datetime import datetime, timedelta
 from typing import Any, TypedDict, Unpack
 
-from postbus import Budget, Bus, Chunk, Context, DeclarationError, InvalidInput, NotFound, Task
+from postbus import Budget, Bus, Chunk, DeclarationError, InvalidInput, NotFound, Task
+from postbus._engine.hosting import Statements
 from postbus.agents.chat._message import ChatMessage, as_message
-from postbus.agents.chat._names import Member, checked_name, class_of, name_of, require_known
-from postbus.agents.chat._protocol import Turn, conversation_of
-from postbus.agents.teams import _saving, _stop
-from postbus.agents.teams._conductor import Stop, conductor_of
-from postbus.agents.teams._hosting import hosting
-from postbus.agents.teams._progress import Progress, Run
-from postbus.agents.teams._stop import StopCondition
+from postbus.agents.chat._names import MAX_KEY_BYTES, Member, checked_name, class_of, name_of, require_known
+from postbus.agents.chat._protocol import conversation_of
+from postbus.agents.teams import _saving
+from postbus.agents.teams._agent import Rules, Stop, agent_of
+from postbus.agents.teams._stop import StopCondition, TextMention, positive
 from postbus.agents.teams._watching import Question, TeamResult, Watcher
+from postbus.agents.teams._worker import shared_worker
 
-_MAX_KEY_BYTES = 1000
-_KEY = """
-SELECT (SELECT key FROM postbus.messages WHERE task_id = $1 AND (topic = $2 OR recipient = $3 AND sender = $3) LIMIT 1)
-FROM postbus.tasks WHERE task_id = $1
-"""
+sql = Statements(__file__)
 
 
 class _StartOptions(TypedDict, total=False):
@@ -31,13 +26,13 @@ class _StartOptions(TypedDict, total=False):
     budget: Budget | None
 
 
-class Team(ABC):
+class Team(Rules):
     """A declaration, with no state of its own. List `team.agents` in a Bus.
 
     name          its agent's name, and its speaker's name in an outer team
     participants  classes, factories, other teams, or the names of participants that are declared elsewhere
     stop          when it has finished
-    max_turns     stops a run whose condition never comes true; None lifts it
+    max_turns     stops a task whose condition never comes true; None lifts it
     """
 
     def __init__(
@@ -52,19 +47,18 @@ class Team(ABC):
         self.name = name
         self.description = description
         self._stop = stop
-        self._max_turns = None if max_turns is None else _stop.positive("max_turns=", max_turns)
-        self._descriptions: dict[str, str] = {}  # of the participants, in their order
+        self._max_turns = None if max_turns is None else positive("max_turns=", max_turns)
+        self._descriptions, self._turns = {}, {}
         self._inner: dict[str, Team] = {}
-        self._turns: dict[str, type[Turn]] = {}  # for participants that a file declares
         self._factories: list[Callable[[], Any]] = []
         try:
             self.topic = f"postbus.team:{checked_name('its name', name)}"
-            self._seat(participants)
+            self._add_participants(participants)
         except InvalidInput as error:
             raise DeclarationError(f"Team {name!r}: {error}") from None
-        self._factories.append(conductor_of(self))
+        self._factories.append(agent_of(self))
 
-    def _seat(self, participants: Iterable["Member | Team"]) -> None:
+    def _add_participants(self, participants: Iterable["Member | Team"]) -> None:
         if isinstance(participants, str) or not isinstance(participants, Iterable):
             raise InvalidInput(f"participants is {participants!r}; pass a list, as in [Writer, Critic].")
         for member in participants:
@@ -84,7 +78,8 @@ class Team(ABC):
             raise InvalidInput("it has no participants; pass at least one.")
         if not isinstance(self._stop, StopCondition):
             raise InvalidInput(f"stop is {self._stop!r}; pass a condition, such as MaxTurns(10) | TextMention('DONE').")
-        if strangers := _stop.speakers_named(self._stop) - self._descriptions.keys():
+        speakers = {leaf._speaker for leaf in self._stop._leaves() if isinstance(leaf, TextMention) and leaf._speaker}
+        if strangers := speakers - self._descriptions.keys():
             raise InvalidInput(f"stop names the speaker {min(strangers)!r}. Use: {', '.join(self._descriptions)}.")
 
     def __repr__(self) -> str:
@@ -104,7 +99,7 @@ class Team(ABC):
         if fault := self._fault_in_opening(message):
             raise InvalidInput(fault)
         if isinstance(key := options.get("key") or options.get("task_id"), str):
-            self._check_room_in(key)
+            self._check_key_length(key)
         await require_known(bus, self._names(), "Check the name, and list team.agents in a Bus here or in a worker.")
         started = await bus.start(message, topic=self.topic, **options)
         await self._key_of(bus, started.id)
@@ -119,8 +114,8 @@ class Team(ABC):
         """
         async with bus:
             watcher = await self._watcher(bus, task, options)
-            async with hosting(bus, watcher.task.id, host) as unless_stopped:
-                result: TeamResult = await unless_stopped(watcher.result())
+            async with shared_worker(bus, watcher.task.id, host) as wait:
+                result: TeamResult = await wait(watcher.result())
                 return result
 
     async def run_stream(
@@ -135,8 +130,11 @@ class Team(ABC):
         """Like `run`. Yields the task's messages but the first `after`, live chunks, questions, and the result."""
         async with bus:
             watcher = await self._watcher(bus, task, options)
-            async with hosting(bus, watcher.task.id, host) as unless_stopped, aclosing(watcher.events(after)) as events:
-                while (event := await unless_stopped(anext(events, None))) is not None:
+            async with (
+                shared_worker(bus, watcher.task.id, host) as wait,
+                aclosing(watcher.events(after)) as events,
+            ):
+                while (event := await wait(anext(events, None))) is not None:
                     yield event
 
     async def stop(self, bus: Bus, task_id: str) -> None:
@@ -144,13 +142,13 @@ class Team(ABC):
         await bus.send(Stop(), to=self.name, key=await self._key_of(bus, task_id), task_id=task_id)
 
     async def save_state(self, bus: Bus, key: str) -> dict[str, Any]:
-        """A conversation between runs as plain JSON: its messages, and each participant's state and history."""
-        return await _saving.save(self, bus, key)
+        """A conversation between tasks as plain JSON: its messages, and each participant's state and history."""
+        return await _saving.save(bus, list(self._instances(key)))
 
     async def load_state(self, bus: Bus, key: str, state: Mapping[str, Any]) -> None:
         """Makes a new conversation from a saved one. Participants are matched by name."""
-        self._check_room_in(key)
-        await _saving.load(self, bus, key, state)
+        self._check_key_length(key)
+        await _saving.load(bus, list(self._instances(key)), state)
 
     async def _watcher(self, bus: Bus, task: ChatMessage | str | None, options: _StartOptions) -> Watcher:
         if task is not None:
@@ -160,35 +158,30 @@ class Team(ABC):
         return Watcher(bus, bus.task(task_id), conversation_of(await self._key_of(bus, task_id), self.name))
 
     async def _key_of(self, bus: Bus, task_id: str) -> str:
-        rows = await bus.fetch(_KEY, bus.task(task_id).id, self.topic, self.name)
+        rows = await bus.fetch(sql.conversation_key, bus.task(task_id).id, self.topic, self.name)
         if not rows:
             raise NotFound(f"There is no task {task_id!r}. To start it, give the team its task too.")
-        if rows[0][0] is None:
+        if rows[0]["key"] is None:
             raise InvalidInput(f"The task {task_id!r} exists, and is not one of the team {self.name}. Use another id.")
-        return str(rows[0][0])
+        return str(rows[0]["key"])
+
+    def _instances(self, key: str, path: str = "") -> Iterator[_saving.Instance]:
+        """The team's own instance for that key, then those of its participants and of theirs."""
+        yield _saving.Instance(path, self.name, key, is_team=True)
+        conversation = conversation_of(key, self.name)
+        for name in self._descriptions:
+            inner_path = f"{path}/{name}" if path else name
+            if name in self._inner:
+                yield from self._inner[name]._instances(conversation, inner_path)
+            else:
+                yield _saving.Instance(inner_path, name, conversation, is_team=False)
 
     def _names(self) -> set[str]:
-        return {self.name, *self._descriptions}.union(*(inner._names() for inner in self._inner.values()))
+        return {instance.agent for instance in self._instances("")}
 
-    def _check_room_in(self, key: str) -> None:
-        """The participants' key is the conversation's name, which the bus would refuse only in mid-run."""
-        conversation = conversation_of(key, self.name)
-        if len(conversation.encode(errors="replace")) > _MAX_KEY_BYTES:
+    def _check_key_length(self, key: str) -> None:
+        """The participants' key is the conversation's name, which the bus would refuse only in mid-task."""
+        if any(len(instance.key.encode(errors="replace")) > MAX_KEY_BYTES for instance in self._instances(key)):
             raise InvalidInput(
-                f"The key or task id and the teams' names exceed {_MAX_KEY_BYTES:,} bytes; pass a shorter one."
+                f"The key or task id and the teams' names exceed {MAX_KEY_BYTES:,} bytes; pass a shorter one."
             )
-        for inner in self._inner.values():
-            inner._check_room_in(conversation)
-
-    def _reason_to_stop(self, progress: Progress, run: Run) -> str | None:
-        if reason := _stop.reason_to_stop(self._stop, run):
-            return reason
-        if self._max_turns is not None and run.turns >= self._max_turns:
-            return f"max_turns={self._max_turns} was reached before the stop condition"
-        return None
-
-    def _fault_in_opening(self, message: ChatMessage) -> str | None:
-        return None
-
-    @abstractmethod
-    async def _next_speaker(self, progress: Progress, run: Run, ctx: Context) -> str: ...

@@ -4,32 +4,17 @@ import asyncio
 import shlex
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from postbus import Bus, Chunk, PostbusError, Task
+from postbus._engine.hosting import Statements
 from postbus.agents.chat._log import decoded
 from postbus.agents.chat._message import ChatMessage
 
+sql = Statements(__file__)
+
 _SHORTEST_PAUSE = 0.04
 _LONGEST_PAUSE = 0.25
-
-_MESSAGES = "SELECT body FROM postbus._chat_texts WHERE task_id = $1 AND conversation = $2 ORDER BY position"
-# Inner teams' rows come too, with no text: they say whose chunks are over.
-_NEWS = """
-SELECT s.seq, (SELECT caused_by FROM postbus.messages WHERE message_id = s.message_id) AS turn,
-    (SELECT body FROM postbus._chat_texts WHERE id = s.id AND conversation = $2) AS body
-FROM postbus._chat_entries s WHERE task_id = $1 AND seq > $3 ORDER BY seq
-"""
-_QUESTIONS = "SELECT message_id, person, prompt FROM postbus.questions WHERE task_id = $1 ORDER BY asked_at"
-_STUCK = """
-SELECT reason FROM postbus.withdrawn
-WHERE task_id = $1 AND (SELECT status FROM postbus.tasks WHERE task_id = $1) = 'stalled'
-    AND NOT EXISTS (SELECT FROM postbus.unrouted WHERE task_id = $1)
-ORDER BY withdrawn_at DESC LIMIT 1
-"""
-_BLOCKED = """
-SELECT d.task_id FROM postbus.pending p JOIN postbus.dead_letters d USING (agent, key)
-WHERE p.task_id = $1 AND p.status = 'blocked' AND p.key || '/' || p.agent = $2 AND d.task_id <> $1 LIMIT 1
-"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,10 +49,10 @@ class Watcher:
                 stored = await self.task.result(timeout=1)
                 break
             except TimeoutError:
-                await self._require_a_way_on()
+                await self._raise_if_stuck()
         if not isinstance(stored, dict) or not stored.keys() >= {"stop_reason", "turns", "tokens"}:
             stored = {"stop_reason": "another agent completed the task", "turns": 0, "tokens": 0}
-        rows = await self._bus.fetch(_MESSAGES, self.task.id, self._conversation)
+        rows = await self._bus.fetch(sql.task_messages, self.task.id, self._conversation)
         return TeamResult(
             task_id=self.task.id,
             messages=[decoded(row["body"]) for row in rows],
@@ -77,23 +62,23 @@ class Watcher:
         )
 
     async def events(self, after: int) -> AsyncGenerator[ChatMessage | Chunk | Question | TeamResult]:
-        """Each look takes the chunks first, so the message before a chunk is always in the same look or an earlier."""
+        """Each poll takes the chunks first, so the message before a chunk is always in the same poll or an earlier."""
         merger, pause = _Merger(after), _SHORTEST_PAUSE
         asked: set[str] = set()
-        pump = asyncio.create_task(self._pump(merger.arrived))
+        collector = asyncio.create_task(self._collect_chunks(merger.arrived))
         try:
             while True:
-                has_ended = pump.done()
+                has_ended = collector.done()
                 chunks, merger.arrived[:] = list(merger.arrived), []
-                # Before the messages too: the one that a question follows is then among them.
-                questions = await self._bus.fetch(_QUESTIONS, self.task.id)
-                rows = await self._bus.fetch(_NEWS, self.task.id, self._conversation, merger.cursor)
+                # Questions are read before messages too, so the message that a question follows is among those read.
+                questions = await self._bus.fetch(sql.questions, self.task.id)
+                rows = await self._bus.fetch(sql.new_entries, self.task.id, self._conversation, merger.cursor)
                 pause = min(pause * 1.2, _LONGEST_PAUSE)
-                for event in merger.merged(chunks, [tuple(row) for row in rows]):
+                for event in merger.merged(chunks, rows):
                     pause = _SHORTEST_PAUSE
                     yield event
                 if has_ended:
-                    pump.result()
+                    collector.result()
                     yield await self.result()
                     return
                 for row in questions:
@@ -101,26 +86,26 @@ class Watcher:
                         asked.add(row["message_id"])
                         yield Question(task_id=self.task.id, person=row["person"], prompt=row["prompt"])
                 if pause == _LONGEST_PAUSE and not questions:
-                    await self._require_a_way_on()
-                await asyncio.wait([pump], timeout=pause)
+                    await self._raise_if_stuck()
+                await asyncio.wait([collector], timeout=pause)
         finally:
-            pump.cancel()
-            await asyncio.wait([pump])
+            collector.cancel()
+            await asyncio.wait([collector])
 
-    async def _pump(self, arrived: list[Chunk]) -> None:
+    async def _collect_chunks(self, arrived: list[Chunk]) -> None:
         async for chunk in self.task.stream():
             arrived.append(chunk)
 
-    async def _require_a_way_on(self) -> None:
-        if rows := await self._bus.fetch(_STUCK, self.task.id):
+    async def _raise_if_stuck(self) -> None:
+        if rows := await self._bus.fetch(sql.withdrawal_that_stalled, self.task.id):
             raise PostbusError(
                 f"Task {self.task.id!r} cannot go on, for a message was withdrawn: {rows[0]['reason']}. "
                 "Cancel it, and start another."
             )
-        if rows := await self._bus.fetch(_BLOCKED, self.task.id, self._conversation):
+        if rows := await self._bus.fetch(sql.blocking_task, self.task.id, self._conversation):
             raise PostbusError(
                 f"Task {self.task.id!r} waits, for its team failed in the conversation's earlier task. To give that "
-                f"one up: {shlex.join(['postbus', 'discard', rows[0][0]])}. Then run this one again by its id."
+                f"one up: {shlex.join(['postbus', 'discard', rows[0]['task_id']])}. Then run this one again by its id."
             )
 
 
@@ -133,7 +118,7 @@ class _Merger:
         self.over: set[str] = set()
         self._skip = skip
 
-    def merged(self, chunks: list[Chunk], rows: list[tuple[int, str, str | None]]) -> Iterator[ChatMessage | Chunk]:
+    def merged(self, chunks: list[Chunk], rows: list[Any]) -> Iterator[ChatMessage | Chunk]:
         for seq, turn, body in rows:
             if turn not in self.over and self._skip <= 0:
                 yield from (chunk for chunk in chunks if chunk.message_id == turn)

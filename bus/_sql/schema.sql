@@ -21,6 +21,7 @@
 \ir leases.sql
 \ir sweeper.sql
 \ir public.sql
+\ir waits.sql
 \ir live_text.sql
 \ir task_events.sql
 \ir monitoring.sql

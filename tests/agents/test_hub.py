@@ -181,7 +181,7 @@ async def test_a_member_that_failed_to_observe_takes_no_turn_with_a_hole_in_its_
 
 
 async def test_mistakes_are_refused_with_their_remedy(dsn, sql, monkeypatch):
-    monkeypatch.setattr(_names, "_PATIENCE", 0)
+    monkeypatch.setattr(_names, "_START_TIMEOUT", 0)
     ann = talker("ann")
     async with Bus(dsn, agents=[ann]) as bus:
         for arguments in ({"name": "a/b"}, {"members": "ann"}, {"key": ""}, {"key": "k" * 1001}, {"announcement": 7}):

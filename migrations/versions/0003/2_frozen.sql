@@ -1893,6 +1893,18 @@ CREATE OR REPLACE FUNCTION postbus.start(
     type text, payload jsonb, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL
 ) RETURNS text LANGUAGE sql AS $$ SELECT postbus.start(type, payload::text, topic, key, task_id) $$;
 
+CREATE OR REPLACE VIEW postbus.signal_waits AS
+SELECT w.task_id, w.message_id, w.agent, w.key, w.awaits AS signal, w.started_at, w.delivery_id,
+    EXISTS (SELECT FROM postbus._signals_for(w)) AS has_signal
+FROM postbus._steps w JOIN postbus._deliveries d ON d.id = w.delivery_id AND d.state <> 'dead'
+WHERE w.status = 'waiting' AND w.kind = 'signal';
+
+CREATE OR REPLACE VIEW postbus.delivery_steps AS
+SELECT delivery_id, name, kind, postbus._jsonb(result) AS result, finished_at FROM postbus._steps;
+
+CREATE OR REPLACE FUNCTION postbus.shown_json(stored text) RETURNS jsonb LANGUAGE sql IMMUTABLE
+AS $$ SELECT postbus._jsonb(stored) $$;
+
 CREATE OR REPLACE FUNCTION postbus._clear_old_chunks(p_age float8) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF pg_try_advisory_xact_lock(hashtext('postbus.chunks'), 0) THEN
@@ -2050,6 +2062,14 @@ CREATE OR REPLACE FUNCTION postbus._end_lease(bigint, bigint, postbus._finished[
 
 CREATE OR REPLACE FUNCTION postbus._number_events(text) RETURNS text RETURN postbus._refuse();
 
+CREATE OR REPLACE VIEW postbus.approvals AS
+SELECT w.task_id, w.signal, w.agent, r.result ->> 'tool' AS tool, r.result -> 'arguments' AS arguments,
+    r.finished_at AS asked_at
+FROM postbus.signal_waits w CROSS JOIN LATERAL (
+    SELECT result, finished_at FROM postbus.delivery_steps
+    WHERE delivery_id = w.delivery_id AND name = w.signal AND kind = 'step' OFFSET 0
+) r WHERE w.signal LIKE 'approve:%' AND NOT w.has_signal;
+
 CREATE OR REPLACE VIEW postbus._chat_texts AS
 SELECT s.id, s.seq, s.said_at, s.position, s.conversation, s.task_id, s.message_id, b.body
 FROM postbus._chat_entries s CROSS JOIN LATERAL (
@@ -2065,7 +2085,7 @@ CREATE OR REPLACE VIEW postbus.transcripts AS
 SELECT task_id, conversation, position, coalesce(j ->> 'speaker', 'user') AS speaker, coalesce(j ->> 'text', '') AS text,
     nullif(j -> 'data', 'null') AS data, j ->> 'handoff' AS handoff,
     CASE jsonb_typeof(j -> 'tokens') WHEN 'number' THEN (j -> 'tokens')::bigint ELSE 0 END AS tokens, said_at
-FROM postbus._chat_texts, postbus._jsonb(body) j;
+FROM postbus._chat_texts, postbus.shown_json(body) j;
 
 CREATE OR REPLACE PROCEDURE postbus._chat_append(
     p_id uuid, p_conversation text, p_task_id text, p_message_id text, p_replier text, p_replier_key text, p_body text
@@ -2090,6 +2110,11 @@ BEGIN
         THEN nullif(p_body, (SELECT body FROM postbus._chat_texts WHERE id = p_said)) END
     FROM postbus._chat_entries WHERE id = p_said;
 END $$;
+
+CREATE OR REPLACE VIEW postbus.questions AS
+SELECT w.task_id, w.agent AS person, w.key, p.result #>> '{}' AS prompt, w.started_at AS asked_at, w.message_id
+FROM postbus.signal_waits w JOIN postbus.delivery_steps p USING (delivery_id)
+WHERE w.signal = w.agent AND p.name = 'postbus.question';
 
 DROP FUNCTION postbus._publish_plain_many(text,text,text[],text[],text[]);
 

@@ -257,7 +257,7 @@ async def test_a_team_goes_on_past_a_dropped_reply_and_stores_a_rewritten_one(ds
 
 
 async def test_a_run_that_could_never_end_is_refused(dsn, sql, monkeypatch):
-    monkeypatch.setattr(_names, "_PATIENCE", 0)
+    monkeypatch.setattr(_names, "_START_TIMEOUT", 0)
     team = RoundRobinTeam("pair", [talker("ann"), "bob"], stop=MaxTurns(1))
     with pytest.raises(NotFound, match=r"list team\.agents"):
         await team.run(Bus(dsn), "Go")

@@ -15,12 +15,12 @@ class _Worker:
     users: int = 0
 
 
-# Runs on one bus share a worker. With one each, the first to end would hand back the others' model calls.
+# Calls on one bus share a worker. With one each, the first to end would hand back the others' model calls.
 _workers: dict[Bus, _Worker] = {}
 
 
 @asynccontextmanager
-async def hosting(bus: Bus, task_id: str, enabled: bool) -> AsyncIterator[Callable[[Awaitable[Any]], Awaitable[Any]]]:
+async def shared_worker(bus: Bus, task_id: str, enabled: bool) -> AsyncIterator[Callable[..., Awaitable[Any]]]:
     """Yields a function that awaits something, but raises if the worker ends first, as it does on SIGTERM."""
     if not enabled:
         yield lambda work: work
