@@ -94,3 +94,22 @@ CREATE VIEW postbus.questions AS
 SELECT w.task_id, w.agent AS person, w.key, p.result #>> '{}' AS prompt, w.started_at AS asked_at, w.message_id
 FROM postbus.signal_waits w JOIN postbus.delivery_steps p USING (delivery_id)
 WHERE w.signal = w.agent AND p.name = 'postbus.question';
+
+-- The rules of pruning for conversations, in the form of those in bus/_sql/pruning.sql.
+
+-- The entry is in the history of a participant that has work. A turn joins its conversation only once it ends.
+CREATE FUNCTION postbus._chat_entry_awaited(p_id uuid, p_prune_dead boolean)
+RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
+    SELECT true FROM postbus._chat_histories h
+    WHERE said = p_id AND EXISTS (SELECT FROM postbus._mailbox_has_work(h.agent, h.key, p_prune_dead)) LIMIT 1
+$$;
+
+-- The entry is awaited, or the last entry of its conversation is recent or belongs to a task that may go on.
+CREATE FUNCTION postbus._chat_entry_in_use(
+    p_id uuid, p_conversation text, p_cutoff timestamptz, p_prune_dead boolean, p_prune_timed_out boolean
+) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
+    SELECT true WHERE (
+        SELECT said_at >= p_cutoff OR EXISTS (SELECT FROM postbus._may_go_on(task_id, p_prune_dead, p_prune_timed_out))
+        FROM postbus._chat_entries WHERE conversation = p_conversation ORDER BY position DESC LIMIT 1
+    ) OR EXISTS (SELECT FROM postbus._chat_entry_awaited(p_id, p_prune_dead))
+$$;

@@ -1,4 +1,4 @@
--- What pruning needs of the schema.
+-- Pruning: its locks and tables, and the rules by which recovery/prune/queries.sql judges what must stay.
 
 -- A publisher that adds to an existing task holds no row of it. This lock, shared and so no bar to any worker, is
 -- how prune learns of one whose transaction is still open. The buckets bound the locks of a large transaction.
@@ -27,9 +27,61 @@ CREATE TRIGGER hold_off_prune BEFORE INSERT ON postbus._signals
 -- The agents that have called ctx.history. Prune spares the history of their mailboxes that are still in use.
 CREATE TABLE postbus._history_readers (agent text COLLATE "C" PRIMARY KEY);
 
--- One row, by which the sweepers take turns at retention.
+-- One row, by which the sweepers agree on who applies the retention next.
 CREATE TABLE postbus._prune_progress (
     only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
     active_at timestamptz NOT NULL,         -- the last batch of a pass
     finished_at timestamptz NOT NULL        -- the end of the last whole pass
 );
+
+-- The rules. Each function returns one row if its rule holds, and else none: the planner inlines such a function,
+-- but no scalar one that has a subquery. Unlike EXISTS, (SELECT true ... LIMIT 1) never becomes a pass over a whole
+-- table. p_prune_dead and p_prune_timed_out say whether dead letters and timed-out tasks may go.
+
+-- A task with no outcome has ended only if dead letters are all that is left of it.
+CREATE VIEW postbus._task_endings AS
+SELECT task_id, outcome, finished_at, has_deliveries,
+    (SELECT true FROM postbus._deliveries WHERE task_id = t.task_id AND state || '' <> 'dead' LIMIT 1)
+        OR outcome IS NULL AND (is_paused OR has_deliveries IS NULL) AS is_unfinished
+FROM (
+    SELECT *, postbus._is_paused(t) AS is_paused,
+        (SELECT true FROM postbus._deliveries WHERE task_id = t.task_id LIMIT 1) AS has_deliveries
+    FROM postbus._tasks t
+) t;
+
+-- The task is unfinished, or a replay could reopen it.
+CREATE FUNCTION postbus._may_go_on(p_task_id text, p_prune_dead boolean, p_prune_timed_out boolean)
+RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
+    SELECT true FROM postbus._task_endings WHERE task_id = p_task_id
+        AND (is_unfinished OR NOT p_prune_dead AND has_deliveries OR NOT p_prune_timed_out AND outcome = 'timed_out')
+$$;
+
+-- The mailbox has a delivery that may yet run. Dead and paused deliveries have no index by mailbox, so they are
+-- found in one pass for the whole statement.
+CREATE FUNCTION postbus._mailbox_has_work(p_agent text, p_key text, p_prune_dead boolean)
+RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
+    SELECT true
+    WHERE (SELECT true FROM postbus._deliveries WHERE agent = p_agent AND key = p_key AND held AND state <> 'dead')
+        OR (SELECT true FROM postbus._mailbox_queue(p_agent, p_key) LIMIT 1)
+        OR (p_agent, p_key) IN (
+            SELECT agent, key FROM postbus._deliveries WHERE state = 'paused' OR state = 'dead' AND NOT p_prune_dead)
+$$;
+
+-- The mailbox has handled a message since the cutoff, or has work.
+CREATE FUNCTION postbus._mailbox_in_use(p_agent text, p_key text, p_cutoff timestamptz, p_prune_dead boolean)
+RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
+    SELECT true WHERE (SELECT handled_at >= p_cutoff FROM postbus.inbox
+            WHERE agent = p_agent AND key = p_key AND ordinal IS NOT NULL ORDER BY position DESC LIMIT 1)
+        OR EXISTS (SELECT FROM postbus._mailbox_has_work(p_agent, p_key, p_prune_dead))
+$$;
+
+-- What the mailbox handled for p_task_id is still needed: its key is the id of another task, which may go on, or
+-- its agent reads ctx.history and the mailbox is in use.
+CREATE FUNCTION postbus._history_in_use(
+    p_agent text, p_key text, p_task_id text, p_cutoff timestamptz, p_prune_dead boolean, p_prune_timed_out boolean
+) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
+    SELECT true WHERE p_key IS DISTINCT FROM p_task_id
+            AND EXISTS (SELECT FROM postbus._may_go_on(p_key, p_prune_dead, p_prune_timed_out))
+        OR p_agent = ANY (array(SELECT agent FROM postbus._history_readers))
+            AND EXISTS (SELECT FROM postbus._mailbox_in_use(p_agent, p_key, p_cutoff, p_prune_dead))
+$$;

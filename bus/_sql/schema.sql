@@ -25,6 +25,7 @@
 \ir live_text.sql
 \ir task_events.sql
 \ir monitoring.sql
+\ir recovery.sql
 \ir pruning.sql
 \ir access.sql
 \ir refusals.sql

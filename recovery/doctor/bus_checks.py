@@ -3,37 +3,19 @@
 from collections.abc import AsyncIterator
 from itertools import groupby
 
-from postbus._db.statements import REVISION
+from postbus._db.statements import REVISION, Statements
 from postbus.recovery._wording import command, counted, instant
-from postbus.recovery.doctor.checkup import Patient, Verdict, listed
-from postbus.recovery.doctor.subscriptions import Evidence
+from postbus.recovery.doctor.inspection import Inspection, Verdict, listed
+from postbus.recovery.doctor.subscriptions import SubscriptionRecords
 
-# From the catalog, which every role may read.
-_HAS_SCHEMA = "SELECT EXISTS (SELECT FROM pg_tables WHERE schemaname = 'postbus' AND tablename = 'alembic_version')"
-_UNATTENDED = """
-SELECT agent, type, count, is_due, EXISTS (SELECT FROM postbus._live_workers h WHERE h.handles ? mail.agent) AS is_hosted
-FROM (
-    SELECT agent, type, count(*), min(run_at) <= postbus._now() AS is_due FROM postbus._deliveries
-    WHERE state NOT IN ('dead', 'paused') GROUP BY agent, type
-) mail
-WHERE NOT EXISTS (SELECT FROM postbus._live_workers h WHERE h.handles -> mail.agent ?| ARRAY[mail.type, '*'])
-ORDER BY agent, type
-"""
-_UNROUTED = """
-SELECT type, count(*), count(DISTINCT topic) AS topics, min(topic) AS topic,
-    (SELECT published_at FROM postbus.outbox WHERE position = min(u.position)) AS since
-FROM postbus._unrouted u GROUP BY type ORDER BY count(*) DESC, type
-"""
-_DEAD = "SELECT agent, count(*) FROM postbus._deliveries WHERE state = 'dead' GROUP BY agent ORDER BY 2 DESC, 1"
+sql = Statements(__file__)
 
 
-async def schema(patient: Patient) -> AsyncIterator[Verdict]:
-    version = await patient.value("SELECT current_setting('server_version_num')::int / 10000")
-    if version < 15:
-        yield Verdict("error", f"Postgres is version {version}.", "Upgrade it to 15 or later.")
-    found = None
-    if await patient.value(_HAS_SCHEMA):
-        found = await patient.value("SELECT max(version_num) FROM postbus.alembic_version")
+async def schema(inspection: Inspection) -> AsyncIterator[Verdict]:
+    server = await inspection.server()
+    if server["version"] < 15:
+        yield Verdict("error", f"Postgres is version {server['version']}.", "Upgrade it to 15 or later.")
+    found = (await inspection.fetch(sql.revision))[0]["max"] if server["has_schema"] else None
     if found is None:
         yield Verdict("error", "The database has no Postbus schema.", "Run: postbus migrate")
     elif found < REVISION:
@@ -46,48 +28,48 @@ async def schema(patient: Patient) -> AsyncIterator[Verdict]:
         )
 
 
-async def workers(patient: Patient) -> AsyncIterator[Verdict]:
-    for agent, group in groupby(await patient.fetch(_UNATTENDED), key=lambda row: row["agent"]):
+async def workers(inspection: Inspection) -> AsyncIterator[Verdict]:
+    for agent, group in groupby(await inspection.fetch(sql.deliveries_without_worker), key=lambda row: row["agent"]):
         rows = list(group)
-        mail = f"{counted(sum(row['count'] for row in rows), 'unfinished delivery')}"
+        deliveries = counted(sum(row["count"] for row in rows), "unfinished delivery")
         types = listed([row["type"] for row in rows])
         lack = "its running workers do not handle that" if rows[0]["is_hosted"] else "no worker runs it"
-        start = command("worker", patient.targets[0] if len(patient.targets) == 1 else "MODULE:BUS")
+        start = command("worker", inspection.targets[0] if len(inspection.targets) == 1 else "MODULE:BUS")
         discard = command("discard", agent=agent, pending=True)
         yield Verdict(
             "error" if any(row["is_due"] for row in rows) else "warning",
-            f"{agent} has {mail} of {types}, and {lack}.",
+            f"{agent} has {deliveries} of {types}, and {lack}.",
             f"Start a worker whose code handles it: {start}"
             + ("" if rows[0]["is_hosted"] else f"\nIf the agent is gone for good: {discard}"),
         )
 
 
-async def subscriptions(patient: Patient) -> AsyncIterator[Verdict]:
-    evidence = await Evidence.read(patient.fetch)
-    code = {**evidence.newest_code(), **patient.code}
-    stale = [each for each in evidence.stale(code) if not each.kept]
+async def subscriptions(inspection: Inspection) -> AsyncIterator[Verdict]:
+    records = await SubscriptionRecords.read(inspection.fetch)
+    code = {**records.newest_code(), **inspection.code}
+    stale = [each for each in records.stale(code) if not each.kept]
     for agent, group in groupby(stale, key=lambda each: each.agent):
-        is_given = agent in patient.code
+        is_given = agent in inspection.code
         yield Verdict(
             "warning",
             f"{'This code' if is_given else 'The newest code that a worker ran'} no longer declares "
             f"{listed(list(group))}. Such mail is still delivered.",
-            f"Run: {command('unsubscribe', *(patient.targets if is_given else ['MODULE:BUS']))}",
+            f"Run: {command('unsubscribe', *(inspection.targets if is_given else ['MODULE:BUS']))}",
         )
     # While no worker runs at all, an agent's absence says nothing about it.
-    if patient.code or evidence.has_workers():
-        for agent in evidence.unhosted():
-            if agent not in patient.code:
-                where = "is not in this code, and " if patient.code else ""
+    if inspection.code or records.has_workers():
+        for agent in records.unhosted():
+            if agent not in inspection.code:
+                where = "is not in this code, and " if inspection.code else ""
                 yield Verdict(
-                    "warning" if patient.code else "note",
+                    "warning" if inspection.code else "note",
                     f"{agent} has subscriptions, but {where}no worker runs it.",
                     f"If it is gone for good, and not only stopped: {command('unsubscribe', agent=agent)}",
                 )
 
 
-async def unrouted(patient: Patient) -> AsyncIterator[Verdict]:
-    if rows := await patient.fetch(_UNROUTED):
+async def unrouted(inspection: Inspection) -> AsyncIterator[Verdict]:
+    if rows := await inspection.fetch(sql.unrouted_by_type):
         kinds = [
             f"{row['count']:,} of {row['type']} on {row['topic']}{' and other topics' * (row['topics'] > 1)}"
             for row in rows
@@ -102,8 +84,8 @@ async def unrouted(patient: Patient) -> AsyncIterator[Verdict]:
         )
 
 
-async def dead_letters(patient: Patient) -> AsyncIterator[Verdict]:
-    if rows := await patient.fetch(_DEAD):
+async def dead_letters(inspection: Inspection) -> AsyncIterator[Verdict]:
+    if rows := await inspection.fetch(sql.dead_letters_by_agent):
         agents = listed([f"{count:,} of {agent}" for agent, count in rows])
         yield Verdict(
             "warning",

@@ -1,4 +1,4 @@
-"""Runs every check that it can. One that cannot run says why, and stops no other."""
+"""Runs the doctor's checks. A check that cannot run says why, and stops no other."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from datetime import timedelta
@@ -10,13 +10,13 @@ from postbus._db.dsn import Dsn
 from postbus._model.errors import DatabaseUnavailable
 from postbus.recovery.doctor import bus_checks as bus
 from postbus.recovery.doctor import server_checks as server
-from postbus.recovery.doctor.checkup import Patient, Verdict
+from postbus.recovery.doctor.inspection import Inspection, Verdict
 from postbus.recovery.doctor.subscriptions import Code
 
 
 class _Check(NamedTuple):
-    run: Callable[[Patient], AsyncIterator[Verdict]]
-    when_well: str
+    run: Callable[[Inspection], AsyncIterator[Verdict]]
+    when_ok: str
     needs_schema: bool = False
 
 
@@ -34,9 +34,9 @@ _CHECKS = (
 
 
 async def examine(dsn: Dsn, targets: Sequence[str], code: Code, transaction_age: timedelta) -> dict[str, list[Verdict]]:
-    """The verdicts of each check, by its name. It changes nothing."""
+    """Returns the verdicts of each check, by its name, and changes nothing."""
     try:
-        patient = Patient(dsn, await dsn.connect(), targets, code, transaction_age)
+        inspection = Inspection(dsn, await dsn.connect(), targets, code, transaction_age)
     except DatabaseUnavailable as error:
         text, _, remedy = str(error).rpartition(" Check that ")
         return {"connection": [Verdict("error", text, f"Check that {remedy}")]}
@@ -44,18 +44,18 @@ async def examine(dsn: Dsn, targets: Sequence[str], code: Code, transaction_age:
     try:
         for check in _CHECKS:
             if check.needs_schema and any(verdict.level == "error" for verdict in found["schema"]):
-                verdicts = [Verdict("skipped", "It needs the current schema.", "Run: postbus migrate")]
+                verdicts = [Verdict("skipped", "It needs the current schema.", found["schema"][-1].remedy)]
             else:
-                verdicts = await _run(check, patient)
+                verdicts = await _run(check, inspection)
             found[check.run.__name__] = verdicts
     finally:
-        patient.connection.terminate()
+        inspection.connection.terminate()
     return found
 
 
-async def _run(check: _Check, patient: Patient) -> list[Verdict]:
+async def _run(check: _Check, inspection: Inspection) -> list[Verdict]:
     try:
-        return [verdict async for verdict in check.run(patient)] or [Verdict("ok", check.when_well)]
+        return [verdict async for verdict in check.run(inspection)] or [Verdict("ok", check.when_ok)]
     except asyncpg.InsufficientPrivilegeError as error:
         remedy = "As the schema's owner, run: SELECT postbus.grant_access('ROLE', 'reader')"
         return [Verdict("skipped", f"This role may not look: {error}.", remedy)]

@@ -15,34 +15,15 @@ import asyncpg
 
 from postbus._db.database import Database
 from postbus._db.dsn import Connection
+from postbus._db.statements import Statements
 from postbus._model.declaration import Declaration
 from postbus._model.errors import NotFound
+
+sql = Statements(__file__)
 
 Fetch: TypeAlias = Callable[[str], Awaitable[list[asyncpg.Record]]]
 Pairs: TypeAlias = frozenset[tuple[str, str]]  # topic and type
 Code: TypeAlias = Mapping[str, Sequence[Pairs]]  # by agent, what each of the given buses declares
-
-_STORED = "SELECT agent, topic, type, key, created_at FROM postbus._subscribers ORDER BY agent, topic, type, key"
-_VERSIONS = "SELECT agent, first_seen, subscriptions FROM postbus._versions ORDER BY first_seen"
-# A worker that is frozen or cut off may come back, and so counts until it is evicted.
-_WORKERS = """
-SELECT name, handles, declares FROM postbus._workers
-UNION ALL SELECT worker, handles, '{}' FROM postbus._live_workers WHERE worker NOT IN (SELECT name FROM postbus._workers)
-"""
-_DELETE = """
-DELETE FROM postbus._subscribers WHERE agent = $1 AND topic = $2 AND type IS NOT DISTINCT FROM $3
-    AND key IS NOT DISTINCT FROM $4
-"""
-# Each type that an agent handles has a subscription. Without the type, mail sent to it is unrouted, not stuck.
-_TRIM_TYPES = """
-UPDATE postbus._agents a SET types = array(SELECT t FROM unnest(types) t WHERE t <> ALL ($2)
-    OR EXISTS (SELECT FROM postbus._subscribers s WHERE s.agent = a.name AND s.type = t))
-WHERE name = $1
-"""
-_LEFT_BEHIND = """
-SELECT agent, count(*) FROM postbus._deliveries d JOIN postbus._agents a ON a.name = d.agent
-WHERE agent = ANY ($1) AND state <> 'dead' AND NOT ARRAY[type, '*'] && a.types GROUP BY agent ORDER BY agent
-"""
 
 
 @dataclass(frozen=True)
@@ -51,7 +32,7 @@ class Stale:
     topic: str
     type: str | None  # None: made at run time
     key: str | None
-    kept: str | None  # why it must stay all the same
+    kept: str | None  # why the subscription must stay all the same
 
     def __str__(self) -> str:
         what = self.type or "any type"
@@ -71,7 +52,9 @@ def _pairs(listed: list[list[str]]) -> Pairs:
     return frozenset((topic, type) for topic, type in listed)
 
 
-class Evidence:
+class SubscriptionRecords:
+    """The stored subscriptions, and what each version of the code and each worker declares."""
+
     def __init__(
         self, stored: list[asyncpg.Record], versions: list[asyncpg.Record], workers: list[asyncpg.Record]
     ) -> None:
@@ -82,8 +65,8 @@ class Evidence:
             self._first_seen[agent].setdefault(_pairs(json.loads(subscriptions)), at)
 
     @classmethod
-    async def read(cls, fetch: Fetch) -> "Evidence":
-        return cls(await fetch(_STORED), await fetch(_VERSIONS), await fetch(_WORKERS))
+    async def read(cls, fetch: Fetch) -> "SubscriptionRecords":
+        return cls(await fetch(sql.subscriptions), await fetch(sql.code_versions), await fetch(sql.workers))
 
     def newest_code(self) -> Code:
         """For each agent, what the latest code to appear in a worker declares."""
@@ -118,7 +101,7 @@ class Evidence:
 
     def _is_newer(self, agent: str, pair: tuple[str, str], created_at: datetime, code: Sequence[Pairs]) -> bool:
         versions = self._first_seen[agent]
-        if any(pairs not in versions for pairs in code):  # no worker has run it yet
+        if any(pairs not in versions for pairs in code):  # no worker has run this code yet
             return False
         seen = max(versions[pairs] for pairs in code)
         return created_at > seen or any(at > seen and pair in pairs for pairs, at in versions.items())
@@ -135,21 +118,26 @@ async def unsubscribe(
     db: Database, code: Code, retired: Sequence[str], *, rolled_back: bool = False, dry_run: bool = False
 ) -> Unsubscribed:
     async def work(connection: Connection) -> Unsubscribed:
-        await connection.execute("SAVEPOINT preview; SELECT postbus._lock_routing()")
-        known = [name for (name,) in await connection.fetch("SELECT name FROM postbus._agents ORDER BY 1")]
-        evidence = await Evidence.read(connection.fetch)
+        await connection.execute(sql.savepoint)
+        await connection.execute(sql.lock_routing)
+        known = [name for (name,) in await connection.fetch(sql.agent_names)]
+        records = await SubscriptionRecords.read(connection.fetch)
         for agent in retired:
-            if agent not in known and agent not in evidence.unhosted():
+            if agent not in known and agent not in records.unhosted():
                 raise NotFound(f"No agent is named {agent!r}. There are: {', '.join(known) or 'none'}.")
-        stale = list(evidence.stale(code, retired, trust_code=rolled_back))
+        stale = list(records.stale(code, retired, trust_code=rolled_back))
         removed = [each for each in stale if not each.kept]
-        await connection.executemany(_DELETE, [(each.agent, each.topic, each.type, each.key) for each in removed])
+        await connection.executemany(
+            sql.delete_subscription, [(each.agent, each.topic, each.type, each.key) for each in removed]
+        )
         agents = sorted({each.agent for each in removed})
         for agent in agents:
-            await connection.execute(_TRIM_TYPES, agent, [s.type for s in removed if s.agent == agent and s.type])
-        left_behind = {row["agent"]: row["count"] for row in await connection.fetch(_LEFT_BEHIND, agents)}
+            await connection.execute(sql.trim_types, agent, [s.type for s in removed if s.agent == agent and s.type])
+        left_behind = {
+            row["agent"]: row["count"] for row in await connection.fetch(sql.deliveries_of_trimmed_types, agents)
+        }
         if dry_run:
-            await connection.execute("ROLLBACK TO preview")
+            await connection.execute(sql.roll_back_to_savepoint)
         return Unsubscribed(removed, [each for each in stale if each.kept], left_behind)
 
     return await db.transact(work)

@@ -5,28 +5,23 @@ from collections import defaultdict
 import asyncpg
 
 from postbus._db.dsn import Connection
+from postbus._db.statements import Statements
 from postbus.recovery._results import Finding
 from postbus.recovery._wording import command, counted, excerpt, settle_commands
-from postbus.recovery.replay.selection import LAST_ERROR, WAIT_TIMED_OUT
 
-_DEAD = f"""
-SELECT message_id, agent, key, type, attempts, held, after_timeout, coalesce({LAST_ERROR}, '') AS error,
-    array(SELECT name FROM postbus._steps WHERE delivery_id = d.id AND status = 'started' ORDER BY position) AS unknown,
-    (SELECT name FROM postbus._steps WHERE delivery_id = d.id AND status = 'timed_out' AND {WAIT_TIMED_OUT}
-     ORDER BY position DESC LIMIT 1) AS timed_out_wait
-FROM postbus._deliveries d WHERE task_id = $1 AND state = 'dead' ORDER BY id
-"""
+sql = Statements(__file__)
+
 _BAD_PAYLOAD = "Reject: The payload"
 
 
 async def dead_letters(connection: Connection, task: asyncpg.Record) -> list[Finding]:
     findings = []
     alike = defaultdict(list)
-    for row in await connection.fetch(_DEAD, task["task_id"]):
+    for row in await connection.fetch(sql.dead_letters, task["task_id"]):
         findings += [_unknown(row, step) for step in row["unknown"]]
         if not row["unknown"]:
             alike[row["agent"], row["type"], row["error"]].append(row)
-    # A caller that failed with its callee comes after it.
+    # A caller that failed with its callee comes after the callee.
     groups = sorted(alike.values(), key=lambda rows: rows[0]["error"].startswith("AskFailed"))
     return findings + [_dead(rows, task) for rows in groups]
 

@@ -3,24 +3,15 @@
 import asyncpg
 
 from postbus._db.dsn import Connection
+from postbus._db.statements import Statements
 from postbus.recovery._results import Finding
 from postbus.recovery._wording import command, excerpt
 
-_DROPS = """
-SELECT what, m.type, reason, array_agg(DISTINCT agent) AS agents, count(DISTINCT message_id) AS count,
-    min(message_id) AS message_id
-FROM (
-    SELECT 'message' AS what, message_id, agent, reason FROM postbus._withdrawn
-    WHERE task_id = $1 AND starts_with(reason, 'dropped by ')
-    UNION ALL
-    SELECT 'reply', message_id, agent, reply_dropped FROM postbus.inbox WHERE task_id = $1 AND reply_dropped IS NOT NULL
-) drops JOIN postbus.outbox m USING (message_id)
-GROUP BY what, m.type, reason ORDER BY min(m.position)
-"""
+sql = Statements(__file__)
 
 
 async def dropped_messages(connection: Connection, task: asyncpg.Record) -> list[Finding]:
-    return [_finding(row, task) for row in await connection.fetch(_DROPS, task["task_id"])]
+    return [_finding(row, task) for row in await connection.fetch(sql.drops, task["task_id"])]
 
 
 def _finding(row: asyncpg.Record, task: asyncpg.Record) -> Finding:

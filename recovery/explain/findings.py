@@ -1,4 +1,4 @@
-"""Says why a task has not completed. This part looks at the task itself, and gathers the others' findings."""
+"""Says why a task has not completed. This module looks at the task itself, and gathers the others' findings."""
 
 from collections import Counter
 from functools import partial
@@ -8,6 +8,7 @@ import asyncpg
 from postbus._db.database import Database
 from postbus._db.dsn import Connection
 from postbus._db.snapshot import in_snapshot
+from postbus._db.statements import Statements
 from postbus._model import checks
 from postbus._model.errors import no_such_task
 from postbus.recovery._results import Explanation, Finding
@@ -15,7 +16,9 @@ from postbus.recovery._wording import command, counted, excerpt, instant
 from postbus.recovery.explain.dead import dead_letters
 from postbus.recovery.explain.dropped import dropped_messages
 from postbus.recovery.explain.pending import pending_deliveries
-from postbus.recovery.explain.unrouted import PAYLOAD, unrouted_messages
+from postbus.recovery.explain.unrouted import unrouted_messages
+
+sql = Statements(__file__)
 
 _MOST_OF_A_KIND = 10
 # What needs a person comes before what only needs time.
@@ -25,31 +28,13 @@ _ORDER = (
     *("mailbox", "concurrency", "rate", "retry", "reply", "timer", "delay", "running", "queued"),
 )
 
-_TASK = """
-SELECT task_id, v.status, t.outcome, t.error, t.deadline, t.finished_at, t.paused_by_hand, t.over_budget,
-    t.max_messages, t.max_tokens, t.max_cost, t.spent_messages, t.spent_tokens, t.spent_cost,
-    now, t.deadline <= now AS is_overdue, postbus._is_paused(t) AS is_paused
-FROM postbus._tasks t JOIN postbus.tasks v USING (task_id), postbus._now() now WHERE task_id = $1
-"""
-_FIRST = f"""
-SELECT type, topic, key, recipient, {PAYLOAD} AS payload FROM postbus.outbox m
-WHERE task_id = $1 ORDER BY position LIMIT 1
-"""
-_STATES = """
-SELECT s.agent, s.key, left(s.state, 2001) AS state, a.types, i.handled_at
-FROM (SELECT agent, key, max(handled_at) AS handled_at FROM postbus.inbox WHERE task_id = $1 GROUP BY agent, key) i
-JOIN postbus._states s USING (agent, key) JOIN postbus._agents a ON a.name = s.agent
-ORDER BY a.per = 'task' DESC, i.handled_at DESC
-"""
-_DISCARDED = "SELECT count(*) FROM postbus._withdrawn WHERE task_id = $1 AND reason = 'discarded'"
-
 
 async def explain(db: Database, task_id: str) -> Explanation:
     return await in_snapshot(db, partial(_explain, task_id=checks.text("The task id", task_id)))
 
 
 async def _explain(connection: Connection, task_id: str) -> Explanation:
-    task = await connection.fetchrow(_TASK, task_id)
+    task = await connection.fetchrow(sql.task, task_id)
     if task is None:
         raise no_such_task(task_id)
     findings = []
@@ -62,7 +47,7 @@ async def _explain(connection: Connection, task_id: str) -> Explanation:
         has_dead = any(finding.kind in ("dead_letter", "outcome_unknown") for finding in findings)
         findings.append(await _ending(connection, task, has_dead))
     else:
-        findings += _restraints(task)
+        findings += _deadline_and_pauses(task)
     if task["status"] == "stalled":
         findings += await _idle(connection, task_id)
     return Explanation(task_id=task_id, status=task["status"], findings=_ranked(findings, task_id))
@@ -95,7 +80,7 @@ async def _ending(connection: Connection, task: asyncpg.Record, has_dead: bool) 
             return Finding(kind=outcome, text=f"{text}Replaying its dead letters reopens it:", commands=(replay,))
         text += "It has no dead letter, so a replay has nothing to run."
     again = command("publish", "TYPE", "JSON", start=True)
-    if first := await connection.fetchrow(_FIRST, task_id):
+    if first := await connection.fetchrow(sql.first_message, task_id):
         topic = None if first["topic"] == first["type"] else first["topic"]
         key = None if first["key"] == task_id else first["key"]
         again = command(
@@ -104,7 +89,7 @@ async def _ending(connection: Connection, task: asyncpg.Record, has_dead: bool) 
     return Finding(kind=outcome, text=f"{text} To do the job again as a new task:", commands=(again,))
 
 
-def _restraints(task: asyncpg.Record) -> list[Finding]:
+def _deadline_and_pauses(task: asyncpg.Record) -> list[Finding]:
     task_id, findings = task["task_id"], []
     if task["is_overdue"]:
         text = f"Its deadline passed at {instant(task['deadline'])}, and the next sweep will time it out:"
@@ -122,7 +107,7 @@ def _restraints(task: asyncpg.Record) -> list[Finding]:
 
 async def _idle(connection: Connection, task_id: str) -> list[Finding]:
     cancel = command("cancel", task_id)
-    discarded = await connection.fetchval(_DISCARDED, task_id)
+    discarded = await connection.fetchval(sql.count_discarded, task_id)
     text = "Nothing is left to run, and no handler called ctx.complete or ctx.fail."
     text += f" Someone discarded {counted(discarded, 'delivery')}." if discarded else ""
     findings = [
@@ -133,7 +118,7 @@ async def _idle(connection: Connection, task_id: str) -> list[Finding]:
             "Send it what it lacks, or end the task:",
             commands=(command("publish", "TYPE", "JSON", to=row["agent"], key=row["key"], task=task_id), cancel),
         )
-        for row in await connection.fetch(_STATES, task_id)
+        for row in await connection.fetch(sql.states_of_task, task_id)
     ]
     publish = command("publish", "TYPE", "JSON", task=task_id)
     return findings or [

@@ -14,46 +14,16 @@ import asyncpg
 from postbus._db.database import LONG_DEADLINE, Database
 from postbus._db.dsn import Connection
 from postbus._db.snapshot import in_snapshot
+from postbus._db.statements import Statements
 from postbus._model.errors import PostbusError
+
+sql = Statements(__file__)
 
 LOOK_BACK = 100_000  # positions searched at the start, for past messages and for gaps
 _POLL = 0.2
 _PAGE = 5000
 _ROWS_A_FETCH = 50
 _END = 2**63 - 1
-
-_MATCHES = """(($1::text IS NULL OR task_id = $1) AND ($2::text[] IS NULL OR type = ANY ($2))
-    AND ($3::text IS NULL OR topic = $3 OR right($3, 1) = '*' AND starts_with(topic, left($3, -1)))
-    AND ($4::text IS NULL OR key = $4) AND ($5::text IS NULL OR sender = $5))"""
-_HEAD = "SELECT coalesce(max(position), 0), pg_is_in_recovery() FROM postbus.outbox"
-_GAPS = """
-SELECT previous + 1, position - 1 FROM (
-    SELECT position, lag(position, 1, $1) OVER (ORDER BY position) AS previous FROM postbus.outbox WHERE position > $1
-) pairs WHERE position > previous + 1 ORDER BY position
-"""
-_PAST = f"SELECT position FROM postbus.outbox WHERE {_MATCHES} AND position > $6 ORDER BY position DESC LIMIT $7"
-_PAST_OF_TASK = f"""
-SELECT position FROM postbus.outbox WHERE task_id = $1 AND {_MATCHES} ORDER BY position + 0 DESC LIMIT $6
-"""
-_NEW = f"""
-SELECT m.* FROM unnest($6::bigint[], $7::bigint[]) gap (first, last), LATERAL (
-    SELECT position, {_MATCHES} AS matches FROM postbus.outbox
-    WHERE position BETWEEN first AND last ORDER BY position LIMIT {_PAGE}
-) m ORDER BY position LIMIT {_PAGE}
-"""
-# A transaction changes its name here when it is prepared, so prepared ones count as one that is always suspected.
-_WRITERS = """
-SELECT CASE WHEN pid IS NULL THEN 'prepared' ELSE virtualtransaction END FROM pg_locks
-WHERE relation = 'postbus.outbox'::regclass AND mode = 'RowExclusiveLock'
-    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
-"""
-_ROWS = """
-SELECT m.* FROM unnest($1::bigint[]) WITH ORDINALITY wanted (at, place), LATERAL (
-    SELECT message_id, task_id, topic, key, type, sender, recipient, caused_by, published_at,
-        coalesce(left(payload, $2), payload) AS payload
-    FROM postbus.outbox WHERE position = at LIMIT 1
-) m ORDER BY place
-"""
 
 
 @dataclass(frozen=True)
@@ -90,20 +60,20 @@ class Follower:
         self._db = db
         self._wanted = wanted
         self._payload_length = payload_length
-        self._gaps: list[_Gap] = []  # the last is all that lies ahead
+        self._gaps: list[_Gap] = []  # the last gap is all that lies ahead
 
     async def past(self, count: int) -> AsyncIterator[asyncpg.Record]:
-        """The last `count` messages. Call it first: `new` goes on from its snapshot."""
+        """The last `count` messages. Call this first: `new` goes on from its snapshot."""
 
         async def read(connection: Connection) -> list[asyncpg.Record]:
-            ((head, is_standby),) = await connection.fetch(_HEAD)
+            ((head, is_standby),) = await connection.fetch(sql.last_position)
             if is_standby:
                 raise PostbusError("This server is a standby, which cannot see open transactions. Use the primary.")
             since = max(head - LOOK_BACK, 0)
-            self._gaps = [*(_Gap(*row) for row in await connection.fetch(_GAPS, since)), _Gap(head + 1, _END)]
+            self._gaps = [*(_Gap(*row) for row in await connection.fetch(sql.gaps_after, since)), _Gap(head + 1, _END)]
             if self._wanted.task_id is not None:
-                return await connection.fetch(_PAST_OF_TASK, *astuple(self._wanted), count)
-            return await connection.fetch(_PAST, *astuple(self._wanted), since, count)
+                return await connection.fetch(sql.last_messages_of_task, *astuple(self._wanted), count)
+            return await connection.fetch(sql.last_messages, *astuple(self._wanted), since, count)
 
         async for row in self._rows([position for (position,) in reversed(await in_snapshot(self._db, read))]):
             yield row
@@ -118,13 +88,12 @@ class Follower:
 
     async def _look(self) -> list[asyncpg.Record]:
         *gaps, ahead = self._gaps
-        if gaps:  # before the read, which must see the commits of those who are gone
-            now = frozenset(name for (name,) in await self._db.fetch(_WRITERS))
+        if gaps:  # the writers are listed first, so that the read sees the commits of those who are gone
+            now = frozenset(name for (name,) in await self._db.fetch(sql.outbox_writers))
             gaps = [replace(g, writers=now if g.writers is None else now & (g.writers | {"prepared"})) for g in gaps]
         gaps.append(ahead)
-        found = await self._db.fetch(
-            _NEW, *astuple(self._wanted), [gap.first for gap in gaps], [gap.last for gap in gaps], deadline=60
-        )
+        firsts, lasts = [gap.first for gap in gaps], [gap.last for gap in gaps]
+        found = await self._db.fetch(sql.messages_in_gaps, *astuple(self._wanted), firsts, lasts, _PAGE, deadline=60)
         positions = [position for position, _ in found]
         self._gaps = [
             part for gap in gaps if gap.writers != frozenset() or len(found) == _PAGE for part in gap.without(positions)
@@ -134,5 +103,5 @@ class Follower:
     async def _rows(self, positions: list[int]) -> AsyncIterator[asyncpg.Record]:
         for start in range(0, len(positions), _ROWS_A_FETCH):
             some = positions[start : start + _ROWS_A_FETCH]
-            for row in await self._db.fetch(_ROWS, some, self._payload_length, deadline=LONG_DEADLINE):
+            for row in await self._db.fetch(sql.messages_at, some, self._payload_length, deadline=LONG_DEADLINE):
                 yield row

@@ -8,43 +8,15 @@ from typing import TypeAlias
 import asyncpg
 
 from postbus._db.dsn import Connection
+from postbus._db.statements import Statements
 from postbus.recovery._results import Finding
 from postbus.recovery._wording import command, counted, excerpt, instant
-from postbus.recovery.replay.selection import LAST_ERROR
 
-# A finding, and what makes another one count as the same.
+sql = Statements(__file__)
+
+# What makes two findings of a kind count as the same, and the finding.
 Cause: TypeAlias = tuple[tuple[object, ...], Finding]
 
-_PENDING = f"""
-SELECT id, message_id, agent, key, type, state, worker, attempts, runs, started_at, mailbox,
-    nullif(run_at, 'infinity') AS run_at, run_at <= $2 AS is_due, CASE WHEN runs > 0 THEN {LAST_ERROR} END AS error
-FROM postbus._deliveries d WHERE task_id = $1 AND state <> 'dead' AND (after_timeout OR NOT $3) ORDER BY d.run_at, id
-"""
-_WAITS = """
-SELECT s.delivery_id, s.kind, s.awaits, s.wake_at, s.started_at, m.recipient, m.type,
-    s.kind = 'signal' AND EXISTS (SELECT FROM postbus._signals_for(s)) AS has_signal
-FROM postbus._steps s LEFT JOIN postbus.outbox m ON s.kind = 'ask' AND m.message_id = s.awaits
-WHERE s.task_id = $1 AND s.status = 'waiting' ORDER BY s.wake_at, s.position
-"""
-_HEADS = """
-SELECT h.id, h.message_id, h.task_id, h.agent, h.key, h.type, h.state, h.held
-FROM (
-    SELECT DISTINCT agent, key FROM postbus._deliveries WHERE task_id = $1 AND mailbox IS NOT NULL AND state <> 'dead'
-) m, postbus._mailbox_head(m.agent, m.key, $2) head JOIN postbus._deliveries h USING (id)
-"""
-_HOSTED = """
-SELECT w.worker AS name, h.agent, h.type FROM postbus._live_workers w
-LEFT JOIN LATERAL (SELECT agent, jsonb_array_elements_text(types) AS type FROM jsonb_each(w.handles) e (agent, types)) h
-    ON true
-"""
-_LIMITS = """
-SELECT name, concurrency, rate_count, rate_period,
-    (SELECT count(*) FROM postbus._deliveries WHERE agent = a.name AND state = 'running') AS running,
-    (SELECT coalesce(sum(count), 0) FROM postbus._starts WHERE agent = a.name AND at + a.rate_period > $1) AS started,
-    (SELECT min(at) FROM postbus._starts WHERE agent = a.name AND at + a.rate_period > $1) + a.rate_period AS again_at
-FROM postbus._agents a WHERE concurrency IS NOT NULL OR rate_count IS NOT NULL
-"""
-_UNTAKEN = "SELECT DISTINCT name FROM postbus._signals WHERE task_id = $1 AND taken_at IS NULL ORDER BY name LIMIT 10"
 _HEAD_STATES = {
     "running": "is running",
     "waiting": "is in a wait",
@@ -54,20 +26,15 @@ _HEAD_STATES = {
 
 
 async def pending_deliveries(connection: Connection, task: asyncpg.Record) -> list[Finding]:
-    task_id, now = task["task_id"], task["now"]
-    deliveries = await connection.fetch(_PENDING, task_id, now, task["outcome"] == "timed_out")
-    scene = _Scene(
-        task,
-        waits=await connection.fetch(_WAITS, task_id),
-        heads=await connection.fetch(_HEADS, task_id, now),
-        hosted=await connection.fetch(_HOSTED),
-        limits=await connection.fetch(_LIMITS, now),
-        untaken=await connection.fetch(_UNTAKEN, task_id),
+    deliveries = await connection.fetch(
+        sql.pending_deliveries, task["task_id"], task["now"], task["outcome"] == "timed_out"
     )
+    situation = _Situation(task)
+    await situation.read(connection)
     firsts: dict[tuple[object, ...], Finding] = {}
     counts: Counter[tuple[object, ...]] = Counter()
     for delivery in deliveries:
-        for likeness, finding in scene.causes(delivery):
+        for likeness, finding in situation.causes(delivery):
             firsts.setdefault((finding.kind, *likeness), finding)
             counts[finding.kind, *likeness] += 1
     return [
@@ -76,28 +43,25 @@ async def pending_deliveries(connection: Connection, task: asyncpg.Record) -> li
     ]
 
 
-class _Scene:
-    def __init__(
-        self,
-        task: asyncpg.Record,
-        *,
-        waits: list[asyncpg.Record],
-        heads: list[asyncpg.Record],
-        hosted: list[asyncpg.Record],
-        limits: list[asyncpg.Record],
-        untaken: list[asyncpg.Record],
-    ) -> None:
+class _Situation:
+    """What a task's deliveries may be waiting for: waits, mailboxes, workers and limits."""
+
+    def __init__(self, task: asyncpg.Record) -> None:
         self._task = task
         self._show = (command("show", task["task_id"]),)
+
+    async def read(self, connection: Connection) -> None:
+        task_id, now = self._task["task_id"], self._task["now"]
         self._waits: dict[int, list[asyncpg.Record]] = {}
-        for wait in waits:
+        for wait in await connection.fetch(sql.waits, task_id):
             self._waits.setdefault(wait["delivery_id"], []).append(wait)
-        self._heads = {(head["agent"], head["key"]): head for head in heads}
+        self._heads = {(h["agent"], h["key"]): h for h in await connection.fetch(sql.mailbox_heads, task_id, now)}
+        hosted = await connection.fetch(sql.hosted_types)
         self._workers = {row["name"] for row in hosted}
         self._agents = {row["agent"] for row in hosted}
         self._hosted = {(row["agent"], row["type"]) for row in hosted}
-        self._limits = {row["name"]: row for row in limits}
-        self._untaken = [row["name"] for row in untaken]
+        self._limits = {row["name"]: row for row in await connection.fetch(sql.agent_limits, now)}
+        self._untaken = [row["name"] for row in await connection.fetch(sql.untaken_signals, task_id)]
 
     def _is_hosted(self, agent: str, type_name: str) -> bool:
         return (agent, type_name) in self._hosted or (agent, "*") in self._hosted
@@ -130,12 +94,13 @@ class _Scene:
             yield self._due(delivery)
 
     def _running(self, delivery: asyncpg.Record) -> Cause:
-        text = f"{_handling(delivery)} on worker {delivery['worker']}, since {instant(delivery['started_at'])}."
+        text = f"{delivery['agent']} is handling {delivery['type']} {delivery['message_id']!r}"
+        text += f" on worker {delivery['worker']}, since {instant(delivery['started_at'])}."
         return (delivery["agent"],), Finding(kind="running", text=f"{text} To see its steps:", commands=self._show)
 
     def _worker_lost(self, delivery: asyncpg.Record) -> Cause:
         text = (
-            f"Worker {delivery['worker']} stopped answering while it ran {_mail(delivery)}. "
+            f"Worker {delivery['worker']} stopped answering while it ran {_named(delivery)}. "
             "Any worker frees that by itself; so does a sweep:"
         )
         commands = command("sweep"), command("worker", "MODULE:BUS")
@@ -180,10 +145,10 @@ class _Scene:
     def _later(self, delivery: asyncpg.Record) -> Cause:
         at = instant(delivery["run_at"])
         if not delivery["runs"]:
-            text = f"{_mail(delivery)} is delayed until {at}, and then runs by itself. To see it:"
+            text = f"{_named(delivery)} is delayed until {at}, and then runs by itself. To see it:"
             return (delivery["agent"],), Finding(kind="delay", text=text, commands=self._show)
         text = (
-            f"{_mail(delivery)} runs again at {at}, after {counted(delivery['attempts'], 'failed attempt')}:\n"
+            f"{_named(delivery)} runs again at {at}, after {counted(delivery['attempts'], 'failed attempt')}:\n"
             f"{excerpt(delivery['error'] or 'It was handed back.')}\nTo see every failure:"
         )
         show = command("show", self._task["task_id"], tracebacks=True)
@@ -193,7 +158,7 @@ class _Scene:
         is_foreign = head["task_id"] not in (None, self._task["task_id"])
         state = _HEAD_STATES.get(head["state"], "is to run again" if head["held"] else "is first in line")
         text = (
-            f"{_mail(delivery)} waits for the mailbox {head['key']!r}, where {head['type']} {head['message_id']!r}"
+            f"{_named(delivery)} waits for the mailbox {head['key']!r}, where {head['type']} {head['message_id']!r}"
             + (f" of task {head['task_id']!r}" if is_foreign else "")
             + f" {state}."
         )
@@ -221,15 +186,11 @@ class _Scene:
                 f"{counted(limit['rate_count'], 'start')} per {limit['rate_period'].total_seconds():g} s."
             )
         else:
-            text = f"{_mail(delivery)} is ready, and runs as soon as a worker has room. If that takes long, add one:"
+            text = f"{_named(delivery)} is ready, and runs as soon as a worker has room. If that takes long, add one:"
             return (agent,), Finding(kind="queued", text=text, commands=worker)
-        text = f"{_mail(delivery)} {text} To go faster, raise the agent's {kind}= and restart its workers:"
+        text = f"{_named(delivery)} {text} To go faster, raise the agent's {kind}= and restart its workers:"
         return (agent,), Finding(kind=kind, text=text, commands=worker)
 
 
-def _mail(delivery: asyncpg.Record) -> str:
+def _named(delivery: asyncpg.Record) -> str:
     return f"{delivery['type']} {delivery['message_id']!r} for {delivery['agent']}"
-
-
-def _handling(delivery: asyncpg.Record) -> str:
-    return f"{delivery['agent']} is handling {delivery['type']} {delivery['message_id']!r}"

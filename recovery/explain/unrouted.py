@@ -6,23 +6,18 @@ from typing import NamedTuple
 import asyncpg
 
 from postbus._db.dsn import Connection
+from postbus._db.statements import Statements
 from postbus.recovery._results import Finding
 from postbus.recovery._wording import command, counted
 
-# For a suggested command. A payload too long for one is left to be filled in.
-PAYLOAD = "CASE WHEN octet_length(m.payload) <= 2000 THEN m.payload ELSE 'JSON' END"
-# The id of a suggested copy. Sending it twice is harmless, and once it exists the original needs no mention.
-_COPY_ID = "'resent:' || m.position"
+sql = Statements(__file__)
+
 _MOST_REASONS = 10
 
-_GROUPS = f"""
-SELECT DISTINCT ON (m.type, m.topic, m.recipient) m.message_id, m.type, m.topic, m.recipient, m.key, m.sender,
-    m.wants_reply, {PAYLOAD} AS payload, {_COPY_ID} AS copy_id,
-    count(*) OVER (PARTITION BY m.type, m.topic, m.recipient)
-FROM postbus._unrouted JOIN postbus.outbox m USING (message_id) WHERE {{}}
-ORDER BY m.type, m.topic, m.recipient, m.position
-"""
-_NOT_RESENT = f"NOT EXISTS (SELECT FROM postbus.outbox r WHERE r.message_id = {_COPY_ID})"
+
+class Unrouted(NamedTuple):
+    total: int
+    reasons: list[str]
 
 
 class _Diagnosis(NamedTuple):
@@ -31,7 +26,7 @@ class _Diagnosis(NamedTuple):
 
 
 class _Routes:
-    """Who takes what."""
+    """Which agent takes which types, on which topics."""
 
     def __init__(self, agents: list[asyncpg.Record], subscriptions: list[asyncpg.Record]) -> None:
         self._types: dict[str, list[str]] = {row["name"]: row["types"] for row in agents}
@@ -39,10 +34,7 @@ class _Routes:
 
     @classmethod
     async def read(cls, connection: Connection) -> "_Routes":
-        return cls(
-            await connection.fetch("SELECT name, types FROM postbus._agents"),
-            await connection.fetch("SELECT DISTINCT topic, type, agent FROM postbus._subscribers WHERE topic <> '*'"),
-        )
+        return cls(await connection.fetch(sql.agents), await connection.fetch(sql.subscriptions))
 
     def diagnose(self, message: asyncpg.Record) -> _Diagnosis:
         kind, topic, recipient = message["type"], message["topic"], message["recipient"]
@@ -99,18 +91,19 @@ def _guess(text: str, part: str, given: str, known: list[str]) -> _Diagnosis:
     return _Diagnosis(f"{text} Did you mean {' or '.join(map(repr, near))}?", {part: near[0]})
 
 
-async def unrouted_among(connection: Connection, message_ids: list[str]) -> tuple[int, list[str]]:
-    """How many of these are unrouted, and why."""
-    groups = await connection.fetch(_GROUPS.format("m.message_id = ANY ($1)"), message_ids)
+async def unrouted_among(connection: Connection, message_ids: list[str]) -> Unrouted:
+    """How many of these messages are unrouted, and why."""
+    groups = await connection.fetch(sql.unrouted_groups, None, message_ids)
     if not groups:
-        return 0, []
+        return Unrouted(0, [])
     routes, total = await _Routes.read(connection), sum(group["count"] for group in groups)
     heading = f"Unrouted: {counted(total, 'message')}, kept until an agent subscribes."
-    return total, [heading, *dict.fromkeys(routes.diagnose(group).text for group in groups[:_MOST_REASONS])]
+    reasons = dict.fromkeys(routes.diagnose(group).text for group in groups[:_MOST_REASONS])
+    return Unrouted(total, [heading, *reasons])
 
 
 async def unrouted_messages(connection: Connection, task: asyncpg.Record) -> list[Finding]:
-    groups = await connection.fetch(_GROUPS.format(f"m.task_id = $1 AND {_NOT_RESENT}"), task["task_id"])
+    groups = await connection.fetch(sql.unrouted_groups, task["task_id"], None)
     routes = await _Routes.read(connection)
     return [_finding(group, routes.diagnose(group), task["task_id"]) for group in groups]
 

@@ -1,8 +1,9 @@
 """Derives an agent instance's state afresh from its inbox, in the order handled."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 
 import asyncpg
 from sqlalchemy.ext.asyncio import AsyncEngine
@@ -10,6 +11,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 from postbus._db.alchemy import make_engine
 from postbus._db.database import LONG_DEADLINE, Database
 from postbus._db.dsn import Connection
+from postbus._db.statements import Statements
 from postbus._engine.context import Context
 from postbus._engine.steps import StoredStep
 from postbus._model.declaration import Declaration
@@ -17,22 +19,11 @@ from postbus._model.effects import Effects
 from postbus._model.errors import NotFound, PostbusError
 from postbus._model.rows import Claimed
 from postbus.recovery.rebuild.rerun import CannotRerun, Rerun
-from postbus.recovery.rebuild.states import lock_mailboxes, replace_states, require_state
+from postbus.recovery.rebuild.states import replace_states, require_state
+
+sql = Statements(__file__)
 
 _PAGE = 100
-_KEYS = """
-SELECT key FROM postbus.inbox WHERE agent = $1 AND ordinal IS NOT NULL AND key = coalesce($2, key)
-UNION SELECT key FROM postbus._states WHERE agent = $1 AND ordinal > 0 AND key = coalesce($2, key)
-ORDER BY 1
-"""
-_HISTORY = f"""
-SELECT i.position, i.delivery_id, i.ordinal, i.attempts, i.started_at, i.message_id, i.task_id,
-    m.type, m.topic, m.key AS message_key, m.sender, m.payload,
-    array(SELECT ROW(name, kind, status, result, result_type, error, message_id)
-        FROM postbus._steps s WHERE s.delivery_id = i.delivery_id) AS steps
-FROM postbus.inbox i LEFT JOIN postbus.outbox m USING (message_id)
-WHERE i.agent = $1 AND i.key = $2 AND i.ordinal IS NOT NULL AND i.position > $3 ORDER BY i.position LIMIT {_PAGE}
-"""
 
 
 @dataclass(frozen=True)
@@ -55,7 +46,7 @@ async def rebuild(
 ) -> AsyncIterator[Rebuilt]:
     """Takes the key, or else each key with a history. With `check` it writes nothing."""
     require_state(declaration)
-    keys = [key for (key,) in await db.fetch(_KEYS, declaration.name, key, deadline=LONG_DEADLINE)]
+    keys = [key for (key,) in await db.fetch(sql.keys_with_history, declaration.name, key, deadline=LONG_DEADLINE)]
     if key is not None and not keys:
         raise NotFound(
             f"{declaration.name} has handled no message with the key {key!r}, so there is nothing to rebuild from. "
@@ -66,7 +57,7 @@ async def rebuild(
         for each in keys:
             derivation = _Derivation(db, engine, agents, declaration, each)
             try:
-                yield await derivation.run(check)
+                yield await derivation.derive(check)
             except _Refusal as refusal:
                 yield Rebuilt(each, derivation.count, refusal=str(refusal))
     finally:
@@ -87,19 +78,15 @@ class _Derivation:
         self._ordinal = 0
         self.count = 0
 
-    async def run(self, check: bool) -> Rebuilt:
+    async def derive(self, check: bool) -> Rebuilt:
         """Workers go on while most of the history is read. Only the last stretch holds the mailbox."""
         agent = self._declaration.name
-        while await self._apply(await self._db.fetch(_HISTORY, agent, self._key, self._position, deadline=60)) == _PAGE:
-            pass
+        await self._catch_up(partial(self._db.fetch, deadline=60))
 
         async def finish(connection: Connection) -> Rebuilt:
-            await lock_mailboxes(connection, agent, [self._key])
-            while await self._apply(await connection.fetch(_HISTORY, agent, self._key, self._position)):
-                pass
-            row = await connection.fetchrow(
-                "SELECT ordinal, state FROM postbus._states WHERE agent = $1 AND key = $2", agent, self._key
-            )
+            await connection.execute(sql.lock_mailboxes, agent, [self._key])
+            await self._catch_up(connection.fetch)
+            row = await connection.fetchrow(sql.states_of_keys, agent, [self._key])
             if self._state is None or (row and row["ordinal"] not in (0, self._ordinal)):
                 raise self._pruned()
             stored = row["state"] if row else None
@@ -109,21 +96,27 @@ class _Derivation:
 
         return await self._db.transact(finish)
 
-    async def _apply(self, rows: list[asyncpg.Record]) -> int:
-        for row in rows:
-            # The count starts again at 1 where the state was deleted and a worker went on without it.
-            if row["ordinal"] not in (1, self._ordinal + 1) or row["payload"] is None:
-                raise self._pruned()
-            try:
-                self._state = await self._rerun(row)
-            except (Exception, CannotRerun, BaseExceptionGroup) as error:
-                reason = error if isinstance(error, CannotRerun) else f"it raised {error!r}"
-                raise _Refusal(
-                    f"The handler cannot run again on message {row['message_id']!r}: {reason}. "
-                    "Make it accept its past messages, or set the state with `postbus state import`."
-                ) from error
-            self._position, self._ordinal, self.count = row["position"], row["ordinal"], self.count + 1
-        return len(rows)
+    async def _catch_up(self, fetch: Callable[..., Awaitable[list[asyncpg.Record]]]) -> None:
+        while True:
+            rows = await fetch(sql.handled_messages, self._declaration.name, self._key, self._position, _PAGE)
+            for row in rows:
+                await self._apply(row)
+            if len(rows) < _PAGE:
+                return
+
+    async def _apply(self, row: asyncpg.Record) -> None:
+        # The ordinal starts again at 1 where the state was deleted and a worker went on without it.
+        if row["ordinal"] not in (1, self._ordinal + 1) or row["payload"] is None:
+            raise self._pruned()
+        try:
+            self._state = await self._rerun(row)
+        except (Exception, CannotRerun, BaseExceptionGroup) as error:
+            reason = error if isinstance(error, CannotRerun) else f"it raised {error!r}"
+            raise _Refusal(
+                f"The handler cannot run again on message {row['message_id']!r}: {reason}. "
+                "Make it accept its past messages, or set the state with `postbus state import`."
+            ) from error
+        self._position, self._ordinal, self.count = row["position"], row["ordinal"], self.count + 1
 
     async def _rerun(self, row: asyncpg.Record) -> str | None:
         declaration = self._declaration

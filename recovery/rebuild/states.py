@@ -7,20 +7,14 @@ from typing import Any
 
 from postbus._db.database import LONG_DEADLINE, Database
 from postbus._db.dsn import Connection
+from postbus._db.statements import Statements
 from postbus._model import checks
 from postbus._model.declaration import Declaration
 from postbus._model.errors import InvalidInput, NotFound, Reject
 
+sql = Statements(__file__)
+
 _BATCH = 1000  # each key takes a mailbox lock
-_LOCK = "SELECT postbus._lock_mailboxes(array(SELECT postbus._mailbox($1, key) FROM unnest($2::text[]) key))"
-# A handler that is running has loaded the old state. Its commit is refused, and it runs again.
-_REPLACE = """
-WITH stale AS (UPDATE postbus._deliveries SET stale = true WHERE agent = $1 AND key = ANY ($2) AND held)
-INSERT INTO postbus._states AS old (updated_at, ordinal, agent, key, state)
-SELECT postbus._now(), coalesce($4::bigint, 0), $1, * FROM unnest($2::text[], $3::text[])
-ON CONFLICT (agent, key) DO UPDATE SET state = excluded.state, updated_at = excluded.updated_at,
-    ordinal = coalesce($4, old.ordinal)
-"""
 
 
 def require_state(declaration: Declaration) -> None:
@@ -28,37 +22,29 @@ def require_state(declaration: Declaration) -> None:
         raise InvalidInput(f"{declaration.name} has no state. Name an agent that is declared as Agent[Model].")
 
 
-async def lock_mailboxes(connection: Connection, agent: str, keys: list[str]) -> None:
-    """Until the transaction ends, no handler of these keys starts or commits."""
-    await connection.execute(_LOCK, agent, keys)
-
-
 async def replace_states(
     connection: Connection, agent: str, states: dict[str, str], ordinal: int | None = None
 ) -> None:
-    await lock_mailboxes(connection, agent, list(states))
-    await connection.execute(_REPLACE, agent, list(states), list(states.values()), ordinal)
+    await connection.execute(sql.lock_mailboxes, agent, list(states))
+    await connection.execute(sql.replace_states, agent, list(states), list(states.values()), ordinal)
 
 
 async def agents_with_state(db: Database) -> list[str]:
-    return [name for (name,) in await db.fetch("SELECT name FROM postbus._agents WHERE per IS NOT NULL ORDER BY 1")]
+    return [name for (name,) in await db.fetch(sql.agents_with_state)]
 
 
 async def export_state(db: Database, agent: str, keys: list[str] | None = None) -> dict[str, Any]:
     if agent not in (known := await agents_with_state(db)):
         raise NotFound(f"No agent with state is named {agent!r}. There are: {', '.join(known) or 'none'}.")
-    rows = await db.fetch(
-        "SELECT key, state FROM postbus._states WHERE agent = $1 AND state IS NOT NULL "
-        f"AND {'$2::text[] IS NULL' if keys is None else 'key = ANY ($2)'} ORDER BY key",
-        agent,
-        keys,
-        deadline=LONG_DEADLINE,
-    )
-    return {key: json.loads(state) for key, state in rows}
+    if keys is None:
+        rows = await db.fetch(sql.all_states, agent, deadline=LONG_DEADLINE)
+    else:
+        rows = await db.fetch(sql.states_of_keys, agent, keys, deadline=LONG_DEADLINE)
+    return {row["key"]: json.loads(row["state"]) for row in rows if row["state"] is not None}
 
 
 async def import_states(db: Database, agents: Iterable[tuple[Declaration, Mapping[str, Any]]]) -> None:
-    """Checks every value before it writes any."""
+    """Checks every value before writing any."""
     checked = [(declaration.name, _checked(declaration, states)) for declaration, states in agents]
     for agent, states in checked:
         for start in range(0, len(states), _BATCH):

@@ -10,6 +10,7 @@ import asyncpg
 
 from postbus._db.database import Database
 from postbus._db.dsn import Connection
+from postbus._db.statements import Statements
 from postbus._model import checks
 from postbus._model.checks import Duration
 from postbus._model.errors import InvalidInput, NotFound
@@ -20,38 +21,7 @@ from postbus.recovery.replay import advice, reopening, steps
 from postbus.recovery.replay.correction import correct
 from postbus.recovery.replay.selection import Selection
 
-_LOCK_DEAD = (
-    "SELECT id, task_id, after_timeout FROM postbus._deliveries d WHERE state = 'dead' AND {} ORDER BY id FOR UPDATE"
-)
-# The agent may have gained or changed its state since. A key that a subscription chose stays.
-_ADDRESSED = """
-SELECT d.id, d.message_id, d.task_id, d.agent, k.key, d.type, a.per IS NOT NULL AS has_state,
-    EXISTS (SELECT FROM postbus.inbox i WHERE (i.message_id, i.agent, i.key) = (d.message_id, d.agent, k.key))
-    OR k.key <> d.key AND (d.message_id, d.agent, k.key) IN (
-        SELECT message_id, agent, key FROM postbus._withdrawn
-        UNION ALL SELECT message_id, agent, key FROM postbus._deliveries) AS handled
-FROM postbus._deliveries d LEFT JOIN postbus._agents a ON a.name = d.agent
-LEFT JOIN postbus.outbox m USING (message_id),
-LATERAL (SELECT CASE
-    WHEN d.held OR a.per IS NULL OR (d.key = m.key OR d.key = d.task_id) IS NOT TRUE
-        OR EXISTS (SELECT FROM postbus._subscribers s WHERE s.agent = d.agent AND s.key = d.key) THEN d.key
-    WHEN a.per = 'task' THEN coalesce(d.task_id, m.key) ELSE coalesce(m.key, d.key) END AS key) k
-WHERE d.id = ANY ($1) ORDER BY d.id
-"""
-_HAS_ENDED = """
-SELECT t.outcome IS NOT NULL FROM postbus.outbox m JOIN postbus._tasks t USING (task_id) WHERE m.message_id = $1
-"""
-# A ready row needs no mailbox lock: a claimer parks it if it is not at the head.
-_REVIVE = """
-WITH revived AS (
-    UPDATE postbus._deliveries d SET state = 'ready', attempts = 0, crashes = 0, key = r.key,
-        due_at = greatest(d.due_at, $4), run_at = greatest(d.due_at, $4), held = d.held AND r.has_state,
-        mailbox = CASE WHEN r.has_state THEN postbus._mailbox(d.agent, r.key) END
-    FROM unnest($1::bigint[], $2::text[], $3::boolean[]) r (id, key, has_state) WHERE d.id = r.id
-    RETURNING d.id, d.key
-)
-UPDATE postbus._steps s SET key = r.key FROM revived r WHERE s.delivery_id = r.id AND s.key <> r.key
-"""
+sql = Statements(__file__)
 
 
 async def replay(
@@ -75,26 +45,26 @@ async def replay(
         payload = json_object("The payload", payload)
 
     async def work(connection: Connection) -> Replay:
-        await connection.execute("SAVEPOINT preview")
+        await connection.execute(sql.savepoint)
         result = await replay_in(connection, selection, from_step=from_step, payload=payload, deadline=deadline)
         if dry_run:
-            await connection.execute("ROLLBACK TO preview")
+            await connection.execute(sql.roll_back_to_savepoint)
         return replace(result, dry_run=dry_run)
 
     return await db.transact(work)
 
 
 async def replay_unless_ended(db: Database, message_id: str, agent: str, key: str) -> None:
-    """For handlers. Unlike a person's replay, it never undoes a task's outcome."""
+    """A handler's replay. Unlike a person's, it never undoes a task's outcome."""
 
     async def work(connection: Connection) -> None:
-        await connection.execute("SAVEPOINT undo")
+        await connection.execute(sql.savepoint)
         try:
             done = await replay_in(connection, Selection(message_id=message_id, agent=agent, key=key))
         except (reopening.NeedsDeadline, NotFound):
             done = None
-        if done is None or done.reopened or await connection.fetchval(_HAS_ENDED, message_id):
-            await connection.execute("ROLLBACK TO undo")
+        if done is None or done.reopened or await connection.fetchval(sql.task_of_message_has_ended, message_id):
+            await connection.execute(sql.roll_back_to_savepoint)
 
     await db.transact(work)
 
@@ -109,30 +79,29 @@ async def replay_in(
 ) -> Replay:
     """Locks in the engine's order: mailboxes, deliveries, tasks."""
     named = await selection.named_tasks(connection)
-    now: datetime = await connection.fetchval("SELECT postbus._now()")
+    now: datetime = await connection.fetchval(sql.now)
     new_deadline = reopening.deadline_at(deadline, now)
     if new_deadline:
         await reopening.hold_off_withdrawal(connection, named)
-    condition, arguments = selection.condition()
-    dead = await connection.fetch(_LOCK_DEAD.format(condition), *arguments)
+    dead = await selection.lock(connection, [row["id"] for row in await selection.find(connection)])
     tasks = await reopening.lock_tasks(connection, [*named, *(row["task_id"] for row in dead)])
 
     notes: list[str] = []
     ids = _admitted(dead, tasks, selection, now if new_deadline is None else None, notes)
     timed_out = [task_id for task_id in named if task_id in tasks and tasks[task_id]["outcome"] == "timed_out"]
     if new_deadline:
-        ids += await reopening.bring_back(connection, timed_out)
+        ids += await reopening.restore_withdrawn(connection, timed_out)
     elif timed_out and not ids:
         raise reopening.NeedsDeadline(tasks[timed_out[0]])
 
     if payload is not None and selection.message_id is not None:
         await correct(connection, ids, selection.message_id, selection.agent, payload)
     dropped = [] if from_step is None else await steps.drop_from(connection, ids, from_step)
-    rows = _unhandled(await connection.fetch(_ADDRESSED, ids), notes)
+    rows = _unhandled(await connection.fetch(sql.addresses, ids), notes)
     ids = [row["id"] for row in rows]
-    await connection.execute(_REVIVE, ids, [row["key"] for row in rows], [row["has_state"] for row in rows], now)
+    await connection.execute(sql.make_ready, ids, [row["key"] for row in rows], [row["has_state"] for row in rows], now)
     dropped += await steps.renew_asks(connection, ids, now)
-    await connection.execute("SELECT postbus._notify_unclaimed($1)", ids)
+    await connection.execute(sql.notify_workers, ids)
 
     counts = Counter({task_id: 0 for task_id in timed_out if new_deadline})
     counts.update(row["task_id"] for row in rows if row["task_id"] in tasks)

@@ -1,22 +1,17 @@
 """Which deliveries an operator means. Replay and discard share it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
+import asyncpg
+
 from postbus._db.dsn import Connection
+from postbus._db.statements import Statements
 from postbus._model import checks
 from postbus._model.errors import NotFound, no_such_task
 
-_LAST_FAILURE = "(SELECT {} FROM postbus._failures f WHERE f.delivery_id = d.id ORDER BY f.id DESC LIMIT 1)"
-LAST_ERROR = _LAST_FAILURE.format("error")
-WAIT_TIMED_OUT = f"starts_with({LAST_ERROR}, 'TimeoutError')"
-_FAILED_AT = _LAST_FAILURE.format("failed_at")
-_NOT_HALTED = """NOT EXISTS (
-    SELECT FROM postbus._tasks t WHERE t.task_id = d.task_id AND t.outcome IN ('cancelled', 'timed_out'))"""
-_UNKNOWN_TASK = """
-SELECT id FROM unnest($1::text[]) id WHERE NOT EXISTS (SELECT FROM postbus._tasks WHERE task_id = id) LIMIT 1
-"""
+sql = Statements(__file__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,35 +44,29 @@ class Selection:
     def is_filtered(self) -> bool:
         return any(part is not None for part in (self.agent, self.key, self.error, self.since, self.until))
 
-    def condition(self) -> tuple[str, list[object]]:
-        """SQL about `d`, a row of _deliveries, and its arguments."""
-        parts = [
-            ("d.task_id = ANY ({})", list(self.task_ids) or None),
-            ("d.message_id = {}", self.message_id),
-            ("d.id = ANY ({})", self.delivery_ids),
-            ("d.agent = {}", self.agent),
-            ("d.key = {}", self.key),
-            (f"strpos({LAST_ERROR}, {{}}) > 0", self.error),
-            (f"{_FAILED_AT} >= {_moment(self.since)}", self.since),
-            (f"{_FAILED_AT} <= {_moment(self.until)}", self.until),
-        ]
-        given = [(sql, value) for sql, value in parts if value is not None]
-        conditions = [sql.format(f"${number}") for number, (sql, _) in enumerate(given, 1)]
-        return " AND ".join([*conditions, _NOT_HALTED if self.failed else "true"]), [value for _, value in given]
+    async def find(self, connection: Connection, *, pending: bool = False) -> list[asyncpg.Record]:
+        """The matching dead letters or, with `pending`, unfinished deliveries that are not running."""
+        await connection.execute(sql.plan_for_each_call)
+        filters = (list(self.task_ids) or None, self.message_id, self.delivery_ids, self.agent, self.key, self.error)
+        times = (*_instant_or_age(self.since), *_instant_or_age(self.until))
+        return await connection.fetch(sql.find_deliveries, pending, *filters, *times, self.failed)
+
+    async def lock(self, connection: Connection, ids: list[int], *, pending: bool = False) -> list[asyncpg.Record]:
+        """Locks what `find` gave, and returns what still matches: a replay or a worker may have taken some since."""
+        locked = [id for (id,) in await connection.fetch(sql.lock_deliveries, pending, ids)]
+        return await replace(self, delivery_ids=locked).find(connection, pending=pending)
 
     async def named_tasks(self, connection: Connection) -> list[str]:
         """The tasks named outright or through a message. Raises NotFound for a name that does not exist."""
-        if (unknown := await connection.fetchval(_UNKNOWN_TASK, self.task_ids)) is not None:
+        if (unknown := await connection.fetchval(sql.first_unknown_task, self.task_ids)) is not None:
             raise no_such_task(unknown)
         named = set(self.task_ids)
         if self.message_id is not None:
-            row = await connection.fetchrow("SELECT task_id FROM postbus.outbox WHERE message_id = $1", self.message_id)
-            dead = "SELECT task_id FROM postbus._deliveries WHERE message_id = $1 AND state = 'dead'"
-            if (row := row or await connection.fetchrow(dead, self.message_id)) is None:
+            if (row := await connection.fetchrow(sql.task_of_message, self.message_id)) is None:
                 raise NotFound(f"There is no message {self.message_id!r}. `postbus show TASK` lists a task's messages.")
             named.add(row["task_id"])
         return sorted(named - {None})
 
 
-def _moment(value: datetime | timedelta | None) -> str:
-    return "(SELECT postbus._now() - {}::interval)" if isinstance(value, timedelta) else "{}"
+def _instant_or_age(bound: datetime | timedelta | None) -> tuple[datetime | None, timedelta | None]:
+    return (None, bound) if isinstance(bound, timedelta) else (bound, None)

@@ -4,6 +4,7 @@ import asyncpg
 
 from postbus._db.database import Database
 from postbus._db.dsn import Connection
+from postbus._db.statements import Statements
 from postbus._model import checks
 from postbus._model.errors import InvalidInput, NotFound, PostbusError
 from postbus._model.json_text import json_value
@@ -13,23 +14,7 @@ from postbus.recovery.replay.deliveries import replay_in
 from postbus.recovery.replay.reopening import NeedsDeadline
 from postbus.recovery.replay.selection import Selection
 
-# After a corrected payload, the step knows the old message and its delivery the new one.
-_STARTED = """
-SELECT d.*, s.name FROM (
-    SELECT id, message_id, task_id, agent, key FROM postbus._deliveries
-    UNION ALL
-    SELECT delivery_id, message_id, task_id, agent, key FROM postbus._withdrawn WHERE reason = 'timed_out'
-) d JOIN postbus._steps s ON s.delivery_id = d.id AND s.status = 'started'
-WHERE $1 IN (d.message_id, s.message_id) AND d.agent = coalesce($2, d.agent) AND d.key = coalesce($3, d.key)
-ORDER BY s.position
-"""
-_STEP = "delivery_id = $1 AND name = $2 AND status = 'started'"
-_STORE = (
-    f"UPDATE postbus._steps SET status = 'done', result = $3, finished_at = postbus._now() WHERE {_STEP} RETURNING 1"
-)
-_DELETE = f"DELETE FROM postbus._steps WHERE {_STEP} RETURNING 1"
-_OTHERS = "SELECT name FROM postbus._steps WHERE delivery_id = $1 AND status = 'started' ORDER BY position"
-_LOG = "INSERT INTO postbus._task_log (task_id, event, detail) SELECT $1, 'settled', $2 WHERE $1::text IS NOT NULL"
+sql = Statements(__file__)
 
 
 async def settle(
@@ -42,20 +27,24 @@ async def settle(
 
     async def work(connection: Connection) -> Replay:
         await selection.named_tasks(connection)
-        found = _the_one(await connection.fetch(_STARTED, message_id, agent, key), message_id, step)
+        found = _the_one(await connection.fetch(sql.started_steps_of_message, message_id, agent, key), message_id, step)
         # The lock keeps claims away until the step is settled.
-        held = await connection.fetchrow("SELECT * FROM postbus._deliveries WHERE id = $1 FOR UPDATE", found["id"])
-        if held and held["state"] == "running":
+        delivery = await connection.fetchrow(sql.lock_delivery, found["id"])
+        if delivery and delivery["state"] == "running":
             raise PostbusError(
-                f"{found['agent']} is running this message on worker {held['worker']}, so step {step!r} may yet "
+                f"{found['agent']} is running this message on worker {delivery['worker']}, so step {step!r} may yet "
                 "finish. Wait for it or, if that worker has died, run `postbus sweep` first."
             )
-        change = (_DELETE, found["id"], step) if text is None else (_STORE, found["id"], step, text)
-        if not await connection.fetchval(*change):
+        if text is None:
+            changed = await connection.fetchval(sql.delete_started_step, found["id"], step)
+        else:
+            changed = await connection.fetchval(sql.store_started_step, found["id"], step, text)
+        if not changed:
             raise NotFound(f"Step {step!r} has just finished, or someone else has settled it.")
         verdict = "not done" if text is None else "done"
-        await connection.execute(_LOG, found["task_id"], f"step {step!r} of {found['agent']} was {verdict}")
-        return await _go_on(connection, found, is_pending=held is not None and held["state"] != "dead")
+        detail = f"step {step!r} of {found['agent']} was {verdict}"
+        await connection.execute(sql.log_events, [found["task_id"]], "settled", [detail])
+        return await _go_on(connection, found, is_pending=delivery is not None and delivery["state"] != "dead")
 
     return await db.transact(work)
 
@@ -79,7 +68,7 @@ async def _go_on(connection: Connection, delivery: asyncpg.Record, *, is_pending
     notes = [
         f"The outcome of step {name!r} is unknown too. Run one of:\n  "
         + "\n  ".join(settle_commands(message_id, name, agent, key))
-        for (name,) in await connection.fetch(_OTHERS, delivery["id"])
+        for (name,) in await connection.fetch(sql.started_steps_of_delivery, delivery["id"])
     ]
     if is_pending:
         notes.append("The delivery is pending, and runs in its turn.")

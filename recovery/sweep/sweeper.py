@@ -11,27 +11,26 @@ from time import monotonic
 import asyncpg
 
 from postbus._db.database import Database, is_transient
+from postbus._db.statements import Statements
 from postbus._model.errors import DatabaseUnavailable
 from postbus.recovery.prune.passes import Pruned, prune
 from postbus.recovery.sweep.retention import keep_pruning
-from postbus.recovery.sweep.samples import keep_sampling
 
+sql = Statements(__file__)
 log = logging.getLogger("postbus")
 
 _INTERVAL = 0.25
 _GONE_AFTER = 2.0  # with its lock free: the process died
 _FROZEN_AFTER = 20.0  # with its lock held: frozen, cut off, or behind a pooler
-_GRACE_AFTER_OUTAGE = 3.0  # the others need a moment to reconnect too
+_GRACE_AFTER_OUTAGE = 3.0  # the workers need a moment to reconnect too
 _CHORE_DEADLINE = 60.0
-
-_LOOK = "SELECT postbus._due_chores(), array(SELECT ROW(name, beats) FROM postbus._workers)"
-_EVICT = "SELECT postbus._remove_worker($1, $2) WHERE $3 OR NOT postbus._is_connected($1)"
+_SAMPLE_PERIOD = 10.0  # _record_sample ignores a call that comes much sooner after anyone's last
 
 
 @dataclass
-class _Sighting:
+class _Timing:
     beats: int
-    still_for: float = 0.0
+    still_for: float = 0.0  # seconds since the worker's counter of beats last moved
     has_moved: bool = False
 
 
@@ -43,7 +42,7 @@ class Swept:
 
 
 class Sweeper:
-    """Stateless but for its stopwatches: any number may run, and any may die in mid-pass.
+    """A sweeper keeps nothing but its timings, so any number may run, and any may die in mid-pass.
 
     It times how long each worker's counter stands still, on its own clock and only while it reaches the
     database itself. So neither skewed clocks nor a database restart evict anyone.
@@ -52,17 +51,17 @@ class Sweeper:
     def __init__(self, db: Database, retention_seconds: float | None = None) -> None:
         self._db = db
         self._retention = None if retention_seconds is None else timedelta(seconds=retention_seconds)
-        self._sightings: dict[str, _Sighting] = {}
+        self._timings: dict[str, _Timing] = {}
         self._looked_at = monotonic()
         self._chores_due = asyncio.Event()
-        self._evictions: dict[str, int] | None = None
+        self._evictions: dict[str, int] | None = None  # collected only by `once`
 
     def nudge(self) -> None:
         self._chores_due.set()
 
     async def run(self) -> None:
-        # Apart, so that a long chore delays no takeover.
-        loops = [self._watch_workers(), self._do_chores(), keep_sampling(self._db)]
+        # The loops run apart, so that a long chore delays no takeover.
+        loops = [self._watch_workers(), self._do_chores(), self._record_samples()]
         if self._retention is not None:
             loops.append(keep_pruning(self._db, self._retention))
         tasks = [asyncio.create_task(loop) for loop in loops]
@@ -78,8 +77,8 @@ class Sweeper:
         swept = Swept()
         self._evictions = swept.evicted
         await self._db.retrying(self._look)
-        doubted = set(self._sightings)
-        while doubted := {n for n in doubted if n in self._sightings and not self._sightings[n].has_moved}:
+        doubted = set(self._timings)
+        while doubted := {n for n in doubted if n in self._timings and not self._timings[n].has_moved}:
             await asyncio.sleep(_INTERVAL)
             await self._db.retrying(self._look)
         await self.finish_chores(swept.chores)
@@ -88,20 +87,20 @@ class Sweeper:
         return swept
 
     async def finish_chores(self, counts: Counter[str] | None = None) -> bool:
-        """Returns whether there were any."""
+        """Returns whether any chore was due."""
         had_any = False
-        while chores := await self._db.value("SELECT postbus._due_chores()"):
+        while chores := await self._db.value(sql.due_chores):
             had_any = True
             taken = {chore: await self._chore(chore) for chore in chores}
             if counts is not None:
                 counts.update(taken)
-            if not any(taken.values()):  # another sweeper has them
+            if not any(taken.values()):  # another sweeper has the rows
                 await asyncio.sleep(0.02)
         return had_any
 
     async def _chore(self, name: str) -> int:
         try:
-            rows = await self._db.fetch_once(f"SELECT postbus._{name}()", deadline=_CHORE_DEADLINE)
+            rows = await self._db.fetch_once(sql.do_chore, name, deadline=_CHORE_DEADLINE)
         except Exception as error:
             if not is_transient(error):
                 raise
@@ -120,6 +119,15 @@ class Sweeper:
                 log.exception("A chore of the sweeper failed. It will be tried again.")
                 await asyncio.sleep(5)
 
+    async def _record_samples(self) -> None:
+        """Feeds the dashboard's charts. A missed sample is only a gap in a chart, so no failure ends the loop."""
+        while True:
+            try:
+                await self._db.fetch_once(sql.record_sample)
+            except (DatabaseUnavailable, asyncpg.PostgresError) as error:
+                log.debug("No sample was taken: %s", error)
+            await asyncio.sleep(_SAMPLE_PERIOD)
+
     async def _watch_workers(self) -> None:
         while True:
             with suppress(DatabaseUnavailable):
@@ -128,37 +136,37 @@ class Sweeper:
 
     async def _look(self) -> None:
         try:
-            ((chores, workers),) = await self._db.fetch_once(_LOOK)
+            ((chores, workers),) = await self._db.fetch_once(sql.due_chores_and_workers)
             if chores:
                 self.nudge()
-            for name, sighting in self._time_workers(workers).items():
-                if sighting.still_for >= _GONE_AFTER:
-                    await self._evict(name, sighting)
+            for name, timing in self._time_workers(workers).items():
+                if timing.still_for >= _GONE_AFTER:
+                    await self._evict(name, timing)
         except DatabaseUnavailable:
-            for sighting in self._sightings.values():
-                sighting.still_for = -_GRACE_AFTER_OUTAGE
+            for timing in self._timings.values():
+                timing.still_for = -_GRACE_AFTER_OUTAGE
             raise
         except asyncpg.PostgresError as error:
             if not is_transient(error):
                 raise
 
-    def _time_workers(self, workers: list[tuple[str, int]]) -> dict[str, _Sighting]:
-        # A long gap means that we were held up ourselves, and perhaps they were too.
+    def _time_workers(self, workers: list[tuple[str, int]]) -> dict[str, _Timing]:
+        # A long gap means that this process was held up, and perhaps the workers were too.
         now = monotonic()
         watched, self._looked_at = min(now - self._looked_at, 1.0), now
-        before, self._sightings = self._sightings, {}
+        before, self._timings = self._timings, {}
         for name, beats in workers:
-            sighting = self._sightings[name] = before.get(name) or _Sighting(beats, -watched)
-            sighting.still_for += watched
-            if sighting.beats != beats:
-                self._sightings[name] = _Sighting(beats, has_moved=True)
-        return self._sightings
+            timing = self._timings[name] = before.get(name) or _Timing(beats, -watched)
+            timing.still_for += watched
+            if timing.beats != beats:
+                self._timings[name] = _Timing(beats, has_moved=True)
+        return self._timings
 
-    async def _evict(self, name: str, sighting: _Sighting) -> None:
+    async def _evict(self, name: str, timing: _Timing) -> None:
         rows = await self._db.fetch_once(
-            _EVICT, name, sighting.beats, sighting.still_for >= _FROZEN_AFTER, deadline=_CHORE_DEADLINE
+            sql.evict_worker, name, timing.beats, timing.still_for >= _FROZEN_AFTER, deadline=_CHORE_DEADLINE
         )
-        if rows and rows[0][0] is not None:
-            log.warning("Evicted worker %s, which stopped. Deliveries that run again: %d.", name, rows[0][0])
+        if rows and (freed := rows[0][0]) is not None:
+            log.warning("Evicted worker %s, which stopped. Deliveries that run again: %d.", name, freed)
             if self._evictions is not None:
-                self._evictions[name] = rows[0][0]
+                self._evictions[name] = freed

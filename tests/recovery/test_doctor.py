@@ -82,9 +82,11 @@ async def test_a_missing_old_or_unreachable_database_is_a_finding(empty_dsn):
     await cli.follow(found["schema"][0]["remedy"].removeprefix("Run: "))
     assert await examined(cli) == {}
     connection = await asyncpg.connect(empty_dsn)
-    for revision, level in (("0000", "error"), ("9999", "note")):
+    for revision, remedy in (("0000", "Run: postbus migrate"), ("9999", "Upgrade Postbus here.")):
         await connection.execute("UPDATE postbus.alembic_version SET version_num = $1", revision)
-        assert (await examined(cli))["schema"][0]["level"] == level
+        found = await examined(cli)
+        assert (found["schema"][0]["level"], found["workers"][0]["level"]) == ("error", "skipped")
+        assert found["schema"][0]["remedy"] == found["workers"][0]["remedy"] == remedy
     await connection.close()
 
     gone = Cli(urlsplit(empty_dsn)._replace(path="/postbus_test_absent").geturl())

@@ -13,7 +13,7 @@ from postbus._db.database import Database
 from postbus._db.dsn import Dsn
 from postbus.agents.chat import ChatMessage, Participant
 from postbus.agents.hub import Hub
-from postbus.recovery.prune import passes, prunable
+from postbus.recovery.prune import passes
 from postbus.recovery.sweep.sweeper import Sweeper
 from tests.apps.archive import AGENTS, JURY, Case, Entry, Line, Stray, deliberate, serve_over_http
 from tests.support import running, until
@@ -66,7 +66,9 @@ async def row_counts(sql):
 
 
 async def test_every_table_with_a_task_id_has_its_rule(sql):
-    assert set(await sql.column(WITH_TASK_ID)) == {*prunable.TASK_TABLES, *prunable.SPARED_TABLES}
+    pruned = re.findall(r"DELETE FROM postbus\.(\w+) WHERE task_id = ANY", passes.sql.delete_tasks)
+    emptied_by_the_sweeper = ("_wakeups", "_stall_checks")
+    assert set(await sql.column(WITH_TASK_ID)) == {*pruned, *emptied_by_the_sweeper}
 
 
 async def test_finished_work_goes_without_a_trace_and_its_ids_are_free_again(bus, sql, cli):

@@ -1984,6 +1984,70 @@ BEGIN
     END IF;
 END $$;
 
+CREATE OR REPLACE FUNCTION postbus._last_failure(p_delivery_id bigint) RETURNS SETOF postbus._failures LANGUAGE sql STABLE
+AS $$ SELECT * FROM postbus._failures WHERE delivery_id = p_delivery_id ORDER BY id DESC LIMIT 1 $$;
+
+CREATE OR REPLACE FUNCTION postbus._timed_out_wait(p_delivery_id bigint) RETURNS SETOF text LANGUAGE sql STABLE AS $$
+    SELECT name FROM postbus._steps WHERE delivery_id = p_delivery_id AND status = 'timed_out'
+        AND (SELECT starts_with(error, 'TimeoutError') FROM postbus._last_failure(p_delivery_id))
+    ORDER BY position DESC LIMIT 1
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._shortened(p_text text) RETURNS text LANGUAGE sql IMMUTABLE
+AS $$ SELECT CASE WHEN length(left(p_text, 201)) > 200 THEN left(p_text, 197) || '...' ELSE p_text END $$;
+
+CREATE OR REPLACE FUNCTION postbus._payload_argument(p_payload text) RETURNS text LANGUAGE sql IMMUTABLE
+AS $$ SELECT CASE WHEN octet_length(p_payload) <= 2000 THEN p_payload ELSE 'JSON' END $$;
+
+CREATE OR REPLACE FUNCTION postbus._passes_filter(
+    m postbus.outbox, p_task_id text, p_types text[], p_topic text, p_key text, p_sender text
+) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT (p_task_id IS NULL OR m.task_id = p_task_id) AND (p_types IS NULL OR m.type = ANY (p_types))
+        AND (p_topic IS NULL OR m.topic = p_topic OR right(p_topic, 1) = '*' AND m.topic ^@ left(p_topic, -1))
+        AND (p_key IS NULL OR m.key = p_key) AND (p_sender IS NULL OR m.sender = p_sender)
+$$;
+
+CREATE OR REPLACE VIEW postbus._task_endings AS
+SELECT task_id, outcome, finished_at, has_deliveries,
+    (SELECT true FROM postbus._deliveries WHERE task_id = t.task_id AND state || '' <> 'dead' LIMIT 1)
+        OR outcome IS NULL AND (is_paused OR has_deliveries IS NULL) AS is_unfinished
+FROM (
+    SELECT *, postbus._is_paused(t) AS is_paused,
+        (SELECT true FROM postbus._deliveries WHERE task_id = t.task_id LIMIT 1) AS has_deliveries
+    FROM postbus._tasks t
+) t;
+
+CREATE OR REPLACE FUNCTION postbus._may_go_on(p_task_id text, p_prune_dead boolean, p_prune_timed_out boolean)
+RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
+    SELECT true FROM postbus._task_endings WHERE task_id = p_task_id
+        AND (is_unfinished OR NOT p_prune_dead AND has_deliveries OR NOT p_prune_timed_out AND outcome = 'timed_out')
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._mailbox_has_work(p_agent text, p_key text, p_prune_dead boolean)
+RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
+    SELECT true
+    WHERE (SELECT true FROM postbus._deliveries WHERE agent = p_agent AND key = p_key AND held AND state <> 'dead')
+        OR (SELECT true FROM postbus._mailbox_queue(p_agent, p_key) LIMIT 1)
+        OR (p_agent, p_key) IN (
+            SELECT agent, key FROM postbus._deliveries WHERE state = 'paused' OR state = 'dead' AND NOT p_prune_dead)
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._mailbox_in_use(p_agent text, p_key text, p_cutoff timestamptz, p_prune_dead boolean)
+RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
+    SELECT true WHERE (SELECT handled_at >= p_cutoff FROM postbus.inbox
+            WHERE agent = p_agent AND key = p_key AND ordinal IS NOT NULL ORDER BY position DESC LIMIT 1)
+        OR EXISTS (SELECT FROM postbus._mailbox_has_work(p_agent, p_key, p_prune_dead))
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._history_in_use(
+    p_agent text, p_key text, p_task_id text, p_cutoff timestamptz, p_prune_dead boolean, p_prune_timed_out boolean
+) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
+    SELECT true WHERE p_key IS DISTINCT FROM p_task_id
+            AND EXISTS (SELECT FROM postbus._may_go_on(p_key, p_prune_dead, p_prune_timed_out))
+        OR p_agent = ANY (array(SELECT agent FROM postbus._history_readers))
+            AND EXISTS (SELECT FROM postbus._mailbox_in_use(p_agent, p_key, p_cutoff, p_prune_dead))
+$$;
+
 CREATE OR REPLACE FUNCTION postbus.grant_access(role name, access text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     v_owner regrole := (SELECT relowner FROM pg_class WHERE oid = 'postbus.outbox'::regclass);
@@ -2115,6 +2179,21 @@ CREATE OR REPLACE VIEW postbus.questions AS
 SELECT w.task_id, w.agent AS person, w.key, p.result #>> '{}' AS prompt, w.started_at AS asked_at, w.message_id
 FROM postbus.signal_waits w JOIN postbus.delivery_steps p USING (delivery_id)
 WHERE w.signal = w.agent AND p.name = 'postbus.question';
+
+CREATE OR REPLACE FUNCTION postbus._chat_entry_awaited(p_id uuid, p_prune_dead boolean)
+RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
+    SELECT true FROM postbus._chat_histories h
+    WHERE said = p_id AND EXISTS (SELECT FROM postbus._mailbox_has_work(h.agent, h.key, p_prune_dead)) LIMIT 1
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._chat_entry_in_use(
+    p_id uuid, p_conversation text, p_cutoff timestamptz, p_prune_dead boolean, p_prune_timed_out boolean
+) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
+    SELECT true WHERE (
+        SELECT said_at >= p_cutoff OR EXISTS (SELECT FROM postbus._may_go_on(task_id, p_prune_dead, p_prune_timed_out))
+        FROM postbus._chat_entries WHERE conversation = p_conversation ORDER BY position DESC LIMIT 1
+    ) OR EXISTS (SELECT FROM postbus._chat_entry_awaited(p_id, p_prune_dead))
+$$;
 
 DROP FUNCTION postbus._publish_plain_many(text,text,text[],text[],text[]);
 

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Literal
 
 import asyncpg
 
 from postbus._db.dsn import Connection, Dsn
+from postbus._db.statements import Statements
 from postbus.recovery.doctor.subscriptions import Code
+
+sql = Statements(__file__)
 
 _DEADLINE = 60
 _NAMED = 10
@@ -22,22 +25,22 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Patient:
+class Inspection:
     dsn: Dsn
     connection: Connection
     targets: Sequence[str]  # the MODULE:BUS arguments, and what they declare
     code: Code
     transaction_age: timedelta
 
-    async def fetch(self, sql: str, *args: object) -> list[asyncpg.Record]:
-        """An unnamed statement in a transaction of its own, which is all that a transaction pooler can keep."""
+    async def fetch(self, statement: str, *args: object) -> list[asyncpg.Record]:
+        """Sends an unnamed statement in a transaction of its own, which is all that a transaction pooler can keep."""
         async with self.connection.transaction(readonly=True):
-            await self.connection.execute("SET LOCAL jit = off", timeout=_DEADLINE)
-            statement = await self.connection.prepare(sql, name="", timeout=_DEADLINE)
-            return await statement.fetch(*args, timeout=_DEADLINE)
+            await self.connection.execute(sql.skip_jit, timeout=_DEADLINE)
+            prepared = await self.connection.prepare(statement, name="", timeout=_DEADLINE)
+            return await prepared.fetch(*args, timeout=_DEADLINE)
 
-    async def value(self, sql: str) -> Any:
-        return (await self.fetch(sql))[0][0]
+    async def server(self) -> asyncpg.Record:
+        return (await self.fetch(sql.server))[0]
 
 
 def listed(names: Sequence[object]) -> str:

@@ -1,0 +1,171 @@
+-- Why a task has not completed. $1 is its id, unless a comment says otherwise.
+
+-- name: task
+SELECT task_id, v.status, t.outcome, t.error, t.deadline, t.finished_at, t.paused_by_hand, t.over_budget,
+    t.max_messages, t.max_tokens, t.max_cost, t.spent_messages, t.spent_tokens, t.spent_cost,
+    now, t.deadline <= now AS is_overdue, postbus._is_paused(t) AS is_paused
+FROM postbus._tasks t JOIN postbus.tasks v USING (task_id), postbus._now() now WHERE task_id = $1;
+
+-- name: first_message
+SELECT type, topic, key, recipient, postbus._payload_argument(payload) AS payload FROM postbus.outbox
+WHERE task_id = $1 ORDER BY position LIMIT 1;
+
+-- name: states_of_task
+SELECT s.agent, s.key, left(s.state, 2001) AS state, a.types, i.handled_at
+FROM (SELECT agent, key, max(handled_at) AS handled_at FROM postbus.inbox WHERE task_id = $1 GROUP BY agent, key) i
+JOIN postbus._states s USING (agent, key) JOIN postbus._agents a ON a.name = s.agent
+ORDER BY a.per = 'task' DESC, i.handled_at DESC;
+
+-- name: count_discarded
+SELECT count(*) FROM postbus._withdrawn WHERE task_id = $1 AND reason = 'discarded';
+
+-- name: dead_letters
+SELECT message_id, agent, key, type, attempts, held, after_timeout,
+    coalesce((SELECT error FROM postbus._last_failure(d.id)), '') AS error,
+    array(SELECT name FROM postbus._steps WHERE delivery_id = d.id AND status = 'started' ORDER BY position) AS unknown,
+    (SELECT * FROM postbus._timed_out_wait(d.id)) AS timed_out_wait
+FROM postbus._deliveries d WHERE task_id = $1 AND state = 'dead' ORDER BY id;
+
+-- name: drops
+SELECT what, m.type, reason, array_agg(DISTINCT agent) AS agents, count(DISTINCT message_id) AS count,
+    min(message_id) AS message_id
+FROM (
+    SELECT 'message' AS what, message_id, agent, reason FROM postbus._withdrawn
+    WHERE task_id = $1 AND starts_with(reason, 'dropped by ')
+    UNION ALL
+    SELECT 'reply', message_id, agent, reply_dropped FROM postbus.inbox WHERE task_id = $1 AND reply_dropped IS NOT NULL
+) drops JOIN postbus.outbox m USING (message_id)
+GROUP BY what, m.type, reason ORDER BY min(m.position);
+
+-- name: unrouted_groups
+-- The unrouted messages of task $1, or among the ids $2. copy_id is for a suggested copy: sending that twice is
+-- harmless, and once it exists the task's original needs no mention.
+SELECT DISTINCT ON (m.type, m.topic, m.recipient) m.message_id, m.type, m.topic, m.recipient, m.key, m.sender,
+    m.wants_reply, postbus._payload_argument(m.payload) AS payload, copy_id,
+    count(*) OVER (PARTITION BY m.type, m.topic, m.recipient)
+FROM postbus._unrouted JOIN (
+    SELECT * FROM postbus.outbox WHERE task_id = $1 UNION ALL SELECT * FROM postbus.outbox WHERE message_id = ANY ($2)
+) m USING (message_id), concat('resent:', m.position) copy_id
+WHERE $1 IS NULL OR (SELECT true FROM postbus.outbox WHERE message_id = copy_id) IS NULL
+ORDER BY m.type, m.topic, m.recipient, m.position;
+
+-- name: agents
+SELECT name, types FROM postbus._agents;
+
+-- name: subscriptions
+SELECT DISTINCT topic, type, agent FROM postbus._subscribers WHERE topic <> '*';
+
+-- name: pending_deliveries
+-- $2 is the present. $3 says that the task has timed out, so that only what descends from TaskTimedOut runs.
+SELECT id, message_id, agent, key, type, state, worker, attempts, runs, started_at, run_at <= $2 AS is_due,
+    nullif(run_at, 'infinity') AS run_at, (SELECT error FROM postbus._last_failure(d.id) WHERE runs > 0) AS error
+FROM postbus._deliveries d WHERE task_id = $1 AND state <> 'dead' AND (after_timeout OR NOT $3) ORDER BY d.run_at, id;
+
+-- name: waits
+SELECT s.delivery_id, s.kind, s.awaits, s.wake_at, s.started_at, m.recipient, m.type,
+    s.kind = 'signal' AND EXISTS (SELECT FROM postbus._signals_for(s)) AS has_signal
+FROM postbus._steps s LEFT JOIN postbus.outbox m ON s.kind = 'ask' AND m.message_id = s.awaits
+WHERE s.task_id = $1 AND s.status = 'waiting' ORDER BY s.wake_at, s.position;
+
+-- name: mailbox_heads
+SELECT h.id, h.message_id, h.task_id, h.agent, h.key, h.type, h.state, h.held
+FROM (
+    SELECT DISTINCT agent, key FROM postbus._deliveries WHERE task_id = $1 AND mailbox IS NOT NULL AND state <> 'dead'
+) m, postbus._mailbox_head(m.agent, m.key, $2) head JOIN postbus._deliveries h USING (id);
+
+-- name: hosted_types
+SELECT w.worker AS name, h.agent, h.type FROM postbus._live_workers w
+LEFT JOIN LATERAL (SELECT agent, jsonb_array_elements_text(types) AS type FROM jsonb_each(w.handles) e (agent, types)) h
+    ON true;
+
+-- name: agent_limits
+-- $1 is the present.
+SELECT name, concurrency, rate_count, rate_period,
+    (SELECT count(*) FROM postbus._deliveries WHERE agent = a.name AND state = 'running') AS running,
+    (SELECT coalesce(sum(count), 0) FROM postbus._starts WHERE agent = a.name AND at + a.rate_period > $1) AS started,
+    (SELECT min(at) FROM postbus._starts WHERE agent = a.name AND at + a.rate_period > $1) + a.rate_period AS again_at
+FROM postbus._agents a WHERE concurrency IS NOT NULL OR rate_count IS NOT NULL;
+
+-- name: untaken_signals
+SELECT DISTINCT name FROM postbus._signals WHERE task_id = $1 AND taken_at IS NULL ORDER BY name LIMIT 10;
+
+-- What happened in the task $1.
+
+-- name: history_task
+SELECT task_id, status, (SELECT postbus._shortened(result) FROM postbus._tasks WHERE task_id = $1) AS result_preview,
+    error, created_at, finished_at, deadline, tokens, cost
+FROM postbus.tasks WHERE task_id = $1;
+
+-- name: history_messages
+SELECT message_id, type, topic, key, recipient, sender, sender_key, caused_by, published_at,
+    postbus._shortened(payload) AS payload_preview,
+    EXISTS (SELECT FROM postbus._unrouted u WHERE u.message_id = m.message_id) AS unrouted
+FROM postbus.outbox m WHERE task_id = $1 ORDER BY position;
+
+-- name: history_deliveries
+-- A null status is in history_pending.
+SELECT delivery_id, message_id, agent, key, 'handled' AS status, attempts, started_at, handled_at AS ended_at,
+    worker, NULL AS reason
+FROM postbus.inbox WHERE task_id = $1
+UNION ALL
+SELECT id, message_id, agent, key, CASE state WHEN 'dead' THEN 'dead' END, attempts, started_at, NULL, worker, NULL
+FROM postbus._deliveries WHERE task_id = $1
+UNION ALL
+SELECT delivery_id, message_id, agent, key, 'withdrawn', attempts, NULL, withdrawn_at, NULL, reason
+FROM postbus._withdrawn WHERE task_id = $1
+ORDER BY delivery_id;
+
+-- name: history_pending
+SELECT message_id, agent, key, status, run_at FROM postbus.pending WHERE task_id = $1;
+
+-- name: history_steps
+SELECT delivery_id, name, kind, status, postbus._shortened(result) AS result_preview, error, started_at, finished_at,
+    wake_at
+FROM postbus._steps WHERE task_id = $1 ORDER BY position;
+
+-- name: history_failures
+SELECT delivery_id, message_id, attempt, crashed, error, traceback, worker, started_at, failed_at
+FROM postbus._failures WHERE task_id = $1 ORDER BY id;
+
+-- name: history_log
+SELECT at, event, detail FROM postbus._task_log WHERE task_id = $1 ORDER BY id;
+
+-- Following the outbox. Where a statement filters, $1 to $5 are the fields of a Filter.
+
+-- name: last_position
+SELECT coalesce(max(position), 0), pg_is_in_recovery() FROM postbus.outbox;
+
+-- name: gaps_after
+SELECT previous + 1, position - 1 FROM (
+    SELECT position, lag(position, 1, $1) OVER (ORDER BY position) AS previous FROM postbus.outbox WHERE position > $1
+) pairs WHERE position > previous + 1 ORDER BY position;
+
+-- name: last_messages
+SELECT position FROM postbus.outbox m
+WHERE postbus._passes_filter(m, $1, $2, $3, $4, $5) AND position > $6 ORDER BY position DESC LIMIT $7;
+
+-- name: last_messages_of_task
+-- The + 0 makes the planner go by the task's index, and not backwards through the whole outbox.
+SELECT position FROM postbus.outbox m
+WHERE task_id = $1 AND postbus._passes_filter(m, $1, $2, $3, $4, $5) ORDER BY position + 0 DESC LIMIT $6;
+
+-- name: messages_in_gaps
+-- The first $8 positions in the ranges from $6 to $7. A message that does not match still fills its place in a gap.
+SELECT found.* FROM unnest($6::bigint[], $7::bigint[]) gap (first, last), LATERAL (
+    SELECT position, postbus._passes_filter(m, $1, $2, $3, $4, $5) AS matches FROM postbus.outbox m
+    WHERE position BETWEEN first AND last ORDER BY position LIMIT $8
+) found ORDER BY position LIMIT $8;
+
+-- name: outbox_writers
+-- A transaction changes its name here when it is prepared, so prepared ones count as one that is always suspected.
+SELECT CASE WHEN pid IS NULL THEN 'prepared' ELSE virtualtransaction END FROM pg_locks
+WHERE relation = 'postbus.outbox'::regclass AND mode = 'RowExclusiveLock'
+    AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
+
+-- name: messages_at
+-- The messages at the positions $1, in that order, with their payloads cut to $2 characters unless that is null.
+SELECT m.* FROM unnest($1::bigint[]) WITH ORDINALITY wanted (at, place), LATERAL (
+    SELECT message_id, task_id, topic, key, type, sender, recipient, caused_by, published_at,
+        coalesce(left(payload, $2), payload) AS payload
+    FROM postbus.outbox WHERE position = at LIMIT 1
+) m ORDER BY place;

@@ -1,0 +1,252 @@
+-- name: now
+SELECT postbus._now();
+
+-- name: savepoint
+SAVEPOINT replay;
+
+-- name: roll_back_to_savepoint
+ROLLBACK TO replay;
+
+-- name: log_events
+-- Logs the event $2 in each of the tasks $1, with its detail from $3.
+INSERT INTO postbus._task_log (task_id, event, detail)
+SELECT id, $2, detail FROM unnest($1::text[], $3::text[]) u (id, detail) WHERE id IS NOT NULL;
+
+-- Selection.
+
+-- name: first_unknown_task
+SELECT id FROM unnest($1::text[]) id WHERE NOT EXISTS (SELECT FROM postbus._tasks WHERE task_id = id) LIMIT 1;
+
+-- name: task_of_message
+-- A dead letter may outlive its message.
+SELECT task_id FROM postbus.outbox WHERE message_id = $1
+UNION ALL SELECT task_id FROM postbus._deliveries WHERE message_id = $1 AND state = 'dead' LIMIT 1;
+
+-- name: plan_for_each_call
+-- The planner then drops the filters of find_deliveries that are null, and picks an index for the rest.
+SET LOCAL plan_cache_mode = force_custom_plan;
+
+-- name: find_deliveries
+-- Dead letters or, with $1, unfinished deliveries that are not running. The rest are the fields of a Selection.
+-- Each bound on the time of the last failure comes as an instant or as an age.
+SELECT id, message_id, task_id, agent, key, type, after_timeout FROM postbus._deliveries d
+WHERE CASE WHEN $1 THEN state NOT IN ('dead', 'running') ELSE state = 'dead' END
+    AND ($2::text[] IS NULL OR task_id = ANY ($2)) AND ($3::text IS NULL OR message_id = $3)
+    AND ($4::bigint[] IS NULL OR id = ANY ($4)) AND ($5::text IS NULL OR agent = $5) AND ($6::text IS NULL OR key = $6)
+    AND ($7::text IS NULL OR strpos((SELECT error FROM postbus._last_failure(d.id)), $7) > 0)
+    AND ($8::timestamptz IS NULL AND $9::interval IS NULL
+        OR (SELECT failed_at FROM postbus._last_failure(d.id)) >= coalesce($8, (SELECT postbus._now() - $9)))
+    AND ($10::timestamptz IS NULL AND $11::interval IS NULL
+        OR (SELECT failed_at FROM postbus._last_failure(d.id)) <= coalesce($10, (SELECT postbus._now() - $11)))
+    AND NOT EXISTS (
+        SELECT FROM postbus._tasks t WHERE $12 AND t.task_id = d.task_id AND t.outcome IN ('cancelled', 'timed_out'))
+ORDER BY id;
+
+-- name: lock_deliveries
+-- Locks those of the ids $2 that are still in the state that $1 means to find_deliveries.
+SELECT id FROM postbus._deliveries
+WHERE id = ANY ($2) AND CASE WHEN $1 THEN state NOT IN ('dead', 'running') ELSE state = 'dead' END
+ORDER BY id FOR UPDATE;
+
+-- Replay. Unless a comment or the statement says otherwise, $1 is the ids of the deliveries.
+
+-- name: addresses
+-- The key under which each delivery runs again, as its agent may have gained or changed its state. A key that a
+-- subscription chose stays. `handled` says that the instance has the message already.
+SELECT d.id, d.message_id, d.task_id, d.agent, k.key, d.type, a.per IS NOT NULL AS has_state,
+    EXISTS (SELECT FROM postbus.inbox i WHERE (i.message_id, i.agent, i.key) = (d.message_id, d.agent, k.key))
+    OR k.key <> d.key AND (d.message_id, d.agent, k.key) IN (
+        SELECT message_id, agent, key FROM postbus._withdrawn
+        UNION ALL SELECT message_id, agent, key FROM postbus._deliveries) AS handled
+FROM postbus._deliveries d LEFT JOIN postbus._agents a ON a.name = d.agent
+LEFT JOIN postbus.outbox m USING (message_id),
+LATERAL (SELECT CASE
+    WHEN d.held OR a.per IS NULL OR (d.key = m.key OR d.key = d.task_id) IS NOT TRUE
+        OR EXISTS (SELECT FROM postbus._subscribers s WHERE s.agent = d.agent AND s.key = d.key) THEN d.key
+    ELSE coalesce(postbus._instance(a.per, NULL, m.key, d.task_id), d.key) END AS key) k
+WHERE d.id = ANY ($1) ORDER BY d.id;
+
+-- name: make_ready
+-- $4 is the present. A ready row needs no mailbox lock: a claimer parks it if it is not at the head.
+WITH readied AS (
+    UPDATE postbus._deliveries d SET state = 'ready', attempts = 0, crashes = 0, key = r.key,
+        due_at = greatest(d.due_at, $4), run_at = greatest(d.due_at, $4), held = d.held AND r.has_state,
+        mailbox = CASE WHEN r.has_state THEN postbus._mailbox(d.agent, r.key) END
+    FROM unnest($1::bigint[], $2::text[], $3::boolean[]) r (id, key, has_state) WHERE d.id = r.id
+    RETURNING d.id, d.key
+)
+UPDATE postbus._steps s SET key = r.key FROM readied r WHERE s.delivery_id = r.id AND s.key <> r.key;
+
+-- name: notify_workers
+SELECT postbus._notify_unclaimed($1);
+
+-- name: task_of_message_has_ended
+SELECT t.outcome IS NOT NULL FROM postbus.outbox m JOIN postbus._tasks t USING (task_id) WHERE m.message_id = $1;
+
+-- name: lock_out_withdrawal
+-- Takes the lock that _withdraw_task_batch takes, for each of the tasks $1.
+SELECT pg_advisory_xact_lock(hashtext('postbus.task'), hashtext(id)) FROM unnest($1::text[]) id;
+
+-- name: time_out_notices
+-- The TaskTimedOut deliveries that no handler has acted on. Handled later, one would give up on the reopened task.
+SELECT array(SELECT id FROM postbus._deliveries
+    WHERE task_id = ANY ($1) AND type = 'TaskTimedOut' AND after_timeout AND (runs = 0 OR state = 'dead'));
+
+-- name: lock_mailboxes
+SELECT postbus._lock_mailboxes(array(SELECT mailbox FROM postbus._deliveries WHERE id = ANY ($1)));
+
+-- name: lock_tasks
+SELECT task_id, outcome, error, deadline FROM postbus._tasks WHERE task_id = ANY ($1) ORDER BY task_id FOR UPDATE;
+
+-- name: withdraw
+SELECT postbus._withdraw_deliveries($1, $2);
+
+-- name: restore_timed_out
+-- Undoes the withdrawals of the tasks $1. This is not the insert of routing.sql, which makes new, ready deliveries
+-- for today's subscribers: each row gets its old id back, under which its steps and failures are stored, and its old
+-- agent and key. It returns as a dead letter, which the replay treats like any other. `runs` makes a claim load steps.
+WITH back AS (
+    DELETE FROM postbus._withdrawn w USING postbus.outbox m
+    WHERE w.task_id = ANY ($1) AND w.reason = 'timed_out' AND m.message_id = w.message_id
+    RETURNING w.*, m.type, m.priority, m.wants_reply, m.after_timeout, m.due_at
+)
+INSERT INTO postbus._deliveries (
+    id, message_id, task_id, agent, key, type, priority, wants_reply, after_timeout, queued_at, due_at, run_at,
+    runs, state)
+SELECT delivery_id, message_id, task_id, agent, key, type, priority, wants_reply, after_timeout, now, due_at, now,
+    CASE WHEN due_at > now THEN 0 ELSE 1 END, 'dead'
+FROM back, postbus._now() now RETURNING id;
+
+-- name: clear_outcomes
+UPDATE postbus._tasks SET outcome = NULL, error = NULL, finished_at = NULL, withdrawing = false,
+    stall_reported = false, deadline = coalesce($2, deadline)
+WHERE task_id = ANY ($1);
+
+-- name: recheck_tasks
+-- A reopened task may be paused, or have nothing to run.
+INSERT INTO postbus._stall_checks (task_id) SELECT id FROM unnest($1::text[]) id, postbus._apply_pause(id);
+
+-- name: deliveries_by_agent
+SELECT agent, array_agg(id) AS ids FROM postbus._deliveries
+WHERE id = ANY ($1) AND message_id = $2 AND agent = coalesce($3, agent) GROUP BY agent ORDER BY agent;
+
+-- name: copy_message
+-- Stores message $1 again as $2, with the payload $3 and the recipient $4. Unlike a publish, the copy is neither
+-- routed nor counted against a budget: it takes over deliveries that exist.
+INSERT INTO postbus.outbox (
+    message_id, payload, recipient, caused_by, published_at,
+    task_id, topic, key, type, sender, sender_key, depth, priority, wants_reply, after_timeout, trace)
+SELECT $2, $3, $4, message_id, postbus._now(),
+    task_id, topic, key, type, sender, sender_key, depth, priority, wants_reply, after_timeout, trace
+FROM postbus.outbox WHERE message_id = $1 RETURNING wants_reply, task_id;
+
+-- name: repoint_deliveries
+WITH replaced AS (
+    INSERT INTO postbus._withdrawn (delivery_id, withdrawn_at, attempts, message_id, agent, key, task_id, reason)
+    SELECT id, postbus._now(), attempts, message_id, agent, key, task_id, 'replaced by ' || $2
+    FROM postbus._deliveries WHERE id = ANY ($1)
+)
+UPDATE postbus._deliveries SET message_id = $2 WHERE id = ANY ($1);
+
+-- name: repoint_asks
+UPDATE postbus._steps SET awaits = $2 WHERE kind = 'ask' AND awaits = $1 AND ($3::text IS NULL OR task_id = $3);
+
+-- name: step_names
+-- At most $3 names, with $2 first if it is among them.
+SELECT name FROM postbus._steps WHERE delivery_id = ANY ($1) GROUP BY name ORDER BY name = $2 DESC, min(position)
+LIMIT $3;
+
+-- name: drop_steps_from
+-- A step that is unsafe to repeat goes only when it is the one named. If its outcome is unknown, only settling
+-- clears it.
+DELETE FROM postbus._steps s USING postbus._steps first
+WHERE first.delivery_id = ANY ($1) AND first.name = $2
+    AND s.delivery_id = first.delivery_id AND s.position >= first.position AND s.status <> 'started'
+    AND (NOT s.once OR s.name = $2)
+RETURNING s.delivery_id, s.position, s.name, CASE s.kind WHEN 'ask' THEN s.awaits END AS request;
+
+-- name: withdraw_requests
+SELECT postbus._withdraw_deliveries(
+    array(SELECT id FROM postbus._deliveries WHERE id = ANY ($1) AND message_id = ANY ($2)),
+    'a replay dropped the ask that sent it');
+
+-- name: drop_withdrawn_asks
+-- The request of such an ask will never be answered.
+DELETE FROM postbus._steps s
+WHERE s.delivery_id = ANY ($1) AND s.kind = 'ask' AND s.status IN ('failed', 'waiting', 'abandoned')
+    AND EXISTS (SELECT FROM postbus._withdrawn w WHERE w.message_id = s.awaits)
+RETURNING delivery_id, position, name;
+
+-- name: renew_asks
+-- An unanswered ask waits again, with its whole time-out, once the handler reaches it. Until then it is abandoned:
+-- mended code may ask something else, which beside a waiting ask is rejected as a renamed one. $2 is the present.
+UPDATE postbus._steps s SET status = 'abandoned', error = NULL, finished_at = NULL, started_at = $2,
+    wake_at = $2::timestamptz + (wake_at - started_at)
+WHERE s.delivery_id = ANY ($1) AND s.kind = 'ask' AND s.status IN ('failed', 'waiting', 'abandoned')
+    AND NOT EXISTS (SELECT FROM postbus._answer(s.awaits) a WHERE a.status = 'failed');
+
+-- name: reused_steps
+SELECT delivery_id, position, name FROM postbus._steps
+WHERE delivery_id = ANY ($1) AND status IN ('done', 'failed', 'timed_out');
+
+-- What still stands in the way of a replay.
+
+-- name: task_statuses
+SELECT task_id, status FROM postbus.tasks WHERE task_id = ANY ($1) ORDER BY task_id;
+
+-- name: steps_of_unknown_outcome
+SELECT d.message_id, s.name, d.agent, d.key FROM postbus._deliveries d JOIN postbus._steps s ON s.delivery_id = d.id
+WHERE d.id = ANY ($1) AND s.status = 'started' ORDER BY s.position;
+
+-- name: timed_out_waits
+SELECT d.message_id, d.agent, wait FROM postbus._deliveries d, postbus._timed_out_wait(d.id) wait
+WHERE d.id = ANY ($1) ORDER BY d.id;
+
+-- name: dead_callees
+SELECT s.agent, callee.agent, callee.message_id, callee.task_id
+FROM postbus._steps s JOIN postbus._deliveries callee ON callee.message_id = s.awaits AND callee.state = 'dead'
+WHERE s.delivery_id = ANY ($1) AND s.kind = 'ask' AND s.status IN ('failed', 'waiting') ORDER BY s.position;
+
+-- name: dead_callers
+SELECT DISTINCT caller.agent, caller.message_id
+FROM postbus._deliveries caller JOIN postbus._steps s ON s.delivery_id = caller.id
+WHERE caller.state = 'dead' AND s.kind = 'ask'
+    AND s.awaits IN (SELECT message_id FROM postbus._deliveries WHERE id = ANY ($1) AND wants_reply);
+
+-- name: paused_tasks
+SELECT task_id FROM postbus._tasks t
+WHERE task_id IN (SELECT task_id FROM postbus._deliveries WHERE id = ANY ($1)) AND postbus._is_paused(t);
+
+-- name: agents_without_worker
+SELECT DISTINCT agent FROM (SELECT DISTINCT agent, type FROM postbus._deliveries WHERE id = ANY ($1)) d
+WHERE NOT EXISTS (SELECT FROM postbus._live_workers w WHERE w.handles -> d.agent ? d.type);
+
+-- Discard and settle.
+
+-- name: log_discards
+INSERT INTO postbus._task_log (task_id, event, detail)
+SELECT task_id, 'discarded', count(*) || CASE count(*) WHEN 1 THEN ' delivery' ELSE ' deliveries' END
+FROM postbus._deliveries WHERE id = ANY ($1) AND task_id IS NOT NULL GROUP BY task_id;
+
+-- name: started_steps_of_message
+-- After a corrected payload, the step knows the old message and its delivery the new one. $1 may be either.
+SELECT d.*, s.name FROM (
+    SELECT id, message_id, task_id, agent, key FROM postbus._deliveries
+    UNION ALL
+    SELECT delivery_id, message_id, task_id, agent, key FROM postbus._withdrawn WHERE reason = 'timed_out'
+) d JOIN postbus._steps s ON s.delivery_id = d.id AND s.status = 'started'
+WHERE $1 IN (d.message_id, s.message_id) AND d.agent = coalesce($2, d.agent) AND d.key = coalesce($3, d.key)
+ORDER BY s.position;
+
+-- name: started_steps_of_delivery
+SELECT name FROM postbus._steps WHERE delivery_id = $1 AND status = 'started' ORDER BY position;
+
+-- name: lock_delivery
+SELECT state, worker FROM postbus._deliveries WHERE id = $1 FOR UPDATE;
+
+-- name: store_started_step
+UPDATE postbus._steps SET status = 'done', result = $3, finished_at = postbus._now()
+WHERE delivery_id = $1 AND name = $2 AND status = 'started' RETURNING 1;
+
+-- name: delete_started_step
+DELETE FROM postbus._steps WHERE delivery_id = $1 AND name = $2 AND status = 'started' RETURNING 1;
