@@ -10,6 +10,7 @@ import asyncpg
 
 from postbus._bus import Bus
 from postbus._db.dsn import Dsn
+from postbus._db.statements import Statements
 from postbus._model import checks
 from postbus._model.addressing import M, new_id
 from postbus._model.checks import Duration
@@ -18,14 +19,7 @@ from postbus._model.message import Message, codec_of, family
 from postbus.testing._clock import Clock
 from postbus.testing._dead_letters import DeadLetters
 
-_PUBLISHED = """
-SELECT type, payload FROM postbus.outbox WHERE type = ANY ($1) AND topic = coalesce($2, topic) ORDER BY position
-"""
-_SAMPLE = """
-SELECT type, topic, sender, left(payload, 300) || CASE WHEN length(payload) > 300 THEN '...' ELSE '' END AS payload,
-    message_id IN (SELECT message_id FROM postbus.unrouted) AS is_unrouted, count(*) OVER () AS total
-FROM postbus.outbox ORDER BY type = ANY ($1) DESC, position LIMIT 20
-"""
+sql = Statements(__file__)
 
 
 class ScratchBus(Bus):
@@ -57,7 +51,7 @@ class ScratchBus(Bus):
             await super().__aexit__()
 
     async def run_until_idle(self, *, dead_letters: int = 0) -> None:
-        """Works until only timers and signals are awaited. The clock skips the rests of retries and rates.
+        """Works until only timers and signals are awaited. The clock skips the backoffs of retries and rates.
 
         Fails unless there are exactly `dead_letters` new dead letters.
         """
@@ -70,11 +64,11 @@ class ScratchBus(Bus):
         span = timedelta(seconds=checks.seconds("duration", duration))
         async with self:
             clock = await self._clock()
-            target = (await clock.outlook()).lead + span
-            await self._settle(clock)
-            while (outlook := await clock.outlook()).lead < target:
-                await clock.set_lead(target if outlook.next_lead is None else min(outlook.next_lead, target))
-                await self._settle(clock)
+            target = (await clock.read()).lead + span
+            await self._work_until_idle(clock)
+            while (reading := await clock.read()).lead < target:
+                await clock.set_lead(target if reading.next_lead is None else min(reading.next_lead, target))
+                await self._work_until_idle(clock)
             await self._dead_letters.expect((await self._ready()).db, dead_letters)
 
     async def ask(self, message: Message, *, id: str | None = None, **options: Any) -> Any:
@@ -84,7 +78,7 @@ class ScratchBus(Bus):
         answer = asyncio.create_task(super().ask(message, id=id, **options))
         try:
             while not answer.done():
-                await self._settle(clock)
+                await self._work_until_idle(clock)
                 await asyncio.wait([answer], timeout=0.05)
             return answer.result()
         except AskFailed:
@@ -97,7 +91,7 @@ class ScratchBus(Bus):
         """The committed messages of that class and its subclasses, oldest first, whoever sent them."""
         classes = _by_wire_name(kind)
         async with self:
-            rows = await (await self._ready()).db.fetch(_PUBLISHED, list(classes), topic)
+            rows = await (await self._ready()).db.fetch(sql.published, list(classes), topic)
         return [codec_of(classes[row["type"]]).decode(row["payload"]) for row in rows]
 
     async def assert_published(
@@ -110,7 +104,7 @@ class ScratchBus(Bus):
             found = sum(expected is kind or message == expected for message in await self.published(kind, topic=topic))
             if found == count or (count is None and found):
                 return
-            sample = await (await self._ready()).db.fetch(_SAMPLE, list(_by_wire_name(kind)))
+            sample = await (await self._ready()).db.fetch(sql.sample_of_published, list(_by_wire_name(kind)))
         times = "at least 1" if count is None else count
         wanted = kind.__name__ if expected is kind else repr(expected)
         place = "" if topic is None else f" on topic {topic!r}"
@@ -119,8 +113,8 @@ class ScratchBus(Bus):
     async def _clock(self) -> Clock:
         return Clock((await self._ready()).db, self._declared, self._schedules)
 
-    async def _settle(self, clock: Clock) -> None:
-        skipping = asyncio.create_task(clock.skip_rests())
+    async def _work_until_idle(self, clock: Clock) -> None:
+        skipping = asyncio.create_task(clock.skip_backoffs())
         try:
             await super().run_until_idle()
         finally:
@@ -132,7 +126,7 @@ class ScratchBus(Bus):
 
 @contextmanager
 def redirected(bus: Bus, dsn: str) -> Iterator[None]:
-    """Points the user's bus, and its blocking twin, at the scratch database."""
+    """Points the user's bus, and its blocking interface, at the scratch database."""
     if not isinstance(bus, Bus):
         raise InvalidInput("scratch_bus takes a Bus, or keywords: scratch_bus(app.bus), scratch_bus(agents=[Writer]).")
     if bus._connections and bus._connections.dsn != Dsn.resolve(dsn):

@@ -9,21 +9,24 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
 import asyncpg
 
 from postbus._db import schema
 from postbus._db.database import LONG_DEADLINE, Database
 from postbus._db.dsn import Dsn
+from postbus._db.statements import Statements
 from postbus._model.errors import PostbusError
 from postbus._tools.embedded import Server
+from postbus._tools.urls import changed_url
+
+sql = Statements(__file__)
 
 T = TypeVar("T")
 
 
-def run_apart(work: Coroutine[Any, Any, T]) -> T:
-    """On a thread, so that the event loop of the test, or of its plugin, is left alone."""
+def run_on_thread(work: Coroutine[Any, Any, T]) -> T:
+    """Runs the work on an event loop of its own, and leaves that of the test, or of its plugin, alone."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(asyncio.run, work).result()
 
@@ -35,14 +38,14 @@ class Databases:
 
     def fresh(self) -> AbstractContextManager[str]:
         """Yields the URL of a copy of the template."""
-        return _database(self._server, _new_name(), f"TEMPLATE {self._template}")
+        return _database(self._server, _new_name(), self._template)
 
 
 @contextmanager
 def scratch_databases() -> Iterator[Databases]:
     template = _new_name()
-    with _server() as server, _database(server, template, "TEMPLATE template0 ENCODING 'UTF8'") as url:
-        run_apart(schema.migrate(Dsn.resolve(url)))
+    with _server() as server, _database(server, template, "template0") as url:
+        run_on_thread(schema.migrate(Dsn.resolve(url)))
         yield Databases(server, template)
 
 
@@ -55,27 +58,23 @@ def _server() -> Iterator[Dsn]:
         server = Server(Path(home))
         try:
             dsn = Dsn.resolve(server.start())
-            # Each DROP DATABASE would wait for the disk, and this server never outlives the tests.
-            for statement in ("ALTER SYSTEM SET fsync = off", "SELECT pg_reload_conf()"):
-                run_apart(_execute(dsn, statement))
+            for statement in (sql.turn_off_fsync, sql.reload_settings):
+                run_on_thread(_execute(dsn, statement))
             yield dsn
         finally:
             server.stop(immediate=True)
 
 
 @contextmanager
-def _database(server: Dsn, name: str, options: str) -> Iterator[str]:
+def _database(server: Dsn, name: str, template: str) -> Iterator[str]:
     try:
-        run_apart(_execute(server, f"CREATE DATABASE {name} {options}"))
+        run_on_thread(_execute(server, f"CREATE DATABASE {name} TEMPLATE {template} ENCODING 'UTF8'"))
     except asyncpg.InsufficientPrivilegeError:
         raise PostbusError(f"This role may not create databases at {server.place}. Give it CREATEDB.") from None
     try:
-        parts = urlsplit(server.url)
-        # For libpq, a dbname in the query outranks the path.
-        query = [(key, value) for key, value in parse_qsl(parts.query) if key not in ("dbname", "database")]
-        yield f"postgresql://{parts.netloc}/{name}?{urlencode(query, quote_via=quote)}"
+        yield changed_url(server.url, database=name)
     finally:
-        run_apart(_execute(server, f"DROP DATABASE {name} WITH (FORCE)"))
+        run_on_thread(_execute(server, f"DROP DATABASE {name} WITH (FORCE)"))
 
 
 def _new_name() -> str:

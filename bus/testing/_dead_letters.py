@@ -5,17 +5,16 @@ import pytest
 
 from postbus._db.database import Database
 from postbus._db.dsn import Dsn
-from postbus.testing._databases import run_apart
+from postbus._db.statements import Statements
+from postbus.testing._databases import run_on_thread
 
-_ALL = """
-SELECT message_id, agent, key, failed_at, type, attempts, coalesce(traceback, error) AS error
-FROM postbus.dead_letters ORDER BY failed_at
-"""
+sql = Statements(__file__)
+
 _SHOWN = 5
 
 
 class DeadLetters:
-    """Reports each dead letter once. One that is replayed and dies again is a new one."""
+    """Reports each dead letter once. A dead letter that is replayed and dies again is a new one."""
 
     def __init__(self, dsn: str) -> None:
         self._dsn = Dsn.resolve(dsn)
@@ -23,32 +22,35 @@ class DeadLetters:
 
     async def expect(self, db: Database, count: int) -> None:
         __tracebackhide__ = True
-        if len(letters := await self.take_new(db)) != count:
-            raise AssertionError(_report(letters, count))
+        if len(rows := await self.take_new(db)) != count:
+            raise AssertionError(_report(rows, count))
 
     def expect_no_more(self) -> None:
         async def look() -> list[asyncpg.Record]:
             async with Database(self._dsn, 1) as db:
                 return await self.take_new(db)
 
-        if letters := run_apart(look()):
-            pytest.fail(_report(letters, 0), pytrace=False)
+        if rows := run_on_thread(look()):
+            pytest.fail(_report(rows, 0), pytrace=False)
 
     async def take_new(self, db: Database, message_id: str | None = None) -> list[asyncpg.Record]:
-        rows = await db.fetch(_ALL)
-        letters = [row for row in rows if row[:4] not in self._known and message_id in (None, row["message_id"])]
-        self._known.update(row[:4] for row in letters)
-        return letters
+        new = []
+        for row in await db.fetch(sql.dead_letters):
+            identity = row["message_id"], row["agent"], row["key"], row["failed_at"]
+            if identity not in self._known and message_id in (None, row["message_id"]):
+                self._known.add(identity)
+                new.append(row)
+        return new
 
 
-def _report(letters: list[asyncpg.Record], expected: int) -> str:
-    found = len(letters)
+def _report(rows: list[asyncpg.Record], expected: int) -> str:
+    found = len(rows)
     parts = [f"Expected {expected} new dead letter{'s' * (expected != 1)}, and found {found}."]
-    if letters:
+    if rows:
         parts[0] += f" If that is meant, pass dead_letters={found} to run_until_idle or skip."
     parts += [
         f"{row['agent']} gave up on {row['type']} at attempt {row['attempts']}:\n{row['error'].rstrip()}"
-        for row in letters[:_SHOWN]
+        for row in rows[:_SHOWN]
     ]
     if found > _SHOWN:
         parts.append(f"... and {found - _SHOWN} more.")

@@ -28,7 +28,7 @@ class Account:
         if data.exists() and (owner := data.stat()).st_uid != 0:
             return cls(owner.st_uid, owner.st_gid)
 
-        import pwd  # Windows has none, and must get as far as being told so.
+        import pwd  # Windows has no such module, and must get as far as the error that explains its limits.
 
         for name in ("postgres", "nobody"):
             with suppress(KeyError):
@@ -51,7 +51,7 @@ class Account:
         # PGPORT, PGOPTIONS and the like are meant for the user's other databases.
         env = {name: value for name, value in os.environ.items() if not name.startswith("PG")}
         switch = is_root()
-        with self._way_to(data) as (variables, descriptors):
+        with self._access_to(data) as (variables, descriptors):
             return subprocess.run(
                 command,
                 input=stdin,
@@ -84,14 +84,14 @@ class Account:
             )
 
     @contextmanager
-    def _way_to(self, data: Path | None) -> Iterator[tuple[dict[str, str], list[int]]]:
+    def _access_to(self, data: Path | None) -> Iterator[tuple[dict[str, str], list[int]]]:
         """The environment and open descriptors with which a child process finds `data`."""
         if data is None:
             yield {}, []
         elif self.can_enter(data):
             yield {"PGDATA": str(data)}, []
         elif Path("/proc/self/fd").is_dir():
-            # A folder above it is closed to this user. An inherited descriptor leads straight to the
+            # A folder above `data` is closed to this user. An inherited descriptor leads straight to the
             # data folder, so no permissions have to change.
             descriptor = os.open(data, os.O_RDONLY | os.O_DIRECTORY)
             try:

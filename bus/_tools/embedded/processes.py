@@ -12,7 +12,7 @@ from tenacity import RetryError, Retrying, retry_if_not_result, stop_after_delay
 from postbus._model.errors import PostbusError
 from postbus._tools.embedded.account import Account
 
-PATIENCE = 300  # Seconds. Crash recovery and the last checkpoint take long on a slow disk.
+TIMEOUT = 300  # Seconds. Crash recovery and the last checkpoint take long on a slow disk.
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Postmaster:
 
 
 def find_postmaster(data: Path) -> Postmaster | None:
-    """None also if the pid file is left over: its pid may by now belong to any other process."""
+    """Also None if the pid file is left over from a killed server, whose pid may belong to any other process."""
     try:
         lines = (data / "postmaster.pid").read_text(errors="replace").splitlines()
         # A starting server adds these lines one by one.
@@ -34,7 +34,7 @@ def find_postmaster(data: Path) -> Postmaster | None:
         process = psutil.Process(int(pid))
     except (FileNotFoundError, ValueError, psutil.NoSuchProcess):
         return None
-    # In doubt, it is the server: taking a live one for dead would be the worse mistake.
+    # In doubt, the process is the server: taking a live one for dead would be the worse mistake.
     if _serves(process, data) is False:
         return None
     return Postmaster(process, port, socket_folder, status.strip() == "ready")
@@ -55,12 +55,12 @@ def end(process: psutil.Process, how: signal.Signals) -> None:
 
 
 def wait_until(condition: Callable[[], bool], what: str) -> None:
-    poll = Retrying(retry=retry_if_not_result(bool), wait=wait_fixed(0.02), stop=stop_after_delay(PATIENCE))
+    poll = Retrying(retry=retry_if_not_result(bool), wait=wait_fixed(0.02), stop=stop_after_delay(TIMEOUT))
     try:
         poll(condition)
     except RetryError:
         raise PostbusError(
-            f"Waited {PATIENCE} s for {what}. See postgres.log in the embedded database's folder."
+            f"Waited {TIMEOUT} s for {what}. See postgres.log in the embedded database's folder."
         ) from None
 
 
@@ -72,7 +72,7 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def _serves(process: psutil.Process, data: Path) -> bool | None:
-    """Whether it is a live process of the server on `data`, or None if that cannot be told.
+    """Whether the process is a live process of the server on `data`, or None if that cannot be told.
 
     Every process of a server has the data folder as its working folder.
     """

@@ -13,7 +13,7 @@ from postbus._model.errors import PostbusError
 from postbus._tools.embedded import cluster, folders
 from postbus._tools.embedded.account import Account
 from postbus._tools.embedded.binaries import find_binaries
-from postbus._tools.embedded.processes import PATIENCE, end, end_orphans, find_postmaster, wait_until
+from postbus._tools.embedded.processes import TIMEOUT, end, end_orphans, find_postmaster, wait_until
 
 
 class Server:
@@ -33,7 +33,7 @@ class Server:
         """Start the server unless it is running, and return its URL. The server outlives this process."""
         with self._explaining_os_errors(), self._lock():
             # A process that died while it held the lock may have left the server starting or stopping.
-            wait_until(self._is_settled, f"the server in {self.home} to finish starting or stopping")
+            wait_until(self._is_ready_or_stopped, f"the server in {self.home} to finish starting or stopping")
             return self.url() or self._launch()
 
     def stop(self, *, immediate: bool = False) -> bool:
@@ -77,10 +77,10 @@ class Server:
             cluster.create(self.data, binaries, account)
         sockets = folders.socket_folder(self.home, account)
         account.make_private_folder(sockets)
-        self._clear_remains(sockets)
+        self._clear_after_kill(sockets)
 
         options = shlex.join(["-c", "listen_addresses=", "-k", str(sockets), "-p", str(folders.PORT)])
-        command = ["start", "--silent", "--wait", f"--timeout={PATIENCE}", "-o", options]
+        command = ["start", "--silent", "--wait", f"--timeout={TIMEOUT}", "-o", options]
         self.log.touch(mode=0o600)  # Failed statements are logged with their values.
         with self.log.open("ab") as log:
             earlier = log.tell()
@@ -93,7 +93,7 @@ class Server:
             )
         return _url(str(sockets), str(folders.PORT))
 
-    def _clear_remains(self, sockets: Path) -> None:
+    def _clear_after_kill(self, sockets: Path) -> None:
         """Postgres would respect a killed server's lock files if their pid were a zombie's or reused."""
         pid_file = self.data / "postmaster.pid"
         if pid_file.exists():
@@ -101,7 +101,7 @@ class Server:
             pid_file.unlink(missing_ok=True)
         (sockets / f"{folders.SOCKET_NAME}.lock").unlink(missing_ok=True)
 
-    def _is_settled(self) -> bool:
+    def _is_ready_or_stopped(self) -> bool:
         postmaster = find_postmaster(self.data)
         return postmaster is None or postmaster.ready
 

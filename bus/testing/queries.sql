@@ -1,0 +1,49 @@
+-- name: turn_off_fsync (any revision)
+-- Each DROP DATABASE would wait for the disk, and the embedded test server never outlives the tests.
+ALTER SYSTEM SET fsync = off;
+
+-- name: reload_settings (any revision)
+SELECT pg_reload_conf();
+
+-- name: published
+-- The messages of the types $1, on the topic $2 if that is not NULL.
+SELECT type, payload FROM postbus.outbox WHERE type = ANY ($1) AND topic = coalesce($2, topic) ORDER BY position;
+
+-- name: sample_of_published
+-- What a failed assertion lists, with the types $1 first.
+SELECT type, topic, sender, left(payload, 300) || CASE WHEN length(payload) > 300 THEN '...' ELSE '' END AS payload,
+    message_id IN (SELECT message_id FROM postbus.unrouted) AS is_unrouted, count(*) OVER () AS total
+FROM postbus.outbox ORDER BY type = ANY ($1) DESC, position LIMIT 20;
+
+-- name: dead_letters
+SELECT message_id, agent, key, failed_at, type, attempts, coalesce(traceback, error) AS error
+FROM postbus.dead_letters ORDER BY failed_at;
+
+-- name: read_clock
+-- When something is next due. $1 maps the bus's agents to the types that they handle, and $2 names its schedules.
+-- A backoff is the time that a delivery waits for a retry or for its agent's rate.
+WITH clock AS (
+    SELECT postbus._now() AS now
+), throttled AS (
+    SELECT agent, min(at) + rate_period AS frees_at FROM postbus._starts JOIN postbus._agents ON name = agent, clock
+    WHERE at > now - rate_period GROUP BY agent, rate_period, rate_count HAVING sum(count) >= rate_count
+), events AS (
+    SELECT CASE state WHEN 'running' THEN now ELSE greatest(run_at, frees_at) END AS at,
+        run_at <= now OR state = 'ready' AND runs > 0 AS is_backoff
+    FROM postbus._deliveries LEFT JOIN throttled USING (agent), clock
+    WHERE $1::jsonb -> agent ? type AND state IN ('ready', 'waiting', 'running')
+    UNION ALL
+    SELECT deadline, false FROM postbus._tasks WHERE outcome IS NULL
+)
+SELECT now, postbus._skipped() AS lead,
+    (SELECT min(at) FROM events WHERE at < 'infinity') AS next_at,
+    EXISTS (SELECT FROM events WHERE is_backoff) AND postbus._due_chores() = '{}' AS has_backoff,
+    array(SELECT ROW(name, last_tick) FROM postbus._schedules WHERE name = ANY ($2)) AS ticks
+FROM clock;
+
+-- name: statement_to_set_clock
+-- Returns the statement that sets the clock ahead by $1, because a function's definition takes no parameters.
+SELECT format($statement$
+    CREATE OR REPLACE FUNCTION postbus._skipped() RETURNS interval LANGUAGE sql STABLE PARALLEL SAFE
+    AS $$ SELECT interval '%s seconds' $$
+$statement$, extract(epoch FROM $1::interval));
