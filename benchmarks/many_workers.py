@@ -8,7 +8,7 @@ from time import monotonic
 
 import asyncpg
 from jobs import DEFAULT, Plain, Work, publish_all
-from proxy import Proxy, proxied
+from proxy_process import ProxyProcess, proxied
 from report import Options, Table, check
 from scratch import scratch_database, until, until_started, value, worker_process
 from timings import IS_DRAINED, drain_rate, hop_milliseconds
@@ -30,7 +30,7 @@ async def trickle(client: Bus, count: int, sleep: float) -> None:
         await client.publish(Work(id=number, sleep=sleep))
 
 
-async def counted(proxy: Proxy, *steps: Awaitable[None]) -> tuple[int, float]:
+async def counted(proxy: ProxyProcess, *steps: Awaitable[None]) -> tuple[int, float]:
     """The workers' calls during the steps, and the seconds that those took."""
     before, began = await proxy.calls(), monotonic()
     for step in steps:
@@ -90,12 +90,12 @@ async def at_distance(server: str, options: Options) -> tuple[float, float, floa
 
 
 async def run(server: str, options: Options) -> AsyncIterator[Table]:
-    crews = options.size([1, 2, 8, 32], [2])
-    if int(await value(server, "SHOW max_connections")) < (needed := CONNECTIONS * max(crews) + 10):
-        raise RuntimeError(f"{max(crews)} workers need max_connections of {needed}. Raise it, or leave the DSN out.")
+    sizes = options.size([1, 2, 8, 32], [2])
+    if int(await value(server, "SHOW max_connections")) < (needed := CONNECTIONS * max(sizes) + 10):
+        raise RuntimeError(f"{max(sizes)} workers need max_connections of {needed}. Raise it, or leave the DSN out.")
     columns = ["Load", "Workers", "Messages", "Seconds", "Least", "Most", "Most / mean", "Calls a message"]
     table = Table("Shares of slow work", [*columns, "Idle calls /s a worker"])
-    for processes in crews:
+    for processes in sizes:
         await share(server, processes, options, table)
     yield table
 

@@ -1,4 +1,4 @@
-"""The faults. Each picks a victim, harms it, undoes what can be undone, and counts itself if it landed."""
+"""The faults. Each picks a victim, harms it, undoes what can be undone, and is counted if it took effect."""
 
 import asyncio
 import signal
@@ -9,8 +9,13 @@ from random import Random
 from time import monotonic
 
 from postbus._db.database import Database
-from postbus._tools.chaos.crew import Crew, KeeperLine, Member
-from postbus._tools.chaos.proxy import Route
+from postbus._db.statements import Statements
+from postbus._tools.chaos.network import FaultyProxy
+from postbus._tools.chaos.processes import Processes, Slot
+from postbus._tools.chaos.scratch import Scratch
+from postbus._tools.chaos.supervisor import Supervisor
+
+sql = Statements(__file__)
 
 Fault = Callable[[Random], Awaitable[None]]
 
@@ -28,38 +33,20 @@ KINDS = (
     "postgres_crashes",
 )
 
-# The eldest is spared while it is young. Were all killed within seconds, none would live to take over.
-_AT_WORK = """
-SELECT pid, EXISTS (SELECT FROM postbus._deliveries d WHERE d.state = 'running' AND d.worker = w.worker)
-FROM postbus.workers w
-WHERE started_at > (SELECT min(started_at) FROM postbus.workers) OR started_at < now() - interval '10s'
-"""
-_IS_LISTED = "SELECT EXISTS (SELECT FROM postbus._workers WHERE pid = $1)"
-# The name of the database is what keeps this away from everyone else on the server.
-_TERMINATE = """
-WITH victims AS MATERIALIZED (
-    SELECT pid FROM pg_stat_activity
-    WHERE datname = current_database() AND application_name = $1 AND usename = session_user
-    ORDER BY md5(pid::text) LIMIT $2
-)
-SELECT count(*) FILTER (WHERE pg_terminate_backend(pid)) FROM victims
-"""
-_TAKEOVER_PATIENCE = 30.0
+_TAKEOVER_TIMEOUT = 30.0
 
 
 class Faults:
-    def __init__(self, crew: Crew, routes: dict[str, Route], keeper: KeeperLine, db: Database) -> None:
+    def __init__(self, processes: Processes, supervisor: Supervisor, db: Database) -> None:
         self.counts = Counter(dict.fromkeys(KINDS, 0))
-        self._crew = crew
-        self._routes = routes
-        self._keeper = keeper
+        self._processes = processes
+        self._supervisor = supervisor
         self._db = db
-        self._taken_routes: set[str] = set()
-        self._long_absence = asyncio.Lock()
+        self._takeover = asyncio.Lock()  # one worker at a time is away until it is taken over
 
     @property
-    def deck(self) -> list[Fault]:
-        """All but those that keep a pace of their own."""
+    def unscheduled(self) -> list[Fault]:
+        """All faults but those that the trial spreads over its duration."""
         return [
             self.sigterm,
             self.freeze,
@@ -74,12 +61,12 @@ class Faults:
 
     async def kill_worker(self, chance: Random) -> None:
         async with self._worker(chance) as worker:
-            await self._crew.kill(worker)
+            await worker.end(signal.SIGKILL)
             self.counts["worker_kills"] += 1
 
     async def sigterm(self, chance: Random) -> None:
         async with self._worker(chance) as worker:
-            await self._crew.terminate(worker)
+            await self._processes.terminate(worker)
             self.counts["worker_sigterms"] += 1
 
     async def freeze(self, chance: Random) -> None:
@@ -89,134 +76,129 @@ class Faults:
 
     async def freeze_past_takeover(self, chance: Random) -> None:
         """The worker wakes with finished work that is no longer its own. With no connections, it is evicted soon."""
-        if self._long_absence.locked():
+        if self._takeover.locked():
             return
-        async with self._long_absence, self._worker(chance) as worker, self._witness(chance), self._frozen(worker):
-            await self._db.value(_TERMINATE, worker.name, None)
+        async with self._takeover, self._worker(chance) as worker, self._spare_one(chance), self._frozen(worker):
+            await self._db.value(sql.terminate_connections, worker.name, None)
             await self._count_takeover(worker, chance)
 
-    async def go_missing(self, chance: Random) -> None:
-        """Frozen or cut off with every connection open, which takes the others some twenty seconds to act on."""
-        async with self._long_absence, self._worker(chance) as worker, self._witness(chance):
+    async def isolate_past_takeover(self, chance: Random) -> None:
+        """The worker is frozen or cut off with every connection open, so the others act only after some 20 s."""
+        async with self._takeover, self._worker(chance) as worker, self._spare_one(chance):
             if chance.random() < 0.5:
                 async with self._frozen(worker):
                     await self._count_takeover(worker, chance)
             else:
-                async with self._route(chance, [worker]) as route:
-                    route.is_silent = True
+                async with self._proxy(chance, [worker]) as proxy:
+                    proxy.freeze()
                     await self._is_taken_over(worker, chance)
                     self.counts["silences"] += 1
 
     async def kill_publisher(self, chance: Random) -> None:
-        async with self._connected(chance, self._crew.publishers) as publisher:
-            await self._crew.kill(publisher)
+        async with self._connected(chance, self._processes.publishers) as publisher:
+            await publisher.end(signal.SIGKILL)
             self.counts["publisher_kills"] += 1
 
     async def terminate_connections(self, chance: Random) -> None:
-        async with self._connected(chance) as member:
-            terminated = await self._db.value(_TERMINATE, member.name, chance.randint(1, 8))
+        async with self._connected(chance) as slot:
+            terminated = await self._db.value(sql.terminate_connections, slot.name, chance.randint(1, 8))
             self.counts["terminated_connections"] += terminated
 
     async def drop_connections(self, chance: Random) -> None:
-        async with self._route(chance) as route:
-            route.is_refusing = True
-            self.counts["dropped_connections"] += route.cut()
+        async with self._proxy(chance) as proxy:
+            self.counts["dropped_connections"] += len(proxy.links)
+            proxy.refuse()
             await asyncio.sleep(chance.choice((0, chance.uniform(0, 1))))
 
     async def delay(self, chance: Random) -> None:
-        async with self._route(chance) as route:
-            route.delay = chance.uniform(0.02, 0.3)
+        async with self._proxy(chance) as proxy:
+            proxy.delay = chance.uniform(0.02, 0.3)
             await asyncio.sleep(chance.uniform(0.5, 1.5))
             self.counts["delays"] += 1
 
     async def silence(self, chance: Random) -> None:
-        async with self._route(chance) as route:
-            route.is_silent = True
+        async with self._proxy(chance) as proxy:
+            proxy.freeze()
             await asyncio.sleep(chance.uniform(0.2, 2))
             self.counts["silences"] += 1
 
     async def swallow_answers(self, chance: Random) -> None:
-        async with self._route(chance) as route:
-            links = list(route.links)
-            for link in links:
-                link.requests_until_loss = chance.randint(1, 6)
+        async with self._proxy(chance) as proxy:
+            proxy.lost_answers = 0
+            proxy.requests_until_loss = {link: chance.randint(1, 6) for link in proxy.links}
             await asyncio.sleep(1)
-            for link in links:
-                link.requests_until_loss = None
-            self.counts["swallowed_answers"] += sum(link.has_lost_answer for link in links)
+            self.counts["swallowed_answers"] += proxy.lost_answers
 
     async def crash_postgres(self, chance: Random) -> None:
-        if await self._keeper.call("crash_server"):
+        if await self._supervisor.call(Scratch.crash_postgres):
             self.counts["postgres_crashes"] += 1
         await asyncio.sleep(chance.uniform(0, 0.5))
-        await self._keeper.call("start_server")
+        await self._supervisor.call(Scratch.start_postgres)
 
     @asynccontextmanager
-    async def _worker(self, chance: Random) -> AsyncIterator[Member]:
-        """Takes a worker that has joined the bus and that no other fault has. One in mid-handler, if one shows."""
-        draw, choosy_until = chance.random(), monotonic() + 0.3
+    async def _worker(self, chance: Random) -> AsyncIterator[Slot]:
+        """Takes a worker that has joined the bus and that no other fault has, if possible one in mid-handler."""
+        draw, wants_busy_until = chance.random(), monotonic() + 0.3
         while True:
-            is_busy = {pid: busy for pid, busy in await self._db.fetch(_AT_WORK)}  # noqa: C416
-            free = [worker for worker in self._crew.workers if worker.pid in is_busy and not worker.is_taken]
+            is_busy = {row["pid"]: row["is_busy"] for row in await self._db.fetch(sql.workers_to_harm)}
+            free = [slot for slot in self._processes.workers if slot.pid in is_busy and not slot.process_has_fault]
             busy = [worker for worker in free if is_busy[worker.pid]]
-            if candidates := busy or (free if monotonic() > choosy_until else []):
+            if candidates := busy or (free if monotonic() > wants_busy_until else []):
                 break
             await asyncio.sleep(0.05)
         worker = candidates[int(draw * len(candidates))]
-        worker.is_taken = True
+        worker.process_has_fault = True
         try:
             yield worker
         finally:
-            worker.is_taken = False
+            worker.process_has_fault = False
 
     @asynccontextmanager
-    async def _witness(self, chance: Random) -> AsyncIterator[None]:
-        """Spares one worker. A takeover needs one that watches, undisturbed, for long enough."""
+    async def _spare_one(self, chance: Random) -> AsyncIterator[None]:
+        """Keeps faults from one worker. A takeover needs a worker that watches, undisturbed, for long enough."""
         async with self._worker(chance) as worker, self._connected(chance, [worker]):
             yield
 
     @asynccontextmanager
-    async def _frozen(self, worker: Member) -> AsyncIterator[None]:
-        await self._crew.send(worker, signal.SIGSTOP)
+    async def _frozen(self, worker: Slot) -> AsyncIterator[None]:
+        worker.send_signal(signal.SIGSTOP)
         try:
             yield
         finally:
-            await self._crew.send(worker, signal.SIGCONT)
+            worker.send_signal(signal.SIGCONT)
 
     @asynccontextmanager
-    async def _connected(self, chance: Random, among: list[Member] | None = None) -> AsyncIterator[Member]:
-        """Takes the connections of a member that has some, and whose route no other fault has."""
-        draw, members = chance.random(), among or self._crew.everyone
-        while True:
-            free = [member for member in members if member.name not in self._taken_routes]
-            if candidates := [m for m in free if m.pid and self._routes[m.name].links]:
-                break
+    async def _connected(self, chance: Random, among: list[Slot] | None = None) -> AsyncIterator[Slot]:
+        """Takes a worker or publisher that has connections, and whose network no other fault has."""
+        draw, slots = chance.random(), among or self._processes.slots
+        while not (free := [slot for slot in slots if slot.pid and slot.proxy.links and not slot.network_has_fault]):
             await asyncio.sleep(0.05)
-        member = candidates[int(draw * len(candidates))]
-        self._taken_routes.add(member.name)
+        slot = free[int(draw * len(free))]
+        slot.network_has_fault = True
         try:
-            yield member
+            yield slot
         finally:
-            self._taken_routes.remove(member.name)
+            slot.network_has_fault = False
 
     @asynccontextmanager
-    async def _route(self, chance: Random, among: list[Member] | None = None) -> AsyncIterator[Route]:
-        """The same, and mends the route afterwards."""
-        async with self._connected(chance, among) as member:
-            route = self._routes[member.name]
+    async def _proxy(self, chance: Random, among: list[Slot] | None = None) -> AsyncIterator[FaultyProxy]:
+        """Yields the proxy of a slot that `_connected` took, and ends the proxy's faults afterwards."""
+        async with self._connected(chance, among) as slot:
             try:
-                yield route
+                yield slot.proxy
             finally:
-                route.delay, route.is_refusing, route.is_silent = 0, False, False
+                slot.proxy.delay, slot.proxy.requests_until_loss = 0, {}
+                slot.proxy.accept()
+                slot.proxy.thaw()
 
-    async def _count_takeover(self, worker: Member, chance: Random) -> None:
+    async def _count_takeover(self, worker: Slot, chance: Random) -> None:
         kind = "freezes_past_takeover" if await self._is_taken_over(worker, chance) else "worker_freezes"
         self.counts[kind] += 1
 
-    async def _is_taken_over(self, worker: Member, chance: Random) -> bool:
-        """Waits for that, and then a moment, so that the worker comes back at any point of its successor's run."""
-        moment, give_up_at = chance.uniform(0, 0.3), monotonic() + _TAKEOVER_PATIENCE
-        while await self._db.value(_IS_LISTED, worker.pid):
+    async def _is_taken_over(self, worker: Slot, chance: Random) -> bool:
+        """Waits for the takeover and a moment more, so that the worker returns at any point of its successor's run."""
+        moment, give_up_at = chance.uniform(0, 0.3), monotonic() + _TAKEOVER_TIMEOUT
+        while await self._db.value(sql.is_worker_listed, worker.pid):
             if monotonic() > give_up_at:
                 return False
             await asyncio.sleep(0.1)

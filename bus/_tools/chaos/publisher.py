@@ -11,42 +11,47 @@ import asyncpg
 from postbus import Bus, DatabaseUnavailable, Message
 from postbus._db.database import Database
 from postbus._db.dsn import Dsn
+from postbus._db.statements import Statements
 from postbus._tools.chaos.journal import Journal
 from postbus._tools.chaos.workload import Add, Job
 
+sql = Statements(__file__)
+
 Way = Callable[[str, Random], Awaitable[str]]  # publishes under a name, and returns what it was told
 
-_MEAN_REST = 0.25
+_MEAN_INTERVAL = 0.25
 _KEYS = [f"k{n}" for n in range(40)]
 _KEY_WEIGHTS = range(5, 45)
 
 
 class Publisher:
-    def __init__(self, bus: Bus, url: str, journal: Journal, seed: str, hold: Path) -> None:
+    def __init__(self, bus: Bus, url: str, journal: Journal, seed: str, pause_file: Path) -> None:
         self._bus = bus
-        self._own = Database(Dsn.resolve(url), 1)  # for the transactions that a caller would have
+        self._caller_db = Database(Dsn.resolve(url), 1)  # for the transactions that a caller would have
         self._journal = journal
         self._seed = seed
-        self._hold = hold  # exists while the workers are far behind
+        self._pause_file = pause_file  # exists while the workers are far behind
         self._names = (f"{seed}-{n}" for n in count())
 
     async def run(self, stopping: asyncio.Event) -> None:
-        firsts = enumerate((self._job, self._batch, self._in_transaction))  # so that the shortest run has these
-        async with self._own:
-            await asyncio.gather(*(self._lane(way, Random(f"{self._seed}/{n}"), stopping) for n, way in firsts))
+        firsts = enumerate((self._job, self._batch, self._in_transaction))  # so that the shortest trial has these
+        async with self._caller_db:
+            await asyncio.gather(
+                *(self._publish_until(way, Random(f"{self._seed}/{n}"), stopping) for n, way in firsts)
+            )
 
-    async def _lane(self, first: Way, chance: Random, stopping: asyncio.Event) -> None:
+    async def _publish_until(self, first: Way, chance: Random, stopping: asyncio.Event) -> None:
         ways = (self._one, self._batch, self._delayed, self._in_transaction, self._job)
         way = first
         while not stopping.is_set():
-            if not self._hold.exists():
+            if not self._pause_file.exists():
                 name = next(self._names)
                 try:
                     self._journal.write(await way(name, chance), publish=name)
                 except DatabaseUnavailable:
                     self._journal.write("unknown", publish=name)
                 (way,) = chance.choices(ways, weights=(55, 15, 5, 15, 10))
-            await asyncio.sleep(chance.uniform(0, 2 * _MEAN_REST))
+            await asyncio.sleep(chance.uniform(0, 2 * _MEAN_INTERVAL))
 
     async def _one(self, name: str, chance: Random) -> str:
         ((add, key),) = self._begin(name, _adds(name, chance, 1)).items()
@@ -68,9 +73,9 @@ class Publisher:
         keys = self._begin(name, _adds(name, chance, chance.randint(1, 3)), has_order=True)
         open_for, commits = chance.uniform(0, 0.2), chance.random() < 0.7
         try:
-            async with self._own.connection(deadline=60) as connection:
+            async with self._caller_db.connection(deadline=60) as connection:
                 await connection.execute("BEGIN")
-                await connection.execute("INSERT INTO chaos.orders VALUES ($1)", name)
+                await connection.execute(sql.insert_order, name)
                 for add, key in keys.items():
                     await self._bus.publish(add, key=key, session=connection)
                 await asyncio.sleep(open_for)  # so that later publishes commit first
@@ -96,7 +101,7 @@ class Publisher:
 
 
 def _adds(name: str, chance: Random, number: int) -> dict[Message, str]:
-    """Messages with their keys. Few keys, so that one transaction often has several for one mailbox."""
+    """Messages with their keys. The keys are few, so that one transaction often has several for one mailbox."""
     keys = chance.choices(_KEYS, _KEY_WEIGHTS, k=2)
     return {
         Add(

@@ -1,4 +1,4 @@
-"""What a run found, as JSON and as text."""
+"""What a trial found, as JSON and as text."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from postbus._tools.chaos.checker import Verdict
 
 _EXAMPLES = 10
-_VITAL_WORK = ("publishes", "deliveries_handled", "tasks_completed", "steps_stored", "sql_rows")
+_REQUIRED_WORK = ("publishes", "deliveries_handled", "tasks_completed", "steps_stored", "sql_rows")
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,9 @@ class Report:
     def passed(self) -> bool:
         return not self.inconclusive and not any(self.verdict.findings.values())
 
-    def doubt(self, *, kills: int, crashes: int) -> None:
-        """Notes why the run proves nothing, even with no finding."""
-        if missing := [_words(name) for name in _VITAL_WORK if not self.verdict.work[name]]:
+    def check_conclusive(self, *, kills: int, crashes: int) -> None:
+        """Notes why the trial proves nothing, even with no finding."""
+        if missing := [_words(name) for name in _REQUIRED_WORK if not self.verdict.work[name]]:
             self.inconclusive.append(f"There were no {', no '.join(missing)}.")
         if not any(self.faults.values()):
             self.inconclusive.append("No fault was injected.")

@@ -1,7 +1,8 @@
-"""One run, from the scratch database to the verdict."""
+"""One trial, from the scratch database to the verdict."""
 
 import asyncio
 import logging
+import secrets
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from itertools import count
@@ -11,29 +12,22 @@ from typing import Any
 
 from postbus._db.database import LONG_DEADLINE, Database
 from postbus._db.dsn import Dsn
+from postbus._db.statements import Statements
 from postbus._tools.chaos import checker
-from postbus._tools.chaos.crew import Crew, KeeperLine, kept
 from postbus._tools.chaos.faults import Fault, Faults
-from postbus._tools.chaos.proxy import Route, proxy_at
+from postbus._tools.chaos.processes import Processes
 from postbus._tools.chaos.report import Kept, Report
-from postbus._tools.chaos.site import Site
+from postbus._tools.chaos.scratch import Scratch
+from postbus._tools.chaos.supervisor import Supervisor, supervised
+
+sql = Statements(__file__)
 
 _PUBLISHERS = 2
 _CONNECTIONS_PER_WORKER = 10
 _OTHER_CONNECTIONS = 10
 _MAX_BACKLOG = 250
-_PATIENCE = 60.0  # with nothing handled. A frozen worker's deliveries are taken over within half of that.
-_ABSENCE_EVERY = 60.0
-
-_PROGRESS = """
-SELECT (SELECT count(*) FROM postbus.handled), (SELECT count(*) FROM postbus._deliveries WHERE state <> 'dead')
-"""
-_HAS_BEGUN = "SELECT EXISTS (SELECT FROM postbus.handled)"
-# The connection of a publisher that was killed may yet commit.
-_ALL_DONE = """
-SELECT NOT EXISTS (SELECT FROM pg_stat_activity WHERE datname = current_database() AND application_name = ANY ($1))
-    AND NOT EXISTS (SELECT FROM postbus.pending)
-"""
+_STALL_TIMEOUT = 60.0  # with nothing handled. A frozen worker's deliveries are taken over within half of that.
+_ISOLATE_EVERY = 60.0
 
 
 @dataclass(frozen=True)
@@ -55,150 +49,147 @@ class Status:
 
 
 def run(server: str | None, plan: Plan, show: Callable[[Status], None]) -> Report:
-    """With no `server`, it uses a private one."""
-    site = Site.on(server)
+    """With no `server`, the trial uses a private one."""
+    scratch = Scratch(server, secrets.token_hex(6))
     show(Status("Setting up"))
     log, quiet = logging.getLogger("postbus"), logging.NullHandler()
     log.addHandler(quiet)  # or this process would warn of each outage that it causes
     try:
-        with kept(site) as keeper:
-            return asyncio.run(_run(site, keeper, plan, show))
+        with supervised(scratch) as supervisor:
+            return asyncio.run(_run(scratch, supervisor, plan, show))
     finally:
         log.removeHandler(quiet)
 
 
-async def _run(site: Site, keeper: KeeperLine, plan: Plan, show: Callable[[Status], None]) -> Report:
-    url = await keeper.call("build", plan.workers * _CONNECTIONS_PER_WORKER + _OTHER_CONNECTIONS)
+async def _run(scratch: Scratch, supervisor: Supervisor, plan: Plan, show: Callable[[Status], None]) -> Report:
+    url = await supervisor.call(Scratch.create, plan.workers * _CONNECTIONS_PER_WORKER + _OTHER_CONNECTIONS)
     async with Database(Dsn.resolve(url), 2) as db:
-        async with proxy_at(site.proxy) as routes:
-            trial = _Trial(site, keeper, routes, db, plan, show)
-            await trial.run()
+        processes = Processes(scratch, url, plan.seed, plan.workers, _PUBLISHERS)
+        trial = _Trial(scratch, supervisor, processes, db, plan, show)
+        await trial.run()
         trial.enter("Checking")
         async with db.connection(LONG_DEADLINE) as connection:
-            verdict = await checker.check(connection, site.journals)
+            verdict = await checker.check(connection, scratch.journals)
             version = connection.get_settings().server_version
-    verdict.findings["unexpected"] += trial.crew.mishaps
+    verdict.findings["unexpected"] += processes.unexpected
     report = Report(plan.seed, round(trial.seconds, 1), version, dict(trial.faults.counts), verdict)
-    report.doubt(kills=plan.kills, crashes=plan.crashes)
+    report.check_conclusive(kills=plan.kills, crashes=plan.crashes)
     if not report.passed:
-        await keeper.call("keep")
-        report.kept = Kept(site.database, str(site.folder), site.how_to_look())
+        await supervisor.call(Scratch.keep)
+        report.kept = Kept(scratch.database, str(scratch.folder), scratch.how_to_look())
     return report
 
 
 class _Trial:
     def __init__(
         self,
-        site: Site,
-        keeper: KeeperLine,
-        routes: dict[str, Route],
+        scratch: Scratch,
+        supervisor: Supervisor,
+        processes: Processes,
         db: Database,
         plan: Plan,
         show: Callable[[Status], None],
     ) -> None:
-        self.crew = Crew(keeper, plan.seed, plan.workers, _PUBLISHERS)
-        self.faults = Faults(self.crew, routes, keeper, db)
+        self.faults = Faults(processes, supervisor, db)
         self.seconds = 0.0  # under faults
-        self._site = site
-        self._keeper = keeper
+        self._scratch = scratch
+        self._supervisor = supervisor
+        self._processes = processes
         self._db = db
         self._plan = plan
         self._show = show
         self._stage = "Starting"
-        self._began = self._moved_at = monotonic()
+        self._began = self._progressed_at = monotonic()
         self._handled = self._pending = 0
         self._over = asyncio.Event()
 
     async def run(self) -> None:
-        await _first(self._stages(), self.crew.keep_filled(), self._watch())
+        fillers = map(self._processes.keep_filled, self._processes.slots)
+        await _first(_all(self._stages(), *fillers), self._watch())
 
     def enter(self, stage: str) -> None:
-        self._stage, self._moved_at = stage, monotonic()
+        self._stage, self._progressed_at = stage, monotonic()
         self._show_status()
 
     async def _stages(self) -> None:
-        crew = self.crew
-        crew.hire(crew.everyone)
-        if await self._until(_HAS_BEGUN):
+        processes = self._processes
+        if await self._until(sql.has_work_begun):
             self._began = monotonic()
             self.enter("Injecting faults")
-            await _first(self._inject(), self._standstill())
+            await _first(self._inject(), self._until_stalled())
             self.seconds = monotonic() - self._began
         self.enter("Settling")
-        if self._plan.crashes:  # the last may have been cut short
-            await self._keeper.call("start_server")
-        await crew.dismiss(crew.publishers)
+        if self._plan.crashes:  # the last restart may have been cut short
+            await self._supervisor.call(Scratch.start_postgres)
+        await processes.stop(processes.publishers)
         # The workers that lived through the faults must finish the work. New ones would hide one that is stuck.
-        await self._until(_ALL_DONE, [member.name for member in crew.publishers])
-        await crew.dismiss(crew.workers)
+        await self._until(sql.is_work_done, [slot.name for slot in processes.publishers])
+        await processes.stop(processes.workers)
 
     async def _inject(self) -> None:
         plan, faults = self._plan, self.faults
-        shuffler = Random(f"{plan.seed}/deck")
-        # Every kind comes up in each round, and the first round is played to its end.
-        cards = enumerate(fault for _ in count() for fault in shuffler.sample(faults.deck, len(faults.deck)))
+        shuffler, kinds = Random(f"{plan.seed}/deck"), faults.unscheduled
+        # Each round has every kind of fault once, and the first round is always finished.
+        rounds = enumerate(fault for _ in count() for fault in shuffler.sample(kinds, len(kinds)))
 
-        async def from_the_deck(chance: Random) -> None:
-            for drawn, fault in cards:
-                if drawn >= len(faults.deck) and self._over.is_set():
+        async def unscheduled(chance: Random) -> None:
+            for number, fault in rounds:
+                if number >= len(kinds) and self._over.is_set():
                     return
                 await fault(chance)
                 await asyncio.sleep(chance.uniform(0, 0.4))
 
-        async def long_absences(chance: Random) -> None:
-            for minute in range(int(plan.duration // _ABSENCE_EVERY)):
-                await self._rest_until((minute + chance.uniform(0.2, 0.5)) * _ABSENCE_EVERY)
-                await faults.go_missing(chance)
+        async def isolations(chance: Random) -> None:
+            for minute in range(int(plan.duration // _ISOLATE_EVERY)):
+                await self._sleep_until((minute + chance.uniform(0.2, 0.5)) * _ISOLATE_EVERY)
+                await faults.isolate_past_takeover(chance)
 
-        async def paced() -> None:
+        async def scheduled() -> None:
             await _all(
                 self._spread(faults.kill_worker, plan.kills, Random(f"{plan.seed}/kills")),
                 self._spread(faults.crash_postgres, plan.crashes, Random(f"{plan.seed}/crashes")),
-                self._rest_until(plan.duration),
+                self._sleep_until(plan.duration),
             )
             self._over.set()
 
-        lanes = (from_the_deck(Random(f"{plan.seed}/lane {n}")) for n in range(2))
-        await _all(paced(), long_absences(Random(f"{plan.seed}/absences")), *lanes)
+        loops = (unscheduled(Random(f"{plan.seed}/lane {n}")) for n in range(2))
+        await _all(scheduled(), isolations(Random(f"{plan.seed}/absences")), *loops)
 
     async def _spread(self, fault: Fault, times: int, chance: Random) -> None:
-        """Once in each equal part of the duration. On a slow machine it falls behind, and the run is longer."""
+        """Injects the fault once in each equal part of the duration. A slow machine falls behind, and takes longer."""
         for n in range(times):
-            await self._rest_until((n + chance.random()) * self._plan.duration / times)
+            await self._sleep_until((n + chance.random()) * self._plan.duration / times)
             await fault(chance)
 
-    async def _rest_until(self, second: float) -> None:
+    async def _sleep_until(self, second: float) -> None:
         await asyncio.sleep(self._began + second - monotonic())
 
     async def _until(self, query: str, *arguments: object) -> bool:
-        """False if the work stands still first."""
+        """Waits until the query gives true. False if the work stalls first."""
         while not await self._db.value(query, *arguments):
-            if self._stands_still():
+            if self._is_stalled():
                 return False
             await asyncio.sleep(0.1)
         return True
 
-    async def _standstill(self) -> None:
-        while not self._stands_still():
+    async def _until_stalled(self) -> None:
+        while not self._is_stalled():
             await asyncio.sleep(0.5)
 
-    def _stands_still(self) -> bool:
-        return monotonic() - self._moved_at > _PATIENCE
+    def _is_stalled(self) -> bool:
+        return monotonic() - self._progressed_at > _STALL_TIMEOUT
 
     async def _watch(self) -> None:
         while True:
-            await self._look()
+            ((handled, self._pending),) = await self._db.fetch(sql.progress)
+            if handled > self._handled:
+                self._handled, self._progressed_at = handled, monotonic()
+            if self._pending > _MAX_BACKLOG:
+                self._scratch.pause_file.touch()
+            else:
+                self._scratch.pause_file.unlink(missing_ok=True)
             self._show_status()
             await asyncio.sleep(0.5)
-
-    async def _look(self) -> None:
-        ((handled, self._pending),) = await self._db.fetch(_PROGRESS)
-        if handled > self._handled:
-            self._handled, self._moved_at = handled, monotonic()
-        if self._pending > _MAX_BACKLOG:
-            self._site.hold.touch()
-        else:
-            self._site.hold.unlink(missing_ok=True)
 
     def _show_status(self) -> None:
         plan, counts = self._plan, self.faults.counts
@@ -220,7 +211,7 @@ async def _all(*work: Coroutine[Any, Any, object]) -> None:
 
 
 async def _race(work: tuple[Coroutine[Any, Any, object], ...], until: str) -> None:
-    """Cancels the rest. Unlike a TaskGroup it raises the error itself, which the command line can report."""
+    """Cancels what is unfinished at `until`. Unlike a TaskGroup, it raises a bare error, which the command reports."""
     tasks = [asyncio.create_task(coroutine) for coroutine in work]
     try:
         done, _ = await asyncio.wait(tasks, return_when=until)

@@ -11,14 +11,14 @@ import secrets
 from functools import partial
 
 from pydantic import BaseModel
-from sqlalchemy import text
+from sqlalchemy import column, table
 
 from postbus import Agent, Bus, Context, Message, Reject, Retry, handler
 from postbus._tools.chaos.journal import Journal
 
 _RETRY = Retry(attempts=5, delay=0.05)
-_ENTRY = text("INSERT INTO chaos.entries VALUES (:message_id, :number, :previous, :pid)")
-_RECEIPT = text("INSERT INTO chaos.receipts VALUES (:message_id)")
+_ENTRY = table("entries", *map(column, ("message_id", "number", "previous", "pid")), schema="chaos").insert()
+_RECEIPT = table("receipts", column("message_id"), schema="chaos").insert()
 
 
 class Scripted(Message):
@@ -108,7 +108,7 @@ class Stepping(Agent):
         self._journal = journal
 
     async def step(self, ctx: Context, name: str, seconds: float) -> str:
-        """Each run of the step makes another value, so a second value shows that it ran again."""
+        """Each execution of the step makes another value, so a second value shows that it ran again."""
         value = await ctx.step(name, _work, seconds)
         self._journal.write("step", message_id=ctx.message_id, name=name, value=value)
         return value

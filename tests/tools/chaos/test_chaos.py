@@ -1,4 +1,4 @@
-"""`postbus chaos`: a short seeded run, engines broken on purpose, and what it must leave alone."""
+"""`postbus chaos`: a short seeded trial, engines broken on purpose, and what it must leave alone."""
 
 import asyncio
 import json
@@ -15,10 +15,11 @@ import psutil
 import pytest
 
 from postbus._tools.chaos import trial
-from postbus._tools.chaos.crew import KeeperLine
 from postbus._tools.chaos.faults import Faults
-from postbus._tools.chaos.site import changed
+from postbus._tools.chaos.scratch import Scratch
+from postbus._tools.chaos.supervisor import Supervisor
 from postbus._tools.embedded import Server
+from postbus._tools.urls import changed_url
 from tests.support import drop_database, until
 from tests.support.cli import Cli
 from tests.support.flaws import rewritten
@@ -70,7 +71,7 @@ async def exists(sql, database):
     return await sql.value("SELECT EXISTS (SELECT FROM pg_database WHERE datname = $1)", database)
 
 
-async def test_a_short_seeded_run_has_every_fault_and_loses_nothing(scratch, tmp_path, monkeypatch):
+async def test_a_short_seeded_trial_has_every_fault_and_loses_nothing(scratch, tmp_path, monkeypatch):
     monkeypatch.setenv("POSTBUS_HOME", str(tmp_path / "users-own"))
     result = await Cli(None).run("chaos", "--seed", 7, "--duration", 5, "--json")
 
@@ -123,7 +124,7 @@ async def test_on_a_shared_server_it_needs_only_createdb_and_harms_nobody(role, 
 
     # Only their database tells these from its victims.
     names = [f"postbus-chaos-{kind}-{n}" for kind in ("worker", "publisher") for n in range(3)]
-    bystanders = [await asyncpg.connect(changed(url, application_name=name)) for name in names]
+    bystanders = [await asyncpg.connect(changed_url(url, application_name=name)) for name in names]
     try:
         text = await Cli(url).ok("chaos", *BRIEFLY)
         assert [await connection.fetchval("SELECT 1") for connection in bystanders] == [1] * len(names)
@@ -142,7 +143,8 @@ async def test_on_a_shared_server_it_needs_only_createdb_and_harms_nobody(role, 
     [
         ("terminal", signal.SIGINT, False),
         ("terminal", signal.SIGKILL, True),
-        ("keeper", signal.SIGKILL, False),
+        ("supervisor", signal.SIGKILL, False),
+        ("fork server", signal.SIGKILL, False),
     ],
 )
 async def test_however_it_is_ended_it_leaves_nothing_behind(victim, number, is_private, dsn, sql, scratch):
@@ -156,14 +158,15 @@ async def test_however_it_is_ended_it_leaves_nothing_behind(victim, number, is_p
     try:
         while not (line := await command.stderr.readline()).startswith(b"Injecting"):
             assert line
-        (keeper,) = psutil.Process(command.pid).children()
+        (supervisor,) = psutil.Process(command.pid).children()
+        (fork_server,) = supervisor.children()
         remains = postmaster_of(scratch) if is_private else database_of(scratch)
 
         def is_frozen(process):
             return not has_ended(process) and process.status() == psutil.STATUS_STOPPED
 
-        await until(lambda: any(map(is_frozen, keeper.children())), 120)
-        os.killpg(command.pid, number) if victim == "terminal" else keeper.send_signal(number)
+        await until(lambda: any(map(is_frozen, fork_server.children())), 120)
+        os.killpg({"terminal": command, "supervisor": supervisor, "fork server": fork_server}[victim].pid, number)
         said = (await command.stderr.read()).decode()
         assert await command.wait() != 0
     finally:
@@ -172,24 +175,24 @@ async def test_however_it_is_ended_it_leaves_nothing_behind(victim, number, is_p
             await command.wait()
     await until(lambda: not processes_of(scratch))
     assert "Traceback" not in said
-    assert ("nothing was checked" in said) == (victim == "keeper")
+    assert ("nothing was checked" in said) == (victim != "terminal")
     assert list(scratch.iterdir()) == []
     assert has_ended(remains) if is_private else not await exists(sql, remains)
 
 
 def after_setup(monkeypatch, statements):
     """Runs them in the scratch database, before any worker starts."""
-    call = KeeperLine.call
+    call = Supervisor.call
 
-    async def call_and_break(keeper, name, *arguments):
-        answer = await call(keeper, name, *arguments)
-        if name == "build":
+    async def call_and_break(supervisor, method, *arguments):
+        answer = await call(supervisor, method, *arguments)
+        if method is Scratch.create:
             connection = await asyncpg.connect(answer)
             await connection.execute(statements)
             await connection.close()
         return answer
 
-    monkeypatch.setattr(KeeperLine, "call", call_and_break)
+    monkeypatch.setattr(Supervisor, "call", call_and_break)
 
 
 # The messages of a worker that has lost its delivery are stored all the same.
@@ -272,7 +275,7 @@ NO_MEMORY = "".join(
 )
 async def test_a_broken_engine_is_caught(flaw, fault, harm, caught_as, dsn, sql, scratch, monkeypatch):
     async def until_harmed(faults, chance):
-        """A short run may miss a flaw by luck, so this one lasts until the flaw has had an effect."""
+        """A short trial may miss a flaw by luck, so this one lasts until the flaw has had an effect."""
         await fault(faults, chance)
         while not await faults._db.value(f"SELECT EXISTS ({harm})"):
             await fault(faults, chance)
@@ -281,7 +284,7 @@ async def test_a_broken_engine_is_caught(flaw, fault, harm, caught_as, dsn, sql,
         pass
 
     after_setup(monkeypatch, flaw)
-    monkeypatch.setattr(Faults, "deck", property(lambda faults: [rest]))
+    monkeypatch.setattr(Faults, "unscheduled", property(lambda faults: [rest]))
     monkeypatch.setattr(Faults, "kill_worker", until_harmed)
     result = await Cli(dsn).run("chaos", *BRIEFLY, "--kills", 1, "--json")
 
@@ -297,9 +300,9 @@ async def test_a_broken_engine_is_caught(flaw, fault, harm, caught_as, dsn, sql,
 
 
 @pytest.mark.slow
-async def test_a_run_in_which_nothing_is_handled_ends_and_keeps_its_stopped_server(scratch, monkeypatch):
+async def test_a_trial_in_which_nothing_is_handled_ends_and_keeps_its_stopped_server(scratch, monkeypatch):
     after_setup(monkeypatch, rewritten("_commit_and_claim", "IF p_want > 0 THEN", "IF false THEN"))
-    monkeypatch.setattr(trial, "_PATIENCE", 1)
+    monkeypatch.setattr(trial, "_STALL_TIMEOUT", 1)
     result = await Cli(None).run("chaos", *BRIEFLY)
 
     (home,) = scratch.glob("*/server")

@@ -1,6 +1,6 @@
 """Compares what publishers and handlers were told with what is stored.
 
-It imports nothing else of Postbus, the workload included, so that a mistake there cannot excuse itself here.
+Of Postbus it imports only the statement loader, so that a mistake in the engine or the workload cannot hide itself.
 """
 
 from pathlib import Path

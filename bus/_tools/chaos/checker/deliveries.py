@@ -9,19 +9,19 @@ _WORKLOAD = ("Add", "Counted", "Job", "Part", "Question", "Piece")
 def check(e: Evidence, verdict: Verdict) -> None:
     for message in e.messages.values():
         if message.type in _WORKLOAD:
-            _check_fate(e, verdict, message)
+            _check_outcome(e, verdict, message)
             _check_effects(e, verdict, message)
     for message_id in (e.entries.keys() | e.receipts.keys()) - e.messages.keys():
         verdict.add("lost", f"Message {message_id} was handled, and is not stored.")
     _check_tasks(e, verdict)
 
 
-def _check_fate(e: Evidence, verdict: Verdict, message: Message) -> None:
+def _check_outcome(e: Evidence, verdict: Verdict, message: Message) -> None:
     handled = e.handled.get(message.id, [])
     if message.id in e.pending:
         verdict.add("stranded", f"{message} is still {e.pending[message.id]}.")
-    fates = len(handled) + (message.id in e.dead) + (message.id in e.pending)
-    verdict.count(f"The delivery of {message}", fates, 1)
+    outcomes = len(handled) + (message.id in e.dead) + (message.id in e.pending)
+    verdict.count(f"The delivery of {message}", outcomes, 1)
 
     # No fault may use up an attempt, so only the failures that the message asked for are in order.
     errors = [failure.error for failure in e.failures.get(message.id, []) if not failure.crashed]

@@ -8,6 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from postbus._db.statements import Statements
+
+sql = Statements(__file__)
+
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
@@ -89,7 +93,7 @@ class Evidence:
         return self._effects.get((message_id, type), [])
 
     def crashed_out(self, message_id: str) -> bool:
-        """Whether it is a dead letter by the rule of five crashes in a row, which bad luck can bring about."""
+        """Whether the message is a dead letter by the rule of five crashes in a row, which bad luck can bring about."""
         last = self.failures.get(message_id, [])[-_CRASH_LIMIT:]
         return message_id in self.dead and sum(failure.crashed for failure in last) == _CRASH_LIMIT
 
@@ -102,33 +106,24 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 
 async def gather(connection: Any, journals: Path) -> Evidence:
-    async def rows(columns: str, source: str) -> list[Any]:
-        return [
-            json.loads(row[0]) for row in await connection.fetch(f"SELECT json_build_array({columns}) FROM {source}")
-        ]
-
+    fetch = connection.fetch
+    await connection.set_type_codec("json", encoder=json.dumps, decoder=json.loads, schema="pg_catalog")
     async with connection.transaction(isolation="repeatable_read", readonly=True):
-        messages = await rows("message_id, task_id, key, type, caused_by, payload", "postbus.messages")
-        inbox = await rows("message_id, agent, key, attempts, worker, reply::json", "postbus.inbox ORDER BY position")
-        failures = await rows("message_id, crashed, error", "postbus.failures ORDER BY failed_at")
-        states = await rows("agent, key, state", "postbus.agent_states")
-        steps = await rows("message_id, name, kind, result", "postbus.steps WHERE status = 'done'")
-        entries = await rows("e", "chaos.entries e")
+        steps = await fetch(sql.finished_steps)
         return Evidence(
             *_read(journals),
-            messages={row[0]: Message(*row) for row in messages},
-            inbox=[Handled(*row) for row in inbox],
-            pending=dict(await rows("message_id, status", "postbus.pending"))
-            | dict(await rows("message_id, 'unrouted'", "postbus.unrouted")),
-            dead=dict(await rows("message_id, error", "postbus.dead_letters")),
-            failures=grouped((Failure(*row) for row in failures), lambda failure: failure.message_id),
-            states={(agent, key): state for agent, key, state in states},
-            steps={(message_id, name): result for message_id, name, kind, result in steps if kind == "step"},
-            timers=sum(kind == "sleep" for _, _, kind, _ in steps),
-            tasks={row[0]: Task(*row) for row in await rows("task_id, status, result", "postbus.tasks")},
-            entries=grouped((entry for (entry,) in entries), lambda entry: entry["message_id"]),
-            receipts=Counter(name for (name,) in await rows("message_id", "chaos.receipts")),
-            orders=Counter(name for (name,) in await rows("publish", "chaos.orders")),
+            messages={row["id"]: Message(**row) for row in await fetch(sql.messages)},
+            inbox=[Handled(**row) for row in await fetch(sql.inbox)],
+            pending=dict(await fetch(sql.pending) + await fetch(sql.unrouted)),
+            dead=dict(await fetch(sql.dead_letters)),
+            failures=grouped([Failure(**row) for row in await fetch(sql.failures)], lambda row: row.message_id),
+            states={(agent, key): state for agent, key, state in await fetch(sql.states)},
+            steps={(row["message_id"], row["name"]): row["result"] for row in steps if row["kind"] == "step"},
+            timers=sum(row["kind"] == "sleep" for row in steps),
+            tasks={row["id"]: Task(**row) for row in await fetch(sql.tasks)},
+            entries=grouped([dict(row) for row in await fetch(sql.entries)], lambda row: row["message_id"]),
+            receipts=Counter(row["message_id"] for row in await fetch(sql.receipts)),
+            orders=Counter(row["publish"] for row in await fetch(sql.orders)),
         )
 
 

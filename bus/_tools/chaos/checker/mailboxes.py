@@ -14,21 +14,21 @@ def check(e: Evidence, verdict: Verdict) -> None:
         for index, message in enumerate(publish.messages)
     }
     for agent, key in sorted(mailboxes.keys() | e.states.keys()):
-        line, state = mailboxes.get((agent, key), []), e.states.get((agent, key)) or {}
+        handled, state = mailboxes.get((agent, key), []), e.states.get((agent, key)) or {}
         counted = len(state.get("values", [])) if agent == "Joiner" else state.get("count", 0)
         if agent in ("Counter", "Ledger", "Joiner"):
-            verdict.count(f"Messages counted in the state of {agent}/{key}", counted, len(line))
+            verdict.count(f"Messages counted in the state of {agent}/{key}", counted, len(handled))
         if agent in ("Counter", "Ledger"):
-            _check_succession(e, verdict, line)
+            _check_succession(e, verdict, handled)
         if agent == "Counter":
-            _check_publishing_order(e, verdict, line, sent)
+            _check_publishing_order(e, verdict, handled, sent)
         elif agent == "Ledger":
-            _check_relayed_order(e, verdict, line, mailboxes.get(("Counter", key), []))
+            _check_relayed_order(e, verdict, handled, mailboxes.get(("Counter", key), []))
 
 
-def _check_succession(e: Evidence, verdict: Verdict, line: list[Handled]) -> None:
-    """Each commit says which state it started from. That must be the one that the commit before it left."""
-    for before, row in zip([None, *line], line, strict=False):
+def _check_succession(e: Evidence, verdict: Verdict, handled: list[Handled]) -> None:
+    """Each commit says which state it started from, and that must be the state that the commit before it left."""
+    for before, row in zip([None, *handled], handled, strict=False):
         traces = [counted.payload for counted in e.caused(row.message_id, "Counted")]
         where = f"{row.agent}/{row.key} committed message {row.message_id}"
         for trace in traces + e.entries.get(row.message_id, []):
@@ -38,11 +38,11 @@ def _check_succession(e: Evidence, verdict: Verdict, line: list[Handled]) -> Non
                 verdict.add("overlapping", f"{where} from process {trace['pid']}, while {row.worker} held it.")
 
 
-def _check_publishing_order(e: Evidence, verdict: Verdict, line: list[Handled], sent: dict[str, Any]) -> None:
+def _check_publishing_order(e: Evidence, verdict: Verdict, handled: list[Handled], sent: dict[str, Any]) -> None:
     """If one publish committed before another began, or both are one transaction, that is their order."""
     latest = None  # of the publishes handled so far, the one that began last
     reached: dict[str, int] = {}
-    for row in line:
+    for row in handled:
         message = e.messages.get(row.message_id)
         if message is None or message.payload["label"] not in sent:
             continue
@@ -57,11 +57,11 @@ def _check_publishing_order(e: Evidence, verdict: Verdict, line: list[Handled], 
             latest = publish
 
 
-def _check_relayed_order(e: Evidence, verdict: Verdict, line: list[Handled], source: list[Handled]) -> None:
+def _check_relayed_order(e: Evidence, verdict: Verdict, handled: list[Handled], source: list[Handled]) -> None:
     """What one mailbox published, another gets in that order."""
     places: dict[str | None, int] = {row.message_id: place for place, row in enumerate(source)}
     reached = 0
-    for row in line:
+    for row in handled:
         if (message := e.messages.get(row.message_id)) and message.caused_by in places:
             if places[message.caused_by] < reached:
                 verdict.add("out_of_order", f"Ledger/{row.key} handled {message} after one that was published later.")

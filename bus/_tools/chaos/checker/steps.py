@@ -1,6 +1,6 @@
 """A finished step does not run again, and later runs get what was stored.
 
-Each run of a step's function makes a new random value. One that is cut short, or whose worker has lost the
+Each call of a step's function makes a new random value. A call that is cut short, or whose worker has lost the
 delivery, gives its value to no handler. So handlers may only ever have been given the stored one.
 """
 

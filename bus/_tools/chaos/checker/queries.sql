@@ -1,0 +1,35 @@
+-- name: messages
+SELECT message_id AS id, task_id, key, type, caused_by, payload::json FROM postbus.messages;
+
+-- name: inbox
+SELECT message_id, agent, key, attempts, worker, reply::json FROM postbus.inbox ORDER BY position;
+
+-- name: pending
+SELECT message_id, status FROM postbus.pending;
+
+-- name: unrouted
+SELECT message_id, 'unrouted' AS status FROM postbus.unrouted;
+
+-- name: dead_letters
+SELECT message_id, error FROM postbus.dead_letters;
+
+-- name: failures
+SELECT message_id, crashed, error FROM postbus.failures ORDER BY failed_at;
+
+-- name: states
+SELECT agent, key, state::json FROM postbus.agent_states;
+
+-- name: finished_steps
+SELECT message_id, name, kind, result::json FROM postbus.steps WHERE status = 'done';
+
+-- name: tasks
+SELECT task_id AS id, status, result::json FROM postbus.tasks;
+
+-- name: entries (any revision)
+SELECT * FROM chaos.entries;
+
+-- name: receipts (any revision)
+SELECT message_id FROM chaos.receipts;
+
+-- name: orders (any revision)
+SELECT publish FROM chaos.orders;
