@@ -38,7 +38,7 @@ CREATE TABLE postbus._prune_progress (
 -- but no scalar one that has a subquery. Unlike EXISTS, (SELECT true ... LIMIT 1) never becomes a pass over a whole
 -- table. p_prune_dead and p_prune_timed_out say whether dead letters and timed-out tasks may go.
 
--- A task with no outcome has ended only if dead letters are all that is left of it.
+-- A task with no outcome has ended only if dead letters are all that is left of it. In this view, null means no.
 CREATE VIEW postbus._task_endings AS
 SELECT task_id, outcome, finished_at, has_deliveries,
     (SELECT true FROM postbus._deliveries WHERE task_id = t.task_id AND state || '' <> 'dead' LIMIT 1)

@@ -28,7 +28,8 @@ WHERE datname = current_database() AND pid <> pg_backend_pid() AND usename IS NO
 ORDER BY xact_start;
 
 -- name: old_prepared_transactions (any revision)
-SELECT quote_literal(gid) FROM pg_prepared_xacts WHERE database = current_database() AND prepared < now() - $1::interval;
+SELECT quote_literal(gid) FROM pg_prepared_xacts
+WHERE database = current_database() AND prepared < now() - $1::interval;
 
 -- name: lagging_slots (any revision)
 SELECT quote_literal(slot_name), age(xmin) FROM pg_replication_slots WHERE age(xmin) > $1;

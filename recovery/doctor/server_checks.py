@@ -1,4 +1,4 @@
-"""The doctor's checks of the server and the way to it. They need no schema, and no rights."""
+"""The doctor's checks of the server and the way to it. These checks need no schema, and no rights."""
 
 from collections.abc import AsyncIterator
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Explains a task's dead letters. Those that failed alike make one finding."""
+"""Explains a task's dead letters. Dead letters that failed alike make one finding."""
 
 from collections import defaultdict
 

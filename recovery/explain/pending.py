@@ -1,4 +1,4 @@
-"""Explains what each unfinished delivery of a task waits for. Those that wait alike make one finding."""
+"""Explains what each unfinished delivery of a task waits for. Deliveries that wait alike make one finding."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Removes old, finished work in short transactions beside live traffic. Any number may run at once."""
+"""Removes old, finished work in short transactions beside live traffic. Any number of prunes may run at once."""
 
 import asyncio
 from collections import Counter
@@ -26,7 +26,7 @@ class Pruned:
 
     cutoff: datetime
     tasks: int = 0
-    messages: int = 0  # those of the tasks too
+    messages: int = 0  # the tasks' messages too
     kept_tasks: Counter[str] = field(default_factory=Counter)
     kept_messages: Counter[str] = field(default_factory=Counter)
 
@@ -50,7 +50,7 @@ async def cutoff_for(db: Database, older_than: timedelta | datetime) -> datetime
 
 
 async def to_look_at(db: Database, cutoff: datetime) -> int:
-    """The total that `on_batch` counts up to. It costs a scan, so it is for a progress bar only."""
+    """The total that `on_batch` counts up to. Counting costs a scan, so it is for a progress bar only."""
     return int(await db.value(sql.count_old, cutoff, deadline=LONG_DEADLINE))
 
 

@@ -18,7 +18,7 @@ from postbus._model.declaration import Declaration
 from postbus._model.effects import Effects
 from postbus._model.errors import NotFound, PostbusError
 from postbus._model.rows import Claimed
-from postbus.recovery.rebuild.rerun import CannotRerun, Rerun
+from postbus.recovery.rebuild.rerun import CannotRerun, StoredRun
 from postbus.recovery.rebuild.states import replace_states, require_state
 
 sql = Statements(__file__)
@@ -44,7 +44,7 @@ class _Refusal(PostbusError):
 async def rebuild(
     db: Database, agents: dict[str, Declaration], declaration: Declaration, key: str | None, *, check: bool
 ) -> AsyncIterator[Rebuilt]:
-    """Takes the key, or else each key with a history. With `check` it writes nothing."""
+    """Takes the key, or else each key with a history. With `check`, nothing is written."""
     require_state(declaration)
     keys = [key for (key,) in await db.fetch(sql.keys_with_history, declaration.name, key, deadline=LONG_DEADLINE)]
     if key is not None and not keys:
@@ -124,7 +124,7 @@ class _Derivation:
             raise CannotRerun(f"{declaration.name} no longer has a handler for {row['type']}")
         known = dict(row.items()) | {"id": row["delivery_id"], "agent": declaration.name, "key": self._key, "depth": 0}
         claim = Claimed._make(known.get(name) for name in Claimed._fields)._replace(attempts=row["attempts"] - 1)
-        host = Rerun(self._agents, self._db, self._engine, [StoredStep(*step) for step in row["steps"]])
+        host = StoredRun(self._agents, self._db, self._engine, [StoredStep(*step) for step in row["steps"]])
         message, dropped = await declaration.receive(claim, row["payload"])
         if dropped:
             raise CannotRerun(f"it is now {dropped}")

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from typing import Any, NoReturn
 
 import asyncpg
-from sqlalchemy import Result, event, inspect, text
+from sqlalchemy import Result, event, false, inspect, literal, select
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
 from sqlalchemy.orm import ORMExecuteState, Session
@@ -21,7 +21,7 @@ _RACE_TIME = 5.0
 
 
 class CannotRerun(BaseException):
-    """Not an Exception, or the handler might catch it and go on to a wrong state."""
+    """This is no Exception, or the handler might catch it and go on to a wrong state."""
 
 
 class _Generated:
@@ -61,10 +61,10 @@ def _skip_writes(execution: ORMExecuteState) -> Result[Any]:
         if " RETURNING " in statement or statement.startswith("SELECT"):
             execution.session.info["refuse"]("it uses the result of a SQL statement that writes or locks")
         # A frozen result has no rowcount, so a handler that reads one fails and does not go on with 0.
-        return connection.execute(text("SELECT 1 WHERE false")).freeze()()
+        return connection.execute(select(literal(1)).where(false())).freeze()()
 
 
-class Rerun:
+class StoredRun:
     """The BaseRun of a context whose steps are all stored already."""
 
     def __init__(
@@ -75,7 +75,7 @@ class Rerun:
         self._engine = engine
         self._steps = {step.name: step for step in steps}
         self._session: AsyncSession | None = None
-        self.refusal: CannotRerun | None = None  # kept, because gather(return_exceptions=True) swallows it
+        self.refusal: CannotRerun | None = None  # kept, as gather(return_exceptions=True) can swallow it
 
     def _refuse(self, reason: str) -> NoReturn:
         self.refusal = self.refusal or CannotRerun(reason)
@@ -104,7 +104,7 @@ class Rerun:
         self._refuse("a rebuild replays nothing")
 
     async def keep_history(self) -> None:
-        """The first run saw to that."""
+        """The message's first run has already marked the history as needed."""
 
     def stream(self, name: str, text: str) -> None:
         """Nobody watches a rebuild."""
@@ -122,7 +122,7 @@ class Rerun:
         """Only a flush gets here, and its messages go nowhere."""
 
     async def wait(self, write: StepWrite) -> StepState:
-        if write.name in self._steps:  # it lost a race to another wait, whose end now cancels it again
+        if write.name in self._steps:  # this wait lost a race to another, whose end cancels it again
             await asyncio.sleep(_RACE_TIME)
         if write.name in self._steps or write.kind != "sleep":
             self._refuse(f"its wait {write.name!r} has no stored outcome")

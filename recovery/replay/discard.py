@@ -32,7 +32,7 @@ async def discard(db: Database, *, pending: bool = False, dry_run: bool = False,
     selection = Selection(**selectors)
     if not (selection.task_ids or selection.message_id or (selection.agent if pending else selection.failed)):
         raise InvalidInput("Name what to discard: tasks, one message, all that failed, or an agent's pending mail.")
-    await db.transact(selection.named_tasks)
+    await db.transact(selection.named_tasks)  # raises for an unknown task or message
     found = await db.transact(partial(selection.find, pending=pending))
 
     async def withdraw(ids: list[int], connection: Connection) -> list[asyncpg.Record]:
