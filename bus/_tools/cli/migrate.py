@@ -4,7 +4,10 @@ from postbus._tools.cli.common import DsnOption, JsonOption, print_json, resolve
 
 
 def migrate(dsn: DsnOption = None, as_json: JsonOption = False) -> None:
-    """Create or upgrade the schema. Safe to run again, and beside workers."""
+    """Create or upgrade the schema. Safe to run again.
+
+    Stop the processes of an earlier version first: an upgraded schema refuses them.
+    """
     import asyncio
 
     from postbus._db import schema
