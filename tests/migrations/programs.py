@@ -104,7 +104,8 @@ class Version:
         server = await self.start("postbus", "serve", "--port", "0")
         await server.until(lambda: "(Ctrl-C" in server.output)
         url = server.output.partition("Serving on ")[2].split()[0]
-        async with httpx.AsyncClient(base_url=url, timeout=60, trust_env=False) as client:
+        close = {"Connection": "close"}  # the server drops a connection after a status of 500
+        async with httpx.AsyncClient(base_url=url, headers=close, timeout=60, trust_env=False) as client:
             yield client
         await server.kill()
 

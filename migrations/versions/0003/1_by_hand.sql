@@ -1,11 +1,20 @@
 -- Changes to tables and their rows, which `make revision` cannot derive from the source.
 
+-- A tick of revision 0002 must wait here, before its statement has found its function, if it is to get the remedy.
+LOCK postbus._schedules;
+
 ALTER TABLE postbus._workers RENAME recalls TO rechecks;
 ALTER TABLE postbus._deliveries RENAME aftermath TO after_timeout;
 ALTER TABLE postbus.outbox RENAME aftermath TO after_timeout;
 ALTER TABLE postbus.inbox RENAME turn TO ordinal;
 ALTER TABLE postbus._states RENAME turn TO ordinal;
 ALTER INDEX postbus.deliveries_in_line RENAME TO deliveries_queued;
+
+-- These types are altered and not made anew, as the prepared statements of running processes know them by OID.
+ALTER TYPE postbus._message RENAME ATTRIBUTE aftermath TO after_timeout;
+ALTER TYPE postbus._done RENAME ATTRIBUTE turn TO ordinal;
+ALTER TYPE postbus._done RENAME TO _finished;
+ALTER TYPE postbus._undone RENAME TO _unfinished;
 
 ALTER TABLE postbus._subscriptions RENAME TO _subscribers;
 ALTER TABLE postbus._retention RENAME TO _prune_progress;

@@ -2,6 +2,8 @@
 
 SET LOCAL check_function_bodies = false;
 
+DROP FUNCTION postbus._take_turn(text,integer,postbus._step_write[],postbus._finished[],postbus._unfinished[],bigint,integer,text[],timestamp with time zone[],bigint[],text[],integer);
+
 DROP TYPE postbus._turn_row CASCADE;
 
 DROP TYPE postbus._turn_notes CASCADE;
@@ -11,6 +13,8 @@ DROP FUNCTION postbus._mark_commit();
 DROP FUNCTION postbus._take_sample();
 
 DROP FUNCTION postbus._number_events(text);
+
+DROP FUNCTION postbus._end_lease(bigint,bigint,postbus._finished[],postbus._unfinished[]);
 
 DROP FUNCTION postbus._extend_lease(bigint,bigint,double precision);
 
@@ -26,11 +30,11 @@ DROP FUNCTION postbus._resync(text,integer,bigint[]);
 
 DROP TYPE postbus._claimed CASCADE;
 
+DROP FUNCTION postbus._finish_in_session(postbus._finished[]);
+
+DROP FUNCTION postbus._finish(postbus._finished[]);
+
 DROP FUNCTION postbus._halted(text,boolean);
-
-DROP TYPE postbus._undone CASCADE;
-
-DROP TYPE postbus._done CASCADE;
 
 DROP FUNCTION postbus._signal(text,text,text,text);
 
@@ -45,10 +49,6 @@ DROP FUNCTION postbus._event(text,json,text,text,text,integer,boolean);
 DROP FUNCTION postbus._publish(postbus._message[]);
 
 DROP FUNCTION postbus._relay(postbus._message[],boolean);
-
-DROP TYPE postbus._message CASCADE;
-
-DROP TYPE postbus._step_write CASCADE;
 
 CREATE OR REPLACE VIEW postbus._revision_0003 AS SELECT;
 
@@ -68,38 +68,11 @@ BEGIN
     RETURN QUERY INSERT INTO postbus._commits VALUES (clock_timestamp(), v_xid) RETURNING *;
 END $$;
 
-CREATE TYPE postbus._message AS (
-    message_id text, task_id text, topic text, key text, type text, payload text,
-    recipient text, delay float8, priority smallint,
-    sender text, sender_key text, caused_by text, depth integer, after_timeout boolean, wants_reply boolean,
-    task_settings text,                     -- JSON: the deadline, budget and idle outcome of the task that it starts
-    trace text, dropped text
-);
-
 CREATE TYPE postbus._claimed AS (
     id bigint, token bigint, mailbox integer, agent text, key text, type text, message_id text, task_id text,
     attempts integer, runs integer, crashes smallint, priority smallint, wants_reply boolean, after_timeout boolean,
     topic text, message_key text, sender text, depth integer, payload text,
     ordinal bigint, state text, state_is_large boolean, run_at timestamptz, trace text
-);
-
-CREATE TYPE postbus._finished AS (
-    id bigint, token bigint, mailbox integer,
-    ordinal bigint, state text,                -- a null state is unchanged
-    messages postbus._message[], reply text, reply_type text,
-    outcome text, result text,              -- completed with a result, or failed with a reason; for idle:, see hosting.sql
-    tokens bigint, cost numeric, reply_dropped text
-);
-
-CREATE TYPE postbus._unfinished AS (
-    id bigint, token bigint, mailbox integer, kind text, delay float8, error text, traceback text,
-    tokens bigint, cost numeric
-);
-
-CREATE TYPE postbus._step_write AS (
-    delivery_id bigint, token bigint, name text, kind text, status text, result text,
-    elapsed float8,                         -- how long the step ran
-    awaits text, timeout float8, messages postbus._message[], tokens bigint, cost numeric
 );
 
 CREATE TYPE postbus._commit_notes AS (
@@ -1042,12 +1015,6 @@ BEGIN
     END IF;
     RETURN v_ready;
 END $$;
-
-CREATE OR REPLACE FUNCTION postbus._plain(id text, type text, topic text, key text, payload text) RETURNS postbus._message
-LANGUAGE sql IMMUTABLE AS $$
-    SELECT (id, NULL, topic, key, type, payload,
-        NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL)::postbus._message
-$$;
 
 CREATE OR REPLACE FUNCTION postbus._publish_plain_one(p_type text, p_topic text, p_id text, p_key text, p_payload text)
 RETURNS void LANGUAGE plpgsql SET lock_timeout = '50ms'
@@ -2088,7 +2055,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._refuse() RETURNS text LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION postbus._refuse() RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RAISE EXCEPTION USING ERRCODE = 'PB003', MESSAGE = 'The Postbus schema was migrated by a later version of Postbus, '
         'and no longer fits this one. Upgrade Postbus here, and start the process again.';
@@ -2103,15 +2070,15 @@ CREATE OR REPLACE FUNCTION postbus._register(jsonb) RETURNS text RETURN postbus.
 
 CREATE OR REPLACE FUNCTION postbus._publish(postbus._message[]) RETURNS text RETURN postbus._refuse();
 
-CREATE OR REPLACE FUNCTION postbus._relay(postbus._message[], boolean) RETURNS text RETURN postbus._refuse();
+CREATE OR REPLACE FUNCTION postbus._relay(postbus._message[], boolean) RETURNS bigint[] RETURN postbus._refuse()::bigint[];
 
-CREATE OR REPLACE FUNCTION postbus._signal(text, text, text, text) RETURNS text RETURN postbus._refuse();
+CREATE OR REPLACE FUNCTION postbus._signal(text, text, text, text) RETURNS boolean RETURN postbus._refuse()::boolean;
 
 CREATE OR REPLACE FUNCTION postbus._subscribe(text, text, text) RETURNS text RETURN postbus._refuse();
 
 CREATE OR REPLACE FUNCTION postbus._end_task(text, text, text, text) RETURNS text RETURN postbus._refuse();
 
-CREATE OR REPLACE FUNCTION postbus._mark_commit() RETURNS text RETURN postbus._refuse();
+CREATE OR REPLACE FUNCTION postbus._mark_commit() RETURNS postbus._commits RETURN postbus._refuse()::postbus._commits;
 
 CREATE OR REPLACE FUNCTION postbus._chores_due() RETURNS text RETURN postbus._refuse();
 
@@ -2125,6 +2092,9 @@ CREATE OR REPLACE FUNCTION postbus._end_lease(bigint, bigint, postbus._finished[
     RETURNS text RETURN postbus._refuse();
 
 CREATE OR REPLACE FUNCTION postbus._number_events(text) RETURNS text RETURN postbus._refuse();
+
+CREATE OR REPLACE VIEW postbus._subscriptions AS SELECT topic, type, agent, key, created_at FROM postbus._subscribers
+WHERE postbus._refuse() IS NULL;
 
 CREATE OR REPLACE VIEW postbus.approvals AS
 SELECT w.task_id, w.signal, w.agent, r.result ->> 'tool' AS tool, r.result -> 'arguments' AS arguments,
