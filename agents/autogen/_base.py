@@ -21,8 +21,8 @@ from autogen_core import (
 from autogen_core.exceptions import MessageDroppedException
 from autogen_core.logging import AgentConstructionExceptionEvent
 
-from postbus._model import addressing
-from postbus.agents.autogen._letters import Letter
+from postbus._engine.hosting import new_id
+from postbus.agents.autogen._envelope import MessageEnvelope
 from postbus.agents.autogen._outcomes import INTERRUPTIONS
 from postbus.agents.autogen._pipeline import Pipeline, events, log
 from postbus.agents.autogen._scope import current_scope, derived_id
@@ -42,17 +42,17 @@ class BaseRuntime(AgentRuntime):
         self._subscriptions: list[Subscription] = []
 
     @abstractmethod
-    async def _request(self, letter: Letter, key: str, token: CancellationToken) -> Any:
-        """Returns the reply. `key` is the same in every run of the sender's handler, and in no other letter."""
+    async def _request(self, envelope: MessageEnvelope, token: CancellationToken) -> Any:
+        """Returns the reply."""
 
     @abstractmethod
-    async def _post(self, letter: Letter, key: str, token: CancellationToken) -> None: ...
+    async def _publish(self, envelope: MessageEnvelope, token: CancellationToken) -> None: ...
 
-    async def _dropped(self, letter: Letter, key: str, reason: str) -> None:
-        pass
+    @abstractmethod
+    async def _dropped(self, envelope: MessageEnvelope, reason: str) -> None: ...
 
     async def _registered(self, agent_type: str) -> None:
-        pass
+        """Sees each registration of a factory or an instance."""
 
     async def _adopt(self, agent: Agent) -> None:
         """Sees each agent before its first message."""
@@ -70,10 +70,11 @@ class BaseRuntime(AgentRuntime):
         message_id: str | None = None,
     ) -> Any:
         token = cancellation_token or CancellationToken()
-        letter, key = _letter(message, recipient, sender, message_id)
-        with self._pipeline.creating(letter):
-            await self._intercept(letter, key, token)
-            value = await token.link_future(asyncio.ensure_future(self._request(letter, key, token)))
+        envelope = _enveloped(message, recipient, sender, message_id)
+        with self._pipeline.creating(envelope):
+            if (refusal := await self._intercept(envelope, token)) is not None:
+                raise refusal
+            value = await token.link_future(asyncio.ensure_future(self._request(envelope, token)))
         return await self._pipeline.respond(value, recipient, sender)
 
     async def publish_message(
@@ -86,27 +87,25 @@ class BaseRuntime(AgentRuntime):
         message_id: str | None = None,
     ) -> None:
         token = cancellation_token or CancellationToken()
-        letter, key = _letter(message, topic_id, sender, message_id)
-        with self._pipeline.creating(letter):
-            try:
-                await self._pipeline.intercept(letter, token)
-            except INTERRUPTIONS:
-                raise
-            except BaseException as error:
-                if not isinstance(error, MessageDroppedException):
-                    log.error("An intervention handler raised on a published %s.", letter.type, exc_info=True)
-                await self._dropped(letter, key, _reason(error))
-            else:
-                await self._post(letter, key, token)
+        envelope = _enveloped(message, topic_id, sender, message_id)
+        with self._pipeline.creating(envelope):
+            if (refusal := await self._intercept(envelope, token)) is None:
+                await self._publish(envelope, token)
+            elif not isinstance(refusal, MessageDroppedException):
+                log.error("An intervention handler raised on a published %s.", envelope.type, exc_info=refusal)
 
-    async def _intercept(self, letter: Letter, key: str, token: CancellationToken) -> None:
+    async def _intercept(self, envelope: MessageEnvelope, token: CancellationToken) -> BaseException | None:
+        """Returns what an intervention handler raised, if one did, once the drop is recorded."""
         try:
-            await self._pipeline.intercept(letter, token)
+            await self._pipeline.intercept(envelope, token)
         except INTERRUPTIONS:
             raise
         except BaseException as error:
-            await self._dropped(letter, key, _reason(error))
-            raise
+            refused = f"refused by an intervention handler: {type(error).__name__}: {error}"
+            is_drop = isinstance(error, MessageDroppedException)
+            await self._dropped(envelope, "dropped by an intervention handler" if is_drop else refused)
+            return error
+        return None
 
     async def register_factory(
         self,
@@ -118,7 +117,7 @@ class BaseRuntime(AgentRuntime):
         name = type if isinstance(type, str) else type.type
         if self._knows(name):
             raise ValueError(f"Agent with type {name} already exists.")
-        # Stored mail may be claimed before the caller gets to add these.
+        # Stored messages may be claimed before the caller gets to add the serializers.
         for _, serializers in getattr(expected_class, "_handles_types", list)():
             self.add_message_serializer(serializers)
         self._factories[name] = agent_factory, expected_class
@@ -224,16 +223,10 @@ class BaseRuntime(AgentRuntime):
         return agent
 
 
-def _letter(message: Any, to: AgentId | TopicId, sender: AgentId | None, id: str | None) -> tuple[Letter, str]:
+def _enveloped(message: Any, to: AgentId | TopicId, sender: AgentId | None, id: str | None) -> MessageEnvelope:
     if scope := current_scope():
         verb = "send" if isinstance(to, AgentId) else "publish"
         key = derived_id(scope.origin, scope.name(f"{verb}:{to}:{type(message).__name__}", message))
     else:
-        key = addressing.new_id() if id is None else id
-    return Letter(id=key if id is None else id, message=message, to=to, sender=sender), key
-
-
-def _reason(error: BaseException) -> str:
-    if isinstance(error, MessageDroppedException):
-        return "dropped by an intervention handler"
-    return f"refused by an intervention handler: {type(error).__name__}: {error}"
+        key = new_id() if id is None else id
+    return MessageEnvelope(key=key, id=key if id is None else id, message=message, to=to, sender=sender)

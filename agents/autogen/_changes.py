@@ -6,7 +6,7 @@ Change = dict[str, Any]
 
 
 def difference(old: Any, new: Any) -> Change | None:
-    """None if there is none."""
+    """Returns None if the trees are the same."""
     if isinstance(old, dict) and isinstance(new, dict) and list(old) == list(new)[: len(old)]:
         keys = {key: difference(old[key], value) if key in old else {"is": value} for key, value in new.items()}
         changed = {key: change for key, change in keys.items() if change}
@@ -19,7 +19,7 @@ def difference(old: Any, new: Any) -> Change | None:
 
 
 def applied(tree: Any, change: Change | None) -> Any:
-    """Leaves `tree` as it is."""
+    """Returns the changed tree, and leaves `tree` as it is."""
     if change is None:
         return tree
     if "keys" in change:

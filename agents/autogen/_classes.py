@@ -27,13 +27,11 @@ class Classes:
 
 
 def _defined() -> Iterator[type]:
-    """Of two definitions of one class, the later comes later."""
+    """Yields every class. Of two definitions of one class, the later comes later."""
     found: list[type] = [object]
-    seen: set[int] = set()
+    seen = {id(object)}
     for kind in found:
         yield kind
         subclasses: list[type] = type.__subclasses__(kind)
-        for subclass in subclasses:
-            if id(subclass) not in seen:
-                seen.add(id(subclass))
-                found.append(subclass)
+        found += [each for each in subclasses if id(each) not in seen]
+        seen.update(map(id, subclasses))

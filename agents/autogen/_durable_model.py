@@ -1,7 +1,7 @@
 """A model client whose calls are steps."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Sequence
+from functools import partial
 from typing import Any
 
 from autogen_core import ComponentModel
@@ -10,18 +10,27 @@ from autogen_core.models import ChatCompletionClient, CreateResult, LLMMessage, 
 from postbus import InvalidInput
 from postbus.agents.autogen._internals import Scripts
 from postbus.agents.autogen._outcomes import Outcome
-from postbus.agents.autogen._recording import collected, recorded, relayed
-from postbus.agents.autogen._scope import Scope, current_scope
+from postbus.agents.autogen._recording import Items, call_as_step, recorded, stream_as_step
+from postbus.agents.autogen._scope import Scope
 
 
 def durable_model(client: ChatCompletionClient) -> ChatCompletionClient:
     """Stores each answer, so that a turn that runs again does not pay for it twice.
 
-    Its tokens count towards the task's. Outside a DurableRuntime it is the client as it was.
+    The client's tokens count towards the task's. Outside a DurableRuntime it is the client as it was.
     """
     if not isinstance(client, ChatCompletionClient):
         raise InvalidInput(f"durable_model takes a ChatCompletionClient, not a {type(client).__name__}.")
     return client if isinstance(client, _DurableModel) else _DurableModel(client)
+
+
+def _step_name(messages: Sequence[LLMMessage], scope: Scope) -> str:
+    return scope.name("model", list(messages))
+
+
+def _show(scope: Scope, text: str) -> None:
+    if scope.agent:  # a team's job streams for its members
+        scope.run.ctx.stream(text)
 
 
 class _DurableModel(ChatCompletionClient):
@@ -30,47 +39,24 @@ class _DurableModel(ChatCompletionClient):
         self._scripts = Scripts(client)
 
     async def create(self, messages: Sequence[LLMMessage], **options: Any) -> CreateResult:
-        if (scope := current_scope()) is None:
-            return await self._client.create(messages, **options)
-
-        async def call() -> list[Any]:
-            return [await self._client.create(messages, **options)]
-
-        result: CreateResult = (await self._step(scope, scope.name("model", list(messages)), call))[-1]
+        call = partial(self._client.create, messages, **options)
+        result: CreateResult = await call_as_step(self._step, partial(_step_name, messages), call)
         return result
 
-    async def create_stream(
-        self, messages: Sequence[LLMMessage], **options: Any
-    ) -> AsyncGenerator[str | CreateResult, None]:
-        if (scope := current_scope()) is None:
-            stream = self._client.create_stream(messages, **options)
-        else:
-            name = scope.name("model", list(messages))
+    def create_stream(self, messages: Sequence[LLMMessage], **options: Any) -> AsyncGenerator[str | CreateResult, None]:
+        stream = partial(self._client.create_stream, messages, **options)
+        return stream_as_step(
+            self._step, partial(_step_name, messages), stream, lambda it: not isinstance(it, str), _show
+        )
 
-            async def call(relay: Callable[[Any], None]) -> list[Any]:
-                def show(text: str) -> None:
-                    relay(text)
-                    if scope.agent:  # a team's run streams for its members
-                        scope.delivery.ctx.stream(text)
-
-                chunks = self._client.create_stream(messages, **options)
-                return await collected(chunks, show, lambda item: not isinstance(item, str))
-
-            stream = relayed(lambda relay: self._step(scope, name, lambda: call(relay)))
-        async with aclosing(stream):
-            async for item in stream:
-                yield item
-
-    async def _step(self, scope: Scope, name: str, call: Callable[[], Awaitable[list[Any]]]) -> list[Any]:
+    async def _step(self, scope: Scope, name: str, call: Items) -> list[Any]:
         async def paid() -> Outcome:
             *chunks, result = await call()
-            scope.delivery.ctx.spend(tokens=result.usage.prompt_tokens + result.usage.completion_tokens)
+            scope.run.ctx.spend(tokens=result.usage.prompt_tokens + result.usage.completion_tokens)
             others = {"chunks": scope.codec.encode(chunks), "scripts": self._scripts.places()}
             return {"value": scope.codec.encode(result, "The answer")} | {k: v for k, v in others.items() if v}
 
-        outcome, error = await recorded(scope, name, paid)
-        if error:
-            raise error
+        outcome = await recorded(scope, name, paid)
         self._scripts.advance(outcome.get("scripts", []))
         return list(scope.codec.decode([*outcome.get("chunks", ()), outcome["value"]]))
 

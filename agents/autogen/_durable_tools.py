@@ -1,7 +1,6 @@
 """Tools and workbenches whose calls are steps."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -20,8 +19,8 @@ from pydantic import BaseModel
 from postbus import InvalidInput
 from postbus.agents.autogen._internals import Scripts
 from postbus.agents.autogen._outcomes import Outcome
-from postbus.agents.autogen._recording import collected, recorded, relayed
-from postbus.agents.autogen._scope import Scope, current_scope
+from postbus.agents.autogen._recording import Items, call_as_step, recorded, stream_as_step
+from postbus.agents.autogen._scope import Scope
 from postbus.agents.autogen._values import Unstorable
 
 
@@ -53,12 +52,11 @@ class _Text(str):
     """Stands for a result that could be stored only as the text that the model gets."""
 
 
-def _step_name(scope: Scope, tool: str, arguments: Mapping[str, Any] | None) -> str:
-    """Not by the call's id, which a model that is asked again chooses anew."""
-    arguments = arguments or {}
-    content = (
-        dict(sorted(arguments.items())) if isinstance(arguments, Mapping) else arguments
-    )  # a model may send any JSON
+def _step_name(tool: str, arguments: Mapping[str, Any] | None, scope: Scope) -> str:
+    """A call is not named by its id, which a model that is asked again chooses anew."""
+    content = arguments or {}
+    if isinstance(content, Mapping):  # a model may send any JSON
+        content = dict(sorted(content.items()))
     return scope.name(f"tool:{tool[:100]}", content, by_content=True)
 
 
@@ -69,26 +67,19 @@ class _DurableTool(BaseTool[BaseModel, Any]):
         self._scripts = Scripts(tool)
 
     async def run(self, args: BaseModel, cancellation_token: CancellationToken) -> Any:
-        return await self._call(args.model_dump(), partial(self._tool.run, args, cancellation_token))
+        call = partial(self._tool.run, args, cancellation_token)
+        return await call_as_step(self._step, partial(_step_name, self.name, args.model_dump()), call)
 
     async def run_json(
         self, args: Mapping[str, Any], cancellation_token: CancellationToken, call_id: str | None = None
     ) -> Any:
-        return await self._call(args, partial(self._tool.run_json, args, cancellation_token, call_id))
+        call = partial(self._tool.run_json, args, cancellation_token, call_id)
+        return await call_as_step(self._step, partial(_step_name, self.name, args), call)
 
-    async def _call(self, args: Mapping[str, Any], call: Callable[[], Awaitable[Any]]) -> Any:
-        if (scope := current_scope()) is None:
-            return await call()
-
-        async def listed() -> list[Any]:
-            return [await call()]
-
-        return (await self._step(scope, _step_name(scope, self.name, args), listed))[-1]
-
-    async def _step(self, scope: Scope, name: str, call: Callable[[], Awaitable[list[Any]]]) -> list[Any]:
+    async def _step(self, scope: Scope, name: str, call: Items) -> list[Any]:
         codec, items = scope.codec, list[Any]()
 
-        async def run() -> Outcome:
+        async def attempt() -> Outcome:
             items.extend(await call())
             try:
                 outcome = {"value": codec.encode(items[-1])}
@@ -101,9 +92,7 @@ class _DurableTool(BaseTool[BaseModel, Any]):
             }
             return outcome | {key: value for key, value in others.items() if value}
 
-        outcome, error = await recorded(scope, name, run)
-        if error:
-            raise error
+        outcome = await recorded(scope, name, attempt)
         if items:
             return items
         stored = codec.decode(outcome)
@@ -133,17 +122,12 @@ class _DurableTool(BaseTool[BaseModel, Any]):
 
 
 class _DurableStreamTool(_DurableTool):
-    async def run_json_stream(
+    def run_json_stream(
         self, args: Mapping[str, Any], cancellation_token: CancellationToken, call_id: str | None = None
     ) -> AsyncGenerator[Any, None]:
         assert isinstance(self._tool, StreamTool)
-        stream = inner = self._tool.run_json_stream(args, cancellation_token, call_id)
-        if scope := current_scope():
-            name = _step_name(scope, self.name, args)
-            stream = relayed(lambda show: self._step(scope, name, lambda: collected(inner, show, lambda _: False)))
-        async with aclosing(stream):
-            async for item in stream:
-                yield item
+        stream = partial(self._tool.run_json_stream, args, cancellation_token, call_id)
+        return stream_as_step(self._step, partial(_step_name, self.name, args), stream, lambda _: False)
 
 
 class _DurableWorkbench(Workbench):
@@ -157,23 +141,15 @@ class _DurableWorkbench(Workbench):
         cancellation_token: CancellationToken | None = None,
         call_id: str | None = None,
     ) -> ToolResult:
-        if (scope := current_scope()) is None:
-            return await self._workbench.call_tool(name, arguments, cancellation_token, call_id)
-
-        async def call() -> list[Any]:
-            return [await self._workbench.call_tool(name, arguments, cancellation_token, call_id)]
-
-        result: ToolResult = (await self._step(scope, _step_name(scope, name, arguments), call))[-1]
+        call = partial(self._workbench.call_tool, name, arguments, cancellation_token, call_id)
+        result: ToolResult = await call_as_step(self._step, partial(_step_name, name, arguments), call)
         return result
 
-    async def _step(self, scope: Scope, name: str, call: Callable[[], Awaitable[list[Any]]]) -> list[Any]:
-        async def run() -> Outcome:
+    async def _step(self, scope: Scope, name: str, call: Items) -> list[Any]:
+        async def attempt() -> Outcome:
             return {"value": scope.codec.encode(await call(), "The tool's result")}
 
-        outcome, error = await recorded(scope, name, run)
-        if error:
-            raise error
-        return list(scope.codec.decode(outcome["value"]))
+        return list(scope.codec.decode((await recorded(scope, name, attempt))["value"]))
 
     async def list_tools(self) -> list[ToolSchema]:
         return await self._workbench.list_tools()
@@ -198,7 +174,7 @@ class _DurableWorkbench(Workbench):
 
 
 class _DurableStreamWorkbench(_DurableWorkbench, StaticStreamWorkbench):
-    async def call_tool_stream(
+    def call_tool_stream(
         self,
         name: str,
         arguments: Mapping[str, Any] | None = None,
@@ -206,14 +182,6 @@ class _DurableStreamWorkbench(_DurableWorkbench, StaticStreamWorkbench):
         call_id: str | None = None,
     ) -> AsyncGenerator[Any, None]:
         assert isinstance(self._workbench, StaticStreamWorkbench)
-        stream = inner = self._workbench.call_tool_stream(name, arguments, cancellation_token, call_id)
-        if scope := current_scope():
-            step = _step_name(scope, name, arguments)
-            stream = relayed(lambda show: self._step(scope, step, lambda: collected(inner, show, _is_result)))
-        async with aclosing(stream):
-            async for item in stream:
-                yield item
-
-
-def _is_result(item: object) -> bool:
-    return isinstance(item, ToolResult)
+        stream = partial(self._workbench.call_tool_stream, name, arguments, cancellation_token, call_id)
+        step_name = partial(_step_name, name, arguments)
+        return stream_as_step(self._step, step_name, stream, lambda item: isinstance(item, ToolResult))

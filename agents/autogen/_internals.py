@@ -49,7 +49,7 @@ def check_attributes(value: object) -> None:
 
 
 def passes_mailbox(message: object) -> bool:
-    """These are meant for the turn that is under way."""
+    """A pause or a resume is meant for the turn that is under way, and must not queue behind it."""
     return isinstance(message, GroupChatPause | GroupChatResume)
 
 
@@ -63,7 +63,7 @@ async def load_into(agent: Agent, state: Mapping[str, Any]) -> None:
     await agent.load_state(state)
 
 
-def rehome(team: BaseGroupChat, runtime: AgentRuntime, id: str) -> None:
+def move_to(team: BaseGroupChat, runtime: AgentRuntime, id: str) -> None:
     """Moves a team that has never run to that runtime, with `id` in place of its random one."""
     old = team._team_id
     team._team_id, team._runtime, team._embedded_runtime = id, runtime, False
@@ -73,7 +73,7 @@ def rehome(team: BaseGroupChat, runtime: AgentRuntime, id: str) -> None:
 
 
 def embed(team: BaseGroupChat) -> None:
-    """Makes it as if built without runtime=."""
+    """Makes the team as if it were built without runtime=."""
     team._runtime, team._embedded_runtime = SingleThreadedAgentRuntime(ignore_unhandled_exceptions=False), True
 
 
@@ -85,7 +85,7 @@ def unfiltered(member: ChatAgent | Team) -> ChatAgent | Team:
 
 
 def parts_of(holder: object) -> Iterator[Any]:
-    """It and the agents, teams, tools and model clients that it holds, at any depth and in a fixed order."""
+    """The holder and the agents, teams, tools and model clients that it holds, at any depth and in a fixed order."""
     found, seen = [holder], {id(holder)}
     for part in found:
         yield part
@@ -99,7 +99,7 @@ def parts_of(holder: object) -> Iterator[Any]:
 
 
 class Scripts:
-    """The places of the ReplayChatCompletionClients that something holds. A fresh one would start its script over."""
+    """The places of the ReplayChatCompletionClients that something holds. A fresh client would start over."""
 
     def __init__(self, holder: object) -> None:
         self._clients = [

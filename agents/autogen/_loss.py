@@ -39,7 +39,7 @@ class LossCheck:
 
     @contextmanager
     def watching(self, agent: object) -> Iterator[None]:
-        """Surrounds a handler, and finds whatever else it changed."""
+        """Surrounds a handler, and finds whatever else it changed in the agent."""
         before = self._marks(agent) if _missing(agent) else None
         yield
         if before is not None:

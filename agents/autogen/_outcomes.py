@@ -6,11 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 from postbus import InvalidInput
-from postbus._model import checks
+from postbus._engine.hosting import checks
 from postbus.agents.autogen._values import Codec
 
 Outcome = dict[str, Any]  # {"value": ...} or {"error": ...}
-# Anything else is a failure of the code that raised it. AutoGen's ToolException is no Exception.
+# Any exception but these is a failure of the code that raised it. AutoGen's ToolException is no Exception.
 EXITS = (KeyboardInterrupt, SystemExit, GeneratorExit)
 INTERRUPTIONS = (asyncio.CancelledError, *EXITS)
 

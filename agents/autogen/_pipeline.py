@@ -30,7 +30,7 @@ from opentelemetry.trace import Span, TracerProvider
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from postbus import InvalidInput
-from postbus.agents.autogen._letters import Letter
+from postbus.agents.autogen._envelope import MessageEnvelope
 from postbus.agents.autogen._outcomes import INTERRUPTIONS
 from postbus.agents.autogen._values import Codec, dumps
 
@@ -44,49 +44,49 @@ class Pipeline:
         self._handlers = handlers
         self._tracer = TraceHelper(tracers, MessageRuntimeTracingConfig("DurableRuntime"))
 
-    def creating(self, letter: Letter) -> AbstractContextManager[Span]:
-        self._note(letter.message, letter.sender, letter.to, _kind(letter), DeliveryStage.SEND)
-        return self._tracer.trace_block("create", letter.to, None, extraAttributes={"message_type": letter.type})
+    def creating(self, envelope: MessageEnvelope) -> AbstractContextManager[Span]:
+        self._note(envelope.message, envelope.sender, envelope.to, _kind(envelope), DeliveryStage.SEND)
+        return self._tracer.trace_block("create", envelope.to, None, extraAttributes={"message_type": envelope.type})
 
-    async def intercept(self, letter: Letter, token: CancellationToken) -> None:
-        """Rewrites the letter in place, or raises MessageDroppedException or what a handler raised."""
-        letter.trace = get_telemetry_grpc_metadata()
+    async def intercept(self, envelope: MessageEnvelope, token: CancellationToken) -> None:
+        """Rewrites the envelope in place, or raises MessageDroppedException or what a handler raised."""
+        envelope.trace = get_telemetry_grpc_metadata()
         for handler in self._handlers:
-            with self._tracer.trace_block("intercept", type(handler).__name__, letter.trace):
-                context = letter.context(token)
-                if isinstance(letter.to, AgentId):
+            with self._tracer.trace_block("intercept", type(handler).__name__, envelope.trace):
+                context = envelope.context(token)
+                if isinstance(envelope.to, AgentId):
                     hook = "on_send"
-                    verdict = await handler.on_send(letter.message, message_context=context, recipient=letter.to)
+                    verdict = await handler.on_send(envelope.message, message_context=context, recipient=envelope.to)
                 else:
-                    hook, verdict = "on_publish", await handler.on_publish(letter.message, message_context=context)
-            self._judge(verdict, hook, letter.message, letter.sender, letter.to, _kind(letter))
-            letter.message = verdict
+                    hook, verdict = "on_publish", await handler.on_publish(envelope.message, message_context=context)
+            self._judge(verdict, hook, envelope.message, envelope.sender, envelope.to, _kind(envelope))
+            envelope.message = verdict
 
-    async def handle(self, agent: Agent, letter: Letter, token: CancellationToken) -> Any:
-        receiver = agent.id if letter.is_request else None
-        self._note(letter.message, letter.sender, receiver, _kind(letter), DeliveryStage.DELIVER)
-        parent = letter.trace or None
+    async def handle(self, agent: Agent, envelope: MessageEnvelope, token: CancellationToken) -> Any:
+        receiver = agent.id if envelope.is_request else None
+        self._note(envelope.message, envelope.sender, receiver, _kind(envelope), DeliveryStage.DELIVER)
+        parent = envelope.trace or None
         with (
-            _within(letter.trace),
-            self._tracer.trace_block("send" if letter.is_request else "publish", letter.to, parent),
+            _within(envelope.trace),
+            self._tracer.trace_block("send" if envelope.is_request else "publish", envelope.to, parent),
             self._tracer.trace_block("process", agent.id, parent) as span,
             MessageHandlerContext.populate_context(agent.id),
         ):
             if span.is_recording():
-                span.set_attributes(self._attributes(agent, letter))
+                span.set_attributes(self._attributes(agent, envelope))
             try:
-                value = await agent.on_message(letter.message, ctx=letter.context(token))
+                value = await agent.on_message(envelope.message, ctx=envelope.context(token))
             except INTERRUPTIONS:
                 raise
             except BaseException as error:
-                if not letter.is_request:
-                    log.error("%s raised on a published %s.", agent.id, letter.type, exc_info=True)
+                if not envelope.is_request:
+                    log.error("%s raised on a published %s.", agent.id, envelope.type, exc_info=True)
                 if events.isEnabledFor(logging.INFO):
-                    payload = self._payload(letter.message)
+                    payload = self._payload(envelope.message)
                     events.info(MessageHandlerExceptionEvent(payload=payload, handling_agent=agent.id, exception=error))
                 raise
-        if letter.is_request:
-            self._note(value, agent.id, letter.sender, MessageKind.RESPOND, DeliveryStage.SEND)
+        if envelope.is_request:
+            self._note(value, agent.id, envelope.sender, MessageKind.RESPOND, DeliveryStage.SEND)
         return value
 
     async def respond(self, value: Any, callee: AgentId, caller: AgentId | None) -> Any:
@@ -111,19 +111,19 @@ class Pipeline:
             payload = self._payload(message)
             events.info(MessageEvent(payload=payload, sender=sender, receiver=to, kind=kind, delivery_stage=stage))
 
-    def _attributes(self, agent: Agent, letter: Letter) -> dict[str, str]:
+    def _attributes(self, agent: Agent, envelope: MessageEnvelope) -> dict[str, str]:
         context = {
-            "sender": str(letter.sender),
-            "topic_id": str(None if letter.is_request else letter.to),
-            "is_rpc": letter.is_request,
-            "message_id": letter.id,
+            "sender": str(envelope.sender),
+            "topic_id": str(None if envelope.is_request else envelope.to),
+            "is_rpc": envelope.is_request,
+            "message_id": envelope.id,
         }
         return {
-            **({"sender_agent_type": letter.sender.type} if letter.sender else {}),
+            **({"sender_agent_type": envelope.sender.type} if envelope.sender else {}),
             "recipient_agent_type": agent.id.type,
             "recipient_agent_class": type(agent).__name__,
             "message_context": dumps(context),
-            "message": self._payload(letter.message),
+            "message": self._payload(envelope.message),
         }
 
     def _payload(self, message: Any) -> str:
@@ -143,5 +143,5 @@ def _within(trace: dict[str, str]) -> Iterator[None]:
         detach(outer)
 
 
-def _kind(letter: Letter) -> MessageKind:
-    return MessageKind.DIRECT if letter.is_request else MessageKind.PUBLISH
+def _kind(envelope: MessageEnvelope) -> MessageKind:
+    return MessageKind.DIRECT if envelope.is_request else MessageKind.PUBLISH

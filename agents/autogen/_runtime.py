@@ -4,7 +4,6 @@ import asyncio
 import re
 import signal
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, Self
 
 from autogen_agentchat.base import TaskResult
@@ -21,21 +20,16 @@ from autogen_core import (
 )
 from opentelemetry.trace import TracerProvider
 
-from postbus import InvalidInput
+from postbus import Bus, InvalidInput
+from postbus._engine.hosting import Host
 from postbus.agents.autogen import _internals
 from postbus.agents.autogen._base import BaseRuntime
-from postbus.agents.autogen._host import Host
-from postbus.agents.autogen._letters import Letter
+from postbus.agents.autogen._envelope import MessageEnvelope
 from postbus.agents.autogen._loss import LossCheck
 from postbus.agents.autogen._mailboxes import Mailboxes
 from postbus.agents.autogen._pipeline import Pipeline
 from postbus.agents.autogen._teams import TeamFactory, Teams, TeamTask
 from postbus.agents.autogen._values import Codec
-from postbus.recovery.rebuild.states import replace_states
-
-_IS_DECLARED = "SELECT true FROM postbus._agents WHERE name = $1"
-_STATE = "SELECT state FROM postbus._states WHERE agent = $1 AND key = $2"
-_STORED_IDS = "SELECT agent, key FROM postbus._states WHERE agent = ANY ($1) ORDER BY agent, key"
 
 
 class DurableRuntime(BaseRuntime):
@@ -66,9 +60,10 @@ class DurableRuntime(BaseRuntime):
         codec = Codec()
         super().__init__(codec, Pipeline(codec, intervention_handlers or (), tracer_provider))
         self._loss = loss = LossCheck(codec, strict)
-        self._host = host = Host(dsn, concurrency, self._wanted)
-        self._mail = Mailboxes(namespace, host, codec, self._pipeline, loss, self._agent, self._note_unhandled)
-        self._teams = Teams(namespace, self, host, loss)
+        self._bus = bus = Bus(dsn, concurrency=concurrency, drain_timeout=0.1)  # `stop` does the draining
+        self._host = host = Host(bus, self._wanted)
+        self._mailboxes = Mailboxes(namespace, host, codec, self._pipeline, loss, self._agent, self._note_unhandled)
+        self._teams = Teams(namespace, self, host, bus.task, loss)
         self._ignores_unhandled = ignore_unhandled_exceptions
         self._unhandled: BaseException | None = None
         self._halted = asyncio.Event()
@@ -84,7 +79,7 @@ class DurableRuntime(BaseRuntime):
 
     async def migrate(self) -> None:
         """Creates or upgrades the schema, as `postbus migrate` does."""
-        await self._host.bus.migrate()
+        await self._bus.migrate()
 
     # Running.
 
@@ -101,8 +96,8 @@ class DurableRuntime(BaseRuntime):
         self._is_started = False
         await self._host.update()
         await self._teams.release()
-        await self._host.hand_back(lambda claim: claim.agent.startswith(self._mail.prefix), drain=True)
-        await self._host.rest()
+        await self._host.hand_back(lambda agent, _: agent.startswith(self._mailboxes.prefix), drain=True)
+        await self._host.stop_if_unwanted()
         error, self._unhandled = self._unhandled, None
         self._halted.clear()
         if error:
@@ -111,7 +106,7 @@ class DurableRuntime(BaseRuntime):
     async def stop_when_idle(self) -> None:
         """Stops once no worker of the namespace has anything to do."""
         self._require_started()
-        await self._stop_after(self._host.until_idle([self._mail.prefix, self._teams.prefix]))
+        await self._stop_after(self._host.until_idle([self._mailboxes.prefix, self._teams.prefix]))
 
     async def stop_when(self, condition: Callable[[], bool]) -> None:
         async def poll() -> None:
@@ -123,7 +118,7 @@ class DurableRuntime(BaseRuntime):
         await self._stop_after(poll())
 
     async def stop_when_signal(self, signals: Sequence[signal.Signals] = (signal.SIGTERM, signal.SIGINT)) -> None:
-        """The main line of a worker process."""
+        """Stops at one of the signals. A worker process awaits this after `start`."""
         loop, received = asyncio.get_running_loop(), asyncio.Event()
         for number in signals:
             loop.add_signal_handler(number, received.set)
@@ -141,11 +136,10 @@ class DurableRuntime(BaseRuntime):
         finally:
             try:
                 await self._teams.close()
-                await self._host.rest()
+                await self._host.stop_if_unwanted()
                 for agent in self._agents.values():
                     await agent.close()
             finally:
-                await self._mail.close()
                 await self._host.close()
 
     def _require_started(self) -> None:
@@ -166,7 +160,7 @@ class DurableRuntime(BaseRuntime):
 
     def _wanted(self) -> dict[str, list[str]]:
         works = self._is_started and not self._unhandled
-        hosted = self._hosted if works or self._teams.is_attending else []  # a team's members may send to them
+        hosted = self._hosted if works or self._teams.has_local_job else []  # a team's members may send to them
         return self._teams.wanted(works) | {name: ["*"] for name in hosted}
 
     def _note_unhandled(self, error: BaseException) -> None:
@@ -197,8 +191,8 @@ class DurableRuntime(BaseRuntime):
         begins from `state`, which `team_state` or a team's `save_state` gave.
         """
         start = {"task": task, "state": state, "output_task_messages": output_task_messages}
-        run = self._teams.follow(make_team, run_id, start, cancellation_token, streams=False)
-        results: list[TaskResult] = [result async for result in run]
+        job = self._teams.follow(make_team, run_id, start, cancellation_token, streams=False)
+        results: list[TaskResult] = [result async for result in job]
         return results[0]
 
     def run_team_stream(
@@ -222,87 +216,85 @@ class DurableRuntime(BaseRuntime):
     # The rest of the protocol.
 
     async def save_state(self) -> Mapping[str, Any]:
-        for name, key in await (await self._host.connections()).db.fetch(_STORED_IDS, self._hosted):
-            if (id := AgentId(name.removeprefix(self._mail.prefix), key)).type in self._factories:
-                await self._agent(id)
+        for agent_type in sorted(self._factories):
+            for key in await self._host.keys(self._mailboxes.prefix + agent_type):
+                await self._agent(AgentId(agent_type, key))
         return await super().save_state()
 
     async def agent_load_state(self, agent: AgentId, state: Mapping[str, Any]) -> None:
-        instance, states = await self._agent(agent), self._mail.states
-        if states.is_busy(agent):  # it commits with the running handler
+        instance, states = await self._agent(agent), self._mailboxes.states
+        if states.is_busy(agent):  # the state commits with the running handler
             await _internals.load_into(instance, state)
-            return
-        stored = {agent.key: await states.replace(instance, state)}
-        db = (await self._host.connections()).db
-        await db.transact(partial(replace_states, agent=self._mail.prefix + agent.type, states=stored))
+        else:
+            stored = await states.replace(instance, state)
+            await self._host.replace_state(self._mailboxes.prefix + agent.type, agent.key, stored)
 
     async def add_subscription(self, subscription: Subscription) -> None:
         await super().add_subscription(subscription)
         if route := self._route(subscription):
-            await self._host.connections()
-            await self._host.bus.subscribe(route[0], to=route[1])
+            await self._host.open()
+            await self._bus.subscribe(route[0], to=route[1])
 
     async def remove_subscription(self, id: str) -> None:
         if route := self._route(self._subscription(id)):
-            await self._host.connections()
-            await self._host.bus.unsubscribe(route[0], to=route[1])
+            await self._host.open()
+            await self._bus.unsubscribe(route[0], to=route[1])
         await super().remove_subscription(id)
 
     def _route(self, subscription: Subscription) -> tuple[str, str] | None:
         """The stored topic and agent. None for a subscription with rules of its own, which only code can apply."""
-        kind, prefix = type(subscription), self._mail.prefix
-        for base in (TypeSubscription, TypePrefixSubscription):
-            if isinstance(subscription, base) and (kind.is_match, kind.map_to_agent) == (
-                base.is_match,
-                base.map_to_agent,
-            ):
-                if isinstance(subscription, TypeSubscription):
-                    return prefix + subscription.topic_type, prefix + subscription.agent_type
-                return f"{prefix}{subscription.topic_type_prefix}*", prefix + subscription.agent_type
+        kind, prefix = type(subscription), self._mailboxes.prefix
+
+        def keeps_rules(base: type[Subscription]) -> bool:
+            return kind.is_match is base.is_match and kind.map_to_agent is base.map_to_agent
+
+        if isinstance(subscription, TypeSubscription) and keeps_rules(TypeSubscription):
+            return prefix + subscription.topic_type, prefix + subscription.agent_type
+        if isinstance(subscription, TypePrefixSubscription) and keeps_rules(TypePrefixSubscription):
+            return f"{prefix}{subscription.topic_type_prefix}*", prefix + subscription.agent_type
         return None
 
     async def _registered(self, agent_type: str) -> None:
-        await self._mail.declare(agent_type)
-        if (name := self._mail.prefix + agent_type) not in self._hosted:
+        await self._mailboxes.declare(agent_type)
+        if (name := self._mailboxes.prefix + agent_type) not in self._hosted:
             self._hosted.append(name)
             await self._host.update()
 
     async def _adopt(self, agent: Agent) -> None:
         self._loss.inspect(agent)
-        await self._mail.states.adopt(agent)
+        await self._mailboxes.states.adopt(agent)
 
     async def _current(self, id: AgentId) -> Agent:
-        agent, states = await self._agent(id), self._mail.states
+        agent, states = await self._agent(id), self._mailboxes.states
         if not states.is_busy(id):
             before = states.version(id)
-            stored = await (await self._host.connections()).db.value(_STATE, self._mail.prefix + id.type, id.key)
+            stored = await self._host.state(self._mailboxes.prefix + id.type, id.key)
             if not states.is_busy(id) and states.version(id) == before:
                 await states.refresh(agent, stored)
         return agent
 
-    async def _request(self, letter: Letter, key: str, token: CancellationToken) -> Any:
-        to = letter.to
+    async def _request(self, envelope: MessageEnvelope, token: CancellationToken) -> Any:
+        to = envelope.to
         assert isinstance(to, AgentId)
         if not self._knows(to.type):
-            db = (await self._host.connections()).db
-            if not await db.value(_IS_DECLARED, self._mail.prefix + to.type):
+            if (name := self._mailboxes.prefix + to.type) not in await self._host.agents(name):
                 raise Exception("Recipient not found")
-        elif _internals.passes_mailbox(letter.message):
-            return await self._pipeline.handle(await self._agent(to), letter, token)
-        if _internals.starts_team(letter.message):
+        elif _internals.passes_mailbox(envelope.message):
+            return await self._pipeline.handle(await self._agent(to), envelope, token)
+        if _internals.starts_team(envelope.message):
             self._loss.warn(
                 "This team was started by its own run or run_stream, so a crash loses the whole run. "
                 "Start it with runtime.run_team, or build it without runtime= if it runs inside an agent or a tool."
             )
         if self._is_started:
             await self._host.ensure()
-        return await self._mail.request(letter, key, token)
+        return await self._mailboxes.request(envelope, token)
 
-    async def _post(self, letter: Letter, key: str, token: CancellationToken) -> None:
-        topic = letter.to
+    async def _publish(self, envelope: MessageEnvelope, token: CancellationToken) -> None:
+        topic = envelope.to
         assert isinstance(topic, TopicId)
         also = [s.map_to_agent(topic) for s in self._subscriptions if not self._route(s) and s.is_match(topic)]
-        await self._mail.post(letter, key, token, list(dict.fromkeys(also)))
+        await self._mailboxes.publish(envelope, token, list(dict.fromkeys(also)))
 
-    async def _dropped(self, letter: Letter, key: str, reason: str) -> None:
-        await self._mail.record_drop(letter, key, reason)
+    async def _dropped(self, envelope: MessageEnvelope, reason: str) -> None:
+        await self._mailboxes.record_drop(envelope, reason)

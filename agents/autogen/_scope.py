@@ -7,12 +7,12 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from autogen_core import AgentId
 
-from postbus.agents.autogen._delivery import Delivery
+from postbus._engine.hosting import HostedRun
 from postbus.agents.autogen._values import Codec
 
 _current: ContextVar["Scope | None"] = ContextVar("postbus_autogen_scope", default=None)
@@ -23,22 +23,28 @@ def derived_id(*parts: str) -> str:
 
 
 def current_scope() -> "Scope | None":
-    """None outside handlers, and in a task that has outlived its handler."""
+    """Returns None outside handlers, and in a task that has outlived its handler."""
     scope = _current.get()
-    if scope and scope.delivery.run.interrupted:
-        raise asyncio.CancelledError  # another run has its work now
+    if scope and scope.run.is_interrupted:
+        raise asyncio.CancelledError  # another run has taken over the handler's work
     return scope if scope and not scope.ended.is_set() else None
+
+
+class Caller(NamedTuple):
+    """An agent that waits for the answer to a request."""
+
+    request_id: str
+    delivery_id: int
 
 
 @dataclass(kw_only=True)
 class Scope:
-    delivery: Delivery
+    run: HostedRun
     codec: Codec
-    origin: str  # from which the ids of its messages derive
-    prefix: str = ""  # of its steps' names, where a delivery has several scopes
+    origin: str  # the ids of the scope's messages derive from this
+    prefix: str = ""  # begins its steps' names, where a delivery has several scopes
     agent: AgentId | None = None  # the core agent whose mailbox the delivery holds
-    # The agents that wait for this one: for each, its outstanding request and its delivery.
-    callers: dict[str, tuple[str, int]] = field(default_factory=dict)
+    callers: dict[str, Caller] = field(default_factory=dict)  # the agents that wait for this one, by AgentId
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     _counts: Counter[str] = field(default_factory=Counter)
     _task: asyncio.Task[Any] | None = None
@@ -63,9 +69,9 @@ class Scope:
     async def step(self, name: str, function: Callable[[], Awaitable[Any]]) -> Any:
         """`function` returns plain JSON. It gets a scope of its own, as a later run skips all that it does."""
 
-        async def run():  # type: ignore[no-untyped-def]  # an annotation would choose the step's decoder
+        async def call():  # type: ignore[no-untyped-def]  # an annotation would choose the step's decoder
             prefix = f"{derived_id(name)[:8]}/"
             with replace(self, prefix=prefix, ended=asyncio.Event(), _counts=Counter()).entered():
                 return await function()
 
-        return await self.delivery.ctx.step(name, run)
+        return await self.run.ctx.step(name, call)

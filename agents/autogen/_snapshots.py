@@ -49,8 +49,8 @@ class _Condition:
     def take(self) -> Tree:
         condition = self._condition
         data = {name: value for name, value in vars(condition).items() if name not in self._settings}
-        now = {name: self._codec.encode(value, f"{type(condition).__name__}.{name}") for name, value in data.items()}
-        changed = {name: tree for name, tree in now.items() if name not in self._first or tree != self._first[name]}
+        trees = {name: self._codec.encode(value, f"{type(condition).__name__}.{name}") for name, value in data.items()}
+        changed = {name: tree for name, tree in trees.items() if name not in self._first or tree != self._first[name]}
         if isinstance(condition, TimeoutTermination):  # its clock means nothing in another process
             changed["_start_time"] = condition._start_time - time.monotonic()
         return changed
@@ -146,5 +146,5 @@ class MemberSnapshots:
 
 
 def omits_context(agent: object) -> bool:
-    """These have a model context that their save_state leaves out."""
+    """Whether the agent has a model context that its save_state leaves out."""
     return isinstance(agent, SocietyOfMindAgent | CodeExecutorAgent)

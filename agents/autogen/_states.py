@@ -15,8 +15,8 @@ from postbus.agents.autogen._values import Codec, dumps
 
 @dataclass
 class _Copy:
-    first: str  # the state that the agent was born with
-    held: str | None  # the state that it has now; None if a handler may have left it half changed
+    first: str  # the state that the agent was built with
+    held: str | None  # the agent's state in memory; None if a handler may have left it half changed
     handlers: int = 0
 
 

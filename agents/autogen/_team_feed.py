@@ -1,4 +1,4 @@
-"""What a run yields, for those who stream it: from memory where it is held, and elsewhere from the live channel."""
+"""What a team yields, for those who stream it: from memory where its job runs, and elsewhere from the live text."""
 
 import asyncio
 import json
@@ -7,26 +7,20 @@ from typing import Any
 
 from autogen_agentchat.messages import ModelClientStreamingChunkEvent
 
-from postbus import Chunk
-from postbus._db.database import Database
-from postbus._operations.reading.live_text import Follower
-from postbus.agents.autogen._delivery import Delivery
+from postbus import Context, Task
+from postbus._engine.hosting import Host
 from postbus.agents.autogen._values import Codec, dumps
 
 _EVENT = "autogen.event"
 _POLL = 0.1
-_HOLDER = """
-SELECT d.runs, w.beats FROM postbus._deliveries d JOIN postbus._workers w ON w.name = d.worker
-WHERE d.task_id = $1 AND d.message_id = 'postbus.start:' || $1 AND d.state = 'running'
-"""
 
 
 class Broadcast:
-    """One process's hold on a run. Each event has a stream name of its own, which keeps texts and events in order."""
+    """Shows what one run yields. Each event has a stream name of its own, which keeps texts and events in order."""
 
-    def __init__(self, delivery: Delivery, codec: Codec, listeners: Callable[[], list[Callable[[Any], None]]]) -> None:
+    def __init__(self, ctx: Context, codec: Codec, listeners: Callable[[], list[Callable[[Any], None]]]) -> None:
         self.events: list[Any] = []
-        self._ctx = delivery.ctx
+        self._ctx = ctx
         self._codec = codec
         self._listeners = listeners
 
@@ -40,27 +34,26 @@ class Broadcast:
             listener(item)
 
 
-async def from_afar(db: Database, codec: Codec, run_id: str, is_here: Callable[[], bool]) -> AsyncIterator[Any]:
-    """Never ends. It heeds only a holder that it has seen alive, as a dead one's last turn is about to run again."""
-    follower, last, alive = Follower(db, run_id), None, None
-    while True:
-        holder = None if is_here() else next(map(tuple, await db.fetch(_HOLDER, run_id)), None)
-        if holder and last and holder != last:
-            alive = holder[0]
-        if holder and holder[0] == alive:
-            _, chunks = await follower.look()
-            for chunk in chunks:
-                if chunk.attempt >= holder[0] and not is_here() and (item := _item(codec, chunk)):
-                    yield item
-        last = holder
-        await asyncio.sleep(_POLL)
+async def remote_items(host: Host, task: Task, codec: Codec, is_here: Callable[[], bool]) -> AsyncIterator[Any]:
+    """Yields only from a run whose worker it has seen alive, as a dead worker's last turn is about to run again."""
 
+    async def live_run() -> int:
+        last = None
+        while True:
+            holder = None if is_here() else await host.holder(task.id)
+            if holder and last and holder != last:
+                return holder.run_number
+            last = holder
+            await asyncio.sleep(_POLL)
 
-def _item(codec: Codec, chunk: Chunk) -> Any:
-    if chunk.message_id.startswith("postbus.start:"):
-        match chunk.name.rsplit("#", 2):
+    number = await live_run()
+    async for chunk in task.stream():
+        if not chunk.message_id.startswith("postbus.start:"):
+            continue
+        if chunk.attempt > number:
+            number = await live_run()
+        match chunk.name.rsplit("#", 2) if chunk.attempt >= number and not is_here() else None:
             case [source, _] if source == _EVENT:
-                return codec.decode(json.loads(chunk.text))
+                yield codec.decode(json.loads(chunk.text))
             case [source, _, id]:
-                return ModelClientStreamingChunkEvent(content=chunk.text, source=source, full_message_id=id or None)
-    return None
+                yield ModelClientStreamingChunkEvent(content=chunk.text, source=source, full_message_id=id or None)

@@ -9,7 +9,7 @@ from autogen_agentchat.teams._group_chat._events import GroupChatTermination, Se
 
 _LINGER = 0.05  # how long a chat message waits for its turn to end, and so to be stored before it is seen
 
-speech: ContextVar["Speech | None"] = ContextVar("postbus_autogen_speech", default=None)
+handler_output: ContextVar["HandlerOutput | None"] = ContextVar("postbus_autogen_output", default=None)
 
 
 class Output(asyncio.Queue[Any]):
@@ -20,13 +20,13 @@ class Output(asyncio.Queue[Any]):
         self.team_id = team_id
         self.has_begun = False
         self.has_ended = False
-        self.load = 0  # the letters that the team has yet to handle
+        self.unhandled = 0  # counts the messages that the team has yet to handle
         self.error: Exception | None = None
         self._manager_name = manager_name
 
     async def put(self, item: Any) -> None:
-        if current := speech.get():
-            current.say(self, item)
+        if current := handler_output.get():
+            current.add(self, item)
         else:
             self.show(item)
 
@@ -36,7 +36,7 @@ class Output(asyncio.Queue[Any]):
 
     def end_if_idle(self) -> None:
         """A team that has nothing left to do, as after a dropped message, ends as it would on its own runtime."""
-        if self.has_begun and not self.load:
+        if self.has_begun and not self.unhandled:
             self.end()
 
     def end(self) -> None:
@@ -46,22 +46,22 @@ class Output(asyncio.Queue[Any]):
             self.show(GroupChatTermination(message=stop, error=error))
 
     def clear(self) -> None:
-        """A nested team's run is over."""
+        """Readies the output of a nested team, whose turn is over, for its next."""
         self.has_begun = self.has_ended = False
         while not self.empty():
             self.get_nowait()
 
 
-class Speech:
+class HandlerOutput:
     """What one handler puts out. Events show at once, for someone may have to answer them before it can end."""
 
     def __init__(self) -> None:
-        self.kept: list[Any] = []  # to be stored with the handler
+        self.kept: list[Any] = []  # the items to store with the handler's step
         self._held: list[tuple[Output, Any]] = []
         self._timer: asyncio.TimerHandle | None = None
         self._is_final = False
 
-    def say(self, output: Output, item: Any) -> None:
+    def add(self, output: Output, item: Any) -> None:
         if not isinstance(item, ModelClientStreamingChunkEvent):
             self.kept.append(item)
         self._held.append((output, item))

@@ -1,6 +1,6 @@
-"""The runtime of one team's run, in the one process that holds it.
+"""The runtime of one team's job, in the one process that holds it.
 
-Each manager and member handles its letters one at a time. What a handler publishes is delivered only once the handler
+Each manager and member handles its messages one at a time. What a handler publishes is delivered only once the handler
 is stored, so a later process can load the states, deliver what is still owed, and run the team again.
 """
 
@@ -22,48 +22,38 @@ from autogen_agentchat.teams._group_chat._events import GroupChatMessage, GroupC
 from autogen_core import AgentId, CancellationToken, TopicId
 
 from postbus import DatabaseUnavailable, DeclarationError, PostbusError
+from postbus._engine.hosting import HostedRun
 from postbus.agents.autogen import _internals
 from postbus.agents.autogen._base import BaseRuntime
 from postbus.agents.autogen._changes import difference
-from postbus.agents.autogen._delivery import Delivery
-from postbus.agents.autogen._letters import Letter
+from postbus.agents.autogen._envelope import MessageEnvelope
 from postbus.agents.autogen._loss import LossCheck
 from postbus.agents.autogen._outcomes import EXITS
 from postbus.agents.autogen._scope import Scope, current_scope, derived_id
 from postbus.agents.autogen._snapshots import ManagerSnapshots, MemberSnapshots, omits_context
-from postbus.agents.autogen._team_log import Post, TeamLog
-from postbus.agents.autogen._team_output import Output, Speech, speech
+from postbus.agents.autogen._team_log import Handling, TeamLog, TeamMessage
+from postbus.agents.autogen._team_output import HandlerOutput, Output, handler_output
 
 _GRACE = 3.0  # how long cancelled handlers may take to stop
 
 
 @dataclass
-class _Handling:
-    post: Post
-    agent_type: str
-    token: CancellationToken
-    cause: tuple[str, str] | None = None
-    reply: asyncio.Future[Any] | None = None
-    sent: list[tuple[Post, CancellationToken]] = field(default_factory=list)
-
-
-@dataclass
-class _Seat:
+class _TeamAgent:
     """A manager or a member."""
 
     agent: BaseGroupChatManager | ChatAgentContainer
     output: Output
     snapshots: ManagerSnapshots | MemberSnapshots
     stored: Any = None
-    line: deque[_Handling] = field(default_factory=deque)
+    queue: deque[Handling] = field(default_factory=deque)
     task: asyncio.Task[None] | None = None
 
 
-_handling: ContextVar[_Handling | None] = ContextVar("postbus_autogen_handling", default=None)
+_handling: ContextVar[Handling | None] = ContextVar("postbus_autogen_handling", default=None)
 
 
 class TeamRuntime(BaseRuntime):
-    _delivery: Delivery
+    _run: HostedRun
     _log: TeamLog
     _context: contextvars.Context
     _broken: asyncio.Future[None]
@@ -77,7 +67,7 @@ class TeamRuntime(BaseRuntime):
         self._teams: dict[str, BaseGroupChat] = {}
         self._outputs: dict[str, Output] = {}
         self._labels: dict[str, str] = {}
-        self._seats: dict[str, _Seat] = {}
+        self._team_agents: dict[str, _TeamAgent] = {}
         self._replies: dict[str, Any] = {}
         self._token = CancellationToken()
         self._is_running = False
@@ -92,18 +82,18 @@ class TeamRuntime(BaseRuntime):
                 f"make_team returned a {type(team).__name__}. Return a team, such as RoundRobinGroupChat([agent])."
             )
         self._team = team
-        await self._seat_team(team, "")
+        await self._add_team(team, "")
         if state is not None:
             await team.load_state(state)
 
-    async def _seat_team(self, team: BaseGroupChat, path: str) -> None:
+    async def _add_team(self, team: BaseGroupChat, path: str) -> None:
         _internals.check_attributes(team)
         if team._initialized:
             raise DeclarationError(
                 f"The team {team.name!r} has been used before. Build a new one, with new agents, in each call of "
                 "make_team. To begin from a saved state, pass state= to run_team."
             )
-        _internals.rehome(team, self, id := derived_id(self._run_id, path))
+        _internals.move_to(team, self, id := derived_id(self._run_id, path))
         output = self._outputs[id] = team._output_message_queue = Output(id, team._group_chat_manager_name)
         self._teams[id] = team
         await team._init(self)
@@ -113,46 +103,47 @@ class TeamRuntime(BaseRuntime):
         self._labels |= {topic: f"{self._prefix}{path}/{name}" for topic, name in (names | topics).items()}
         for member in team._participants:
             if isinstance(member, BaseGroupChat):
-                await self._seat_team(member, f"{path}/{member.name}")
+                await self._add_team(member, f"{path}/{member.name}")
                 continue
             if not omits_context(holder := _internals.unfiltered(member)):
                 self._loss.inspect(holder)
             for part in _internals.parts_of(member):
                 if isinstance(part, BaseGroupChat) and part._runtime is self._outer and not part._initialized:
-                    _internals.embed(part)  # it runs within its holder's turn
+                    _internals.embed(part)  # this team runs within its holder's turn
         for agent_type in names:
             _internals.check_attributes(agent := await self._agent(AgentId(agent_type, id)))
             if isinstance(agent, ChatAgentContainer):
-                self._seats[agent_type] = _Seat(agent, output, MemberSnapshots(self._codec, agent))
+                self._team_agents[agent_type] = _TeamAgent(agent, output, MemberSnapshots(self._codec, agent))
             elif isinstance(agent, BaseGroupChatManager):
-                self._seats[agent_type] = _Seat(agent, output, ManagerSnapshots(self._codec, agent))
+                self._team_agents[agent_type] = _TeamAgent(agent, output, ManagerSnapshots(self._codec, agent))
             else:
                 raise DeclarationError(f"The manager {type(agent).__name__} must be a BaseGroupChatManager.")
 
     async def _restore(self) -> None:
         progress = await self._log.read()
-        await self._delivery.run.stored_steps()  # now, for within a tool an outage would pass for the tool's error
-        if gone := (progress.states.keys() | {to for _, to in progress.owed}) - self._seats.keys():
+        await self._run.step_names()  # loads the steps: within a tool, an outage would pass for the tool's error
+        if gone := (progress.states.keys() | {owed.agent_type for owed in progress.owed}) - self._team_agents.keys():
             names = ", ".join(sorted(agent_type.rpartition("_")[0] for agent_type in gone))
             raise DeclarationError(
                 f"Run {self._run_id!r} began with a team that had {names}, and make_team now builds one without. "
                 "Build the same team and replay the run, or use a new run_id."
             )
         for agent_type, tree in progress.states.items():
-            await self._seats[agent_type].snapshots.restore(tree)
-            self._seats[agent_type].stored = tree
+            await self._team_agents[agent_type].snapshots.restore(tree)
+            self._team_agents[agent_type].stored = tree
         self._replies = progress.replies
         for team_id, items in progress.outputs.items():
             for item in self._codec.decode(items):
                 self._outputs[team_id].show(item)
-        for (key, to), stored in progress.owed.items():
-            self._enqueue(_Handling(Post(key, Letter.read(self._codec, stored), []), to, self._token))
+        for owed, stored in progress.owed.items():
+            envelope = MessageEnvelope.read(self._codec, owed.key, stored)
+            self._enqueue(Handling(TeamMessage(envelope, self._token), owed.agent_type))
 
     # Running.
 
-    async def run(self, delivery: Delivery, show: Callable[[Any], None], **options: Any) -> TaskResult:
+    async def run(self, run: HostedRun, show: Callable[[Any], None], **options: Any) -> TaskResult:
         """Runs the team from where it stands. `show` gets all that it yields before its result, from the first."""
-        self._delivery, self._log = delivery, TeamLog(delivery, self._codec, self._labels)
+        self._run, self._log = run, TeamLog(run, self._codec, self._labels)
         self._context, self._broken = contextvars.copy_context(), asyncio.get_running_loop().create_future()
         self._is_running = True
         driver = asyncio.create_task(self._drive(show, options))
@@ -170,7 +161,7 @@ class TeamRuntime(BaseRuntime):
 
     async def _drive(self, show: Callable[[Any], None], options: dict[str, Any]) -> TaskResult:
         await self._restore()
-        with Scope(delivery=self._delivery, codec=self._codec, origin=self._run_id).entered():
+        with Scope(run=self._run, codec=self._codec, origin=self._run_id).entered():
             async for item in self._team.run_stream(cancellation_token=self._token, **options):
                 if isinstance(item, TaskResult):
                     result = item
@@ -184,85 +175,77 @@ class TeamRuntime(BaseRuntime):
         return await self._team.save_state()
 
     def _tasks(self) -> list[asyncio.Task[None]]:
-        return [seat.task for seat in self._seats.values() if seat.task and not seat.task.done()]
+        return [each.task for each in self._team_agents.values() if each.task and not each.task.done()]
 
-    def _enqueue(self, handling: _Handling) -> None:
-        seat = self._seats[handling.agent_type]
-        seat.line.append(handling)
-        seat.output.load += 1
-        if seat.task is None or seat.task.done():
-            seat.task = asyncio.create_task(self._work(seat), context=self._context.copy())
+    def _enqueue(self, handling: Handling) -> None:
+        target = self._team_agents[handling.agent_type]
+        target.queue.append(handling)
+        target.output.unhandled += 1
+        if target.task is None or target.task.done():
+            target.task = asyncio.create_task(self._work(target), context=self._context.copy())
 
-    async def _work(self, seat: _Seat) -> None:
+    async def _work(self, target: _TeamAgent) -> None:
         try:
-            while seat.line and self._is_running:
-                await self._handle(seat, seat.line.popleft())
-                seat.output.load -= 1
-                seat.output.end_if_idle()
-        except Exception as error:  # of the storing, not of a handler
+            while target.queue and self._is_running:
+                await self._handle(target, target.queue.popleft())
+                target.output.unhandled -= 1
+                target.output.end_if_idle()
+        except Exception as error:  # the storing failed, not a handler
             if not self._broken.done():
                 self._broken.set_exception(error)
 
-    async def _handle(self, seat: _Seat, handling: _Handling) -> None:
-        agent, post, began = seat.agent, handling.post, monotonic()
-        origin = derived_id(post.key, agent.id.type)
-        name = f"{self._labels[agent.id.type].rpartition('/')[2][:100]}:{origin[:13]}"
+    async def _handle(self, target: _TeamAgent, handling: Handling) -> None:
+        agent, envelope, began = target.agent, handling.message.envelope, monotonic()
+        label = self._labels[agent.id.type]
+        origin = derived_id(envelope.key, agent.id.type)
+        name = f"{label.rpartition('/')[2][:100]}:{origin[:13]}"
         member = _internals.unfiltered(agent._agent) if isinstance(agent, ChatAgentContainer) else None
-        has_worked = isinstance(post.letter.message, GroupChatRequestPublish | GroupChatReset)
+        has_worked = isinstance(envelope.message, GroupChatRequestPublish | GroupChatReset)
         nested = member._team_id if has_worked and isinstance(member, BaseGroupChat) else None
         is_watched = has_worked and member and not nested
         _handling.set(handling)
-        speech.set(said := Speech())
+        handler_output.set(said := HandlerOutput())
         reply = None
         failure: Exception | None = None
         try:
             with (
-                Scope(delivery=self._delivery, codec=self._codec, origin=origin, prefix=f"{name}/").entered(),
+                Scope(run=self._run, codec=self._codec, origin=origin, prefix=f"{name}/").entered(),
                 self._loss.watching(member) if is_watched else nullcontext(),
             ):
-                reply = await self._pipeline.handle(agent, post.letter, handling.token)
+                reply = await self._pipeline.handle(agent, envelope, handling.message.token)
         except (DatabaseUnavailable, DeclarationError, *EXITS):
             raise
         except asyncio.CancelledError as error:
-            if not self._is_running or self._delivery.run.interrupted:
+            if not self._is_running or self._run.is_interrupted:
                 raise
-            failure = RuntimeError(f"{self._labels[agent.id.type]} was cancelled in its turn.")
+            failure = RuntimeError(f"{label} was cancelled in its turn.")
             failure.__cause__ = error
         except Exception as error:
             failure = error
         except BaseException as error:
-            failure = RuntimeError(f"{self._labels[agent.id.type]} raised {error!r}.")
+            failure = RuntimeError(f"{label} raised {error!r}.")
             failure.__cause__ = error
         finally:
             said.hold()
-        if failure:  # what it published still goes out: that is how the team hears of it
+        if failure:  # what the handler published still goes out: that is how the team hears of it
             self._is_failing = True
-            seat.output.error = seat.output.error or failure
+            target.output.error = target.output.error or failure
         elif not self._is_failing:
-            tree = await seat.snapshots.take(has_worked=has_worked)
-            await self._log.write(
-                name,
-                agent.id,
-                post,
-                cause=handling.cause,
-                change=difference(seat.stored, tree),
-                reply=reply,
-                sent=[sent for sent, _ in handling.sent],
-                said=said.kept,
-                drained=nested,
-                elapsed=monotonic() - began,
-            )
-            if self._delivery.run.interrupted:  # the write may have been refused
+            tree = await target.snapshots.take(has_worked=has_worked)
+            effects = {"change": difference(target.stored, tree), "team": agent.id.key, "drained": nested}
+            effects |= self._codec.encode({"reply": reply, "said": said.kept}, f"The output of {label}")
+            await self._log.write(name, handling, effects, monotonic() - began)
+            if self._run.is_interrupted:  # the write may have been refused
                 raise asyncio.CancelledError
-            seat.stored = tree
+            target.stored = tree
         if nested:
             self._outputs[nested].clear()
         said.release()
         if failure and not handling.sent and not handling.reply:
-            seat.output.end()
-        for sent, token in handling.sent:
+            target.output.end()
+        for sent in handling.sent:
             for recipient in sent.recipients:
-                self._enqueue(_Handling(sent, recipient, token))
+                self._enqueue(Handling(sent, recipient))
         if handling.reply and not handling.reply.done():
             if failure:
                 handling.reply.set_exception(failure)
@@ -271,46 +254,48 @@ class TeamRuntime(BaseRuntime):
 
     # What teams call.
 
-    async def _request(self, letter: Letter, key: str, token: CancellationToken) -> Any:
-        assert isinstance(letter.to, AgentId)
-        if (seat := self._seats.get(letter.to.type)) is None:
-            return await self._outer._request(letter, key, token)
-        if _internals.passes_mailbox(letter.message):
-            return await self._pipeline.handle(seat.agent, letter, token)
+    async def _request(self, envelope: MessageEnvelope, token: CancellationToken) -> Any:
+        assert isinstance(envelope.to, AgentId)
+        if (target := self._team_agents.get(envelope.to.type)) is None:
+            return await self._outer._request(envelope, token)
+        if _internals.passes_mailbox(envelope.message):
+            return await self._pipeline.handle(target.agent, envelope, token)
         if not self._is_running or current_scope() is None:
             raise PostbusError(
                 f"This team belongs to run {self._run_id!r}, and cannot be run or reset by hand. To go on from where "
                 "it ended, pass state=await runtime.team_state(run_id) to run_team, with a new run_id."
             )
-        if key in self._replies:
-            value = self._codec.decode(self._replies[key])
+        if envelope.key in self._replies:
+            value = self._codec.decode(self._replies[envelope.key])
         else:
-            caller, reply = _handling.get(), asyncio.get_running_loop().create_future()
-            cause = (caller.post.key, caller.agent_type) if caller else None
-            self._enqueue(_Handling(Post(key, letter, []), letter.to.type, token, cause, reply))
+            reply = asyncio.get_running_loop().create_future()
+            self._enqueue(Handling(TeamMessage(envelope, token), envelope.to.type, _handling.get(), reply))
             value = await reply
-        if _internals.starts_team(letter.message):
-            seat.output.has_begun = True
-            seat.output.end_if_idle()
+        if _internals.starts_team(envelope.message):
+            target.output.has_begun = True
+            target.output.end_if_idle()
         return value
 
-    async def _post(self, letter: Letter, key: str, token: CancellationToken) -> None:
-        topic, handling = letter.to, _handling.get()
+    async def _publish(self, envelope: MessageEnvelope, token: CancellationToken) -> None:
+        topic, handling = envelope.to, _handling.get()
         assert isinstance(topic, TopicId)
         if topic.type not in self._labels or handling is None:
-            await self._outer._post(letter, key, token)
+            await self._outer._publish(envelope, token)
             return
         matches = dict.fromkeys(each.map_to_agent(topic) for each in self._subscriptions if each.is_match(topic))
-        recipients = [id.type for id in matches if id != letter.sender]
-        if isinstance(letter.message, GroupChatMessage) and topic.type == self._teams[topic.source]._output_topic_type:
-            # The manager only passes it on to the output. It must not wait for the turn to end.
+        recipients = [id.type for id in matches if id != envelope.sender]
+        if (
+            isinstance(envelope.message, GroupChatMessage)
+            and topic.type == self._teams[topic.source]._output_topic_type
+        ):
+            # The manager only passes this message on to the output, so it must not wait for the turn to end.
             for recipient in recipients:
-                manager: Any = self._seats[recipient].agent
-                await manager.handle_group_chat_message(letter.message, letter.context(token))
+                manager: Any = self._team_agents[recipient].agent
+                await manager.handle_group_chat_message(envelope.message, envelope.context(token))
         else:
-            # A replay from a step sends letters again that the outbox already has, so each run has its own keys.
-            key = derived_id(key, str(self._delivery.claim.runs))
-            handling.sent.append((Post(key, letter, recipients), token))
+            # A replay from a step sends messages again that the outbox already has, so each run has its own keys.
+            envelope.key = derived_id(envelope.key, str(self._run.number))
+            handling.sent.append(TeamMessage(envelope, token, recipients))
 
-    async def _dropped(self, letter: Letter, key: str, reason: str) -> None:
-        await self._outer._dropped(letter, key, reason)
+    async def _dropped(self, envelope: MessageEnvelope, reason: str) -> None:
+        await self._outer._dropped(envelope, reason)

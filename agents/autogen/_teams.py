@@ -1,6 +1,6 @@
-"""Team runs on the bus. A run is one task with one delivery, which is what lets one process hold it at a time.
+"""Teams' jobs on the bus. A job is one task with one delivery, which is what lets one process hold it at a time.
 
-Its message has a type of its own. So a process may claim just the runs that it waits for, or all runs of a name.
+A job's message has a type of its own. So a process may claim just the jobs that it waits for, or all jobs of a name.
 """
 
 import asyncio
@@ -9,8 +9,8 @@ import inspect
 import json
 import logging
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, nullcontext
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -19,16 +19,13 @@ from autogen_agentchat.base import TaskResult, Team
 from autogen_agentchat.messages import BaseChatMessage, ModelClientStreamingChunkEvent
 from autogen_core import CancellationToken
 
-from postbus import DatabaseUnavailable, InvalidInput, NotFound, TaskFailed
-from postbus._db.database import LONG_DEADLINE, Database
-from postbus._model import addressing, checks
+from postbus import DatabaseUnavailable, InvalidInput, NotFound, Task, TaskFailed
+from postbus._engine.hosting import Handled, Host, HostedRun, checks, opening_message
 from postbus.agents.autogen._base import BaseRuntime
-from postbus.agents.autogen._delivery import Delivery
-from postbus.agents.autogen._host import Host
 from postbus.agents.autogen._loss import LossCheck
 from postbus.agents.autogen._outcomes import error_of, raised
 from postbus.agents.autogen._scope import current_scope
-from postbus.agents.autogen._team_feed import Broadcast, from_afar
+from postbus.agents.autogen._team_feed import Broadcast, remote_items
 from postbus.agents.autogen._team_runtime import TeamRuntime
 from postbus.agents.autogen._values import dumps
 
@@ -38,13 +35,6 @@ TeamFactory = Callable[[Any], Team | Awaitable[Team]]
 TeamTask = str | BaseChatMessage | Sequence[BaseChatMessage] | None
 
 _UNNAMED = "(unnamed)"
-_FIRST = """
-SELECT m.recipient, m.payload, t.status FROM postbus.tasks t
-LEFT JOIN postbus.outbox m ON m.message_id = 'postbus.start:' || $1 WHERE t.task_id = $1
-"""
-_NAMES = "SELECT name FROM postbus._agents WHERE name ^@ $1 ORDER BY name"
-_STEP = "SELECT result FROM postbus._steps WHERE task_id = $1 AND message_id = 'postbus.start:' || $1 AND name = $2"
-_ERROR = "SELECT error FROM postbus.dead_letters WHERE task_id = $1 AND message_id = 'postbus.start:' || $1"
 
 
 @dataclass(eq=False)
@@ -52,18 +42,21 @@ class _Caller:
     """A call of run_team that is waiting."""
 
     run_id: str
-    feed: asyncio.Queue[Any] | None = None
+    feed: asyncio.Queue[Any] | None  # None unless the call streams
     agent: str = ""
-    factory: TeamFactory | None = None  # None if it only waits
+    factory: TeamFactory | None = None  # None if the call only waits
     built: TeamRuntime | None = None
     errors: dict[str, Exception] = field(default_factory=dict)  # raised in this process, by their steps' names
 
 
 class Teams:
-    def __init__(self, namespace: str, runtime: BaseRuntime, host: Host, loss: LossCheck) -> None:
+    def __init__(
+        self, namespace: str, runtime: BaseRuntime, host: Host, task: Callable[[str], Task], loss: LossCheck
+    ) -> None:
         self.prefix = f"{namespace}:"
         self._runtime = runtime
         self._host = host
+        self._task = task
         self._codec = runtime._codec
         self._loss = loss
         self._factories: dict[str, TeamFactory] = {}  # by agent
@@ -72,7 +65,8 @@ class Teams:
         self._serves_all = False
 
     @property
-    def is_attending(self) -> bool:
+    def has_local_job(self) -> bool:
+        """Whether a call of run_team would have its job run in this process."""
         return any(caller.factory for caller in self._callers)
 
     def wanted(self, serves_all: bool) -> dict[str, list[str]]:
@@ -89,18 +83,18 @@ class Teams:
         _check_factory(factory)
         if (agent := self.prefix + name) in self._factories:
             raise InvalidInput(f"A team named {name!r} is already registered. Give this one another name.")
-        await self._host.declare(agent, self._hold, has_state=False)
+        await self._host.declare(agent, self._run_job, has_state=False)
         self._factories[agent] = factory
         await self._host.update()
 
     async def release(self, *, drain: bool = True) -> None:
-        """Hands back the runs that this process no longer wants."""
+        """Hands back the jobs that this process does not want."""
 
         def is_unwanted(agent: str, run_id: str | None) -> bool:
             is_served = self._serves_all and agent in self._factories
             return agent.startswith(self.prefix) and not is_served and not self._factory_for(run_id)
 
-        await self._host.hand_back(lambda claim: is_unwanted(claim.agent, claim.task_id), drain=drain, at_rest=True)
+        await self._host.hand_back(is_unwanted, drain=drain, at_rest=True)
 
     async def close(self) -> None:
         self._callers.clear()
@@ -108,9 +102,8 @@ class Teams:
         await self.release()
 
     async def final_state(self, run_id: str) -> Mapping[str, Any]:
-        db = await self._db()
-        if rows := await db.fetch(_STEP, checks.text("run_id", run_id), "state", deadline=LONG_DEADLINE):
-            return dict(self._codec.decode(json.loads(rows[0]["result"])))
+        if stored := await self._host.step_result(checks.text("run_id", run_id), "state"):
+            return dict(self._codec.decode(json.loads(stored)))
         raise NotFound(f"No team's run with the id {run_id!r} has completed. Await run_team first.")
 
     # Calling.
@@ -124,39 +117,41 @@ class Teams:
         *,
         streams: bool,
     ) -> AsyncGenerator[Any, None]:
-        """Yields the run's messages if it `streams`, and last its TaskResult."""
+        """Yields the job's messages if it `streams`, and last its TaskResult."""
+        caller = _Caller(checks.text("run_id", run_id, checks.MAX_NAME_BYTES), asyncio.Queue() if streams else None)
         seen: set[str] = set()
-        async with self._attending(team, run_id, start, streams) as caller, _tasks() as spawn:
-            ending = spawn(self._result(caller, token))
-            if feed := caller.feed:
-                ending.add_done_callback(lambda _: feed.put_nowait(None))
-                (relay := spawn(self._relay(run_id, feed))).add_done_callback(lambda _: feed.put_nowait(None))
+        tasks: list[asyncio.Task[Any]] = []  # not a TaskGroup, which must not surround a yield
+        if feed := caller.feed:
+            for item in self._held[run_id].events if run_id in self._held else ():
+                feed.put_nowait(item)
+        self._callers.append(caller)
+        try:
+            await self._begin(caller, team, start)
+            await self._host.update()
+            tasks.append(ending := asyncio.create_task(self._result(caller, token)))
+            if feed:
+                tasks.append(relay := asyncio.create_task(self._relay(run_id, feed)))
+                for task in tasks:
+                    task.add_done_callback(lambda _: feed.put_nowait(None))
                 while (item := await feed.get()) is not None:
                     if isinstance(item, ModelClientStreamingChunkEvent) or item.id not in seen:
                         seen.add(item.id)
                         yield item
                 if relay.done() and not ending.done():
                     relay.result()
-            result: TaskResult = await ending
+            result = await ending
+        finally:
+            await self._leave(caller, tasks)
         for message in result.messages if streams else ():
             if message.id not in seen:
                 yield message
         yield result
 
-    @asynccontextmanager
-    async def _attending(
-        self, team: TeamFactory | str, run_id: str, start: dict[str, Any], streams: bool
-    ) -> AsyncIterator[_Caller]:
-        caller = _Caller(checks.text("run_id", run_id, checks.MAX_NAME_BYTES))
-        if streams:
-            caller.feed = asyncio.Queue()
-            for item in self._held[run_id].events if run_id in self._held else ():
-                caller.feed.put_nowait(item)
-        self._callers.append(caller)
+    async def _leave(self, caller: _Caller, tasks: list[asyncio.Task[Any]]) -> None:
         try:
-            await self._begin(caller, team, start)
-            await self._host.update()
-            yield caller
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
         finally:
             if caller in self._callers:
                 self._callers.remove(caller)
@@ -169,25 +164,26 @@ class Teams:
         payload = dumps({"$team": self._codec.encode(_checked(start), "The task or state")})
         if len(payload.encode()) > checks.MAX_VALUE_BYTES:
             raise InvalidInput(f"The task and state are over {checks.MAX_VALUE_BYTES >> 20} MiB. Send a reference.")
-        db, built = await self._db(), None
-        if not (rows := await db.fetch(_FIRST, run_id, deadline=LONG_DEADLINE)):
+        built = None
+        if (first := await self._host.first_message(run_id)) is None:
             built = await self._build(factory, run_id, json.loads(payload)) if factory else None
-            await self._host.declare(agent, self._hold, has_state=False)
-            row = addressing.starting((_type_of(run_id), payload), task_id=run_id, topic=agent, to=agent)
-            await self._host.store(row)
-            rows = await db.fetch(_FIRST, run_id, deadline=LONG_DEADLINE)
-        owner, first, status = rows[0]
-        if not (owner or "").startswith(self.prefix) or (isinstance(team, str) and owner != agent):
+            await self._host.declare(agent, self._run_job, has_state=False)
+            await self._host.publish(opening_message(run_id, _type_of(run_id), payload, agent, to=agent))
+            first = await self._host.first_message(run_id)
+        assert first
+        owner = first.recipient or ""
+        if not owner.startswith(self.prefix) or (isinstance(team, str) and owner != agent):
             raise InvalidInput(f"The run_id {run_id!r} is taken by a job of {owner or 'another kind'}. Pick another.")
-        if first != payload:
-            built, task = None, self._codec.decode(json.loads(first)["$team"])["task"]
+        if first.payload != payload:
+            built, task = None, self._codec.decode(json.loads(first.payload)["$team"])["task"]
             if start["task"] is not None and self._codec.fingerprint(task) != self._codec.fingerprint(start["task"]):
                 log.warning("The run_id %r was used before, with another task. The first counts.", run_id)
-        if status in ("completed", "cancelled", "timed_out"):
+        if first.task_status in ("completed", "cancelled", "timed_out"):
             factory = None
         elif factory:
-            built = built or (None if status == "failed" else await self._build(factory, run_id, json.loads(first)))
-            await self._host.declare(owner, self._hold, has_state=False)
+            if built is None and first.task_status != "failed":
+                built = await self._build(factory, run_id, json.loads(first.payload))
+            await self._host.declare(owner, self._run_job, has_state=False)
         caller.agent, caller.factory, caller.built = owner, factory, built
 
     async def _resolve(self, team: TeamFactory | str) -> tuple[str, TeamFactory | None]:
@@ -196,7 +192,7 @@ class Teams:
             named = (agent for agent, factory in self._factories.items() if factory == team)
             return next(named, self.prefix + _UNNAMED), team
         if (agent := self.prefix + team) not in self._factories:
-            known = [name.removeprefix(self.prefix) for (name,) in await (await self._db()).fetch(_NAMES, self.prefix)]
+            known = [name.removeprefix(self.prefix) for name in await self._host.agents(self.prefix)]
             if team not in (known := [name for name in known if name != _UNNAMED]):
                 raise NotFound(
                     f"No team is registered as {team!r}. This namespace has: {', '.join(known) or 'none'}. "
@@ -205,18 +201,18 @@ class Teams:
         return agent, self._factories.get(agent)
 
     async def _relay(self, run_id: str, feed: asyncio.Queue[Any]) -> None:
-        async for item in from_afar(await self._db(), self._codec, run_id, lambda: run_id in self._held):
+        async for item in remote_items(self._host, self._task(run_id), self._codec, lambda: run_id in self._held):
             feed.put_nowait(item)
 
     async def _result(self, caller: _Caller, token: CancellationToken | None) -> TaskResult:
-        task, token = self._host.bus.task(caller.run_id), token or CancellationToken()
+        task, token = self._task(caller.run_id), token or CancellationToken()
         scope = current_scope()
 
-        async def ending() -> Any:  # it may be cancelled before it begins
+        async def ending() -> Any:  # a function, as it may be cancelled before it begins
             return await self._host.watching(task.result())
 
         try:
-            with self._host.lending_slot(scope.delivery.run) if scope else nullcontext():
+            with scope.run.lending_slot() if scope else nullcontext():
                 stored = await token.link_future(asyncio.ensure_future(ending()))
         except asyncio.CancelledError:
             if token.is_cancelled():
@@ -230,17 +226,16 @@ class Teams:
         raise error
 
     async def _error(self, caller: _Caller) -> BaseException | None:
-        db = await self._db()
-        if (summary := await db.value(_ERROR, caller.run_id)) is None:
+        if (summary := await self._host.dead_letter_error(caller.run_id)) is None:
             return None
         error: BaseException | None = caller.errors.get(name := _failure_name(summary))
-        if error is None and (stored := await db.value(_STEP, caller.run_id, name)):
+        if error is None and (stored := await self._host.step_result(caller.run_id, name)):
             error = error_of(self._codec, json.loads(stored))
         if error:
             error.add_note(f"To go on from the turn that failed: postbus replay {caller.run_id}")
         return error
 
-    # Holding.
+    # Running.
 
     def _factory_for(self, run_id: str | None) -> TeamFactory | None:
         return next((caller.factory for caller in self._callers if caller.run_id == run_id and caller.factory), None)
@@ -252,64 +247,39 @@ class Teams:
         await runtime.take_over(await made if inspect.isawaitable(made) else made, state)
         return runtime
 
-    async def _hold(self, delivery: Delivery, payload: dict[str, Any], _: str | None) -> tuple[None, None]:
-        claim, run_id = delivery.claim, str(delivery.claim.task_id)
+    async def _run_job(self, run: HostedRun, payload: dict[str, Any], _: str | None) -> Handled:
+        agent, run_id = run.ctx.agent, str(run.ctx.task_id)
         if "$team" not in payload:
-            raise InvalidInput(f"{claim.agent} is an AutoGen team. Start it with DurableRuntime.run_team.")
-        if (factory := self._factory_for(run_id) or self._factories.get(claim.agent)) is None:
-            delivery.run.interrupt("release")  # its caller left during the claim
+            raise InvalidInput(f"{agent} is an AutoGen team. Start it with DurableRuntime.run_team.")
+        if (factory := self._factory_for(run_id) or self._factories.get(agent)) is None:
+            run.hand_back()  # the job's caller left during the claim
             raise asyncio.CancelledError
         callers = partial(filter, lambda caller: caller.run_id == run_id, self._callers)
-        broadcast = Broadcast(delivery, self._codec, lambda: [c.feed.put_nowait for c in callers() if c.feed])
+        broadcast = Broadcast(run.ctx, self._codec, lambda: [c.feed.put_nowait for c in callers() if c.feed])
         built = None
         for caller in callers():
             built, caller.built = built or caller.built, None
         self._held[run_id] = broadcast
         try:
-            delivery.replays = await delivery.failures()
+            run.replays = await run.failures()
             runtime = built or await self._build(factory, run_id, payload)
             start = self._codec.decode(payload["$team"])
             options = {name: start[name] for name in ("task", "output_task_messages")}
-            result = self._codec.encode(await runtime.run(delivery, broadcast.show, **options), "The result")
-            await _keep(delivery, "state", self._codec.encode(await runtime.final_state(), "The team's state"))
+            result = self._codec.encode(await runtime.run(run, broadcast.show, **options), "The result")
+            await run.store_step("state", dumps(self._codec.encode(await runtime.final_state(), "The team's state")))
         except DatabaseUnavailable:
             raise
         except Exception as error:
             name = _failure_name((outcome := raised(self._codec, error))["error"]["summary"])
             for caller in callers():
                 caller.errors[name] = error
-            await _keep(delivery, name, outcome)
+            await run.store_step(name, dumps(outcome))
             raise
         finally:
             if self._held.get(run_id) is broadcast:
                 del self._held[run_id]
-        delivery.ctx._end("completed", dumps(result))
-        return None, None
-
-    async def _db(self) -> Database:
-        return (await self._host.connections()).db
-
-
-@asynccontextmanager
-async def _tasks() -> AsyncIterator[Callable[[Any], asyncio.Task[Any]]]:
-    """Unlike a TaskGroup, it may surround a yield."""
-    tasks: list[asyncio.Task[Any]] = []
-
-    def spawn(work: Any) -> asyncio.Task[Any]:
-        tasks.append(asyncio.create_task(work))
-        return tasks[-1]
-
-    try:
-        yield spawn
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-
-
-async def _keep(delivery: Delivery, name: str, tree: Any) -> None:
-    if name not in await delivery.run.stored_steps():
-        await delivery.write(name, "step", "done", result=dumps(tree))
+        run.complete(dumps(result))
+        return Handled(None, None)
 
 
 def _type_of(run_id: str) -> str:
@@ -317,7 +287,7 @@ def _type_of(run_id: str) -> str:
 
 
 def _failure_name(summary: str) -> str:
-    """From as much of the dead letter's error as is the same whenever it is raised."""
+    """Names a failure's step, from as much of the dead letter's error as is the same whenever it is raised."""
     return f"error:{hashlib.sha256(summary.rstrip(': ').partition(chr(10))[0][:500].encode()).hexdigest()[:12]}"
 
 

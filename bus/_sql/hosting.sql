@@ -1,4 +1,4 @@
--- What the adapters of frameworks ask for through _engine/hosting: tasks that end when idle, and recorded steps.
+-- What adapters ask for through _engine/hosting: tasks that end when idle, recorded steps, and replaced states.
 
 -- Some frameworks have no call that ends a job: it is over once nothing is left to handle. Such a task has an
 -- idle_outcome, from its first message's settings or from a handler that finishes with the outcome 'idle:completed' or
@@ -60,3 +60,15 @@ BEGIN
     END LOOP;
     RETURN v_plain;
 END $$;
+
+-- Replaces an agent's states beside live workers. A handler that is running has loaded the old state, so its commit is
+-- refused and it runs again. A null p_ordinal keeps each mailbox's count.
+CREATE FUNCTION postbus._replace_states(p_agent text, p_keys text[], p_states text[], p_ordinal bigint) RETURNS void
+LANGUAGE sql AS $$
+    SELECT postbus._lock_mailboxes(array(SELECT postbus._mailbox(p_agent, key) FROM unnest(p_keys) key));
+    UPDATE postbus._deliveries SET stale = true WHERE agent = p_agent AND key = ANY (p_keys) AND held;
+    INSERT INTO postbus._states AS old (updated_at, ordinal, agent, key, state)
+    SELECT postbus._now(), coalesce(p_ordinal, 0), p_agent, * FROM unnest(p_keys, p_states)
+    ON CONFLICT (agent, key) DO UPDATE SET state = excluded.state, updated_at = excluded.updated_at,
+        ordinal = coalesce(p_ordinal, old.ordinal);
+$$;

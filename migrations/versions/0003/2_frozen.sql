@@ -1530,6 +1530,16 @@ BEGIN
     RETURN v_plain;
 END $$;
 
+CREATE OR REPLACE FUNCTION postbus._replace_states(p_agent text, p_keys text[], p_states text[], p_ordinal bigint) RETURNS void
+LANGUAGE sql AS $$
+    SELECT postbus._lock_mailboxes(array(SELECT postbus._mailbox(p_agent, key) FROM unnest(p_keys) key));
+    UPDATE postbus._deliveries SET stale = true WHERE agent = p_agent AND key = ANY (p_keys) AND held;
+    INSERT INTO postbus._states AS old (updated_at, ordinal, agent, key, state)
+    SELECT postbus._now(), coalesce(p_ordinal, 0), p_agent, * FROM unnest(p_keys, p_states)
+    ON CONFLICT (agent, key) DO UPDATE SET state = excluded.state, updated_at = excluded.updated_at,
+        ordinal = coalesce(p_ordinal, old.ordinal);
+$$;
+
 CREATE OR REPLACE FUNCTION postbus._request_recheck(p_workers text[]) RETURNS void LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN

@@ -488,6 +488,15 @@ async def test_a_message_id_names_a_job_and_is_handled_once(durable, sql):
     ]
 
 
+async def test_a_job_that_was_begun_from_sql_completes(durable, sql):
+    await scribe(runtime := durable(), "a", topic="work")
+    runtime.start()
+    await runtime.publish_message(Note("x"), DefaultTopicId("work"), message_id="first")
+    await sql.value("SELECT postbus.start(type, payload, topic, key, 'copy') FROM postbus.outbox")
+    await sql.until_count("tasks WHERE status = 'completed'", 2)
+    assert await notes(runtime, A) == ["x", "x"]
+
+
 async def test_a_failed_handler_is_a_dead_letter_whose_replay_repeats_no_finished_call(
     durable, dsn, sql, tmp_path, monkeypatch
 ):

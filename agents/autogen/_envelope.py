@@ -1,4 +1,4 @@
-"""An AutoGen message with its address, and its stored form."""
+"""An AutoGen message with its address, and the form in which it is stored."""
 
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -11,8 +11,9 @@ BODY = "$autogen"
 
 
 @dataclass(kw_only=True)
-class Letter:
-    id: str  # the handler's ctx.message_id
+class MessageEnvelope:
+    key: str  # the same in every run of the sender's handler, and in no other message
+    id: str  # the handler's ctx.message_id, which the sender may choose
     message: Any
     to: AgentId | TopicId
     sender: AgentId | None
@@ -42,8 +43,9 @@ class Letter:
         }
 
     @classmethod
-    def read(cls, codec: Codec, stored: dict[str, Any]) -> Self:
+    def read(cls, codec: Codec, key: str, stored: dict[str, Any]) -> Self:
         return cls(
+            key=key,
             id=stored["id"],
             message=codec.decode(stored[BODY]),
             to=AgentId.from_str(stored["to"]) if "to" in stored else TopicId.from_str(stored["topic"]),

@@ -1,0 +1,58 @@
+"""Carries a sender's cancellation to the handlers of its message, wherever they run."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from weakref import WeakValueDictionary
+
+from autogen_core import CancellationToken
+
+from postbus import PostbusError
+from postbus._engine.hosting import Host, HostedRun, MessageRow
+
+_QUICK = 0.2  # a handler that ends sooner costs no look for a cancellation from another process
+
+
+class Cancellations:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._relays: WeakValueDictionary[str, CancellationToken] = WeakValueDictionary()
+
+    def follow(self, token: CancellationToken, message: MessageRow, sender: HostedRun | None) -> None:
+        id, task_id, loop = message.message_id, str(message.task_id), asyncio.get_running_loop()
+        relay = self._relays[id] = CancellationToken()  # the relay lives for as long as `token` could be cancelled
+
+        def signal() -> None:
+            if self._host.is_open:
+                self._host.spawn(self._host.signal(task_id, _signal_name(id), "null", id="cancel"))
+
+        def cancel() -> None:
+            if not (sender and sender.is_interrupted):  # the sender's next run still wants the answer
+                relay.cancel()
+                with suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(signal)
+
+        token.add_callback(cancel)
+
+    @contextmanager
+    def token_for(self, run: HostedRun, message_id: str) -> Iterator[CancellationToken]:
+        if relay := self._relays.get(message_id):
+            yield relay
+            return
+        token = CancellationToken()
+
+        async def listen() -> None:
+            await asyncio.sleep(_QUICK)
+            with suppress(PostbusError):
+                await run.signals(_signal_name(message_id), at_least=1)
+                token.cancel()
+
+        listening = asyncio.create_task(listen())
+        try:
+            yield token
+        finally:
+            listening.cancel()
+
+
+def _signal_name(message_id: str) -> str:
+    return f"autogen.cancel:{message_id}"

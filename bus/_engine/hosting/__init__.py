@@ -1,0 +1,26 @@
+"""All that a pattern or a framework adapter may use of the engine, beyond the public API.
+
+A `Host` is a worker whose agents come and go. It gives each delivery to the adapter as a `HostedRun`. Payloads, states,
+results and signals pass as JSON whose form is the adapter's own.
+"""
+
+from postbus._db.statements import Statements
+from postbus._engine.hosting.client import opening_message
+from postbus._engine.hosting.host import Handled, Host
+from postbus._engine.hosting.run import HostedRun, RecordedHandling, RecordedMessage
+from postbus._model import checks
+from postbus._model.addressing import new_id
+from postbus._model.rows import MessageRow
+
+__all__ = [
+    "Handled",
+    "Host",
+    "HostedRun",
+    "MessageRow",
+    "RecordedHandling",
+    "RecordedMessage",
+    "Statements",
+    "checks",
+    "new_id",
+    "opening_message",
+]

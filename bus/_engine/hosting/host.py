@@ -1,0 +1,206 @@
+"""A worker whose agents come and go while it runs, as a framework's registrations do."""
+
+import asyncio
+import contextvars
+import json
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+
+from postbus._db.listener import ANSWERS
+from postbus._db.watcher import Watcher
+from postbus._engine.background import Background
+from postbus._engine.context import Context
+from postbus._engine.hosting.client import Client, HostedBus, sql
+from postbus._engine.hosting.run import HostedRun
+from postbus._engine.registration import register
+from postbus._engine.run import Run
+from postbus._engine.service import Service
+from postbus._model.agent import AgentOptions, HandlerOptions
+from postbus._model.declaration import Declaration
+from postbus._model.errors import PostbusError
+from postbus._model.interventions import Chain
+from postbus._model.policies import Retry
+from postbus._model.routing import Handler, Routing
+from postbus._model.rows import Claimed, Registration
+
+T = TypeVar("T")
+
+_DRAIN = 8.0
+
+
+class Handled(NamedTuple):
+    reply: Any  # plain JSON values
+    state: str | None  # None only for an agent with no state
+
+
+# Takes the run, the message's payload as plain JSON values, and the stored state.
+Handle = Callable[[HostedRun, Any, str | None], Awaitable[Handled]]
+
+
+class _AnyType(Routing):
+    """One handler for every type. It is neither retried nor timed, as frameworks do not expect either."""
+
+    def __init__(self, name: str) -> None:
+        self.types = {}
+        self.has_predicates = False
+        self._handler = Handler(name, lambda: None, True, HandlerOptions((), Retry(attempts=1), None), {})
+
+    def handler_for(self, type_name: str, topic: str) -> Handler:
+        return self._handler
+
+
+class _HostedAgent(Declaration):
+    def __init__(self, name: str, handle: Handle, has_state: bool, new_run: Callable[[Context], HostedRun]) -> None:
+        self.name = name
+        self.has_state = has_state
+        self.is_limited = False
+        self.chain = Chain()
+        self.options = AgentOptions(name, max_depth=None)
+        self.routing = _AnyType(name)
+        self._handle = handle
+        self._new_run = new_run
+
+    def registration(self) -> Registration:
+        return Registration(self.name, "key" if self.has_state else None, ["*"], [])
+
+    async def receive(self, claim: Claimed, payload: str) -> tuple[Any, None]:
+        return json.loads(payload), None
+
+    async def invoke(
+        self,
+        handler: Handler,
+        message: Any,
+        stored_state: str | None,
+        context: Context,
+        before_close: Callable[[], Awaitable[None]] | None = None,
+    ) -> Handled:
+        run = self._new_run(context)
+        try:
+            handled = await self._handle(run, message, stored_state)
+        finally:
+            if before_close:
+                await before_close()
+        await run.finish()
+        return handled
+
+
+class _Serving(NamedTuple):
+    service: Service
+    task: asyncio.Task[None]
+
+
+class Host(Client):
+    def __init__(self, bus: HostedBus, wanted: Callable[[], dict[str, list[str]]]) -> None:
+        """`wanted` gives the message types to claim, by agent; "*" is every type. Call `update` when they change."""
+        super().__init__(bus)
+        self._wanted = wanted
+        self._declared: dict[str, Declaration] = {}
+        self._changing = asyncio.Lock()
+        self._background = Background()
+        self._serving: _Serving | None = None
+        self._new_run: Callable[[Context], HostedRun]  # set with each start of the worker
+
+    async def declare(self, name: str, handle: Handle, *, has_state: bool) -> None:
+        """Stores an agent that takes every type. Its messages are claimed only while it is wanted."""
+        if name not in self._declared:
+            agent = _HostedAgent(name, handle, has_state, lambda context: self._new_run(context))
+            await register(await self._db(), [agent.registration()])
+            self._declared.setdefault(name, agent)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """For calls that cannot wait. Whatever makes them fail also fails the next call that can."""
+
+        async def quietly() -> None:
+            with suppress(PostbusError):
+                await work
+
+        self._background.spawn(quietly())
+
+    async def update(self) -> None:
+        """Claims what is wanted, and nothing else. Running handlers go on."""
+        async with self._changing:
+            if (handles := self._wanted()) or self._serving:
+                self._serving = self._serving or await self._start()
+                await self.watching(self._serving.service.worker.offer(handles))
+
+    async def ensure(self) -> None:
+        """Raises what kept a spawned `update` from starting the worker."""
+        if self._serving is None:
+            await self.update()
+
+    async def watching(self, work: Awaitable[T]) -> T:
+        """Awaits the work, unless the worker fails first: then nobody might ever do what the work waits for."""
+        task, serving = asyncio.ensure_future(work), self._serving and self._serving.task
+        try:
+            if serving:
+                await asyncio.wait([task, serving], return_when=asyncio.FIRST_COMPLETED)
+                if not task.done() and not serving.cancelled():
+                    serving.result()
+            return await task
+        finally:
+            task.cancel()
+
+    async def until_idle(self, prefixes: list[str]) -> None:
+        """Waits until no worker has anything to do for the agents whose names begin so."""
+        await self.update()
+        if serving := self._serving:
+            db = await self._db()
+            while await db.value(sql.has_work, prefixes) or await serving.service.sweeper.finish_chores():
+                await self.watching(asyncio.sleep(0.03))
+
+    async def hand_back(
+        self, is_meant: Callable[[str, str | None], bool], *, drain: bool, at_rest: bool = False
+    ) -> None:
+        """Ends the runs whose agent and task id are meant, for another worker or a later start.
+
+        With `drain` those runs get some time to finish or, `at_rest`, to finish just their running steps.
+        """
+
+        def runs() -> list[Run]:
+            running = self._serving.service.worker.runs if self._serving else ()
+            others = (run for run in running if run.task is not asyncio.current_task())
+            return [run for run in others if is_meant(run.claim.agent, run.claim.task_id)]
+
+        if drain and runs():
+            for run in runs() if at_rest else ():
+                run.journal.yield_at_rest()
+            await asyncio.wait([run.task for run in runs() if run.task], timeout=_DRAIN)
+        for run in runs():
+            run.interrupt("release")
+
+    async def stop_if_unwanted(self) -> None:
+        async with self._changing:
+            if (serving := self._serving) and not self._wanted():
+                self._serving = None
+                serving.service.stop()
+                await serving.task
+
+    async def close(self) -> None:
+        try:
+            if self._background.tasks:
+                await asyncio.wait(self._background.tasks, timeout=_DRAIN)
+            await self.stop_if_unwanted()
+        finally:
+            await super().close()
+
+    async def _start(self) -> _Serving:
+        connections = await self._connections()
+        service = self._bus._new_service(connections, self._declared, [])
+        signals = Watcher(connections.db, sql.signals)
+        self._new_run = lambda context: HostedRun(context, service.worker, signals)
+
+        def hear(channel: str, _: str | None) -> None:
+            if channel == ANSWERS:
+                signals.nudge()
+
+        async def serve() -> None:
+            connections.listener.add(hear)
+            try:
+                # Were only the worker to stop at SIGTERM, the program around it would wait for ever.
+                await service.run(None, takes_sigterm=False)
+            finally:
+                connections.listener.remove(hear)
+                await signals.close()
+
+        return _Serving(service, asyncio.create_task(serve(), context=contextvars.Context()))
