@@ -12,13 +12,8 @@ SELECT key, state, ordinal FROM postbus._states WHERE agent = $1 AND key = ANY (
 SELECT postbus._lock_mailboxes(array(SELECT postbus._mailbox($1, key) FROM unnest($2::text[]) key));
 
 -- name: replace_states
--- Gives the keys $2 the states $3, and the ordinal $4 unless that is null. A running handler has loaded the old
--- state, so its delivery is marked as stale: its commit is refused, and it runs again.
-WITH stale AS (UPDATE postbus._deliveries SET stale = true WHERE agent = $1 AND key = ANY ($2) AND held)
-INSERT INTO postbus._states AS old (updated_at, ordinal, agent, key, state)
-SELECT postbus._now(), coalesce($4::bigint, 0), $1, * FROM unnest($2::text[], $3::text[])
-ON CONFLICT (agent, key) DO UPDATE SET state = excluded.state, updated_at = excluded.updated_at,
-    ordinal = coalesce($4, old.ordinal);
+-- Gives the keys $2 the states $3, and the ordinal $4 unless that is null.
+SELECT postbus._replace_states($1, $2, $3, $4);
 
 -- name: keys_with_history
 SELECT key FROM postbus.inbox WHERE agent = $1 AND ordinal IS NOT NULL AND key = coalesce($2, key)

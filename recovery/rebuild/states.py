@@ -25,7 +25,6 @@ def require_state(declaration: Declaration) -> None:
 async def replace_states(
     connection: Connection, agent: str, states: dict[str, str], ordinal: int | None = None
 ) -> None:
-    await connection.execute(sql.lock_mailboxes, agent, list(states))
     await connection.execute(sql.replace_states, agent, list(states), list(states.values()), ordinal)
 
 
