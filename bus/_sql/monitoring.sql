@@ -37,6 +37,34 @@ WHERE state IN ('ready', 'waiting') AND run_at <= (SELECT statement_timestamp() 
 UNION ALL
 SELECT agent, type, run_at, task_id FROM postbus._deliveries WHERE state = 'parked' AND mailbox IS NOT NULL AND NOT held;
 
+-- The part of the backlog that no live worker has a handler for. OFFSET 0 has the workers asked once for each group.
+CREATE VIEW postbus._unserved AS
+SELECT * FROM (SELECT agent, type, count(*), min(run_at) AS since FROM postbus._backlog GROUP BY agent, type OFFSET 0) b
+WHERE NOT EXISTS (SELECT FROM postbus._live_workers h WHERE h.handles -> b.agent ?| ARRAY[b.type, '*']);
+
+-- Each agent that is declared or has deliveries, with its limits, its unfinished deliveries and its live workers.
+CREATE VIEW postbus._agent_counts AS
+SELECT agent, a.name IS NOT NULL AS is_declared, a.concurrency, a.rate_count, a.rate_period,
+    coalesce(d.pending, 0) AS pending, coalesce(d.running, 0) AS running, coalesce(d.dead, 0) AS dead,
+    coalesce(b.backlog, 0) AS backlog, b.since, coalesce(w.workers, 0) AS workers
+FROM (SELECT name AS agent, * FROM postbus._agents) a
+FULL JOIN (
+    SELECT agent, count(*) FILTER (WHERE state <> 'dead') AS pending,
+        count(*) FILTER (WHERE state = 'running') AS running, count(*) FILTER (WHERE state = 'dead') AS dead
+    FROM postbus._deliveries GROUP BY agent) d USING (agent)
+LEFT JOIN (SELECT agent, count(*) AS backlog, min(run_at) AS since FROM postbus._backlog GROUP BY agent) b USING (agent)
+LEFT JOIN (
+    SELECT agent COLLATE "C", count(*) AS workers FROM postbus.workers, unnest(agents) agent GROUP BY 1) w USING (agent);
+
+-- The waits that a person may answer. A wait whose signal has come, or whose time is up, only needs a worker.
+CREATE VIEW postbus._open_waits AS
+SELECT w.position, w.delivery_id, w.name, w.task_id, w.agent, w.awaits
+FROM postbus._steps w JOIN postbus._deliveries d ON d.id = w.delivery_id AND d.state <> 'dead'
+WHERE w.status = 'waiting' AND w.awaits IS NOT NULL AND w.kind = 'signal' AND w.task_id IS NOT NULL
+    AND coalesce(w.wake_at, 'infinity') > (SELECT postbus._now())
+    AND NOT EXISTS (
+        SELECT FROM postbus._signals s WHERE s.task_id = w.task_id AND s.name = w.awaits AND s.taken_at IS NULL);
+
 -- A reading every ten seconds, kept for a week. The three totals are the tables' identity counters, which
 -- take no scan to read and outlast pruning. They also count duplicates, and writes that were rolled back.
 CREATE TABLE postbus._samples (
@@ -48,7 +76,8 @@ CREATE TABLE postbus._samples (
     oldest_wait float8 NOT NULL             -- seconds
 );
 
--- As its owner, since a role that may insert into a table may not read its identity counter.
+-- The reading of this moment. It runs as its owner, since a role that may insert into a table may not read its
+-- identity counter.
 CREATE FUNCTION postbus._reading() RETURNS postbus._samples LANGUAGE sql
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET enable_seqscan = off AS $$
     SELECT postbus._now(),
@@ -59,7 +88,7 @@ SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET enable_
     FROM postbus._backlog
 $$;
 
--- Any number of processes may call it: the first in each period takes the reading.
+-- Stores a sample. Any number of processes may call it: the first in each period takes the reading.
 CREATE FUNCTION postbus._record_sample() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     v_now timestamptz := postbus._now();
@@ -74,13 +103,11 @@ END $$;
 
 -- Outcomes are counted in sequences, which take no lock, cost no scan, and outlast pruning and replay.
 CREATE SEQUENCE postbus._ended_completed;
-
 CREATE SEQUENCE postbus._ended_failed;
-
 CREATE SEQUENCE postbus._ended_cancelled;
-
 CREATE SEQUENCE postbus._ended_timed_out;
 
+-- Counts a task's outcome. It runs as its owner, so that whoever may end a task needs no right to the sequences.
 CREATE FUNCTION postbus._count_outcome() RETURNS trigger LANGUAGE plpgsql
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN

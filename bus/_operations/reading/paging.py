@@ -1,17 +1,24 @@
-"""What the lists share: conditions, cursors and pages."""
+"""What the lists share: pages, the text of filters, and running a query of SQLAlchemy Core."""
 
 import re
 from typing import Any, NamedTuple
 
 import asyncpg
+from sqlalchemy import ARRAY, BindParameter, Select, Text, literal
+from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg
 
 from postbus._db.database import Database
 from postbus._db.dsn import Connection
 from postbus._db.snapshot import in_snapshot
+from postbus._db.statements import Statements, guarded
 from postbus._model import checks
 from postbus._model.errors import InvalidInput
 
+sql = Statements(__file__)
+
 LISTED_BYTES = 64 * 2**10  # a longer payload or result is left out of a list
+
+_DIALECT = PGDialect_asyncpg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
 
 
 class Page(NamedTuple):
@@ -19,32 +26,22 @@ class Page(NamedTuple):
     next_cursor: str | None
 
 
-class Query:
-    """Holds only the conditions that are in use, so that the planner sees which they are."""
+async def fetch(db: Database, query: Select[Any]) -> list[asyncpg.Record]:
+    return await in_snapshot(db, lambda connection: fetch_on(connection, query))
 
-    def __init__(self) -> None:
-        self._conditions = ["true"]
-        self._arguments: list[object] = []
 
-    @property
-    def condition(self) -> str:
-        return " AND ".join(self._conditions)
+async def fetch_on(connection: Connection, query: Select[Any]) -> list[asyncpg.Record]:
+    """Runs the query in the connection's open transaction, with a plan made for its values."""
+    compiled = query.compile(dialect=_DIALECT)
+    values = compiled.params
+    await connection.execute(sql.plan_for_each_value)
+    return await connection.fetch(guarded(compiled.string), *(values[name] for name in compiled.positiontup or ()))
 
-    def bind(self, value: object) -> str:
-        self._arguments.append(value)
-        return f"${len(self._arguments)}"
 
-    def where(self, condition: str, *values: object) -> None:
-        """`condition` has a {} for each value, or numbers them."""
-        self._conditions.append(f"({condition.format(*map(self.bind, values))})")
-
-    async def fetch(self, db: Database, sql: str) -> list[asyncpg.Record]:
-        async def read(connection: Connection) -> list[asyncpg.Record]:
-            # A rare value and a common one need different plans.
-            await connection.execute("SET LOCAL plan_cache_mode = force_custom_plan; SET LOCAL work_mem = '32MB'")
-            return await connection.fetch(sql, *self._arguments)
-
-        return await in_snapshot(db, read)
+async def values_if_few(db: Database, query: Select[Any], few: int) -> BindParameter[Any] | None:
+    """The texts that a query of one column selects, as an array. None if there are `few` or more."""
+    values = [row[0] for row in await fetch(db, query.limit(few))]
+    return literal(values, ARRAY(Text)) if len(values) < few else None
 
 
 def filter_text(what: str, value: str) -> str:

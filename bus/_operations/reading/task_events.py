@@ -5,31 +5,19 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import asyncpg
-
 from postbus._db.database import Database
+from postbus._db.statements import Statements
 from postbus._model import checks
 from postbus._model.errors import no_such_task
 from postbus._operations.exact_json import raw
 from postbus._operations.reading.live_text import Chunk, Follower
-from postbus._operations.reading.message_list import LISTED, described
+from postbus._operations.reading.message_list import describe_messages
 from postbus._operations.reading.paging import LISTED_BYTES
+
+sql = Statements(__file__)
 
 _PAGE = 200
 _DEADLINE = 60.0
-# The statement's snapshot is older than the function's, so all that led to an end is numbered.
-_NUMBER = """
-SELECT status IN ('completed', 'failed', 'cancelled', 'timed_out') AND NOT withdrawing, postbus._number_task_events(task_id)
-FROM postbus.tasks JOIN postbus._tasks USING (task_id) WHERE task_id = $1
-"""
-_EVENTS = """
-SELECT number, kind, data FROM postbus._task_events WHERE task_id = $1 AND number > $2 AND number <= $3 ORDER BY number
-"""
-_MESSAGES = f"SELECT {LISTED} FROM postbus.outbox WHERE message_id = ANY ($1)"
-_RESULT = f"""
-SELECT CASE WHEN octet_length(result) <= {LISTED_BYTES} THEN result END, octet_length(result)
-FROM postbus._tasks WHERE task_id = $1
-"""
 
 
 class Event(NamedTuple):
@@ -39,7 +27,7 @@ class Event(NamedTuple):
 
 
 class Watch:
-    """One watcher's place. Call `look`, then read `news`, and so on."""
+    """One watcher's place in a task's events. Call `look`, then read `news`, and so on."""
 
     def __init__(self, db: Database, task_id: str, after: int | None) -> None:
         self.has_ended = False
@@ -57,13 +45,13 @@ class Watch:
         return self._sent < self._last
 
     async def look(self) -> None:
-        rows = await self._db.fetch(_NUMBER, self._task_id, deadline=_DEADLINE)
+        rows = await self._db.fetch(sql.number_task_events, self._task_id, deadline=_DEADLINE)
         if not rows:
             raise no_such_task(self._task_id)
-        # After the numbering, so that no chunk comes later than the end of its handler.
-        self._chunks += (await self._follower.look())[1]
+        # The chunks are read after the numbering, so that no chunk comes later than the end of its handler.
+        self._chunks += (await self._follower.look()).chunks
         self.has_ended, self._last = rows[0]
-        if self._sent > self._last:  # from another task of that id, or from before a restore
+        if self._sent > self._last:  # the number is from another task of that id, or from before a restore
             self._sent = 0
 
     async def news(self) -> AsyncIterator[Event]:
@@ -79,21 +67,20 @@ class Watch:
             yield chunk
 
     async def _page(self, through: int) -> list[Event]:
-        rows = await self._db.fetch(_EVENTS, self._task_id, self._sent, through)
+        rows = await self._db.fetch(sql.task_events_between, self._task_id, self._sent, through)
         events = [Event(number, kind, json.loads(data)) for number, kind, data in rows]
         ids = [event.data["message_id"] for event in events if event.kind == "message"]
-        found: list[asyncpg.Record] = await self._db.fetch(_MESSAGES, ids) if ids else []
-        messages = {row["message_id"]: described(row) for row in found}
+        messages = await describe_messages(self._db, ids)
         for _, kind, data in events:
             if kind == "message":
                 data |= messages.get(data["message_id"], {})
             elif kind == "status" and data["status"] == "completed":
-                for result, size in await self._db.fetch(_RESULT, self._task_id):
+                for result, size in await self._db.fetch(sql.task_result, self._task_id, LISTED_BYTES):
                     data |= {"result": raw(result), "result_bytes": size}
         return events
 
     def _take_chunks(self, delivery: dict[str, Any] | None) -> list[Event]:
-        """Those of one delivery, or all."""
+        """Takes the unsent chunks of one delivery, or with None of all."""
         taken, chunks, self._chunks = [], self._chunks, []
         for chunk in chunks:
             place = (chunk.message_id, chunk.agent, chunk.key)

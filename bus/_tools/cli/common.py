@@ -7,6 +7,7 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from importlib import import_module
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 DsnOption = Annotated[str | None, typer.Option("--dsn", envvar="POSTBUS_DSN", metavar="URL", help="The database.")]
-# For `load_bus`, where POSTBUS_DSN ranks below the bus's own URL and so must not pass for --dsn.
+# This --dsn is for `load_bus`, where POSTBUS_DSN ranks below the bus's own URL and so must not pass for --dsn.
 BusDsnOption = Annotated[
     str | None, typer.Option("--dsn", metavar="URL", help="The database. By default the bus's own, else POSTBUS_DSN.")
 ]
@@ -150,11 +151,13 @@ def load_bus(target: str, dsn: str | None) -> "Bus":
     return bus
 
 
-def _imported(name: str) -> object:
-    from importlib import import_module
-
+def allow_imports_from_here() -> None:
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
+
+
+def _imported(name: str) -> object:
+    allow_imports_from_here()
     try:
         return import_module(name)
     except ModuleNotFoundError as error:

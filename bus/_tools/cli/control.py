@@ -1,35 +1,38 @@
 """`postbus cancel`, `pause`, `resume`, `budget` and `signal`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from postbus._tools.cli.common import DsnOption, JsonOption, TaskArgument, print_json, say, with_database
+
+if TYPE_CHECKING:
+    from postbus._operations.control import Change
 
 
 def cancel(task: TaskArgument, dsn: DsnOption = None, as_json: JsonOption = False) -> None:
     """End a task for good, running handlers included."""
     from postbus._operations import control
 
-    _, status, changed = with_database(dsn, lambda db: control.cancel(db, task))
-    _report(as_json, task, status, f"Cancelled task {task!r}." if changed else "It was cancelled already.")
+    change = with_database(dsn, lambda db: control.cancel(db, task))
+    _report(as_json, change, f"Cancelled task {task!r}." if change.changed else "It was cancelled already.")
 
 
 def pause(task: TaskArgument, dsn: DsnOption = None, as_json: JsonOption = False) -> None:
     """Start nothing more in a task until it is resumed."""
     from postbus._operations import control
 
-    _, status, _ = with_database(dsn, lambda db: control.pause(db, task))
-    _report(as_json, task, status, f"Task {task!r} is paused. Running handlers stop after their current steps.")
+    change = with_database(dsn, lambda db: control.pause(db, task))
+    _report(as_json, change, f"Task {task!r} is paused. Running handlers stop after their current steps.")
 
 
 def resume(task: TaskArgument, dsn: DsnOption = None, as_json: JsonOption = False) -> None:
     """Let a paused task go on."""
     from postbus._operations import control
 
-    _, status, changed = with_database(dsn, lambda db: control.resume(db, task))
-    text = f"Resumed task {task!r}." if changed else f"Task {task!r} was not paused. Its status is {status}."
-    _report(as_json, task, status, text)
+    change = with_database(dsn, lambda db: control.resume(db, task))
+    unchanged = f"Task {task!r} was not paused. Its status is {change.status}."
+    _report(as_json, change, f"Resumed task {task!r}." if change.changed else unchanged)
 
 
 def budget(
@@ -54,7 +57,7 @@ def budget(
         return
     say(f"Task {task!r}: {funds['status']}")
     for part in control.BUDGET_PARTS:
-        spent, limit = funds[part].values()
+        spent, limit = funds[part]["spent"], funds[part]["limit"]
         used = "not counted" if spent is None else f"{spent:,} spent"
         say(f"  {part}: {used}, " + ("no limit" if limit is None else f"limit {limit:,}"))
 
@@ -73,18 +76,18 @@ def signal(
     """
     from postbus._operations import control
 
-    signal_id, awaited = with_database(dsn, lambda db: control.signal(db, task, name, value, id))
+    sent = with_database(dsn, lambda db: control.signal(db, task, name, value, id))
     if as_json:
-        print_json({"task_id": task, "name": name, "id": signal_id, "awaited": name in awaited})
-    elif name in awaited:
+        print_json({"task_id": task, "name": name, "id": sent.id, "awaited": name in sent.awaited})
+    elif name in sent.awaited:
         say(f"Sent {name!r} to task {task!r}.")
     else:
-        others = f" The task waits for {', '.join(map(repr, awaited))}." if awaited else ""
+        others = f" The task waits for {', '.join(map(repr, sent.awaited))}." if sent.awaited else ""
         say(f"Nothing in task {task!r} waits for {name!r} now, so the signal is kept.{others}")
 
 
-def _report(as_json: bool, task: str, status: str, text: str) -> None:
+def _report(as_json: bool, change: "Change", text: str) -> None:
     if as_json:
-        print_json({"task_id": task, "status": status})
+        print_json({"task_id": change.task_id, "status": change.status})
     else:
         say(text)

@@ -1,51 +1,53 @@
 """`postbus db`: manages the embedded database."""
 
-import json
 import os
 from typing import Annotated
 
 import typer
+
+from postbus._tools.cli.common import JsonOption, print_json
 
 app = typer.Typer(
     help="Manage the embedded database, which lives in POSTBUS_HOME or your data folder.",
     no_args_is_help=True,
 )
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
 
 @app.command()
-def start(as_json: AsJson = False) -> None:
+def start(as_json: JsonOption = False) -> None:
     """Start the server, creating it on first use. It runs until it is stopped."""
     from postbus._tools import embedded
 
     server = embedded.Server(embedded.default_home())
     address = server.start()
     if as_json:
-        typer.echo(json.dumps({"url": address, "home": str(server.home)}))
+        print_json({"url": address, "home": str(server.home)})
     else:
         typer.echo(f"The embedded database is running in {server.home}\n{address}")
 
 
 @app.command()
-def stop(as_json: AsJson = False) -> None:
+def stop(as_json: JsonOption = False) -> None:
     """Stop the server. Its data stays."""
     from postbus._tools import embedded
 
     stopped = embedded.stop()
     if as_json:
-        typer.echo(json.dumps({"stopped": stopped}))
+        print_json({"stopped": stopped})
     else:
         typer.echo("Stopped the embedded database." if stopped else "The embedded database is not running.")
 
 
 @app.command()
-def url(as_json: AsJson = False) -> None:
+def url(as_json: JsonOption = False) -> None:
     """Print the connection URL and nothing else, starting the server if needed."""
     from postbus._tools import embedded
 
     address = embedded.start()
-    typer.echo(json.dumps({"url": address}) if as_json else address)
+    if as_json:
+        print_json({"url": address})
+    else:
+        typer.echo(address)
 
 
 @app.command(context_settings={"ignore_unknown_options": True})

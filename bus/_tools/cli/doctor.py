@@ -20,6 +20,7 @@ from postbus._tools.cli.common import (
     with_database,
 )
 from postbus._tools.cli.times import moment
+from postbus.recovery._wording import command, counted
 
 if TYPE_CHECKING:
     from postbus.recovery.doctor.subscriptions import Code
@@ -47,7 +48,6 @@ def doctor(
     import asyncio
 
     from postbus._db.dsn import Dsn
-    from postbus.recovery._wording import counted
     from postbus.recovery.doctor.report import examine
 
     age = moment("--transaction-age", transaction_age)
@@ -91,7 +91,6 @@ def unsubscribe(
 
     It looks only at the agents in MODULE:BUS and those named, and keeps what a running worker declares.
     """
-    from postbus.recovery._wording import command, counted
     from postbus.recovery.doctor import subscriptions
 
     if not targets and not agents:
@@ -120,7 +119,7 @@ def unsubscribe(
 
 
 def _loaded(targets: list[str], dsn: str | None) -> "tuple[str, Code]":
-    """The buses are never opened, which would store their subscriptions."""
+    """The database's URL, and what the buses declare. They are never opened, which would store their subscriptions."""
     from postbus.recovery.doctor.subscriptions import declared_by
 
     buses = [load_bus(target, dsn) for target in targets]

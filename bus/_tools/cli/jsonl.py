@@ -18,7 +18,7 @@ def read_rows(name: str, lines: Iterable[str], defaults: Draft) -> list[MessageR
     rows: list[MessageRow] = []
     size = 0
     for number, line in enumerate(lines, 1):
-        line = line.removeprefix("\ufeff").rstrip("\n")  # files that were joined each bring their mark
+        line = line.removeprefix("\ufeff").rstrip("\n")  # files that were joined each bring a byte order mark
         if not line or line.isspace():
             continue
         try:

@@ -6,6 +6,7 @@ import typer
 
 from postbus._tools.cli.common import DsnOption, JsonOption, print_json, say, with_database
 from postbus._tools.cli.times import moment
+from postbus.recovery._wording import counted, instant
 
 if TYPE_CHECKING:
     from postbus._db.database import Database
@@ -74,7 +75,6 @@ def prune(
 
 
 def report(pruned: "Pruned", dry_run: bool = False) -> None:
-    from postbus.recovery._wording import counted, instant
 
     removed = f"{counted(pruned.tasks, 'task')} and {counted(pruned.messages, 'message')}"
     say(f"{'Would remove' if dry_run else 'Removed'} {removed} from before {instant(pruned.cutoff)}.")

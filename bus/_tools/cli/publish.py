@@ -9,6 +9,7 @@ import typer
 from postbus._model.errors import InvalidInput
 from postbus._tools.cli.common import DsnOption, JsonOption, note, one_line, print_json, say, with_database
 from postbus._tools.cli.times import moment
+from postbus.recovery._wording import counted
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -59,9 +60,11 @@ def publish(
     from rich.progress import Progress
 
     from postbus._operations.publishing import Draft
-    from postbus.recovery._wording import counted
 
-    draft = Draft(type_name, payload, topic, key, id, task, to, start, moment("--deadline", deadline))
+    ends = moment("--deadline", deadline)
+    draft = Draft(
+        type_name, payload, topic=topic, key=key, id=id, task_id=task, to=to, starts_task=start, deadline=ends
+    )
     is_quiet = file is None or not sys.stderr.isatty()
     with Progress(console=Console(stderr=True), transient=True, disable=is_quiet) as progress:
         rows = [draft.row()] if file is None else _read(file, draft, progress)

@@ -7,6 +7,7 @@ import typer
 
 from postbus._tools.cli.common import DsnOption, JsonOption, one_line, print_json, say, with_database
 from postbus._tools.cli.times import moment
+from postbus.recovery._wording import counted
 
 if TYPE_CHECKING:
     from postbus.recovery import Replay, Rerun
@@ -95,7 +96,6 @@ def discard(
         context.fail("Give one of: TASK..., --failed or --message ID.")
     selectors = _selectors(tasks, failed, message, agent, error, since, until)
 
-    from postbus.recovery._wording import counted
     from postbus.recovery.replay.discard import discard
 
     gone = with_database(dsn, lambda db: discard(db, pending=pending, dry_run=dry_run, **selectors))
@@ -146,17 +146,11 @@ def _selectors(
     since: str | None,
     until: str | None,
 ) -> dict[str, Any]:
-    named = {"task_ids": tasks or (), "failed": failed, "message_id": message}
-    return named | {
-        "agent": agent,
-        "error": error,
-        "since": moment("--since", since),
-        "until": moment("--until", until),
-    }
+    ages = {"since": moment("--since", since), "until": moment("--until", until)}
+    return {"task_ids": tasks or (), "failed": failed, "message_id": message, "agent": agent, "error": error, **ages}
 
 
 def _print_replay(result: "Replay") -> None:
-    from postbus.recovery._wording import counted
 
     if result.deliveries:
         say(f"{'Would replay' if result.dry_run else 'Replayed'} {counted(len(result.deliveries), 'delivery')}:")

@@ -1,13 +1,12 @@
 """`postbus run`."""
 
 import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from postbus._tools.cli.common import DsnOption, JsonOption, resolve_dsn
+from postbus._tools.cli.common import DsnOption, JsonOption, allow_imports_from_here, resolve_dsn
 
 
 def run(
@@ -39,9 +38,8 @@ def run(
     from postbus._tools.cli.run_display import converse
     from postbus.agents.teams import load_team
 
-    if os.getcwd() not in sys.path:  # for the tools and classes that the file names
-        sys.path.insert(0, os.getcwd())
-    os.environ.setdefault("PYDANTIC_AI_NO_BANNER", "1")  # it would land in the middle of the conversation
+    allow_imports_from_here()  # for the tools and classes that the file names
+    os.environ.setdefault("PYDANTIC_AI_NO_BANNER", "1")  # the banner would land in the middle of the conversation
     team = load_team(file, model=model)
     again = ["postbus", "run", str(file), *(["--model", model] if model else [])]
     bus = Bus(resolve_dsn(dsn), agents=team.agents)

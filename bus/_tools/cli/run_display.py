@@ -86,7 +86,7 @@ class _Screen:
 
 
 def _indented(text: str) -> str:
-    """So that no text can pass for another speaker's line."""
+    """Indents a message, so that no text can pass for another speaker's line."""
     return "  " + text.replace("\r\n", "\n").replace("\n", "\n  ")
 
 

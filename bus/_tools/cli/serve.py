@@ -53,6 +53,6 @@ def serve(
 
 
 def _token(variable: str) -> str | None:
-    """One that was read from a file may bring a byte order mark and a line's end along."""
+    """A token that was read from a file may bring a byte order mark and a line's end along."""
     value = os.environ.get(variable)
     return value.lstrip("\ufeff").strip() if value else None

@@ -22,7 +22,7 @@ log = logging.getLogger("postbus")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _EXIT_GRACE = 2.0
-_ORPHAN_GRACE = 5.0  # to hand back; a handler that blocks the loop must not keep an orphan alive
+_ORPHAN_GRACE = 5.0  # seconds to hand back; a handler that blocks the loop must not keep an orphan alive
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Settings:
 
     def load(self) -> Bus:
         bus = load_bus(self.target, self.dsn)
-        self.logs.apply()  # after the import, so that the program's own logging setup wins
+        self.logs.apply()  # after the program's import, so that its own logging setup wins
         if self.concurrency is not None:
             bus._concurrency = checks.whole("--concurrency", self.concurrency)
         if self.drain_timeout is not None:
@@ -47,11 +47,7 @@ class Settings:
         return bus
 
 
-def log_to_stderr() -> None:
-    LogSettings().apply()
-
-
-class _Serving:
+class _WorkerProcess:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._draining = False
@@ -95,17 +91,17 @@ def on_stop_signals(callback: Callable[[], object]) -> None:
 
 
 def serve_alone(settings: Settings) -> None:
-    serving = _Serving(settings.load())
+    process = _WorkerProcess(settings.load())
 
     async def serve() -> None:
-        on_stop_signals(serving.escalate)
-        await serving.run(settings.agents)
+        on_stop_signals(process.escalate)
+        await process.run(settings.agents)
 
     _run_to_its_end(serve())
 
 
-def serve_supervised(settings: Settings, line: Connection) -> None:
-    """Reports its start on `line`, and hands back at once when the supervisor closes it or dies.
+def serve_supervised(settings: Settings, pipe: Connection) -> None:
+    """Reports its start on `pipe`, and hands back at once when the supervisor closes it or dies.
 
     Signals only ever drain: a terminal or systemd sends one to every process, and the supervisor another.
     """
@@ -114,7 +110,7 @@ def serve_supervised(settings: Settings, line: Connection) -> None:
 
     def watch_supervisor() -> None:
         with suppress(EOFError, OSError):
-            line.recv_bytes()
+            pipe.recv_bytes()
         with suppress(RuntimeError):  # the loop has closed
             hand_back()
         time.sleep(_ORPHAN_GRACE)
@@ -122,19 +118,19 @@ def serve_supervised(settings: Settings, line: Connection) -> None:
 
     def report_start() -> None:
         with suppress(OSError):
-            line.send_bytes(b"started")
+            pipe.send_bytes(b"started")
 
-    async def serve(serving: _Serving) -> None:
+    async def serve(process: _WorkerProcess) -> None:
         nonlocal hand_back
         loop = asyncio.get_running_loop()
-        hand_back = lambda: loop.call_soon_threadsafe(serving.hand_back)  # noqa: E731
-        on_stop_signals(serving.drain)
-        await serving.run(settings.agents, report_start)
+        hand_back = lambda: loop.call_soon_threadsafe(process.hand_back)  # noqa: E731
+        on_stop_signals(process.drain)
+        await process.run(settings.agents, report_start)
 
     threading.Thread(target=watch_supervisor, name="postbus supervisor watch", daemon=True).start()
     with reporting_errors():
-        serving = _Serving(settings.load())
-    _run_to_its_end(serve(serving))
+        process = _WorkerProcess(settings.load())
+    _run_to_its_end(serve(process))
 
 
 def _run_to_its_end(main: Coroutine[None, None, None]) -> None:

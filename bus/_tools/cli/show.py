@@ -17,6 +17,7 @@ from postbus._tools.cli.common import (
     tinted,
     with_database,
 )
+from postbus.recovery._wording import counted, instant
 
 Row: TypeAlias = dict[str, Any]
 
@@ -40,7 +41,7 @@ def show(
 
 
 class _Tree:
-    """Walks with a stack of its own, since a chain may be deeper than Python's."""
+    """The tree is walked with a stack of its own, since a chain may be deeper than Python's."""
 
     def __init__(self, task: Row, tracebacks: bool) -> None:
         self._task = task
@@ -74,7 +75,6 @@ class _Tree:
             yield f"  {self._at(entry['at'])}  {entry['event']}{detail}"
 
     def _heading(self) -> Iterator[str]:
-        from postbus.recovery._wording import instant
 
         task = self._task
         yield f"Task {one_line(task['task_id'])}: {tinted(task['status'])}"
@@ -89,7 +89,7 @@ class _Tree:
         yield from (f"  {name:<9}{one_line(value)}" for name, value in facts.items() if value)
 
     def _message(self, message: Row, depth: int) -> Iterator[str | tuple[Row, int]]:
-        """Its lines, and in their places the messages that it caused."""
+        """The message's lines, and in their places the messages that it caused."""
         indent, message_id = "    " * min(depth, _DEEPEST_INDENT), message["message_id"]
         title = f"[{depth}] {message['type']}" if depth >= _DEEPEST_INDENT else message["type"]
         parts = [
@@ -109,7 +109,6 @@ class _Tree:
         yield from ((child, depth + 1) for child in self._caused[message_id,])
 
     def _delivery(self, delivery: Row) -> Iterator[str]:
-        from postbus.recovery._wording import counted
 
         status, attempts = delivery["status"], delivery["attempts"]
         parts = [

@@ -9,31 +9,32 @@ from dataclasses import replace
 from multiprocessing.connection import wait
 from time import monotonic
 
+from postbus._db import schema
 from postbus._model.errors import PostbusError
 from postbus._tools.cli.common import with_database
 from postbus._tools.cli.serving import STOP_SIGNALS, Settings, serve_supervised
 
 log = logging.getLogger("postbus")
 
-_FIRST_REST = 0.25
-_LONGEST_REST = 30.0
+_FIRST_DELAY = 0.25
+_LONGEST_DELAY = 30.0
 _HEALTHY_AFTER = 10.0  # a process that lived this long starts the back-off afresh
 
 
 class _Child:
-    def __init__(self, settings: Settings, rest: float | None = None) -> None:
-        # Spawned, not forked: it must not inherit the other children's lines, which would keep them open.
+    def __init__(self, settings: Settings, delay: float | None = None) -> None:
+        # A child is spawned, not forked: it must not inherit the other children's pipes, which would keep them open.
         context = multiprocessing.get_context("spawn")
-        self.line, theirs = context.Pipe()
+        self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=serve_supervised, args=(settings, theirs))
         self.process.start()
         theirs.close()
-        self.rest = rest  # that came before it; None for one of the first
-        self.born_at = monotonic()
+        self.delay = delay  # seconds that its start was put off; None for one of the first
+        self.started_at = monotonic()
 
     def had_started(self) -> bool:
         with suppress(EOFError, OSError):
-            return self.line.poll() and bool(self.line.recv_bytes())
+            return self.pipe.poll() and bool(self.pipe.recv_bytes())
         return False
 
     def ending(self) -> str:
@@ -44,7 +45,7 @@ class _Child:
 def supervise(settings: Settings, count: int) -> None:
     # Mistakes that every child would meet are reported here, once.
     settings = replace(settings, dsn=settings.load()._dsn)
-    with_database(settings.dsn, lambda db: db.value("SELECT 1"))
+    with_database(settings.dsn, schema.require)
 
     signals, wakeup = socket.socketpair()
     with signals, wakeup:
@@ -62,18 +63,18 @@ def supervise(settings: Settings, count: int) -> None:
 
 
 def _keep_running(children: list[_Child], settings: Settings, signals: socket.socket) -> None:
-    restarts: list[tuple[float, float]] = []  # when, and after how long a rest
+    restarts: list[tuple[float, float]] = []  # when, and after how long a delay
     while not _signalled(children, signals, min([1.0, *(at - monotonic() for at, _ in restarts)])):
         for child in [child for child in children if not child.process.is_alive()]:
             children.remove(child)
             # A replacement that cannot start has more likely met an outage, and is tried again.
-            if child.rest is None and not child.had_started():
+            if child.delay is None and not child.had_started():
                 raise PostbusError(f"A worker process {child.ending()} before it had started, so all are stopped.")
-            child.line.close()
-            is_healthy = monotonic() - child.born_at > _HEALTHY_AFTER
-            rest = _FIRST_REST if is_healthy or child.rest is None else min(child.rest * 2, _LONGEST_REST)
-            log.warning("Worker process %s %s. Another starts in %g s.", child.process.pid, child.ending(), rest)
-            restarts.append((monotonic() + rest, rest))
+            child.pipe.close()
+            is_healthy = monotonic() - child.started_at > _HEALTHY_AFTER
+            delay = _FIRST_DELAY if is_healthy or child.delay is None else min(child.delay * 2, _LONGEST_DELAY)
+            log.warning("Worker process %s %s. Another starts in %g s.", child.process.pid, child.ending(), delay)
+            restarts.append((monotonic() + delay, delay))
         for restart in [restart for restart in restarts if restart[0] <= monotonic()]:
             restarts.remove(restart)
             children.append(_Child(settings, restart[1]))
@@ -85,7 +86,7 @@ def _stop(children: list[_Child], signals: socket.socket) -> None:
     while children := [child for child in children if child.process.is_alive()]:
         if _signalled(children, signals, 1.0):
             for child in children:
-                child.line.close()
+                child.pipe.close()
 
 
 def _signalled(children: list[_Child], signals: socket.socket, timeout: float) -> bool:

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from postbus._tools.cli.common import DsnOption, JsonOption, print_json, say, with_database
+from postbus._tools.cli.logs import LogSettings
 from postbus._tools.cli.prune import report
 from postbus._tools.cli.times import moment
+from postbus.recovery._wording import counted
 
 if TYPE_CHECKING:
     from postbus._db.database import Database
@@ -46,7 +48,6 @@ def sweep(
         with_database(dsn, lambda db: _watch(db, seconds))
         return
 
-    from postbus.recovery._wording import counted
     from postbus.recovery.sweep.sweeper import Sweeper
 
     swept = with_database(dsn, lambda db: Sweeper(db, seconds).once())
@@ -67,12 +68,12 @@ def sweep(
 async def _watch(db: "Database", retention: float | None) -> None:
     import asyncio
 
-    from postbus._tools.cli import serving
+    from postbus._tools.cli.serving import log, on_stop_signals
     from postbus.recovery.sweep.sweeper import Sweeper
 
     sweeping = asyncio.create_task(Sweeper(db, retention).run())
-    serving.on_stop_signals(sweeping.cancel)
-    serving.log_to_stderr()
-    serving.log.info("Sweeping %s.", db.dsn.place)
+    on_stop_signals(sweeping.cancel)
+    LogSettings().apply()
+    log.info("Sweeping %s.", db.dsn.place)
     with suppress(asyncio.CancelledError):
         await sweeping

@@ -38,12 +38,8 @@ def tail(
     """Follow messages as they are committed."""
     from postbus.recovery.explain.following import Filter, Follower
 
-    for option, value in [
-        ("--task", task),
-        ("--key", key),
-        ("--sender", sender),
-        *(("--type", t) for t in types or ()),
-    ]:
+    named = {"--task": task, "--key": key, "--sender": sender}
+    for option, value in [*named.items(), *(("--type", name) for name in types or ())]:
         if value is not None:
             checks.text(option, value)
     wanted = Filter(task, types or None, None if topic is None else checks.topic_pattern(topic), key, sender)

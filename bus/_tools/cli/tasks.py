@@ -1,10 +1,12 @@
 """`postbus tasks`."""
 
 import json
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
+from postbus._model.checks import MAX_VALUE_BYTES
+from postbus._operations.reading.statuses import TaskStatus
 from postbus._tools.cli.common import (
     STATUS_COLOURS,
     DsnOption,
@@ -15,14 +17,13 @@ from postbus._tools.cli.common import (
     say,
     with_database,
 )
-
-Status = Literal["running", "waiting", "stalled", "failed", "paused", "completed", "cancelled", "timed_out"]
+from postbus.recovery._wording import instant
 
 _SUMMARY = 80
 
 
 def tasks(
-    status: Annotated[Status | None, typer.Option(help="Only tasks with this status.")] = None,
+    status: Annotated[TaskStatus | None, typer.Option(help="Only tasks with this status.")] = None,
     search: Annotated[
         str | None, typer.Option(metavar="TEXT", help="A message's id, or a part of the task's id, error or result.")
     ] = None,
@@ -35,19 +36,17 @@ def tasks(
     from rich.table import Table
     from rich.text import Text
 
-    from postbus._model.checks import MAX_VALUE_BYTES
     from postbus._operations.reading.task_list import list_tasks
-    from postbus.recovery._wording import instant
 
     length = MAX_VALUE_BYTES if as_json else _SUMMARY + 1
-    rows, more = with_database(
+    page = with_database(
         dsn, lambda db: list_tasks(db, status=status, search=search, limit=limit, result_length=length)
     )
     if as_json:
-        print_json([row | {"result": json.loads(row["result"] or "null")} for row in rows])
-    elif rows:
+        print_json([row | {"result": json.loads(row["result"] or "null")} for row in page.items])
+    elif page.items:
         table = Table("TASK", "STATUS", "CREATED", "RESULT OR ERROR", box=None, pad_edge=False)
-        for row in rows:
+        for row in page.items:
             summary = one_line(row["error"] or row["result"] or "")
             table.add_row(
                 Text(one_line(row["task_id"])),
@@ -55,11 +54,11 @@ def tasks(
                 instant(row["created_at"]),
                 Text(summary if len(summary) <= _SUMMARY else f"{summary[: _SUMMARY - 3]}..."),
             )
-        # Wider than any id, so that Rich neither cuts nor folds one.
+        # The console is wider than any id, so that Rich neither cuts nor folds one.
         Console(width=10_000, height=25).print(table)
     elif search:
         say("No task matches.")
     else:
         say(f"No task is {status}." if status else "There are no tasks. `postbus publish --start` starts one.")
-    if more:
+    if page.next_cursor:
         note(f"These are the newest {limit:,}. Raise --limit for more.")

@@ -34,11 +34,12 @@ def worker(
 
     The first signal lets running handlers finish, and a second hands them back at once.
     """
-    from postbus._tools.cli import serving, supervisor
+    from postbus._tools.cli.serving import Settings, serve_alone
+    from postbus._tools.cli.supervisor import supervise
 
     logs = LogSettings(log_format, log_level, log_payloads)
-    settings = serving.Settings(target, dsn, concurrency, agents or None, drain_timeout, logs)
+    settings = Settings(target, dsn, concurrency, agents or None, drain_timeout, logs)
     if processes == 1:
-        serving.serve_alone(settings)
+        serve_alone(settings)
     else:
-        supervisor.supervise(settings, processes)
+        supervise(settings, processes)

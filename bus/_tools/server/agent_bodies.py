@@ -75,14 +75,8 @@ class Outgoing(Start):
             raise ValueError('task_id, deadline and budget are for a new task. Add "start": true, or leave them out')
         return self
 
-    def draft(self) -> Draft:
-        return Draft(
-            **self.address(),
-            starts_task=self.start,
-            task_id=self.task_id,
-            deadline=self.deadline,
-            budget=self.budget.budget() if self.budget else None,
-        )
+    def draft(self, **more: Any) -> Draft:
+        return super().draft(starts_task=self.start, task_id=self.task_id, **more)
 
 
 class Completion(Spending):

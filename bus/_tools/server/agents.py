@@ -70,13 +70,13 @@ async def claim(request: Request, db: Db, name: str, key: IdempotencyKey, body: 
             has_mail.clear()
             types = await leases.appear(db, worker, host, name, asked.types)
             deliveries, next_in, is_repeat = await leases.claim(db, worker, name, types, asked.limit, asked.lease, key)
-            # Or they would idle until they expire. With a key, the client's repeat may have them already.
+            # A lost client's leases would idle until they expire. With a key, its repeat may have them already.
             if deliveries and key is None and await request.is_disconnected():
                 for delivery in deliveries:
                     await leases.release(db, Lease.named(delivery["lease"]))
                 break
             left = give_up_at - monotonic()
-            # A claim may come back empty only because it had to put a long line in order.
+            # A claim may come back empty only because it had to put a long queue in order.
             is_over = left <= 0 and (next_in is None or next_in > 0 or left < -1)
             if deliveries or is_repeat or is_over or state.stopping.is_set():
                 return Json({"deliveries": deliveries})

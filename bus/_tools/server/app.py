@@ -29,7 +29,7 @@ def create_app(dsn: Dsn, settings: Settings, stopping: asyncio.Event) -> ASGIApp
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        # Apart, so that neither many streams nor slow requests hold up the rest.
+        # Three pools, so that neither many streams nor slow requests hold up the rest.
         async with (
             ServingDatabase(dsn, 8) as app.state.db,
             ServingDatabase(dsn, 2) as app.state.streams_db,
@@ -54,7 +54,7 @@ def create_app(dsn: Dsn, settings: Settings, stopping: asyncio.Event) -> ASGIApp
         lifespan=lifespan,
         max_body_size=settings.max_body,
         generate_unique_id_function=lambda route: route.name,
-        telemetry={"logs": False},  # they would quote payloads
+        telemetry={"logs": False},  # its logs would quote payloads
     )
     app.state.settings, app.state.stopping = settings, stopping
     handle_errors(app)
@@ -80,13 +80,14 @@ def _document_token(app: FastAPI, settings: Settings) -> None:
 
 async def _sweep(db: Database) -> None:
     """Agents over HTTP may be the only ones, and then no worker times out tasks or frees expired leases."""
-    complaint = None
+    last_warning = None
     while True:
         try:
             await schema.require(db)
-            complaint = None
+            last_warning = None
             await Sweeper(db).run()
         except Exception as error:
-            if str(error) != complaint:
-                log.warning("Not ready. %s", complaint := str(error), exc_info=not isinstance(error, PostbusError))
+            if str(error) != last_warning:
+                last_warning = str(error)
+                log.warning("Not ready. %s", error, exc_info=not isinstance(error, PostbusError))
         await asyncio.sleep(1)

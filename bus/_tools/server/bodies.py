@@ -64,7 +64,7 @@ def fields(text: str, *, is_nested: bool = False) -> dict[str, Any]:
 
 
 def validated(model: type[M], text: str) -> M:
-    """For a route that reads its own body."""
+    """Checks the body of a route that reads its own."""
     try:
         return model.model_validate(fields(text))
     except ValidationError as problem:
@@ -84,8 +84,8 @@ class _ExactRoute(APIRoute):
 
         async def handle_exactly(request: Request) -> Response:
             request = _ExactRequest(request.scope, request.receive)
-            # Here, since FastAPI would hide the reason for a refusal. A route with no use for a body
-            # reads it too, so that it does not act on a request that is then refused for its size.
+            # The body is parsed here, since FastAPI would hide the reason for a refusal. A route with no use for
+            # a body reads it too, so that it does not act on a request that is then refused for its size.
             if await request.body() and self.body_field:
                 request.parsed = fields(await json_text(request))
             return await handle(request)

@@ -9,7 +9,7 @@ from typing import Annotated
 from fastapi import Header, Query, Request
 from starlette.responses import Response, StreamingResponse
 
-from postbus._model.errors import DatabaseUnavailable, NotFound
+from postbus._model.errors import DatabaseUnavailable, NotFound, SchemaError
 from postbus._operations.exact_json import dumps
 from postbus._operations.reading.task_events import Event, Watch
 from postbus._tools.server.bodies import api_router
@@ -48,7 +48,7 @@ async def events(
     watch = Watch(request.app.state.streams_db, task_id, after if last_event_id is None else last_event_id)
     await watch.look()
     if watch.has_ended and not watch.is_behind and not follow:
-        return Response(status_code=204)  # which tells an EventSource not to come back
+        return Response(status_code=204)  # this status tells an EventSource not to come back
     return StreamingResponse(
         _stream(watch, follow, request.app.state.stopping),
         media_type="text/event-stream",
@@ -58,6 +58,13 @@ async def events(
 
 async def _stream(watch: Watch, follow: bool, stopping: asyncio.Event) -> AsyncIterator[str]:
     yield "retry: 1000\n\n"
+    # When the task is pruned or the schema migrated, the stream ends, and the client's next request is told why.
+    with suppress(NotFound, SchemaError):
+        async for frame in _frames(watch, follow, stopping):
+            yield frame
+
+
+async def _frames(watch: Watch, follow: bool, stopping: asyncio.Event) -> AsyncIterator[str]:
     pause, cost, sent_at = _SHORTEST_PAUSE, 0.0, monotonic()
     while not stopping.is_set():
         # An EventSource gives up for good at a 503, so the stream sits an outage out.
@@ -73,13 +80,9 @@ async def _stream(watch: Watch, follow: bool, stopping: asyncio.Event) -> AsyncI
         # A look costs more as the task grows, and must leave the database time for its work.
         await asyncio.sleep(max(pause, min(4 * cost, 5)))
         pause, began = min(pause * 1.3, _LONGEST_PAUSE), monotonic()
-        try:
+        with suppress(DatabaseUnavailable):
             await watch.look()
-        except DatabaseUnavailable:
-            continue
-        except NotFound:  # pruned
-            return
-        cost = monotonic() - began
+            cost = monotonic() - began
 
 
 def _frame(event: Event) -> str:

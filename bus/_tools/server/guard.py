@@ -69,7 +69,7 @@ class Guard:
         request = Request(scope)
         refusal = self._refusal(request)
         if refusal and _has_body(request):
-            refusal.headers["Connection"] = "close"  # or the server would go on reading it
+            refusal.headers["Connection"] = "close"  # or the server would go on reading the body
         await (refusal or self._app)(scope, receive, send_guarded)
 
     def _refusal(self, request: Request) -> Response | None:
@@ -77,7 +77,7 @@ class Guard:
         access = request.state.access = sign_in.access_of(request, settings)
         if access is None and not (reads and path in HEALTH_PATHS):
             return sign_in.refusal(request)
-        # A site can point its own name at 127.0.0.1 and so pass for this one. It has no token, though.
+        # A site can point its own name at 127.0.0.1 and so pass for this one. But it has no token.
         if not settings.tokens and not _names_loopback(request.headers.get("host", "")):
             return error(403, "With no POSTBUS_TOKEN, this server answers only to localhost, 127.0.0.1 and [::1].")
         if _is_from_another_site(request):
@@ -120,6 +120,6 @@ def _is_from_another_site(request: Request) -> bool:
         return True
     if headers.get("sec-fetch-site", "none") in ("same-origin", "none"):
         return False
-    # A link, as in an alert, may open a page of the dashboard. The page that holds it gets to see nothing.
-    is_link = (request.method, headers.get("sec-fetch-mode"), headers.get("sec-fetch-dest"))
-    return is_link != ("GET", "navigate", "document") or request.scope["path"].startswith("/api/")
+    # A link, as in an alert, may open a page of the dashboard. The page with the link gets to see nothing.
+    fetched = (request.method, headers.get("sec-fetch-mode"), headers.get("sec-fetch-dest"))
+    return fetched != ("GET", "navigate", "document") or request.scope["path"].startswith("/api/")

@@ -6,11 +6,13 @@ import asyncpg
 from fastapi import APIRouter, Request
 
 from postbus._db import schema
-from postbus._model.errors import PostbusError, SchemaError
+from postbus._db.statements import REVISION, Statements
+from postbus._model.errors import PostbusError
 from postbus._tools.server import replies
 from postbus._tools.server.responses import Json, error
 
 router = APIRouter(tags=["health"])
+sql = Statements(__file__)
 
 _DEADLINE = 5.0
 
@@ -31,10 +33,11 @@ async def readyz(request: Request) -> Json:
     db = request.app.state.probe_db
     try:
         async with asyncio.timeout(_DEADLINE):
-            await schema.require(db)
-            await db.fetch("SELECT postbus._require_primary()")
-    except SchemaError:
-        return error(503, "The database needs `postbus migrate`.")
+            if (revision := await schema.revision(db) or "") < REVISION:
+                return error(503, "The database needs `postbus migrate`.")
+            if revision > REVISION:
+                return error(503, "A later version has migrated the database. Upgrade Postbus here.")
+            await db.fetch(sql.require_primary)
     except (PostbusError, TimeoutError, asyncpg.PostgresError):
         return error(503, "The database is out of reach or read-only.")
     return Json({"status": "ok"})

@@ -7,20 +7,17 @@ from fastapi import Query, Request
 
 from postbus._model.errors import InvalidInput
 from postbus._operations import publishing
-from postbus._operations.publishing import Draft, Receipt
+from postbus._operations.publishing import Receipt
 from postbus._operations.reading import message_list
 from postbus._tools.server import cloud_events, replies
 from postbus._tools.server.bodies import api_router, json_text, validated
 from postbus._tools.server.guard import media_type
 from postbus._tools.server.headers import IdempotencyKey, TraceParent
-from postbus._tools.server.requests import Publish
+from postbus._tools.server.requests import Cursor, Limit, Publish
 from postbus._tools.server.resources import Db
 from postbus._tools.server.responses import Json
 
 router = api_router("messages")
-
-Limit = Annotated[int, Query(ge=1, le=500)]
-Cursor = Annotated[str | None, Query(description="The next_cursor of the page before.")]
 
 _BINARY_DATA = {"type": "object", "description": "With ce- headers: the CloudEvent's data."}
 _PUBLISH: dict[str, Any] = {
@@ -64,7 +61,7 @@ async def publish(request: Request, db: Db, key: IdempotencyKey, traceparent: Tr
         draft = cloud_events.binary(request.headers, await json_text(request) if await request.body() else None)
     else:
         body = validated(Publish, await json_text(request))
-        draft = Draft(**body.address(), id=body.id or key, task_id=body.task_id)
+        draft = body.draft(id=body.id or key, task_id=body.task_id)
     (receipt,) = await publishing.publish(db, [draft.traced(traceparent).row()])
     return created(receipt, "messages", receipt.message_id)
 

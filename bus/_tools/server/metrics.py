@@ -10,43 +10,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
+from postbus._db.statements import Statements
+from postbus._operations.reading.statuses import OUTCOMES
 from postbus._tools.server.resources import Db
 
 router = APIRouter()
+sql = Statements(__file__)
 
-_MAX_AGENTS = 200
-_OUTCOMES = ("completed", "failed", "cancelled", "timed_out")
 _OPEN_STATUSES = ("running", "waiting", "paused", "stalled", "failed")
-
-# Nothing here reads the outbox or the inbox. The counters are sequences, which pruning does not touch.
-_TOTALS = f"""
-SELECT r.published, r.handled, r.failed,
-    {", ".join(f"(SELECT last_value * is_called::int FROM postbus._ended_{o}) AS ended_{o}" for o in _OUTCOMES)},
-    (SELECT count(*) FROM postbus.workers) AS workers,
-    (SELECT count(*) FROM postbus._unrouted) AS unrouted,
-    (SELECT sum(pg_total_relation_size(oid)) FROM pg_class
-     WHERE relnamespace = 'postbus'::regnamespace AND relkind = 'r') AS bytes
-FROM postbus._reading() r
-"""
-_OPEN_TASKS = "SELECT status, count(*) FROM postbus._open_tasks GROUP BY status"
-# Every known agent has a row, so that an alert sees a zero and not a missing series.
-_AGENTS = f"""
-SELECT CASE WHEN place <= {_MAX_AGENTS} THEN agent ELSE '(others)' END AS agent,
-    sum(pending) AS pending, sum(running) AS running, sum(dead) AS dead, sum(backlog) AS backlog,
-    greatest(extract(epoch FROM postbus._now() - min(since)), 0) AS oldest, sum(workers) AS workers
-FROM (
-    SELECT *, row_number() OVER (ORDER BY agent) AS place
-    FROM (SELECT name AS agent FROM postbus._agents) known LEFT JOIN (
-        SELECT agent, count(*) FILTER (WHERE state <> 'dead') AS pending,
-            count(*) FILTER (WHERE state = 'running') AS running, count(*) FILTER (WHERE state = 'dead') AS dead
-        FROM postbus._deliveries GROUP BY agent
-    ) unfinished USING (agent) LEFT JOIN (
-        SELECT agent, count(*) AS backlog, min(run_at) AS since FROM postbus._backlog GROUP BY agent
-    ) due USING (agent) LEFT JOIN (
-        SELECT agent COLLATE "C", count(*) AS workers FROM postbus._live_workers, jsonb_object_keys(handles) agent GROUP BY 1
-    ) hosted USING (agent)
-) agents GROUP BY 1 ORDER BY 1
-"""
 
 _COUNTERS = {
     "published": ("postbus_messages_published", "Messages published, duplicates and rolled-back ones included."),
@@ -78,7 +49,7 @@ class _Reading(Collector):
         for column, (name, text) in _COUNTERS.items():
             yield CounterMetricFamily(name, text, self.totals[column])
         ended = CounterMetricFamily("postbus_tasks_ended", "Tasks that were given an outcome.", labels=["outcome"])
-        for outcome in _OUTCOMES:
+        for outcome in OUTCOMES:
             ended.add_metric([outcome], self.totals[f"ended_{outcome}"])
         yield ended
         tasks = GaugeMetricFamily("postbus_open_tasks", "Tasks with no outcome yet.", labels=["status"])
@@ -90,7 +61,7 @@ class _Reading(Collector):
         for column, (name, text) in _AGENT_GAUGES.items():
             gauge = GaugeMetricFamily(name, text, labels=["agent"])
             for row in self.agents:
-                gauge.add_metric([row["agent"]], float(row[column] or 0))
+                gauge.add_metric([row["agent"]], float(row[column]))
             yield gauge
 
 
@@ -98,10 +69,10 @@ class _Reading(Collector):
 async def metrics(request: Request, db: Db) -> Response:
     async def read() -> _Reading:
         async with db.connection() as connection, connection.transaction(readonly=True):
-            await connection.execute("SET LOCAL jit = off")  # compiling would take longer than these reads
-            (totals,) = await connection.fetch(_TOTALS)
-            open_tasks = {row["status"]: row["count"] for row in await connection.fetch(_OPEN_TASKS)}
-            return _Reading(totals, open_tasks, await connection.fetch(_AGENTS))
+            await connection.execute(sql.skip_jit)
+            (totals,) = await connection.fetch(sql.metric_totals)
+            open_tasks = {row["status"]: row["count"] for row in await connection.fetch(sql.count_open_tasks)}
+            return _Reading(totals, open_tasks, await connection.fetch(sql.agent_metrics))
 
     registry = CollectorRegistry()
     registry.register(await db.retrying(read))

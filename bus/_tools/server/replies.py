@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-TaskStatus = Literal["running", "waiting", "stalled", "failed", "paused", "completed", "cancelled", "timed_out"]
+from postbus._operations.reading.statuses import TaskStatus
 
 
 class Error(BaseModel):

@@ -1,13 +1,15 @@
-"""The bodies that the routes for messages and tasks take."""
+"""The bodies and parameters that the routes for messages and tasks take."""
 
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any
 
+from fastapi import Query
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from postbus._model import checks
 from postbus._model.policies import Budget
 from postbus._operations.exact_json import Raw
+from postbus._operations.publishing import Draft
 from postbus._tools.server.bodies import AnyJson, JsonObject
 
 
@@ -29,6 +31,9 @@ Instant = Annotated[datetime, BeforeValidator(_parsed), AfterValidator(_in_utc)]
 Priority = Annotated[int, Field(ge=-checks.MAX_PRIORITY, le=checks.MAX_PRIORITY)]
 Deadline = Annotated[Seconds | Instant | None, Field(description="Seconds from now, or a time.")]
 Ago = Annotated[Seconds | Instant | None, Field(description="Of the last failure: seconds ago, or a time.")]
+Limit = Annotated[int, Query(ge=1, le=500)]
+Offset = Annotated[int, Query(ge=0, lt=2**31)]
+Cursor = Annotated[str | None, Query(description="The next_cursor of the page before.")]
 
 
 class Body(BaseModel):
@@ -53,9 +58,9 @@ class Addressed(Body):
     delay: Seconds | None = None
     priority: Priority | None = None
 
-    def address(self) -> dict[str, Any]:
-        """The fields of a Draft."""
-        return {name: getattr(self, name) for name in Addressed.model_fields} | {"payload": self.payload.text}
+    def draft(self, **more: Any) -> Draft:
+        address = {name: getattr(self, name) for name in Addressed.model_fields if name != "payload"}
+        return Draft(payload=self.payload.text, **address, **more)
 
 
 class Publish(Addressed):
@@ -67,6 +72,9 @@ class Start(Addressed):
     task_id: Id | None = Field(None, description="The same id twice is one task. By default the Idempotency-Key.")
     deadline: Deadline = None
     budget: Limits | None = None
+
+    def draft(self, **more: Any) -> Draft:
+        return super().draft(deadline=self.deadline, budget=self.budget.budget() if self.budget else None, **more)
 
 
 class Signal(Body):

@@ -11,7 +11,7 @@ from postbus._db.database import Database, retrying_transient
 
 T = TypeVar("T")
 
-_PATIENCE = 3.0
+_OUTAGE_LIMIT = 3.0  # seconds
 
 
 class ServingDatabase(Database):
@@ -21,7 +21,7 @@ class ServingDatabase(Database):
         async def attempt() -> T:
             return await call()
 
-        return await retrying_transient(_PATIENCE if self._reached else 0)(attempt)
+        return await retrying_transient(_OUTAGE_LIMIT if self._reached else 0)(attempt)
 
 
 async def _database(request: Request) -> Database:

@@ -10,7 +10,6 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
-from postbus._db.schema import misfit
 from postbus._model.errors import DatabaseUnavailable, InvalidInput, NotFound, PostbusError, SchemaError
 from postbus._operations.exact_json import dumps
 
@@ -28,7 +27,8 @@ ERRORS = {
     503: "unavailable",
 }
 _STATUSES = {InvalidInput: 422, NotFound: 404, DatabaseUnavailable: 503, SchemaError: 503, PostbusError: 409}
-_NO_SCHEMA = (asyncpg.InvalidSchemaNameError, asyncpg.UndefinedTableError, asyncpg.UndefinedFunctionError)
+# Starlette logs what reaches only the handler for Exception, so these have their own.
+_EXPECTED = (PostbusError, HTTPException, RequestValidationError, ClientDisconnect, asyncpg.InsufficientPrivilegeError)
 
 
 class Json(JSONResponse):
@@ -46,18 +46,15 @@ def too_large(limit: int) -> Json:
         f"The body is larger than this server's limit of {limit:,} bytes. "
         "Store the content elsewhere and send a reference, or raise `postbus serve --max-body`."
     )
-    return error(413, detail, {"Connection": "close"})  # or the server would go on reading it
+    return error(413, detail, {"Connection": "close"})  # or the server would go on reading the body
 
 
 def handle_errors(app: FastAPI) -> None:
-    for kind in (PostbusError, HTTPException, RequestValidationError, ClientDisconnect, Exception, *_NO_SCHEMA):
+    for kind in (*_EXPECTED, Exception):
         app.add_exception_handler(kind, _answer)
-    app.add_exception_handler(asyncpg.InsufficientPrivilegeError, _answer)
 
 
 async def _answer(request: Request, problem: Exception) -> Response:
-    if isinstance(problem, _NO_SCHEMA):
-        problem = misfit(request.app.state.db.dsn.place, None)
     match problem:
         case PostbusError():
             return error(next(code for kind, code in _STATUSES.items() if isinstance(problem, kind)), str(problem))
@@ -77,7 +74,7 @@ async def _answer(request: Request, problem: Exception) -> Response:
 
 
 def _complaint(problem: Mapping[str, Any]) -> str:
-    """Leaves the value out, which may be long or private."""
+    """Words one validation error. It leaves the value out, which may be long or private."""
     place = ".".join(map(str, problem["loc"][1:] or problem["loc"]))[:200]
     text = "This is no field of this request" if problem["type"] == "extra_forbidden" else problem["msg"]
     return f"{place}: {text.removeprefix('Value error, ').rstrip('.')}."

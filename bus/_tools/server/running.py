@@ -26,7 +26,7 @@ def listen(host: str, port: int, settings: Settings) -> socket.socket:
     except (OSError, TypeError) as error:
         reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
         raise PostbusError(f"Cannot listen on {host} port {port}: {reason}. Choose another --host or --port.") from None
-    # Connections inherit it. Without it, each answer on a reused one waits 40 ms for a delayed ACK.
+    # Connections inherit this option. Without it, each answer on a reused one waits 40 ms for a delayed ACK.
     listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listening
 

@@ -26,7 +26,7 @@ class Settings:
 
     @property
     def tokens(self) -> dict[str, str]:
-        """By the access that each gives."""
+        """The tokens that are set, by the access that each gives."""
         return {access: token for access, token in (("write", self.token), ("read", self.read_token)) if token}
 
 

@@ -81,7 +81,7 @@ def refusal(request: Request) -> Response:
 
 
 def _session(token: str, expiry: str) -> str:
-    """Does not reveal the token, is good at every server that has it, and ends when the token changes."""
+    """The cookie's value. It hides the token, is good at every server with that token, and ends when that changes."""
     return f"{expiry}.{hmac.new(token.encode(), f'postbus session {expiry}'.encode(), 'sha256').hexdigest()}"
 
 

@@ -6,22 +6,24 @@ from fastapi import Query
 
 from postbus._operations import control, publishing
 from postbus._operations.exact_json import raw
-from postbus._operations.publishing import Draft
 from postbus._operations.reading import task_list
+from postbus._operations.reading.statuses import TaskStatus
 from postbus._tools.server import replies, requests
 from postbus._tools.server.bodies import api_router
 from postbus._tools.server.headers import IdempotencyKey, TraceParent
-from postbus._tools.server.messages import Cursor, Limit, created
+from postbus._tools.server.messages import created
 from postbus._tools.server.resources import Db
 from postbus._tools.server.responses import Json
 from postbus.recovery import Explanation, Replay
 from postbus.recovery.explain import findings
+from postbus.recovery.explain.history import history
 from postbus.recovery.replay import deliveries
-from postbus.recovery.replay import discard as discarding
+from postbus.recovery.replay.discard import discard
 
 router = api_router("tasks")
 
-_SEARCH = "A message's id, or a part of the task's id, error or result."
+Search = Annotated[str | None, Query(description="A message's id, or a part of the task's id, error or result.")]
+WithHistory = Annotated[bool, Query(alias="history", description="False leaves out messages and log.")]
 
 
 @router.post(
@@ -32,13 +34,7 @@ _SEARCH = "A message's id, or a part of the task's id, error or result."
 )
 async def start(db: Db, body: requests.Start, key: IdempotencyKey, traceparent: TraceParent = None) -> Json:
     """Starts a task with its first message."""
-    draft = Draft(
-        **body.address(),
-        starts_task=True,
-        task_id=body.task_id or key,
-        deadline=body.deadline,
-        budget=body.budget.budget() if body.budget else None,
-    )
+    draft = body.draft(starts_task=True, task_id=body.task_id or key)
     (receipt,) = await publishing.publish(db, [draft.traced(traceparent).row()])
     return created(receipt, "tasks", receipt.task_id)
 
@@ -46,27 +42,26 @@ async def start(db: Db, body: requests.Start, key: IdempotencyKey, traceparent: 
 @router.get("/tasks", response_model=replies.TaskPage)
 async def list_tasks(
     db: Db,
-    status: replies.TaskStatus | None = None,
-    q: Annotated[str | None, Query(description=_SEARCH)] = None,
+    status: TaskStatus | None = None,
+    q: Search = None,
     type: Annotated[str | None, Query(description="Of the message that started it.")] = None,
     since: requests.Instant | None = None,
     until: requests.Instant | None = None,
-    limit: Limit = 50,
-    cursor: Cursor = None,
+    limit: requests.Limit = 50,
+    cursor: requests.Cursor = None,
 ) -> Json:
     """Lists tasks, the newest first."""
-    items, following = await task_list.list_tasks(
+    page = await task_list.list_tasks(
         db, status=status, search=q, type=type, since=since, until=until, limit=limit, cursor=cursor
     )
-    return Json({"items": [task | {"result": raw(task["result"])} for task in items], "next_cursor": following})
+    items = [task | {"result": raw(task["result"])} for task in page.items]
+    return Json({"items": items, "next_cursor": page.next_cursor})
 
 
 @router.get("/tasks/{task_id:id}", response_model=replies.TaskDetail)
-async def show(
-    db: Db, task_id: str, history: Annotated[bool, Query(description="False leaves out messages and log.")] = True
-) -> Json:
+async def show(db: Db, task_id: str, with_history: WithHistory = True) -> Json:
     """One task, with its whole result and all that happened in it."""
-    return Json(await task_list.get_task(db, task_id, with_history=history))
+    return Json(await task_list.get_task(db, task_id, await history(db, task_id) if with_history else {}))
 
 
 @router.get("/tasks/{task_id:id}/explain", response_model=Explanation)
@@ -126,8 +121,8 @@ async def replay(db: Db, body: requests.ReplaySelected) -> Json:
     return Json(result)
 
 
-@router.post("/discard", response_model=replies.Discarded)
-async def discard(db: Db, body: requests.Discard) -> Json:
+@router.post("/discard", response_model=replies.Discarded, name="discard")
+async def discard_selected(db: Db, body: requests.Discard) -> Json:
     """Gives up on the selected dead letters, for good."""
-    gone = await discarding.discard(db, pending=body.pending, dry_run=body.dry_run, **body.selectors())
+    gone = await discard(db, pending=body.pending, dry_run=body.dry_run, **body.selectors())
     return Json({"deliveries": [row._asdict() for row in gone], "dry_run": body.dry_run})

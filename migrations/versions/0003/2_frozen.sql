@@ -1949,6 +1949,31 @@ SELECT name AS worker, handles FROM postbus._workers WHERE name IN (SELECT worke
 UNION ALL
 SELECT name, handles FROM postbus._live_http_workers;
 
+CREATE OR REPLACE VIEW postbus._unserved AS
+SELECT * FROM (SELECT agent, type, count(*), min(run_at) AS since FROM postbus._backlog GROUP BY agent, type OFFSET 0) b
+WHERE NOT EXISTS (SELECT FROM postbus._live_workers h WHERE h.handles -> b.agent ?| ARRAY[b.type, '*']);
+
+CREATE OR REPLACE VIEW postbus._agent_counts AS
+SELECT agent, a.name IS NOT NULL AS is_declared, a.concurrency, a.rate_count, a.rate_period,
+    coalesce(d.pending, 0) AS pending, coalesce(d.running, 0) AS running, coalesce(d.dead, 0) AS dead,
+    coalesce(b.backlog, 0) AS backlog, b.since, coalesce(w.workers, 0) AS workers
+FROM (SELECT name AS agent, * FROM postbus._agents) a
+FULL JOIN (
+    SELECT agent, count(*) FILTER (WHERE state <> 'dead') AS pending,
+        count(*) FILTER (WHERE state = 'running') AS running, count(*) FILTER (WHERE state = 'dead') AS dead
+    FROM postbus._deliveries GROUP BY agent) d USING (agent)
+LEFT JOIN (SELECT agent, count(*) AS backlog, min(run_at) AS since FROM postbus._backlog GROUP BY agent) b USING (agent)
+LEFT JOIN (
+    SELECT agent COLLATE "C", count(*) AS workers FROM postbus.workers, unnest(agents) agent GROUP BY 1) w USING (agent);
+
+CREATE OR REPLACE VIEW postbus._open_waits AS
+SELECT w.position, w.delivery_id, w.name, w.task_id, w.agent, w.awaits
+FROM postbus._steps w JOIN postbus._deliveries d ON d.id = w.delivery_id AND d.state <> 'dead'
+WHERE w.status = 'waiting' AND w.awaits IS NOT NULL AND w.kind = 'signal' AND w.task_id IS NOT NULL
+    AND coalesce(w.wake_at, 'infinity') > (SELECT postbus._now())
+    AND NOT EXISTS (
+        SELECT FROM postbus._signals s WHERE s.task_id = w.task_id AND s.name = w.awaits AND s.taken_at IS NULL);
+
 CREATE OR REPLACE FUNCTION postbus._record_sample() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     v_now timestamptz := postbus._now();

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from postbus import Agent, Budget, Bus, Context, Message, handler
 from postbus._tools.server import dashboard
-from postbus._tools.server.dashboard._pages import PAGES
+from postbus._tools.server.dashboard.pages import PAGES
 from tests.apps.newsdesk import desk_fixture  # noqa: F401
 from tests.apps.newsroom import FAULTS, InvoiceDue
 from tests.support import until
@@ -114,8 +114,8 @@ async def test_the_quick_statuses_agree_with_the_tasks_view(sql):
         FROM kinds a, kinds b, unnest('{none,free,held}'::text[]) box;
         INSERT INTO postbus._tasks (task_id, key, created_at) SELECT id, id, now() FROM pairs;
         INSERT INTO postbus._deliveries (
-            queued_at, run_at, runs, mailbox, held, priority, wants_reply, after_timeout, state, message_id, task_id, agent,
-            key, type)
+            queued_at, run_at, runs, mailbox, held, priority, wants_reply, after_timeout, state, message_id, task_id,
+            agent, key, type)
         SELECT now(), now() + due, runs, CASE WHEN box <> 'none' THEN 1 END, box = 'held' AND place = 1, 0, false,
             false, state, id || place, id, 'A', id, 'T'
         FROM pairs, unnest(ARRAY[a, b]) WITH ORDINALITY u (n, place) JOIN kinds USING (n);

@@ -7,7 +7,7 @@ import pytest
 from playwright.async_api import expect
 
 from postbus import Agent, Budget, Bus, Context, Message, Reject, handler
-from postbus._tools.server.dashboard._pages import PAGES
+from postbus._tools.server.dashboard.pages import PAGES
 from tests.apps.newsdesk import desk_fixture  # noqa: F401
 from tests.apps.newsroom import FAULTS, GATES, InvoiceDue
 from tests.support import running

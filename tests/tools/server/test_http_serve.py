@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from postbus import Bus
+from postbus._db.statements import REVISION
 from tests.support import ROOT, until
 from tests.support.cli import cli_fixture  # noqa: F401
 from tests.support.serving import client, ok, refused, served, start
@@ -41,6 +42,31 @@ async def test_it_is_not_ready_until_the_database_is_migrated(empty_dsn):
         await Bus(empty_dsn).migrate()
         ok(await api.get("/readyz"))
         await start(api, "A")
+
+
+async def test_it_refuses_a_schema_that_a_later_version_migrates_under_it(dsn, sql):
+    async with served(dsn) as api:
+        await start(api, "A", task_id="job")
+        ok(await api.put("/api/agents/Idle", json={"subscriptions": [{"type": "A"}]}))
+        reads = ("/api/tasks", "/api/tasks/job", "/api/tasks/job/events", "/api/messages", "/dashboard/bus", "/metrics")
+
+        async with api.stream("GET", "/api/tasks/job/events") as events:
+            await sql.execute(
+                f"DROP VIEW postbus._revision_{REVISION}; UPDATE postbus.alembic_version SET version_num = '9000'"
+            )
+            await events.aread()  # raises if the stream is cut instead of ended
+
+        answers = [await api.get(path) for path in reads] + [
+            await api.post("/api/messages", json={"type": "A", "payload": {}}),
+            await api.post("/api/tasks/job/cancel"),
+            await api.post("/api/agents/Idle/claim"),
+        ]
+        for answer in answers:
+            assert "upgrade Postbus here" in refused(answer, 503), answer.url
+        assert "Upgrade Postbus here" in refused(await api.get("/readyz"), 503)
+        ok(await api.get("/healthz"))
+    assert await sql.count("messages") == 1
+    assert await sql.rows("SELECT status FROM postbus.pending") == [("ready",)]
 
 
 async def test_the_compose_command_serves_behind_a_new_token_and_stops_cleanly(dsn, sql):

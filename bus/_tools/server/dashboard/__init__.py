@@ -1,9 +1,10 @@
-"""The dashboard: plain ES modules in assets/, and the private routes that feed them."""
+"""The dashboard: plain ES modules in assets/, and the private routes that feed them and change with them."""
 
 from fastapi import APIRouter
 
-from postbus._tools.server.dashboard import _pages, _routes
+from postbus._tools.server.dashboard import dead_letters, overview, pages, series, task, values, waits
 
-router = APIRouter(include_in_schema=False)
-router.include_router(_pages.router)
-router.include_router(_routes.router)
+router = APIRouter()
+router.include_router(pages.router)
+for _module in (overview, series, task, values, waits, dead_letters):
+    router.include_router(_module.router, prefix="/dashboard")

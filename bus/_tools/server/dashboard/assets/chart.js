@@ -12,24 +12,24 @@ export function roundTop(most) {
 
 export const roundTimeTop = (most) => TIME_TOPS.find((top) => top >= most) ?? 86400 * roundTop(most / 86400);
 
-/** The runs of points between the gaps, which are nulls. */
-function runs(values, top) {
+/** The stretches of points between the gaps, which are nulls. */
+function stretches(values, top) {
   const found = [[]];
   values.forEach((value, x) => {
     if (value === null) found.push([]);
     else found.at(-1).push([x, +(HEIGHT - (HEIGHT * value) / top).toFixed(2)]);
   });
-  return found.filter((run) => run.length);
+  return found.filter((points) => points.length);
 }
 
 function line({ values, tone, isBare }, top) {
-  const all = runs(values, top);
-  const area = (run) => `M${run[0][0]},${HEIGHT}L${run.join(" ")}V${HEIGHT}Z`;
+  const all = stretches(values, top);
+  const area = (points) => `M${points[0][0]},${HEIGHT}L${points.join(" ")}V${HEIGHT}Z`;
   return svg(
     "g",
     { class: tone },
     !isBare && svg("path.area", { d: all.map(area).join("") }),
-    svg("path.line", { class: isBare && "bare", d: all.map((run) => `M${run.join(" ")}h0`).join("") }),
+    svg("path.line", { class: isBare && "bare", d: all.map((points) => `M${points.join(" ")}h0`).join("") }),
   );
 }
 

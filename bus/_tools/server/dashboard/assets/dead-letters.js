@@ -7,7 +7,7 @@ import { correct, discard, replay } from "./remedies.js";
 import { folded, stored } from "./values.js";
 import { action, empty, heading, taskLink, when } from "./widgets.js";
 
-function letter(agent, { id, message_id, key, task_id, type, error, failed_at }) {
+function deadLetter(agent, { id, message_id, key, task_id, type, error, failed_at }) {
   const one = { message_id, agent, key };
   const more = () => [
     h("h3", `${type} ${message_id}`),
@@ -25,7 +25,7 @@ function letter(agent, { id, message_id, key, task_id, type, error, failed_at })
     "li",
     { key: id },
     h("p.line", taskLink(task_id), h("span.reason", error), when(failed_at)),
-    folded(`letter ${id}`, "Payload and traceback", more),
+    folded(`dead letter ${id}`, "Payload and traceback", more),
   );
 }
 
@@ -66,8 +66,8 @@ function group(each, until) {
     ),
     folded(`group ${id}`, label, () =>
       h(
-        "ul.letters",
-        latest.map((row) => letter(agent, row)),
+        "ul.dead-letters",
+        latest.map((row) => deadLetter(agent, row)),
       ),
     ),
   );

@@ -19,7 +19,7 @@ export const settling = (row, { name }) => [
   action(`“${clipped(name, 40)}” took no effect…`, () => settle(selectionOf(row), name, false)),
 ];
 
-/** The latest are what matters. The earlier ones unfold, a page at a time. */
+/** Shows the latest items of a list, which matter most. The earlier ones unfold, a page at a time. */
 function latest(key, items, draw) {
   const earlier = items.slice(0, -MOST);
   return [

@@ -20,7 +20,7 @@ export function jsonField(label, name, value, hint) {
   return field(label, area, hint);
 }
 
-/** Returns the text itself, for parsing it would round big numbers. */
+/** Checks that a text is JSON, and returns the text itself, since parsing it would round big numbers. */
 export function checkedJson(text) {
   try {
     JSON.parse(text);

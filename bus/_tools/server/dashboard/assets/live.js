@@ -34,7 +34,7 @@ export function redraw() {
   if (current.data) show(document.getElementById("page"), current.page.view(current.data));
 }
 
-/** Loads again now. One load runs at a time, and a call meanwhile causes one more. */
+/** Loads the page again at once. One load runs at a time, and a call meanwhile causes one more. */
 export async function refresh() {
   const visit = current;
   clearTimeout(visit.timer);
@@ -57,7 +57,7 @@ export async function refresh() {
   schedule(visit);
 }
 
-/** Says that something changed. */
+/** Tells the page that something changed, so that it loads sooner. */
 export function nudge() {
   if (current.isNudged) return;
   current.isNudged = true;

@@ -7,7 +7,7 @@ export const REASONS = {
   paused: "Someone paused it, or its budget is spent.",
 };
 
-// The most urgent first.
+// The statuses, the most urgent first.
 const TONES = {
   bad: ["failed", "dead", "timed_out", "outcome unknown", "no worker"],
   warn: ["stalled", "paused", "retrying", "blocked", "unrouted"],

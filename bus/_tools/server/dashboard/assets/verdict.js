@@ -34,7 +34,7 @@ const TITLES = {
   running: "It is running",
   queued: "It is queued",
 };
-// With one of these a task may count as running, and still need a person.
+// With a finding of one of these kinds a task may count as running, and still need a person.
 const GRAVE = ["outcome_unknown", "dead_letter", "worker_lost", "no_worker"];
 const QUOTED = "  | ";
 

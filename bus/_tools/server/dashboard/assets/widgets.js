@@ -34,7 +34,7 @@ export function table(label, columns, rows) {
   return h("div.scroll", h("table", { "aria-label": label }, h("thead", h("tr", head)), h("tbody", rows.map(line))));
 }
 
-/** One of several, as buttons. An option is [value, label]. */
+/** A choice of one among several options, as buttons. An option is [value, label]. */
 export const choice = (label, options, chosen, choose) =>
   h(
     "div.choice",

@@ -3,7 +3,16 @@
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
+from fastapi import APIRouter
+
 from postbus._db.dsn import Connection
+from postbus._db.snapshot import in_snapshot
+from postbus._db.statements import Statements
+from postbus._tools.server.resources import Db
+from postbus._tools.server.responses import Json
+
+router = APIRouter()
+sql = Statements(__file__)
 
 Span = Literal["15m", "1h", "6h", "24h", "7d"]
 
@@ -12,33 +21,29 @@ _SPANS = {"15m": (900, 15), "1h": (3600, 30), "6h": (21600, 180), "24h": (86400,
 _TOTALS = ("published", "handled", "failed")
 _LEVELS = ("backlog", "oldest_wait")
 
-_POINTS = """
-SELECT date_bin($3, at, $1) AS start, max(at) AS at, max(published) AS published, max(handled) AS handled,
-    max(failed) AS failed, max(backlog) AS backlog, max(oldest_wait) AS oldest_wait
-FROM postbus._samples WHERE at >= $1 AND at < $2 GROUP BY 1 ORDER BY 1
-"""
-_BASE = """
-SELECT * FROM postbus._samples
-WHERE at = coalesce((SELECT max(at) FROM postbus._samples WHERE at < $1), (SELECT min(at) FROM postbus._samples))
-"""
+
+@router.get("/series")
+async def series(db: Db, span: Span = "1h") -> Json:
+    return Json(await in_snapshot(db, lambda connection: _points(connection, span)))
 
 
-async def series(connection: Connection, span: Span) -> dict[str, Any]:
+async def _points(connection: Connection, span: Span) -> dict[str, Any]:
     """Totals become rates a minute, averaged across any gap. A level is its point's highest, and None in a gap."""
     seconds, step = _SPANS[span]
     last, width = seconds // step, timedelta(seconds=step)
-    (now,) = await connection.fetch("SELECT * FROM postbus._reading()")
-    # On whole steps, so that a chart does not shimmer as it is read again.
+    (now,) = await connection.fetch(sql.reading_now)
+    # The points lie on whole steps, so that a chart does not shimmer as it is read again.
     end = datetime.fromtimestamp(now["at"].timestamp() // step * step, UTC)
     first = end - last * width
-    lines: dict[str, list[float | None]] = {name: [None] * (last + 1) for name in (*_TOTALS, *_LEVELS)}
+    values: dict[str, list[float | None]] = {name: [None] * (last + 1) for name in (*_TOTALS, *_LEVELS)}
 
-    readings = await connection.fetch(_BASE, first)
+    readings = await connection.fetch(sql.sample_before, first)
     filled = 0 if readings and readings[0]["at"] < first else None
-    points = [((row["start"] - first) // width, row) for row in await connection.fetch(_POINTS, first, end, width)]
+    bins = await connection.fetch(sql.binned_samples, first, end, width)
+    points = [((row["start"] - first) // width, row) for row in bins]
     for index, reading in [*points, (last, now)]:
         for name in _LEVELS:
-            lines[name][index] = reading[name]
+            values[name][index] = reading[name]
         # A rate over a moment would be noise, so it reaches back at least half a step where it can.
         earlier = [each for each in readings[-2:] if each["at"] < reading["at"]]
         if earlier:
@@ -46,7 +51,7 @@ async def series(connection: Connection, span: Span) -> dict[str, Any]:
             minutes = (reading["at"] - before["at"]) / timedelta(minutes=1)
             for name in _TOTALS:
                 for each in range(index if filled is None else filled, index + 1):
-                    lines[name][each] = round(max(reading[name] - before[name], 0) / minutes, 2)
+                    values[name][each] = round(max(reading[name] - before[name], 0) / minutes, 2)
         readings.append(reading)
         filled = index + 1
-    return {"first": first, "step": step, **lines}
+    return {"first": first, "step": step, **values}

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 from starlette.responses import FileResponse
 from starlette.staticfiles import StaticFiles
 
-# All at one level, so that the document's relative addresses hold for each. assets/main.js has the same list.
+# The pages are at one level, so that the document's relative addresses hold for each. assets/main.js has the same list.
 PAGES = ("", "tasks", "task", "dead-letters", "approvals", "map", "workers")
 
 _FOLDER = Path(__file__).parent
@@ -26,5 +26,6 @@ for _name in PAGES:
 @router.get("/assets/{name}")
 async def asset(request: Request, name: str) -> Response:
     response = await _ASSETS.get_response(name, request.scope)
-    response.headers["Cache-Control"] = "private, no-cache"  # kept, but asked about, so an upgrade shows at once
+    # The browser keeps the file but asks about it each time, so that an upgrade shows at once.
+    response.headers["Cache-Control"] = "private, no-cache"
     return response

@@ -1,0 +1,74 @@
+-- name: plan_for_each_value
+-- In a list's filter, a rare value and a common one need different plans.
+SET LOCAL plan_cache_mode = force_custom_plan; SET LOCAL work_mem = '32MB';
+
+-- name: describe_messages
+-- $1 are message ids. A payload of more than $2 bytes is left out; a null sets no limit.
+SELECT message_id, task_id, type, topic, key, sender, recipient, caused_by, priority, published_at,
+    octet_length(payload) AS payload_bytes, CASE WHEN octet_length(payload) > $2 THEN NULL ELSE payload END AS payload
+FROM postbus.outbox WHERE message_id = ANY ($1);
+
+-- name: last_position_before
+-- Not max(): under a WITH clause, such as the mention of the revision, the planner would read the whole index for it.
+SELECT position FROM postbus.outbox WHERE position < $1 ORDER BY position DESC LIMIT 1;
+
+-- name: deliveries_of_message
+-- $2 is the message's task, or null: unfinished deliveries have an index by task, and none by message.
+SELECT agent, key, 'handled' AS status, attempts, reply, NULL AS error FROM postbus.inbox WHERE message_id = $1
+UNION ALL
+SELECT agent, key, 'dead', attempts, NULL, error FROM postbus.dead_letters WHERE message_id = $1
+UNION ALL
+SELECT agent, key, 'withdrawn', attempts, NULL, reason FROM postbus._withdrawn WHERE message_id = $1
+UNION ALL
+SELECT agent, key, status, attempts, NULL, NULL FROM postbus.pending WHERE message_id = $1 AND task_id = $2
+UNION ALL
+SELECT agent, key, status, attempts, NULL, NULL FROM postbus.pending WHERE message_id = $1 AND task_id IS NULL AND $2 IS NULL
+ORDER BY agent, key;
+
+-- name: describe_tasks
+-- $1 are task ids. A result of more than $2 bytes is left out, and any other is cut to $3 characters; a null sets no
+-- limit. The result is the stored text, which keeps its order of keys. The view works a status out task by task, and
+-- OFFSET 0 has it asked about these tasks alone.
+SELECT v.task_id, v.status, (SELECT type FROM postbus.outbox WHERE message_id = 'postbus.start:' || v.task_id) AS type,
+    CASE WHEN octet_length(t.result) > $2 THEN NULL ELSE coalesce(left(t.result, $3), t.result) END AS result,
+    octet_length(t.result) AS result_bytes, v.error, v.created_at, v.finished_at, v.deadline, v.tokens, v.cost
+FROM unnest($1::text[]) c (task_id), LATERAL (SELECT * FROM postbus.tasks WHERE task_id = c.task_id OFFSET 0) v,
+    LATERAL (SELECT result FROM postbus._tasks WHERE task_id = c.task_id OFFSET 0) t
+ORDER BY v.created_at DESC, v.task_id DESC;
+
+-- name: number_task_events
+-- The statement's snapshot is older than the function's, so all that led to the task's end is numbered.
+SELECT status IN ('completed', 'failed', 'cancelled', 'timed_out') AND NOT withdrawing AS has_ended,
+    postbus._number_task_events(task_id) AS last_number
+FROM postbus.tasks JOIN postbus._tasks USING (task_id) WHERE task_id = $1;
+
+-- name: task_events_between
+SELECT number, kind, data FROM postbus._task_events WHERE task_id = $1 AND number > $2 AND number <= $3 ORDER BY number;
+
+-- name: task_result
+-- A result of more than $2 bytes is left out.
+SELECT CASE WHEN octet_length(result) <= $2 THEN result END, octet_length(result) FROM postbus._tasks WHERE task_id = $1;
+
+-- name: new_chunks
+-- The status of task $1, its cursors, and its chunks beyond the cursors $2, which are {delivery id: position}.
+-- All come from one snapshot: a handler's chunks are written before it commits, so an ended task has no more to come.
+-- Only a delivery's own chunks commit in the order of their positions, so each delivery has its own cursor.
+-- The scan hops through the index from one delivery's last chunk to the next's, and reads only what is new.
+WITH RECURSIVE ends AS (
+    (SELECT delivery_id, position FROM postbus._chunks WHERE task_id = $1
+     ORDER BY delivery_id DESC, position DESC LIMIT 1)
+    UNION ALL
+    SELECT c.* FROM ends e, LATERAL (
+        SELECT delivery_id, position FROM postbus._chunks WHERE task_id = $1 AND delivery_id < e.delivery_id
+        ORDER BY delivery_id DESC, position DESC LIMIT 1) c
+), fresh AS (
+    SELECT c.*, run = max(run) OVER (PARTITION BY c.delivery_id, name) AS is_current
+    FROM ends e, LATERAL (
+        SELECT * FROM postbus._chunks WHERE task_id = $1 AND delivery_id = e.delivery_id
+            AND position > coalesce(($2::jsonb ->> e.delivery_id::text)::bigint, 0) AND position <= e.position
+        OFFSET 0) c
+)
+SELECT (SELECT status FROM postbus.tasks WHERE task_id = $1),
+    (SELECT coalesce(jsonb_object_agg(delivery_id, position), '{}') FROM ends),
+    array(SELECT ROW(delivery_id, message_id, agent, key, name, run, text) FROM fresh
+        WHERE is_current ORDER BY position);

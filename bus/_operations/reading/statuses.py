@@ -1,0 +1,7 @@
+"""The statuses of a task. The command line imports them for its help, so this module imports nothing slow."""
+
+from typing import Literal
+
+TaskStatus = Literal["running", "waiting", "stalled", "failed", "paused", "completed", "cancelled", "timed_out"]
+
+OUTCOMES = ("completed", "failed", "cancelled", "timed_out")

@@ -1,0 +1,198 @@
+-- name: bus_counts
+SELECT postbus._now() AS now, (SELECT count(*) FROM postbus._deliveries WHERE state = 'dead') AS dead_letters,
+    (SELECT count(*) FROM postbus._open_waits) AS approvals, (SELECT count(*) FROM postbus.workers) AS workers;
+
+-- name: overview_counts
+-- A task that ctx.fail or its deadline ended stays so for ever, and needs attention only while that is news.
+-- A task whose deliveries have no worker counts as running, yet gets nowhere.
+WITH open AS MATERIALIZED (SELECT * FROM postbus._open_tasks),
+stuck AS MATERIALIZED (
+    SELECT task_id, created_at, status = 'paused' AS is_mild FROM open WHERE status IN ('failed', 'stalled', 'paused')
+    UNION ALL
+    SELECT task_id, created_at, false FROM open WHERE status IN ('running', 'waiting') AND task_id IN (
+        SELECT task_id FROM postbus._backlog JOIN postbus._unserved USING (agent, type))
+    UNION ALL
+    SELECT task_id, created_at, false FROM postbus._tasks
+    WHERE outcome IN ('failed', 'timed_out') AND finished_at > (SELECT postbus._now() - interval '1 day')
+)
+SELECT array(SELECT task_id FROM stuck ORDER BY is_mild, created_at DESC, task_id DESC LIMIT 8) AS newest_stuck,
+    (SELECT count(*) FROM stuck) AS stuck_count,
+    (SELECT coalesce(json_object_agg(status, count), '{}') FROM (
+        SELECT status, sum(count) AS count FROM (
+            SELECT status, count(*) FROM open GROUP BY status
+            UNION ALL
+            SELECT outcome, count(*) FROM postbus._tasks WHERE outcome IS NOT NULL GROUP BY outcome
+        ) parts GROUP BY status) counts) AS tasks,
+    (SELECT count(*) FROM postbus._unrouted) AS unrouted, EXISTS (SELECT FROM postbus.outbox) AS has_messages;
+
+-- name: describe_stuck_tasks
+SELECT t.task_id, t.status, left(t.error, 300) AS error, t.created_at,
+    (SELECT over_budget FROM postbus._tasks WHERE task_id = c.id) AS over_budget,
+    CASE WHEN t.status = 'stalled' THEN (
+        SELECT min(type) FROM postbus.unrouted WHERE task_id = c.id) END AS unrouted_type,
+    CASE WHEN t.status IN ('running', 'waiting') THEN (
+        SELECT min(agent) FROM (SELECT DISTINCT agent, type FROM postbus._backlog WHERE task_id = c.id OFFSET 0) b
+        WHERE NOT EXISTS (SELECT FROM postbus._live_workers h WHERE h.handles -> b.agent ?| ARRAY[b.type, '*'])
+    ) END AS unserved_agent
+FROM unnest($1::text[]) WITH ORDINALITY c (id, place),
+    LATERAL (SELECT * FROM postbus.tasks WHERE task_id = c.id OFFSET 0) t
+ORDER BY c.place;
+
+-- name: longest_unserved_agents
+SELECT agent, sum(count)::bigint AS count, min(since) AS since FROM postbus._unserved GROUP BY agent ORDER BY since LIMIT 5;
+
+-- name: workers
+-- With the workers that have gone silent, until the sweeper evicts them.
+WITH live AS MATERIALIZED (SELECT worker, host, pid, agents, started_at, last_seen FROM postbus.workers)
+SELECT w.*, coalesce(r.running, 0) AS running FROM (
+    SELECT *, true AS is_live FROM live
+    UNION ALL
+    SELECT name, host, pid, array(SELECT jsonb_object_keys(handles)), started_at, last_seen, false
+    FROM postbus._workers WHERE name NOT IN (SELECT worker FROM live)
+) w LEFT JOIN (
+    SELECT worker, count(*) AS running FROM postbus._deliveries WHERE state = 'running' GROUP BY worker
+) r USING (worker)
+ORDER BY started_at, worker;
+
+-- name: agents
+SELECT agent, concurrency, rate_count, extract(epoch FROM rate_period)::float8 AS rate_seconds, workers, backlog, since,
+    coalesce(u.count, 0) AS unserved, running, dead, pending - running - backlog AS later
+FROM postbus._agent_counts
+LEFT JOIN (SELECT agent, sum(count)::bigint AS count FROM postbus._unserved GROUP BY agent) u USING (agent)
+ORDER BY agent;
+
+-- name: busiest_flows
+-- Who sent what where, among the recent messages.
+SELECT sender, CASE WHEN recipient IS NULL THEN topic END AS topic, type, recipient
+FROM (SELECT sender, topic, type, recipient FROM postbus.outbox ORDER BY position DESC LIMIT 20000) m
+GROUP BY 1, 2, 3, 4 ORDER BY count(*) DESC, 1, 2, 3, 4 LIMIT $1;
+
+-- name: subscriptions
+-- Those to the topics $1 and to prefixes come first. `types` is null for an agent that takes any.
+-- Participants subscribe to a topic that nobody publishes to.
+SELECT s.topic, s.agent, CASE
+    WHEN bool_and(s.type IS NOT NULL) THEN array_agg(DISTINCT s.type)
+    WHEN '*' <> ALL (a.types) THEN a.types END AS types
+FROM postbus._subscribers s JOIN postbus._agents a ON a.name = s.agent WHERE s.topic <> 'postbus.sent-only'
+GROUP BY s.topic, s.agent, a.name
+ORDER BY s.topic = ANY ($1) OR right(s.topic, 1) = '*' DESC, s.topic, s.agent LIMIT $2;
+
+-- name: unrouted_groups
+SELECT topic, type, count, (SELECT task_id FROM postbus.outbox WHERE message_id = u.example)
+FROM (
+    SELECT topic, type, count(*), max(message_id) AS example FROM postbus._unrouted
+    GROUP BY topic, type ORDER BY count DESC, topic, type LIMIT 30) u
+ORDER BY count DESC, topic, type;
+
+-- name: reading_now
+SELECT * FROM postbus._reading();
+
+-- name: sample_before
+-- The last sample before $1, else the first of all.
+SELECT * FROM postbus._samples
+WHERE at = coalesce((SELECT max(at) FROM postbus._samples WHERE at < $1), (SELECT min(at) FROM postbus._samples));
+
+-- name: binned_samples
+SELECT date_bin($3, at, $1) AS start, max(at) AS at, max(published) AS published, max(handled) AS handled,
+    max(failed) AS failed, max(backlog) AS backlog, max(oldest_wait) AS oldest_wait
+FROM postbus._samples WHERE at >= $1 AND at < $2 GROUP BY 1 ORDER BY 1;
+
+-- name: newest_dead_letters
+SELECT d.id, d.message_id, d.task_id, d.agent, d.key, d.type, d.held, f.failed_at,
+    split_part(left(f.error, 300), E'\n', 1) AS error
+FROM (
+    SELECT id, message_id, task_id, agent, key, type, held FROM postbus._deliveries
+    WHERE state = 'dead' ORDER BY id DESC LIMIT $1
+) d, LATERAL (SELECT failed_at, error FROM postbus._failures WHERE delivery_id = d.id ORDER BY id DESC LIMIT 1) f
+ORDER BY f.failed_at DESC, d.id DESC;
+
+-- name: count_dead_letters
+SELECT count(*) AS total, postbus._now() AS until FROM postbus._deliveries WHERE state = 'dead';
+
+-- name: search_waits
+-- How many open waits match the search $1, and a page of them.
+WITH found AS MATERIALIZED (
+    SELECT position, delivery_id, name FROM postbus._open_waits
+    WHERE strpos(lower(task_id || ' ' || agent || ' ' || awaits), lower($1 COLLATE "C")) > 0 OR $1 = ''
+)
+SELECT (SELECT count(*) FROM found) AS total, array_agg(delivery_id) AS delivery_ids, array_agg(name) AS names
+FROM (SELECT * FROM found ORDER BY position LIMIT $2 OFFSET $3) page;
+
+-- name: first_waits_of_task
+SELECT array_agg(delivery_id) AS delivery_ids, array_agg(name) AS names
+FROM (SELECT delivery_id, name FROM postbus._open_waits WHERE task_id = $1 ORDER BY position LIMIT 5) page;
+
+-- name: describe_waits
+-- `rivals` are the other handlers that wait for the same signal.
+SELECT w.delivery_id, w.name AS step, w.task_id, w.agent, w.key, w.awaits AS signal,
+    w.started_at AS asked_at, w.wake_at, d.message_id, d.type,
+    (SELECT left(payload, 200) FROM postbus.outbox WHERE message_id = d.message_id) AS payload_preview,
+    a.tool, CASE WHEN octet_length(a.arguments) <= 4000 THEN a.arguments END AS arguments,
+    (SELECT left(prompt, 4000) FROM postbus.questions q
+     WHERE (q.task_id, q.person, q.key, q.message_id) = (w.task_id, w.agent, w.key, w.message_id) LIMIT 1) AS prompt,
+    array(SELECT name FROM postbus._steps WHERE delivery_id = w.delivery_id AND kind || status = 'stepdone'
+        ORDER BY position DESC LIMIT 3) AS steps_before,
+    (SELECT count(*) - 1 FROM postbus._steps o JOIN postbus._deliveries r ON r.id = o.delivery_id AND r.state <> 'dead'
+     WHERE o.awaits = w.awaits AND coalesce(o.task_id, '') = w.task_id AND o.status = 'waiting') AS rivals
+FROM unnest($1::bigint[], $2::text[]) c (delivery_id, name),
+    LATERAL (SELECT * FROM postbus._steps WHERE delivery_id = c.delivery_id AND name = c.name OFFSET 0) w,
+    LATERAL (SELECT message_id, type FROM postbus._deliveries WHERE id = c.delivery_id OFFSET 0) d
+LEFT JOIN LATERAL (
+    SELECT tool, arguments::text FROM postbus.approvals WHERE task_id = w.task_id AND signal = w.awaits LIMIT 1
+) a ON true
+ORDER BY w.position;
+
+-- name: task_standing
+SELECT outcome IS NOT NULL AS has_ended,
+    (outcome IS DISTINCT FROM 'completed' AND deadline <= postbus._now()) IS TRUE AS is_late
+FROM postbus._tasks WHERE task_id = $1;
+
+-- name: usage_of_task
+SELECT agent, tokens, cost FROM postbus.usage WHERE task_id = $1 ORDER BY cost DESC, tokens DESC, agent;
+
+-- name: states_of_task
+SELECT s.agent, s.key, s.updated_at, s.key <> $1 AS is_shared, count(*) OVER () AS total
+FROM (
+    SELECT agent, key FROM postbus.inbox WHERE task_id = $1
+    UNION SELECT agent, key FROM postbus._deliveries WHERE task_id = $1
+) i JOIN postbus._states s USING (agent, key) WHERE s.state IS NOT NULL
+ORDER BY is_shared, s.agent, s.key LIMIT $2 OFFSET $3;
+
+-- name: turns_of_task
+SELECT conversation, position, left(speaker, 200) AS speaker, left(text, 8000) AS text, length(text) > 8000 AS is_cut,
+    octet_length(text) AS bytes, left(data::text, 8000) AS data, left(handoff, 200) AS handoff, said_at,
+    count(*) OVER () AS total
+FROM postbus.transcripts WHERE task_id = $1 ORDER BY said_at, position LIMIT $2 OFFSET $3;
+
+-- name: payload_value
+-- This statement and those below give the first $1 characters of one stored value, and its size in bytes.
+SELECT left(payload, $1), octet_length(payload) FROM postbus.outbox WHERE message_id = $2;
+
+-- name: result_value
+SELECT left(result, $1), octet_length(result) FROM postbus._tasks WHERE task_id = $2;
+
+-- name: state_value
+SELECT left(state, $1), octet_length(state) FROM postbus._states WHERE agent = $2 AND key = $3;
+
+-- name: reply_value
+SELECT left(reply, $1), octet_length(reply) FROM postbus.inbox WHERE (message_id, agent, key) = ($2, $3, $4);
+
+-- name: step_value
+-- A step keeps its first message's id, so it is found by its delivery.
+SELECT left(result, $1), octet_length(result) FROM postbus._steps WHERE name = $5 AND delivery_id IN (
+    SELECT delivery_id FROM postbus.inbox WHERE (message_id, agent, key) = ($2, $3, $4)
+    UNION ALL SELECT delivery_id FROM postbus._withdrawn WHERE (message_id, agent, key) = ($2, $3, $4)
+    UNION ALL SELECT id FROM postbus._deliveries WHERE task_id = $6 AND (message_id, agent, key) = ($2, $3, $4))
+LIMIT 1;
+
+-- name: arguments_value
+SELECT left(arguments::text, $1), octet_length(arguments::text) FROM postbus.approvals
+WHERE task_id = $2 AND signal = $3 LIMIT 1;
+
+-- name: traceback_value
+SELECT left(coalesce(traceback, error), $1), octet_length(coalesce(traceback, error)) FROM postbus.dead_letters
+WHERE (message_id, agent, key) = ($2, $3, $4);
+
+-- name: turn_value
+SELECT left(text, $1), octet_length(text) FROM postbus.transcripts
+WHERE task_id = $2 AND conversation = $3 AND position::text = $4 LIMIT 1;

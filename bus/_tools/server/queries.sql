@@ -1,0 +1,30 @@
+-- name: require_primary
+SELECT postbus._require_primary();
+
+-- name: skip_jit
+-- Compiling a plan would take longer than the reads for the metrics.
+SET LOCAL jit = off;
+
+-- name: metric_totals
+-- No metric reads the outbox or the inbox. The counters are sequences, which pruning does not touch.
+SELECT r.published, r.handled, r.failed,
+    (SELECT last_value * is_called::int FROM postbus._ended_completed) AS ended_completed,
+    (SELECT last_value * is_called::int FROM postbus._ended_failed) AS ended_failed,
+    (SELECT last_value * is_called::int FROM postbus._ended_cancelled) AS ended_cancelled,
+    (SELECT last_value * is_called::int FROM postbus._ended_timed_out) AS ended_timed_out,
+    (SELECT count(*) FROM postbus.workers) AS workers,
+    (SELECT count(*) FROM postbus._unrouted) AS unrouted,
+    (SELECT sum(pg_total_relation_size(oid)) FROM pg_class
+     WHERE relnamespace = 'postbus'::regnamespace AND relkind = 'r') AS bytes
+FROM postbus._reading() r;
+
+-- name: count_open_tasks
+SELECT status, count(*) FROM postbus._open_tasks GROUP BY status;
+
+-- name: agent_metrics
+-- Every declared agent has a row, so that an alert sees a zero and not a missing series. Those past 200 share one.
+SELECT CASE WHEN place <= 200 THEN agent ELSE '(others)' END AS agent,
+    sum(pending) AS pending, sum(running) AS running, sum(dead) AS dead, sum(backlog) AS backlog,
+    greatest(extract(epoch FROM postbus._now() - min(since)), 0) AS oldest, sum(workers) AS workers
+FROM (SELECT *, row_number() OVER (ORDER BY agent) AS place FROM postbus._agent_counts WHERE is_declared) agents
+GROUP BY 1 ORDER BY 1;
