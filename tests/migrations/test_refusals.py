@@ -159,6 +159,25 @@ async def test_every_write_of_a_running_program_is_refused(upgrade):
     await upgrade.assert_nothing_was_written()
 
 
+@pytest.mark.slow
+async def test_a_publisher_in_sql_goes_on_with_the_same_connection(upgrade):
+    sql, publish = upgrade.deployment.sql, "SELECT postbus.publish('Memo', '{}'::jsonb, id => $1)"
+    async with upgrade.deployment.sql_as("bus_publisher") as publisher:
+        await publisher.value(publish, "before")
+        await sql.execute("SELECT pg_advisory_lock(1, 1)")
+        migrating = asyncio.create_task(upgrade.migrate())
+        await until(lambda: migrating.done() or sql.value(_IS_HELD), 60)
+        during = asyncio.create_task(publisher.value(publish, "during"))
+        await until(lambda: during.done() or sql.value("SELECT count(*) > 1 FROM pg_locks WHERE NOT granted"))
+        await sql.execute("SELECT pg_advisory_unlock(1, 1)")
+        await migrating
+        # The call that waited for the migration has the earlier revision's functions under way, and may fail.
+        (outcome,) = await asyncio.gather(during, return_exceptions=True)
+        assert await sql.count("messages WHERE message_id = 'during'") == (outcome == "during")
+        await publisher.value(publish, "during")
+    assert sorted(await sql.column("SELECT message_id FROM postbus.unrouted")) == ["before", "during"]
+
+
 async def store_something_for_each_command(upgrade):
     """The task `job` is pending, and `dead` has a dead letter with a `once` step."""
     sql = upgrade.deployment.sql

@@ -3,6 +3,8 @@
 import asyncio
 import json
 
+import pytest
+
 from postbus import Budget, Bus
 from tests.migrations.programs import RELEASED_REVISION
 
@@ -172,6 +174,7 @@ async def do_what_people_must(deployment, approval, lease):
     await asyncio.gather(settling, complete_lease(deployment.new, lease))
 
 
+@pytest.mark.timeout(300)
 async def test_todays_code_finishes_the_jobs_that_the_last_release_began(deployment):
     """Each role has only the rights that the release granted it."""
     sql = deployment.sql
