@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+from collections import Counter
 
 import pytest
 
 from postbus import Budget, Bus
 from tests.migrations.programs import RELEASED_REVISION
+from tests.support import until
 
 APP = "tests.apps.unfinished_jobs"
 WAITS = ("signal", "timer", "reply", "step")
@@ -191,6 +193,13 @@ async def test_todays_code_finishes_the_jobs_that_the_last_release_began(deploym
     finishing = await deployment.new.start(APP)
     await do_what_people_must(deployment, *views["postbus.approvals"], lease)
     await sql.skip(367 * 24 * 3600)  # past the timer, the delay and the schedule's next tick
+
+    def has_ended():
+        # A job that repeats a call may never end, so the repeat is reported first.
+        assert not Counter(deployment.noted("paid")) - Counter(PAID_BEFORE + PAID_AFTER), "paid for twice"
+        return finishing.process.returncode is not None
+
+    await until(has_ended, 60)
     assert await finishing.status() == 0
     async with Bus(deployment.url("bus_worker")) as bus:
         states = {agent: await bus.export_state(agent) for agent in ("Diary", "Remote")}
