@@ -11,16 +11,9 @@ from postbus._db.database import Database
 from postbus._db.statements import Statements
 from postbus._model.errors import NotFound
 from postbus._operations.exact_json import raw
-from postbus._operations.reading.paging import (
-    LISTED_BYTES,
-    Page,
-    bad_cursor,
-    containing,
-    fetch,
-    filter_text,
-    values_if_few,
-)
-from postbus._operations.reading.tables import deliveries, outbox, start_of, unrouted, withdrawn
+from postbus._operations.reading import filters
+from postbus._operations.reading.filters import containing, deliveries, filter_text, outbox, start_of
+from postbus._operations.reading.paging import LISTED_BYTES, Page, bad_cursor, fetch, values_if_few
 
 sql = Statements(__file__)
 
@@ -33,35 +26,28 @@ _FEW = 5000  # with fewer messages of a status than this, they are looked up by 
 _WITH_STATUS = {
     "pending": select(deliveries.c.message_id).where(deliveries.c.state != "dead"),
     "dead": select(deliveries.c.message_id).where(deliveries.c.state == "dead"),
-    "withdrawn": select(withdrawn.c.message_id),
-    "unrouted": select(unrouted.c.message_id),
+    "withdrawn": select(filters.withdrawn.c.message_id),
+    "unrouted": select(filters.unrouted.c.message_id),
 }
 
 
 async def list_messages(
-    db: Database,
-    *,
-    task_id: str | None = None,
-    type: str | None = None,
-    topic: str | None = None,
-    key: str | None = None,
-    sender: str | None = None,
-    status: str | None = None,
-    search: str | None = None,
-    limit: int = 50,
-    cursor: str | None = None,
+    db: Database, equal: dict[str, Any], *, status: str | None, search: str | None, limit: int, cursor: str | None
 ) -> Page:
-    """Lists the newest first. With any filter except `task_id`, a page may be short and yet not the last."""
+    """Lists the newest first. `equal` has the wanted value of columns of the outbox, or None for any.
+
+    With any filter except `task_id`, a page may be short and yet not the last.
+    """
     if cursor is not None and not re.fullmatch(r"[0-9]{1,18}", cursor):
         raise bad_cursor()
     give_up_at, query = monotonic() + _SECONDS, select(outbox.c.position, outbox.c.message_id)
-    for name, value in {"task_id": task_id, "type": type, "topic": topic, "key": key, "sender": sender}.items():
+    for name, value in equal.items():
         if value is not None:
             query = query.where(outbox.c[name] == filter_text(name, value))
     if search:
         pattern = containing(search)
         query = query.where(outbox.c.message_id.ilike(pattern) | start_of(outbox.c.payload).ilike(pattern))
-    is_indexed = task_id is not None
+    is_indexed = equal.get("task_id") is not None
     if status is not None:
         if (ids := await values_if_few(db, _WITH_STATUS[status], _FEW)) is not None:
             query, is_indexed = query.where(outbox.c.message_id == any_(ids)), True

@@ -1,6 +1,5 @@
-"""What the lists share: pages, the text of filters, and running a query of SQLAlchemy Core."""
+"""What the lists share: pages, and running a query of SQLAlchemy Core."""
 
-import re
 from typing import Any, NamedTuple
 
 import asyncpg
@@ -11,7 +10,6 @@ from postbus._db.database import Database
 from postbus._db.dsn import Connection
 from postbus._db.snapshot import in_snapshot
 from postbus._db.statements import Statements, guarded
-from postbus._model import checks
 from postbus._model.errors import InvalidInput
 
 sql = Statements(__file__)
@@ -42,15 +40,6 @@ async def values_if_few(db: Database, query: Select[Any], few: int) -> BindParam
     """The texts that a query of one column selects, as an array. None if there are `few` or more."""
     values = [row[0] for row in await fetch(db, query.limit(few))]
     return literal(values, ARRAY(Text)) if len(values) < few else None
-
-
-def filter_text(what: str, value: str) -> str:
-    return checks.text(what, value, 2 * checks.MAX_ID_BYTES)
-
-
-def containing(search: str) -> str:
-    """A LIKE pattern in which no character of `search` is special."""
-    return "%" + re.sub(r"([\\%_])", r"\\\1", filter_text("The search", search)) + "%"
 
 
 def bad_cursor() -> InvalidInput:

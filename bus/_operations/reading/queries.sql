@@ -45,10 +45,6 @@ FROM postbus.tasks JOIN postbus._tasks USING (task_id) WHERE task_id = $1;
 -- name: task_events_between
 SELECT number, kind, data FROM postbus._task_events WHERE task_id = $1 AND number > $2 AND number <= $3 ORDER BY number;
 
--- name: task_result
--- A result of more than $2 bytes is left out.
-SELECT CASE WHEN octet_length(result) <= $2 THEN result END, octet_length(result) FROM postbus._tasks WHERE task_id = $1;
-
 -- name: new_chunks
 -- The status of task $1, its cursors, and its chunks beyond the cursors $2, which are {delivery id: position}.
 -- All come from one snapshot: a handler's chunks are written before it commits, so an ended task has no more to come.

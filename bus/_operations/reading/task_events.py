@@ -50,7 +50,7 @@ class Watch:
             raise no_such_task(self._task_id)
         # The chunks are read after the numbering, so that no chunk comes later than the end of its handler.
         self._chunks += (await self._follower.look()).chunks
-        self.has_ended, self._last = rows[0]
+        self.has_ended, self._last = rows[0]["has_ended"], rows[0]["last_number"]
         if self._sent > self._last:  # the number is from another task of that id, or from before a restore
             self._sent = 0
 
@@ -75,8 +75,8 @@ class Watch:
             if kind == "message":
                 data |= messages.get(data["message_id"], {})
             elif kind == "status" and data["status"] == "completed":
-                for result, size in await self._db.fetch(sql.task_result, self._task_id, LISTED_BYTES):
-                    data |= {"result": raw(result), "result_bytes": size}
+                for task in await self._db.fetch(sql.describe_tasks, [self._task_id], LISTED_BYTES, None):
+                    data |= {"result": raw(task["result"]), "result_bytes": task["result_bytes"]}
         return events
 
     def _take_chunks(self, delivery: dict[str, Any] | None) -> list[Event]:

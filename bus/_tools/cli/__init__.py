@@ -24,7 +24,7 @@ from postbus._tools.cli import (
     tasks,
     worker,
 )
-from postbus._tools.cli.common import reporting_errors
+from postbus._tools.cli.output import reporting_errors
 
 app = typer.Typer(
     help="A durable outbox/inbox event bus on Postgres. With no --dsn or POSTBUS_DSN, it uses the embedded database.",

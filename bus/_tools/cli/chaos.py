@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from postbus._tools.cli.common import JsonOption, note, print_json, say
+from postbus._tools.cli.options import JsonOption
+from postbus._tools.cli.output import note, print_json, say
 
 if TYPE_CHECKING:
     from postbus._tools.chaos.trial import Status

@@ -1,13 +1,11 @@
 """`postbus cancel`, `pause`, `resume`, `budget` and `signal`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from postbus._tools.cli.common import DsnOption, JsonOption, TaskArgument, print_json, say, with_database
-
-if TYPE_CHECKING:
-    from postbus._operations.control import Change
+from postbus._tools.cli.options import DsnOption, JsonOption, TaskArgument, with_database
+from postbus._tools.cli.output import print_json, print_result, say
 
 
 def cancel(task: TaskArgument, dsn: DsnOption = None, as_json: JsonOption = False) -> None:
@@ -15,7 +13,8 @@ def cancel(task: TaskArgument, dsn: DsnOption = None, as_json: JsonOption = Fals
     from postbus._operations import control
 
     change = with_database(dsn, lambda db: control.cancel(db, task))
-    _report(as_json, change, f"Cancelled task {task!r}." if change.changed else "It was cancelled already.")
+    text = f"Cancelled task {task!r}." if change.changed else "It was cancelled already."
+    print_result(as_json, {"task_id": task, "status": change.status}, text)
 
 
 def pause(task: TaskArgument, dsn: DsnOption = None, as_json: JsonOption = False) -> None:
@@ -23,7 +22,8 @@ def pause(task: TaskArgument, dsn: DsnOption = None, as_json: JsonOption = False
     from postbus._operations import control
 
     change = with_database(dsn, lambda db: control.pause(db, task))
-    _report(as_json, change, f"Task {task!r} is paused. Running handlers stop after their current steps.")
+    text = f"Task {task!r} is paused. Running handlers stop after their current steps."
+    print_result(as_json, {"task_id": task, "status": change.status}, text)
 
 
 def resume(task: TaskArgument, dsn: DsnOption = None, as_json: JsonOption = False) -> None:
@@ -32,7 +32,8 @@ def resume(task: TaskArgument, dsn: DsnOption = None, as_json: JsonOption = Fals
 
     change = with_database(dsn, lambda db: control.resume(db, task))
     unchanged = f"Task {task!r} was not paused. Its status is {change.status}."
-    _report(as_json, change, f"Resumed task {task!r}." if change.changed else unchanged)
+    text = f"Resumed task {task!r}." if change.changed else unchanged
+    print_result(as_json, {"task_id": task, "status": change.status}, text)
 
 
 def budget(
@@ -84,10 +85,3 @@ def signal(
     else:
         others = f" The task waits for {', '.join(map(repr, sent.awaited))}." if sent.awaited else ""
         say(f"Nothing in task {task!r} waits for {name!r} now, so the signal is kept.{others}")
-
-
-def _report(as_json: bool, change: "Change", text: str) -> None:
-    if as_json:
-        print_json({"task_id": change.task_id, "status": change.status})
-    else:
-        say(text)

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from postbus._tools.cli.common import JsonOption, print_json
+from postbus._tools.cli.options import JsonOption
+from postbus._tools.cli.output import print_result
 
 app = typer.Typer(
     help="Manage the embedded database, which lives in POSTBUS_HOME or your data folder.",
@@ -20,10 +21,8 @@ def start(as_json: JsonOption = False) -> None:
 
     server = embedded.Server(embedded.default_home())
     address = server.start()
-    if as_json:
-        print_json({"url": address, "home": str(server.home)})
-    else:
-        typer.echo(f"The embedded database is running in {server.home}\n{address}")
+    text = f"The embedded database is running in {server.home}\n{address}"
+    print_result(as_json, {"url": address, "home": str(server.home)}, text)
 
 
 @app.command()
@@ -32,10 +31,8 @@ def stop(as_json: JsonOption = False) -> None:
     from postbus._tools import embedded
 
     stopped = embedded.stop()
-    if as_json:
-        print_json({"stopped": stopped})
-    else:
-        typer.echo("Stopped the embedded database." if stopped else "The embedded database is not running.")
+    text = "Stopped the embedded database." if stopped else "The embedded database is not running."
+    print_result(as_json, {"stopped": stopped}, text)
 
 
 @app.command()
@@ -44,10 +41,7 @@ def url(as_json: JsonOption = False) -> None:
     from postbus._tools import embedded
 
     address = embedded.start()
-    if as_json:
-        print_json({"url": address})
-    else:
-        typer.echo(address)
+    print_result(as_json, {"url": address}, address)
 
 
 @app.command(context_settings={"ignore_unknown_options": True})

@@ -13,7 +13,8 @@ from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 import typer
 
 from postbus._model.errors import PostbusError, Reject
-from postbus._tools.cli.common import DsnOption, note, resolve_dsn
+from postbus._tools.cli.options import DsnOption, resolve_dsn
+from postbus._tools.cli.output import note
 
 if TYPE_CHECKING:
     from postbus.agents._demo.messages import Submitted

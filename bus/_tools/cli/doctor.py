@@ -1,6 +1,5 @@
 """`postbus doctor` and `unsubscribe`."""
 
-import os
 import sys
 from collections import Counter
 from datetime import timedelta
@@ -9,17 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from postbus._model.errors import InvalidInput
-from postbus._tools.cli.common import (
-    BusDsnOption,
-    JsonOption,
-    load_bus,
-    one_line,
-    print_json,
-    resolve_dsn,
-    say,
-    with_database,
-)
-from postbus._tools.cli.times import moment
+from postbus._tools.cli.options import BusDsnOption, JsonOption, load_bus, moment, resolve_dsn, with_database
+from postbus._tools.cli.output import one_line, print_json, say, tinted
 from postbus.recovery._wording import command, counted
 
 if TYPE_CHECKING:
@@ -28,8 +18,6 @@ if TYPE_CHECKING:
 Targets = Annotated[
     list[str] | None, typer.Argument(metavar="[MODULE:BUS]...", help="Today's code, as in app.agents:bus.")
 ]
-
-_COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 
 
 def doctor(
@@ -62,10 +50,8 @@ def doctor(
         print_json({"ok": is_well, "findings": [{"check": check} | vars(verdict) for check, verdict in verdicts]})
     else:
         for check, verdict in verdicts:
-            level = typer.style(
-                f"{verdict.level:8}", None if os.environ.get("NO_COLOR") else _COLOURS.get(verdict.level)
-            )
-            typer.echo(f"{level}{check:15}{one_line(verdict.text)}")
+            padding = " " * (8 - len(verdict.level))
+            typer.echo(f"{tinted(verdict.level)}{padding}{check:15}{one_line(verdict.text)}")
             for line in verdict.remedy.split("\n") if verdict.remedy else ():
                 say(f"{'':23}{line}")
         skipped = f", {counted(levels['skipped'], 'check')} skipped" if levels["skipped"] else ""

@@ -4,17 +4,8 @@ import os
 
 import typer
 
-from postbus._tools.cli.common import (
-    DsnOption,
-    JsonOption,
-    TaskArgument,
-    note,
-    one_line,
-    print_json,
-    say,
-    tinted,
-    with_database,
-)
+from postbus._tools.cli.options import DsnOption, JsonOption, TaskArgument, with_database
+from postbus._tools.cli.output import note, one_line, print_json, say, tinted
 
 
 def explain(task: TaskArgument, dsn: DsnOption = None, as_json: JsonOption = False) -> None:

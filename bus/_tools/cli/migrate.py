@@ -1,6 +1,7 @@
 """`postbus migrate`."""
 
-from postbus._tools.cli.common import DsnOption, JsonOption, print_json, resolve_dsn, say
+from postbus._tools.cli.options import DsnOption, JsonOption, resolve_dsn
+from postbus._tools.cli.output import print_json, say
 
 
 def migrate(dsn: DsnOption = None, as_json: JsonOption = False) -> None:

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from postbus._tools.cli.common import DsnOption, JsonOption, print_json, say, with_database
-from postbus._tools.cli.times import moment
+from postbus._tools.cli.options import DsnOption, JsonOption, moment, with_database
+from postbus._tools.cli.output import print_json, say
 from postbus.recovery._wording import counted, instant
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ def prune(
 
     age = moment("--older-than", older_than)
     assert age is not None
+    also = {"dead_letters": dead_letters, "timed_out": timed_out, "unrouted": unrouted}
     console = Console(stderr=True)
 
     async def work(db: "Database") -> "Pruned":
@@ -57,15 +58,7 @@ def prune(
             async def advance(count: int) -> None:
                 progress.advance(bar, count)
 
-            return await passes.prune(
-                db,
-                cutoff,
-                dead_letters=dead_letters,
-                timed_out=timed_out,
-                unrouted=unrouted,
-                dry_run=dry_run,
-                on_batch=advance,
-            )
+            return await passes.prune(db, cutoff, **also, dry_run=dry_run, on_batch=advance)
 
     pruned = with_database(dsn, work)
     if as_json:

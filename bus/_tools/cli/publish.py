@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import typer
 
 from postbus._model.errors import InvalidInput
-from postbus._tools.cli.common import DsnOption, JsonOption, note, one_line, print_json, say, with_database
-from postbus._tools.cli.times import moment
+from postbus._tools.cli.options import DsnOption, JsonOption, moment, with_database
+from postbus._tools.cli.output import note, one_line, print_json, say
 from postbus.recovery._wording import counted
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from postbus._tools.cli.common import DsnOption, JsonOption, one_line, print_json, say, with_database
-from postbus._tools.cli.times import moment
+from postbus._tools.cli.options import DsnOption, JsonOption, moment, with_database
+from postbus._tools.cli.output import one_line, print_json, say
 from postbus.recovery._wording import counted
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def replay(
         context.fail("Give one of: TASK..., --failed or --message ID.")
     if payload is not None and message is None:
         context.fail("--payload corrects one message: name it with --message ID.")
-    selectors = _selectors(tasks, failed, message, agent, error, since, until)
+    selectors = _selectors(tasks, since, until, failed=failed, message_id=message, agent=agent, error=error)
     new_deadline = moment("--deadline", deadline)
 
     from postbus.recovery.replay.deliveries import replay
@@ -94,7 +94,7 @@ def discard(
         context.fail("With --pending, give one of: TASK..., --message ID or --agent NAME.")
     if not pending and named != 1:
         context.fail("Give one of: TASK..., --failed or --message ID.")
-    selectors = _selectors(tasks, failed, message, agent, error, since, until)
+    selectors = _selectors(tasks, since, until, failed=failed, message_id=message, agent=agent, error=error)
 
     from postbus.recovery.replay.discard import discard
 
@@ -137,17 +137,8 @@ def settle(
         _print_replay(replayed)
 
 
-def _selectors(
-    tasks: list[str] | None,
-    failed: bool,
-    message: str | None,
-    agent: str | None,
-    error: str | None,
-    since: str | None,
-    until: str | None,
-) -> dict[str, Any]:
-    ages = {"since": moment("--since", since), "until": moment("--until", until)}
-    return {"task_ids": tasks or (), "failed": failed, "message_id": message, "agent": agent, "error": error, **ages}
+def _selectors(tasks: list[str] | None, since: str | None, until: str | None, **others: object) -> dict[str, Any]:
+    return {"task_ids": tasks or (), "since": moment("--since", since), "until": moment("--until", until), **others}
 
 
 def _print_replay(result: "Replay") -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from postbus._tools.cli.common import DsnOption, JsonOption, allow_imports_from_here, resolve_dsn
+from postbus._tools.cli.options import DsnOption, JsonOption, allow_imports_from_here, resolve_dsn
 
 
 def run(

@@ -10,7 +10,7 @@ import typer
 from postbus._bus import Bus
 from postbus._model.errors import PostbusError, TaskFailed
 from postbus._operations.reading.live_text import Chunk
-from postbus._tools.cli.common import note, one_line, print_json, safe, say
+from postbus._tools.cli.output import note, one_line, print_json, safe, say
 from postbus.agents.chat import ChatMessage
 from postbus.agents.teams import Question, Team, TeamResult
 

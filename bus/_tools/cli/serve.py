@@ -8,8 +8,9 @@ from typing import Annotated
 import typer
 
 from postbus._model.errors import PostbusError
-from postbus._tools.cli.common import DsnOption, note, resolve_dsn
 from postbus._tools.cli.logs import LogFormatOption, LogLevelOption, LogSettings
+from postbus._tools.cli.options import DsnOption, resolve_dsn
+from postbus._tools.cli.output import note
 
 _SHORTEST_GOOD_TOKEN = 16
 

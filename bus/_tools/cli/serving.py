@@ -15,8 +15,9 @@ from multiprocessing.connection import Connection
 from postbus._bus import Bus
 from postbus._model import checks
 from postbus._model.errors import InvalidInput
-from postbus._tools.cli.common import load_bus, reporting_errors
 from postbus._tools.cli.logs import LogSettings
+from postbus._tools.cli.options import load_bus
+from postbus._tools.cli.output import reporting_errors
 
 log = logging.getLogger("postbus")
 

@@ -7,16 +7,8 @@ from typing import Annotated, Any, TypeAlias
 
 import typer
 
-from postbus._tools.cli.common import (
-    DsnOption,
-    JsonOption,
-    TaskArgument,
-    one_line,
-    print_json,
-    safe,
-    tinted,
-    with_database,
-)
+from postbus._tools.cli.options import DsnOption, JsonOption, TaskArgument, with_database
+from postbus._tools.cli.output import one_line, print_json, safe, tinted
 from postbus.recovery._wording import counted, instant
 
 Row: TypeAlias = dict[str, Any]

@@ -10,18 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from postbus._model.errors import InvalidInput
-from postbus._tools.cli.common import (
-    BusArgument,
-    BusDsnOption,
-    DsnOption,
-    JsonOption,
-    load_bus,
-    one_line,
-    print_json,
-    say,
-    with_database,
-)
-from postbus._tools.cli.times import moment
+from postbus._tools.cli.options import BusArgument, BusDsnOption, DsnOption, JsonOption, load_bus, moment, with_database
+from postbus._tools.cli.output import one_line, print_json, print_result, say
 
 if TYPE_CHECKING:
     from postbus._bus import Bus
@@ -100,10 +90,7 @@ def backfill(
     """Give an agent the past messages that match its subscriptions."""
     start = moment("--since", since)
     count = _with_open(load_bus(target, dsn), lambda bus: bus.backfill(bus._declaration(agent).name, since=start))
-    if as_json:
-        print_json({"delivered": count})
-    else:
-        say(f"Past messages delivered to {agent}: {count:,}. It gets none twice.")
+    print_result(as_json, {"delivered": count}, f"Past messages delivered to {agent}: {count:,}. It gets none twice.")
 
 
 @app.command()
@@ -140,10 +127,8 @@ def import_(
 
     _with_open(bus, work)
     counts = {agent: len(keys) for agent, keys in agents.items()}
-    if as_json:
-        print_json({"imported": counts})
-    else:
-        say(f"States imported: {', '.join(f'{count:,} of {agent}' for agent, count in counts.items()) or 'none'}.")
+    listed = ", ".join(f"{count:,} of {agent}" for agent, count in counts.items())
+    print_result(as_json, {"imported": counts}, f"States imported: {listed or 'none'}.")
 
 
 def _read(file: Path) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from time import monotonic
 
 from postbus._db import schema
 from postbus._model.errors import PostbusError
-from postbus._tools.cli.common import with_database
+from postbus._tools.cli.options import with_database
 from postbus._tools.cli.serving import STOP_SIGNALS, Settings, serve_supervised
 
 log = logging.getLogger("postbus")

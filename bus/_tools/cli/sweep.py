@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from postbus._tools.cli.common import DsnOption, JsonOption, print_json, say, with_database
 from postbus._tools.cli.logs import LogSettings
+from postbus._tools.cli.options import DsnOption, JsonOption, moment, with_database
+from postbus._tools.cli.output import print_json, say
 from postbus._tools.cli.prune import report
-from postbus._tools.cli.times import moment
 from postbus.recovery._wording import counted
 
 if TYPE_CHECKING:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from postbus._model import checks
-from postbus._tools.cli.common import DsnOption, note, one_line, say, with_database
+from postbus._tools.cli.options import DsnOption, with_database
+from postbus._tools.cli.output import note, one_line, say
 
 if TYPE_CHECKING:
     import asyncpg

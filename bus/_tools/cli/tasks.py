@@ -7,16 +7,8 @@ import typer
 
 from postbus._model.checks import MAX_VALUE_BYTES
 from postbus._operations.reading.statuses import TaskStatus
-from postbus._tools.cli.common import (
-    STATUS_COLOURS,
-    DsnOption,
-    JsonOption,
-    note,
-    one_line,
-    print_json,
-    say,
-    with_database,
-)
+from postbus._tools.cli.options import DsnOption, JsonOption, with_database
+from postbus._tools.cli.output import STATUS_COLOURS, note, one_line, print_json, say
 from postbus.recovery._wording import instant
 
 _SUMMARY = 80

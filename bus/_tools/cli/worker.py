@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from postbus._tools.cli.common import BusArgument, BusDsnOption
 from postbus._tools.cli.logs import LogFormatOption, LogLevelOption, LogSettings
+from postbus._tools.cli.options import BusArgument, BusDsnOption
 
 
 def worker(

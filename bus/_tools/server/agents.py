@@ -14,8 +14,7 @@ from postbus._operations.leases import Lease
 from postbus._operations.publishing import type_name
 from postbus._tools.server import agent_bodies as bodies
 from postbus._tools.server.bodies import api_router
-from postbus._tools.server.headers import IdempotencyKey, TraceParent
-from postbus._tools.server.resources import Db
+from postbus._tools.server.resources import Db, IdempotencyKey, TraceParent
 from postbus._tools.server.responses import Json
 
 router = api_router("agents")
@@ -69,7 +68,8 @@ async def claim(request: Request, db: Db, name: str, key: IdempotencyKey, body: 
         while not await request.is_disconnected():
             has_mail.clear()
             types = await leases.appear(db, worker, host, name, asked.types)
-            deliveries, next_in, is_repeat = await leases.claim(db, worker, name, types, asked.limit, asked.lease, key)
+            claimed = await leases.claim(db, worker, name, types, asked.limit, asked.lease, key)
+            deliveries, next_in = claimed.deliveries, claimed.next_in
             # A lost client's leases would idle until they expire. With a key, its repeat may have them already.
             if deliveries and key is None and await request.is_disconnected():
                 for delivery in deliveries:
@@ -78,7 +78,7 @@ async def claim(request: Request, db: Db, name: str, key: IdempotencyKey, body: 
             left = give_up_at - monotonic()
             # A claim may come back empty only because it had to put a long queue in order.
             is_over = left <= 0 and (next_in is None or next_in > 0 or left < -1)
-            if deliveries or is_repeat or is_over or state.stopping.is_set():
+            if deliveries or claimed.is_repeat or is_over or state.stopping.is_set():
                 return Json({"deliveries": deliveries})
             with suppress(TimeoutError):
                 async with asyncio.timeout(min(left, _POLL, _POLL if next_in is None else next_in)):

@@ -12,9 +12,8 @@ from postbus._operations.reading import message_list
 from postbus._tools.server import cloud_events, replies
 from postbus._tools.server.bodies import api_router, json_text, validated
 from postbus._tools.server.guard import media_type
-from postbus._tools.server.headers import IdempotencyKey, TraceParent
 from postbus._tools.server.requests import Cursor, Limit, Publish
-from postbus._tools.server.resources import Db
+from postbus._tools.server.resources import Db, IdempotencyKey, TraceParent
 from postbus._tools.server.responses import Json
 
 router = api_router("messages")
@@ -80,18 +79,8 @@ async def list_messages(
     cursor: Cursor = None,
 ) -> Json:
     """Lists messages, the newest first. With a filter, a page may be short and yet not the last."""
-    page = await message_list.list_messages(
-        db,
-        task_id=task_id,
-        type=type,
-        topic=topic,
-        key=key,
-        sender=sender,
-        status=status,
-        search=q,
-        limit=limit,
-        cursor=cursor,
-    )
+    equal = {"task_id": task_id, "type": type, "topic": topic, "key": key, "sender": sender}
+    page = await message_list.list_messages(db, equal, status=status, search=q, limit=limit, cursor=cursor)
     return Json(page._asdict())
 
 

@@ -101,10 +101,11 @@ class Selected(Body):
     since: Ago = None
     until: Ago = None
 
-    def selectors(self) -> dict[str, Any]:
-        chosen = {name: getattr(self, name) for name in Selected.model_fields}
-        ages = {name: chosen[name] for name in ("since", "until") if isinstance(chosen[name], int | float)}
-        return chosen | {name: timedelta(seconds=age) for name, age in ages.items()}
+    def options(self) -> dict[str, Any]:
+        """All fields, as replay and discard take them."""
+        given: dict[str, Any] = {name: value.text if isinstance(value, Raw) else value for name, value in self}
+        ages = {name: given[name] for name in ("since", "until") if isinstance(given[name], int | float)}
+        return given | {name: timedelta(seconds=age) for name, age in ages.items()}
 
 
 class ReplaySelected(Selected, ReplayTask):

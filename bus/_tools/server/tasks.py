@@ -10,9 +10,8 @@ from postbus._operations.reading import task_list
 from postbus._operations.reading.statuses import TaskStatus
 from postbus._tools.server import replies, requests
 from postbus._tools.server.bodies import api_router
-from postbus._tools.server.headers import IdempotencyKey, TraceParent
 from postbus._tools.server.messages import created
-from postbus._tools.server.resources import Db
+from postbus._tools.server.resources import Db, IdempotencyKey, TraceParent
 from postbus._tools.server.responses import Json
 from postbus.recovery import Explanation, Replay
 from postbus.recovery.explain import findings
@@ -110,19 +109,11 @@ async def replay_task(db: Db, task_id: str, body: requests.ReplayTask | None = N
 @router.post("/replay", response_model=Replay)
 async def replay(db: Db, body: requests.ReplaySelected) -> Json:
     """Runs the selected dead letters again."""
-    result = await deliveries.replay(
-        db,
-        from_step=body.from_step,
-        payload=body.payload.text if body.payload else None,
-        deadline=body.deadline,
-        dry_run=body.dry_run,
-        **body.selectors(),
-    )
-    return Json(result)
+    return Json(await deliveries.replay(db, **body.options()))
 
 
 @router.post("/discard", response_model=replies.Discarded, name="discard")
 async def discard_selected(db: Db, body: requests.Discard) -> Json:
     """Gives up on the selected dead letters, for good."""
-    gone = await discard(db, pending=body.pending, dry_run=body.dry_run, **body.selectors())
+    gone = await discard(db, **body.options())
     return Json({"deliveries": [row._asdict() for row in gone], "dry_run": body.dry_run})

@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from postbus._tools.cli.common import load_bus
+from postbus._tools.cli.options import load_bus
 from tests.apps.repair_shop import Essay, Part, bench
 from tests.support import until
 from tests.support.cli import Cli, bus_fixture, cli_fixture  # noqa: F401

@@ -1,18 +1,18 @@
-"""What all commands share: their options, finding the database and the bus, and printing."""
+"""The options that commands share, and what those name: a time, the database, the bus."""
 
-import json
 import os
 import re
 import sys
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
-from datetime import datetime
+from collections.abc import Awaitable, Callable
+from datetime import datetime, timedelta
 from importlib import import_module
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from postbus._model.errors import InvalidInput, PostbusError
+from postbus._model import checks
+from postbus._model.errors import InvalidInput
+from postbus._tools.cli.output import note
 
 if TYPE_CHECKING:
     from postbus._bus import Bus
@@ -29,66 +29,26 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 TaskArgument = Annotated[str, typer.Argument(metavar="TASK", help="The task's id.")]
 BusArgument = Annotated[str, typer.Argument(metavar="MODULE:BUS", help="Where the Bus is, as in app.agents:bus.")]
 
-STATUS_COLOURS = {
-    **dict.fromkeys(("completed", "handled", "done"), "green"),
-    **dict.fromkeys(("failed", "timed_out", "dead", "outcome unknown"), "red"),
-    **dict.fromkeys(("stalled", "paused", "blocked", "retrying", "unrouted"), "yellow"),
-    **dict.fromkeys(("running", "waiting"), "cyan"),
-}
-
-# What a terminal would act on: control characters but newline and tab, and changes of writing direction.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_PART = r"(\d+(?:\.\d+)?)([smhdw])"
 
 
-def safe(text: object) -> str:
-    """Spells out what a terminal would act on. Rich needs it inside a `Text`, or it reads markup."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
-
-
-def one_line(text: object) -> str:
-    """Like `safe`, for text that must not pass for several lines or columns."""
-    return safe(text).replace("\n", "\\n").replace("\t", "\\t")
-
-
-def say(text: str = "") -> None:
-    """Prints to standard output, with no markup and no wrapping."""
-    typer.echo(safe(text))
-
-
-def note(text: str) -> None:
-    """Like `say`, to standard error."""
-    typer.echo(safe(text), err=True)
-
-
-def tinted(status: str) -> str:
-    """A status in its colour, for `typer.echo`, which drops colours where the output is no terminal."""
-    colour = None if os.environ.get("NO_COLOR") else STATUS_COLOURS.get(status)
-    return typer.style(status, fg=colour) if colour else status
-
-
-def print_json(value: Any) -> None:
-    typer.echo(json.dumps(value, default=_jsonable))
-
-
-def _jsonable(value: Any) -> Any:
-    if isinstance(value, datetime):
-        return value.isoformat()
-    return vars(value) if hasattr(value, "__dataclass_fields__") else float(value)
-
-
-@contextmanager
-def reporting_errors() -> Iterator[None]:
-    """Turns an error that is no bug into one message and exit status 1."""
+def moment(option: str, text: str | None) -> timedelta | datetime | None:
+    """A duration such as 90s, 2h or 1d12h, or an ISO time, which is local unless it names its zone."""
+    if text is None:
+        return None
+    if re.fullmatch(f"(?:{_PART})+", text):
+        seconds = sum(float(number) * _UNITS[unit] for number, unit in re.findall(_PART, text))
+        if seconds > checks.MAX_SECONDS:
+            raise typer.BadParameter(f"{text!r} is more than 100 years.", param_hint=option)
+        return timedelta(seconds=seconds)
     try:
-        yield
-    except PostbusError as error:
-        note(f"Error: {error}")
-        sys.exit(1)
-    except Exception as error:
-        if getattr(error, "sqlstate", None) != "42501":
-            raise
-        note(f"Error: Postgres refused: {error}. Use the role that ran `postbus migrate`, or grant its rights.")
-        sys.exit(1)
+        return datetime.fromisoformat(text).astimezone()
+    except (ValueError, OverflowError):
+        raise typer.BadParameter(
+            f"{text!r} is neither a duration, such as 90s, 15m, 2h or 7d, nor a time, such as 2030-01-31T09:00Z.",
+            param_hint=option,
+        ) from None
 
 
 def resolve_dsn(dsn: str | None) -> str:
