@@ -13,7 +13,7 @@ WHERE attrelid = $1::text::regclass AND attnum > 0 AND NOT attisdropped AND attg
 """
 _KEY = "'old-' || n"
 _VARIED = {
-    # As long as a real id, and ordered as older ones are.
+    # These ids are as long as real ones, and sort as older ones do.
     "message_id": "'00000000-0000-7000-a000-' || lpad(to_hex(n), 12, '0')",
     "key": _KEY,
     "mailbox": f"CASE WHEN mailbox IS NOT NULL THEN postbus._mailbox(agent, {_KEY}) END",
@@ -35,5 +35,5 @@ async def multiply(dsn: str, view: str, count: int) -> None:
     async with asyncpg.create_pool(dsn, min_size=2, max_size=2) as pool, asyncio.TaskGroup() as group:
         for table in ("postbus.outbox", {"pending": "postbus._deliveries", "handled": "postbus.inbox"}[view]):
             group.create_task(_copy(pool, table, count - 1))
-    await value(dsn, "VACUUM ANALYZE")  # as autovacuum would have, while they gathered
+    await value(dsn, "VACUUM ANALYZE")  # as autovacuum would have, while the rows gathered
     check(f"Rows of {view}", await value(dsn, f"SELECT count(*) FROM postbus.{view}"), count)

@@ -33,7 +33,7 @@ class Unit(NamedTuple):
 
 
 async def postmaster(dsn: str) -> psutil.Process | None:
-    """None unless the server runs on this host, where its processes can be seen."""
+    """The postmaster, or None unless the server runs on this host, where its processes can be seen."""
     pid, started = await value(dsn, CHECKPOINTER) or (0, 0)
     with suppress(psutil.Error):
         if abs(psutil.Process(pid).create_time() - started) < 5:
@@ -42,7 +42,7 @@ async def postmaster(dsn: str) -> psutil.Process | None:
 
 
 def cpu_seconds(server: psutil.Process | None) -> float:
-    """Of all its processes. Those that have ended count as the postmaster's children."""
+    """The CPU time of all the server's processes. Those that have ended count as the postmaster's children."""
     while server:
         with suppress(psutil.NoSuchProcess):
             children = server.children()

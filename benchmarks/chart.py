@@ -10,7 +10,7 @@ from typing import Any
 from report import shown
 
 WIDTH, LEFT, RIGHT, TOP, ROW = 800, 235, 250, 44, 28
-# With no background, these have a contrast of 4 or more on both white and near-black.
+# With no background, these colours have a contrast of 4 or more on both white and near-black.
 INK, BETTER, WORSE = "#767676", "#2f7bd9", "#c2610c"
 TITLE = "Times better than the fastest tuned peer"
 

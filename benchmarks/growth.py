@@ -71,7 +71,7 @@ async def sample(dsn: str, case: Case, size: int) -> tuple[float, float, float]:
 
 
 async def compare(server: str, title: str, cases: Sequence[Case], options: Options) -> Table:
-    """Samples the cases in turn, so that a slow moment of the machine hits them all. The first is the baseline."""
+    """Samples the cases by rotation, so that a slow moment of the machine hits them all. The first is the baseline."""
     async with AsyncExitStack() as stack:
         dsns = [await stack.enter_async_context(scratch_database(server)) for _ in cases]
         for dsn, case in zip(dsns, cases, strict=True):

@@ -117,7 +117,7 @@ def result_of(parts: int) -> int:
 
 
 async def publish_all(bus: Bus, messages: Iterable[Work], *, topic: str | None = None, batch: int = 1000) -> None:
-    """Each with a key of its own."""
+    """Publishes each message with a key of its own."""
     listed = list(messages)
     for first in range(0, len(listed), batch):
         await bus.publish_many(listed[first : first + batch], topic=topic, key=lambda work: str(work.id))

@@ -115,7 +115,7 @@ async def milliseconds(client: httpx.AsyncClient, urls: list[str]) -> float:
 
 
 async def report(dsn: str, tasks: int) -> bool:
-    """Returns whether all were within the target."""
+    """Returns whether all pages and lists were within the target."""
     messages = await value(dsn, "SELECT count(*) FROM postbus.outbox")
     version = await value(dsn, "SHOW server_version")
     medians = {}

@@ -27,7 +27,7 @@ async def backlog_rate(server: str, agents: Agents, count: int, concurrency: int
 
 
 async def large_payloads(server: str, count: int) -> tuple[float, float]:
-    """Published and drained a second. Random text, which Postgres cannot compress."""
+    """Messages published and drained a second. Their text is random, so that Postgres cannot compress it."""
     messages = [Work(id=n, body=secrets.token_urlsafe(75_000)) for n in range(count)]
     async with scratch_database(server) as dsn, Bus(dsn, agents=[Plain]) as bus:
         began = monotonic()

@@ -16,7 +16,7 @@ STARTERS = 32
 
 
 async def handling_seconds(dsn: str, deliveries: int) -> float:
-    """From the first claim to the last commit."""
+    """The time from the first claim to the last commit."""
     check("Handled deliveries", await value(dsn, "SELECT count(*) FROM postbus.handled"), deliveries)
     return float(await value(dsn, SPAN))
 

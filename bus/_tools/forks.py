@@ -77,7 +77,7 @@ class ForkServer:
         """The server gets a session of its own, which neither Ctrl-C nor a signal to the owner's group reaches."""
         with self._listen() as listener:
             command = [sys.executable, "-P", *_MAIN, *modules]
-            self._server = subprocess.Popen(command, stdin=listener, start_new_session=True)
+            self._server = subprocess.Popen(command, stdin=listener.fileno(), start_new_session=True)
 
     async def start_from(self, base: "ForkServer", modules: Sequence[str], cwd: Path) -> None:
         """Starts the server as a fork of `base`, whose imports it need not repeat."""

@@ -11,7 +11,7 @@ from tests.apps.archive import AGENTS, JURY, Case, Entry, deliberate
 from tests.support import running
 from tests.support.cli import Cli
 from tests.support.deployments import lacking
-from tests.support.roles import GRANT_ACCESS, PAGE, prepared_site_fixture, site_fixture  # noqa: F401
+from tests.support.roles import GRANT_ACCESS, PAGE, deployment_fixture, prepared_deployment_fixture  # noqa: F401
 
 
 class Invoice(Message):
@@ -29,10 +29,10 @@ class Cashier(Agent):
         ctx.complete("paid")
 
 
-async def run_documented(site, program, url, folder):
+async def run_documented(deployment, program, url, folder):
     (line,) = re.findall(rf"^{program} .*", PAGE, re.MULTILINE)
     try:
-        path = site.program(program)
+        path = deployment.program(program)
     except PostbusError as error:
         lacking(f"{program}: {error}")
     arguments = [url if word == "$POSTBUS_DSN" else word for word in shlex.split(line)[1:]]
@@ -41,16 +41,16 @@ async def run_documented(site, program, url, folder):
 
 
 @pytest.mark.slow
-async def test_jobs_go_on_from_a_dump_taken_while_they_ran(site, tmp_path):
+async def test_jobs_go_on_from_a_dump_taken_while_they_ran(deployment, tmp_path):
     charges, gate = [], asyncio.Event()
 
     def worker(database):
         def cashier() -> Cashier:
             return Cashier(charges, gate)
 
-        return running(Bus(site.url("bus_worker", database), agents=[*AGENTS, *JURY, cashier], drain_timeout=0))
+        return running(Bus(deployment.url("bus_worker", database), agents=[*AGENTS, *JURY, cashier], drain_timeout=0))
 
-    async with worker("shop") as bus, site.sql("bus_reader") as sql:
+    async with worker("shop") as bus, deployment.sql("bus_reader") as sql:
         await bus.publish(Entry(text="before"), key="k", id="once")
         await bus.publish(Entry(text="delayed"), key="k", delay=86400)
         for script, status in (("ask", "completed"), ("wait", "waiting"), ("die", "failed")):
@@ -60,15 +60,15 @@ async def test_jobs_go_on_from_a_dump_taken_while_they_ran(site, tmp_path):
         await sql.until_count("steps WHERE name = 'charge' AND status = 'done'", 1)
         await sql.until_count("pending", 4)
         handled = await sql.rows("SELECT * FROM postbus.handled ORDER BY message_id, agent")
-        await run_documented(site, "pg_dump", site.url("bus_reader"), tmp_path)
+        await run_documented(deployment, "pg_dump", deployment.url("bus_reader"), tmp_path)
         await bus.publish(Entry(text="after"), key="k", id="lost")
 
-    await site.execute("admin", "CREATE DATABASE restored", "GRANT CREATE ON DATABASE restored TO bus_owner")
-    await run_documented(site, "pg_restore", site.url("bus_owner", "restored"), tmp_path)
-    await Cli(site.url("bus_owner", "restored")).ok("migrate")
-    await site.execute("bus_owner", GRANT_ACCESS, database="restored")
+    await deployment.execute("admin", "CREATE DATABASE restored", "GRANT CREATE ON DATABASE restored TO bus_owner")
+    await run_documented(deployment, "pg_restore", deployment.url("bus_owner", "restored"), tmp_path)
+    await Cli(deployment.url("bus_owner", "restored")).ok("migrate")
+    await deployment.execute("bus_owner", GRANT_ACCESS, database="restored")
 
-    async with site.sql("bus_reader", "restored") as sql:
+    async with deployment.sql("bus_reader", "restored") as sql:
         assert await sql.rows("SELECT * FROM postbus.handled ORDER BY message_id, agent") == handled
         assert await sql.column("SELECT status FROM postbus.pending WHERE task_id = 'running'") == ["running"]
         gate.set()

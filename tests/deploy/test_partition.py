@@ -83,7 +83,7 @@ async def test_a_worker_that_is_cut_off_commits_nothing_and_comes_back(tmp_path)
                 scene.release(process=cut_off)
                 await scene.until_noted("paused", times=4, timeout=90)
                 await flow.flows()
-                # Its late commits arrive while its successor is still at work.
+                # The cut-off worker's late commits arrive while its successor is still at work.
                 run(*nft, "delete", "table", "inet", "cut")
                 await until(has_joined_again, 90)
                 scene.release()

@@ -103,7 +103,7 @@ async def test_a_frozen_worker_loses_its_locks_but_only_after_the_long_wait(scen
         first.send_signal(signal.SIGSTOP)
         silent = f"workers WHERE worker = '{name}' AND last_seen < now() - interval '8s'"
         await scene.sql.until_count(silent, 1)
-        await scene.until_noted("paused", "job", times=2, timeout=90)  # it has the account's lock
+        await scene.until_noted("paused", "job", times=2, timeout=90)  # the handler has the account's lock
         first.send_signal(signal.SIGCONT)
         scene.release()
 

@@ -10,7 +10,7 @@ from postbus import Bus
 from tests.apps.archive import AGENTS, JURY, Case, Entry, Query, Stray, deliberate, serve_over_http
 from tests.support import running
 from tests.support.cli import Cli
-from tests.support.roles import GRANT_ACCESS, PAGE, prepared_site_fixture, site_fixture  # noqa: F401
+from tests.support.roles import GRANT_ACCESS, PAGE, deployment_fixture, prepared_deployment_fixture  # noqa: F401
 from tests.support.serving import served
 
 VIEWS = "SELECT viewname FROM pg_views WHERE schemaname = 'postbus' AND left(viewname, 1) <> '_'"
@@ -23,17 +23,17 @@ WHERE relnamespace = 'postbus'::regnamespace AND relkind = 'r' AND NOT has_table
 """
 
 
-async def refused(site, role, *statements):
-    async with site.sql(role) as sql:
+async def refused(deployment, role, *statements):
+    async with deployment.sql(role) as sql:
         for statement in statements:
             with pytest.raises(asyncpg.InsufficientPrivilegeError):
                 await sql.execute(statement)
 
 
-async def test_a_worker_runs_jobs_chats_serves_and_prunes_but_cannot_change_the_schema(site):
-    url = site.url("bus_worker")
+async def test_a_worker_runs_jobs_chats_serves_and_prunes_but_cannot_change_the_schema(deployment):
+    url = deployment.url("bus_worker")
     cli = Cli(url)
-    async with site.sql("bus_worker") as sql:
+    async with deployment.sql("bus_worker") as sql:
         assert await sql.column("SELECT extname FROM pg_extension") == ["plpgsql"]
         assert await sql.column("SELECT rolname FROM pg_roles WHERE rolsuper") == ["postgres"]
         async with served(url) as api, running(Bus(url, agents=[*AGENTS, *JURY], retention=86400)) as bus:
@@ -51,7 +51,7 @@ async def test_a_worker_runs_jobs_chats_serves_and_prunes_but_cannot_change_the_
         await cli.ok("unsubscribe", "--agent", "Diarist")
         assert (await cli.json("prune", "--older-than", "0s"))["tasks"] == 4
     await refused(
-        site,
+        deployment,
         "bus_worker",
         "DROP VIEW postbus.tasks",
         "CREATE TABLE postbus.more ()",
@@ -61,9 +61,12 @@ async def test_a_worker_runs_jobs_chats_serves_and_prunes_but_cannot_change_the_
     )
 
 
-async def test_a_publisher_publishes_and_reads_no_content(site):
-    async with running(Bus(site.url("bus_worker"), agents=AGENTS)) as worker, site.sql("bus_publisher") as sql:
-        async with Bus(site.url("bus_publisher")) as bus:
+async def test_a_publisher_publishes_and_reads_no_content(deployment):
+    async with (
+        running(Bus(deployment.url("bus_worker"), agents=AGENTS)) as worker,
+        deployment.sql("bus_publisher") as sql,
+    ):
+        async with Bus(deployment.url("bus_publisher")) as bus:
             for _ in range(2):
                 task = await bus.start(Case(script="wait"), task_id="job", deadline=3600)
                 await bus.publish(Entry(text="python"), task_id="job", id="once")
@@ -73,11 +76,11 @@ async def test_a_publisher_publishes_and_reads_no_content(site):
             await sql.execute("SELECT postbus.start('Case', '{}', task_id => 'other')")
             await task.signal("verdict")
         assert [await worker.task(id).result(timeout=30) for id in ("job", "other")] == ["won", "won"]
-        async with site.sql("bus_reader") as reader:
+        async with deployment.sql("bus_reader") as reader:
             await reader.until_count("pending", 0)
         assert (await worker.export_state("Folder"))["job"] == {"texts": ["python", "sent", "sql", "closed"]}
         await refused(
-            site,
+            deployment,
             "bus_publisher",
             *(f"SELECT * FROM postbus.{view}" for view in await sql.column(VIEWS)),
             "SELECT payload FROM postbus.outbox",
@@ -87,46 +90,46 @@ async def test_a_publisher_publishes_and_reads_no_content(site):
             "DELETE FROM postbus.outbox",
         )
 
-        await site.execute("bus_owner", "SELECT postbus.grant_access('bus_publisher', 'reader')")
-        async with Bus(site.url("bus_publisher")) as bus:
+        await deployment.execute("bus_owner", "SELECT postbus.grant_access('bus_publisher', 'reader')")
+        async with Bus(deployment.url("bus_publisher")) as bus:
             assert await (await bus.start(Case())).result(timeout=30) == "won"
             assert await bus.ask(Query(), to="Witness", timeout=30) == "yes"
-        await Cli(site.url("bus_publisher")).ok("publish", "Entry", "{}", "--key", "shell")
+        await Cli(deployment.url("bus_publisher")).ok("publish", "Entry", "{}", "--key", "shell")
 
 
-async def test_a_reader_sees_everything_and_changes_nothing(site):
-    async with Bus(site.url("bus_worker"), agents=AGENTS) as bus:
+async def test_a_reader_sees_everything_and_changes_nothing(deployment):
+    async with Bus(deployment.url("bus_worker"), agents=AGENTS) as bus:
         await bus.start(Case(script="die"), task_id="job")
         await bus.run_until_idle()
-    cli = Cli(site.url("bus_reader"))
-    async with site.sql("bus_reader") as sql:
+    cli = Cli(deployment.url("bus_reader"))
+    async with deployment.sql("bus_reader") as sql:
         filled = {view for view in await sql.column(VIEWS) if await sql.rows(f"SELECT * FROM postbus.{view}")}
     assert filled >= {"tasks", "messages", "dead_letters", "steps"}
     for command in (["tasks"], ["show", "job"], ["explain", "job"], ["tail", "--no-follow"]):
         assert "job" in await cli.ok(*command)
     levels = {each["check"]: each["level"] for each in json.loads((await cli.run("doctor", "--json")).out)["findings"]}
     assert levels["dead_letters"] == "warning" and "skipped" not in levels.values()
-    await refused(site, "bus_reader", "SELECT postbus.publish('Case', '{}')", "DELETE FROM postbus.inbox")
+    await refused(deployment, "bus_reader", "SELECT postbus.publish('Case', '{}')", "DELETE FROM postbus.inbox")
     assert "permission denied" in await cli.fails("prune", "--older-than", "0s", "--dead-letters")
 
-    unprivileged = json.loads((await Cli(site.url("bus_publisher")).run("doctor", "--json")).out)["findings"]
+    unprivileged = json.loads((await Cli(deployment.url("bus_publisher")).run("doctor", "--json")).out)["findings"]
     assert any(each["level"] == "skipped" and "grant_access" in each["remedy"] for each in unprivileged)
 
-    await site.execute("bus_owner", re.search("`(REVOKE .+?)`", PAGE)[1])
-    await refused(site, "bus_reader", "SELECT FROM postbus.tasks")
+    await deployment.execute("bus_owner", re.search("`(REVOKE .+?)`", PAGE)[1])
+    await refused(deployment, "bus_reader", "SELECT FROM postbus.tasks")
 
 
-async def test_grants_cover_every_table_and_routine_and_those_of_later_revisions(site):
-    await site.execute(
+async def test_grants_cover_every_table_and_routine_and_those_of_later_revisions(deployment):
+    await deployment.execute(
         "bus_owner",
         GRANT_ACCESS,
         "SELECT postbus.grant_access('bus_owner', 'reader')",
         "UPDATE postbus.alembic_version SET version_num = version_num",
         "CREATE TABLE postbus._later (); CREATE PROCEDURE postbus._then() LANGUAGE sql AS 'SELECT'",
     )
-    async with site.sql("bus_worker") as sql:
+    async with deployment.sql("bus_worker") as sql:
         assert await sql.column(LACKING) == ["alembic_version"] * 3
     with pytest.raises(asyncpg.InvalidParameterValueError, match="pass 'worker', 'publisher' or 'reader'"):
-        await site.execute("bus_owner", "SELECT postbus.grant_access('bus_reader', 'admin')")
+        await deployment.execute("bus_owner", "SELECT postbus.grant_access('bus_reader', 'admin')")
     with pytest.raises(asyncpg.UndefinedObjectError, match="nobody; --"):
-        await site.execute("bus_owner", "SELECT postbus.grant_access('nobody; --', 'reader')")
+        await deployment.execute("bus_owner", "SELECT postbus.grant_access('nobody; --', 'reader')")

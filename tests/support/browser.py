@@ -8,7 +8,7 @@ from playwright.async_api import async_playwright, expect
 
 from tests.support.deployments import lacking
 
-# Without these, Chromium calls its maker's servers at every start.
+# Without these flags, Chromium calls its maker's servers at every start.
 _FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -17,7 +17,7 @@ _FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
-_PATIENCE = 30_000  # milliseconds
+_TIMEOUT = 30_000  # milliseconds
 
 
 @asynccontextmanager
@@ -25,7 +25,7 @@ async def launched():
     program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if program is None:
         lacking("Chromium on PATH. On Debian: apt-get install chromium")
-    expect.set_options(timeout=_PATIENCE)
+    expect.set_options(timeout=_TIMEOUT)
     async with async_playwright() as playwright:
         yield await playwright.chromium.launch(executable_path=program, args=_FLAGS)
 

@@ -45,7 +45,7 @@ def account():
 
 @contextmanager
 def scratch_folder():
-    """One that the server's user owns and can reach, unlike pytest's."""
+    """A folder that the server's user owns and can reach, unlike pytest's."""
     with tempfile.TemporaryDirectory(prefix="postbus-test-", dir="/tmp") as folder:
         os.chown(folder, account().uid, account().gid)
         yield Path(folder)
@@ -112,7 +112,7 @@ class Cluster:
         self._must("pg_ctl", "promote")
 
     def crash(self):
-        """It may have stopped already."""
+        """Stops the server at once. It may have stopped already."""
         self._run("pg_ctl", "--mode=immediate", "stop")
 
     def log(self):

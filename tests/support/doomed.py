@@ -17,7 +17,7 @@ from postbus._model.rows import Finished, StepWrite, Unfinished
 from postbus._tools import cli
 
 
-class Fuse:
+class CommitCounter:
     """Counts commits, and keeps a file that says whether one is in flight, or has killed the process."""
 
     def __init__(self, when, left):
@@ -57,22 +57,22 @@ class Fuse:
                 os.kill(os.getpid(), signal.SIGKILL)
 
 
-def arm(fuse):
+def count_commits(counter):
     fetch_once, commit = Database.fetch_once, Session.commit
 
-    async def fused_fetch_once(self, sql, *args, **options):
+    async def counted_fetch_once(self, sql, *args, **options):
         lists = [arg for arg in args if isinstance(arg, list)] if "postbus._commit_and_claim(" in sql else []
         rows = [row for arg in lists for row in arg if isinstance(row, StepWrite | Finished | Unfinished)]
-        return await fuse.commit(rows, lambda: fetch_once(self, sql, *args, **options))
+        return await counter.commit(rows, lambda: fetch_once(self, sql, *args, **options))
 
-    async def fused_commit(self, done, *args, **options):
-        return await fuse.commit([done], lambda: commit(self, done, *args, **options))
+    async def counted_commit(self, done, *args, **options):
+        return await counter.commit([done], lambda: commit(self, done, *args, **options))
 
-    Database.fetch_once, Session.commit = fused_fetch_once, fused_commit
+    Database.fetch_once, Session.commit = counted_fetch_once, counted_commit
 
 
 def main(target, when, k, *options):
-    arm(Fuse(when, int(k)))
+    count_commits(CommitCounter(when, int(k)))
     entry = pkgutil.resolve_name(target)
     if inspect.iscoroutinefunction(entry):
         asyncio.run(entry(*options))

@@ -10,7 +10,7 @@
         assert await point.job.result() == "done"
         assert point.calls == ["draft", "review"] or point.when == "before"
 
-A commit point is a turn that stores a step, a wait or a handler's outcome, or the commit of a ctx.session().
+A commit point is an exchange that stores a step, a wait or a handler's outcome, or the commit of a ctx.session().
 A kill before one loses the call that it would have stored, so that call runs again. A kill after one loses only
 calls that ran beside it: for exact counts run the job's calls one after another.
 
@@ -30,7 +30,7 @@ import asyncpg
 from tests.support import Sql, Workers, until
 
 # One crash is left on record, as in a real eviction, but crashes never add up to a suspect or a dead letter.
-_FORGIVE = """
+_RESET_CRASHES = """
 UPDATE postbus._deliveries SET crashes = 0
 WHERE state = 'running' AND crashes > 0 AND worker IN (SELECT name FROM postbus._workers WHERE pid = $1)
 """
@@ -72,19 +72,19 @@ class Kills:
 
     async def chain(self, job=None, *, most=500):
         """Kills each worker after its first commit, until the job is over. Returns the number of kills."""
-        async with self._stage() as stage:
+        async with self._tools() as tools:
             for kills in range(most + 1):
-                if await _is_over(stage.sql, job) or not await self._work(stage, job, "after", 1):
+                if await _is_over(tools.sql, job) or not await self._work(tools, job, "after", 1):
                     return kills
         raise AssertionError(f"The job is not over after {most} kills.")
 
     async def once(self, job=None, *, k, when="after"):
         """Kills a worker at its k-th commit, and lets another finish. False if the job was over before that."""
         assert when in ("before", "after") and k >= 1
-        async with self._stage() as stage:
-            was_killed = await self._work(stage, job, when, k)
-            if not await _is_over(stage.sql, job):
-                await self._work(stage, job, "never", 0)
+        async with self._tools() as tools:
+            was_killed = await self._work(tools, job, when, k)
+            if not await _is_over(tools.sql, job):
+                await self._work(tools, job, "never", 0)
             return was_killed
 
     async def each_point(self, start, *, whens=("before", "after")):
@@ -99,11 +99,11 @@ class Kills:
                 yield Point(k, when, job, self.calls()[earlier:])
 
     @asynccontextmanager
-    async def _stage(self):
+    async def _tools(self):
         connection = await asyncpg.connect(self._dsn)
         workers = Workers(self._dsn, self._folder)
         try:
-            yield _Stage(await Sql.on(connection), workers)
+            yield _Tools(await Sql.on(connection), workers)
         except BaseException:
             print(workers.log())  # pytest shows it
             raise
@@ -111,10 +111,10 @@ class Kills:
             connection.terminate()
             await workers.kill_all()
 
-    async def _work(self, stage, job, when, k):
+    async def _work(self, tools, job, when, k):
         """Runs a worker until it kills itself, and then returns true, or until the job is over."""
         arguments = ("-m", "tests.support.doomed", self._app, when, k, *self._options)
-        process = await stage.workers.python(*arguments, env=self._env, preload=[self._app.partition(":")[0]])
+        process = await tools.workers.python(*arguments, env=self._env, preload=[self._app.partition(":")[0]])
         file = self._folder / f"commits.{process.pid}"
 
         def events(kind):
@@ -123,26 +123,26 @@ class Kills:
         async def worker_died_or_job_is_over():
             # The last commit shows here a moment before the worker hears of it, and dies.
             return process.returncode is not None or (
-                await _is_over(stage.sql, job) and events("sent") == events("answered")
+                await _is_over(tools.sql, job) and events("sent") == events("answered")
             )
 
         await until(worker_died_or_job_is_over, self._timeout)
         ended_itself = process.returncode is not None
-        await stage.workers.kill_all()
+        await tools.workers.kill_all()
         was_killed = events("killed") > 0
         file.unlink(missing_ok=True)
         if ended_itself and not was_killed:
-            is_well = process.returncode == 0 and await _is_over(stage.sql, job)
+            is_well = process.returncode == 0 and await _is_over(tools.sql, job)
             assert is_well, f"The worker ended by itself, with status {process.returncode}."
         assert not was_killed or process.returncode == -signal.SIGKILL
 
-        await stage.sql.execute(_FORGIVE, process.pid)
-        while await stage.sql.rows(_REMOVE, process.pid, was_killed):  # again, if a last beat came between
+        await tools.sql.execute(_RESET_CRASHES, process.pid)
+        while await tools.sql.rows(_REMOVE, process.pid, was_killed):  # again, if a last beat came between
             pass
         return was_killed
 
 
-class _Stage(NamedTuple):
+class _Tools(NamedTuple):
     sql: Sql
     workers: Workers
 

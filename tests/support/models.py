@@ -37,7 +37,7 @@ def model(answer):
 
 
 class Script:
-    """A model that gives these answers in turn. One may be a function of the messages, or an error to raise."""
+    """A model that gives these answers in order. An answer may be a function of the messages, or an error to raise."""
 
     def __init__(self, *answers):
         self.answers = list(answers)

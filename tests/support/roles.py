@@ -15,7 +15,7 @@ PAGE = (ROOT / "docs/deploy.md").read_text()
 CREATE_ROLES, GRANT_ACCESS = re.findall(r"```sql\n(.+?)```", PAGE, re.DOTALL)
 
 
-class Site:
+class Deployment:
     def __init__(self, server):
         self.program = server._server.program
         self._options = server.url.partition("?")[2]
@@ -53,22 +53,22 @@ class Site:
         await self.execute("bus_owner", GRANT_ACCESS, database="blank")
 
 
-@pytest.fixture(name="prepared_site", scope="module")
-def prepared_site_fixture():
+@pytest.fixture(name="prepared_deployment", scope="module")
+def prepared_deployment_fixture():
     with private_server() as server:
-        site = Site(server)
-        asyncio.run(site.set_up())
-        yield site
+        deployment = Deployment(server)
+        asyncio.run(deployment.set_up())
+        yield deployment
 
 
-@pytest.fixture(name="site")
-async def site_fixture(prepared_site):
-    """With a fresh copy of the database, named shop."""
-    await prepared_site.execute(
+@pytest.fixture(name="deployment")
+async def deployment_fixture(prepared_deployment):
+    """The deployment, with a fresh copy of the database, named shop."""
+    await prepared_deployment.execute(
         "postgres",
         "DROP DATABASE IF EXISTS shop WITH (FORCE)",
         "CREATE DATABASE shop TEMPLATE blank OWNER admin",
         "REVOKE TEMPORARY ON DATABASE shop FROM PUBLIC",
         database="postgres",
     )
-    return prepared_site
+    return prepared_deployment

@@ -57,7 +57,7 @@ class Scene:
         return await self.sql.value("SELECT worker FROM postbus.workers WHERE pid = $1", process.pid)
 
     async def errand(self, name, script="", **address):
-        """Its name is also its id and, by default, its key."""
+        """Publishes an Errand, whose name is also its id and, by default, its key."""
         await self.bus.publish(Errand(name=name, script=script), **{"id": name, "key": name} | address)
 
     def release(self, name="all", *, process=None):

@@ -29,7 +29,7 @@ class Traffic:
                 await until(lambda n=n: self.is_ending or n - len(self._scene.noted("ended")) < _BACKLOG, 120)
 
     async def flows(self, count=40):
-        """Waits until that many more are published, and as many handlers have run."""
+        """Waits until that many more messages are published, and as many handlers have run."""
         published, ended = len(self.published) + count, len(self._scene.noted("ended")) + count
         await until(lambda: self.task.done() or len(self.published) >= published, 90)
         if self.task.done():
