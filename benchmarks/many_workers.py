@@ -6,11 +6,10 @@ from contextlib import AsyncExitStack
 from statistics import median
 from time import monotonic
 
-import asyncpg
 from jobs import DEFAULT, Plain, Work, publish_all
 from proxy_process import ProxyProcess, proxied
 from report import Options, Table, check
-from scratch import scratch_database, until, until_started, value, worker_process
+from scratch import connected, scratch_database, until, until_started, value, worker_process
 from timings import IS_DRAINED, drain_rate, hop_milliseconds
 
 from postbus import Bus
@@ -68,16 +67,13 @@ async def share(server: str, processes: int, options: Options, table: Table) -> 
 
 
 async def round_trip_milliseconds(dsn: str) -> float:
-    connection = await asyncpg.connect(dsn)
-    try:
+    async with connected(dsn) as connection:
         times = []
         for _ in range(100):
             began = monotonic()
             await connection.execute("SELECT 1")
             times.append(1000 * (monotonic() - began))
         return median(times)
-    finally:
-        await connection.close()
 
 
 async def at_distance(server: str, options: Options) -> tuple[float, float, float]:

@@ -19,9 +19,8 @@ from pathlib import Path
 from time import perf_counter
 from urllib.parse import urlencode
 
-import asyncpg
 import httpx
-from scratch import scratch_database, value
+from scratch import connected, python, scratch_database, value
 
 TARGET = 300  # milliseconds
 RUNS = 9
@@ -30,16 +29,13 @@ STATUSES = ("running", "waiting", "stalled", "failed", "paused", "completed", "c
 
 
 async def fill(dsn: str, tasks: int, unfinished: int) -> None:
-    connection = await asyncpg.connect(dsn)
-    try:
+    async with connected(dsn) as connection:
         await connection.execute(
             f"CREATE TEMPORARY TABLE wanted AS SELECT {tasks} AS tasks, {unfinished} AS unfinished"
         )
         await connection.execute("ANALYZE wanted; SET jit = off")
         await connection.execute(Path(__file__).with_suffix(".sql").read_text())
         await connection.execute("VACUUM ANALYZE")  # as autovacuum would have, over the week
-    finally:
-        await connection.close()
 
 
 @asynccontextmanager
@@ -47,21 +43,16 @@ async def server(dsn: str) -> AsyncIterator[httpx.AsyncClient]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     environment = {name: text for name, text in os.environ.items() if not name.startswith("POSTBUS_")}
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "postbus", "serve", "--port", str(port)), env=environment | {"POSTBUS_DSN": dsn}
-    )
-    try:
-        async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as client:
-            while process.returncode is None:
-                with suppress(httpx.ConnectError):
-                    (await client.get("/readyz")).raise_for_status()
-                    break
-                await asyncio.sleep(0.2)
-            yield client
-    finally:
-        if process.returncode is None:
-            process.kill()
-        await process.wait()
+    async with (
+        python("-m", "postbus", "serve", "--port", str(port), env=environment | {"POSTBUS_DSN": dsn}) as process,
+        httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as client,
+    ):
+        while process.returncode is None:
+            with suppress(httpx.ConnectError):
+                (await client.get("/readyz")).raise_for_status()
+                break
+            await asyncio.sleep(0.2)
+        yield client
 
 
 async def cases(dsn: str, client: httpx.AsyncClient, tasks: int) -> dict[str, list[str]]:

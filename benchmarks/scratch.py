@@ -21,24 +21,27 @@ from postbus import Bus
 HERE = Path(__file__).parent
 
 
-async def value(dsn: str, query: str) -> Any:
+@asynccontextmanager
+async def connected(dsn: str) -> AsyncIterator["asyncpg.Connection[Any]"]:
     connection = await asyncpg.connect(dsn)
     try:
-        return await connection.fetchval(query)
+        yield connection
     finally:
         await connection.close()
+
+
+async def value(dsn: str, query: str) -> Any:
+    async with connected(dsn) as connection:
+        return await connection.fetchval(query)
 
 
 async def until(dsn: str, query: str, wanted: object, *workers: psutil.Process, every: float = 0.1) -> None:
     """Polls until the query gives `wanted`. The part's time limit ends a wait in vain."""
-    connection = await asyncpg.connect(dsn)
-    try:
+    async with connected(dsn) as connection:
         while await connection.fetchval(query) != wanted:
             if not all(worker.is_running() for worker in workers):
                 raise RuntimeError("A worker process ended; its log is above.")
             await asyncio.sleep(every)
-    finally:
-        await connection.close()
 
 
 @contextmanager

@@ -4,11 +4,10 @@ import asyncio
 import os
 from contextlib import ExitStack
 
-import asyncpg
 import pytest
 
 from postbus import Bus
-from tests.support import Sql, Workers, create_database, drop_database
+from tests.support import Workers, connected, create_database, drop_database
 from tests.support.scene import staged
 from tests.support.server import postgres_server
 
@@ -55,9 +54,8 @@ async def dsn(template):
 
 @pytest.fixture
 async def sql(dsn):
-    connection = await asyncpg.connect(dsn)
-    yield await Sql.on(connection)
-    connection.terminate()
+    async with connected(dsn) as sql:
+        yield sql
 
 
 @pytest.fixture

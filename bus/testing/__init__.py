@@ -11,13 +11,13 @@ import pytest
 if TYPE_CHECKING:
     from postbus._bus import Bus
     from postbus.testing._bus import ScratchBus
-    from postbus.testing._databases import Databases
+    from postbus.testing._databases import FreshDatabase
 
 __all__ = ["ScratchBus", "scratch_bus", "scratch_dsn"]
 
 
 @pytest.fixture(scope="session")
-def _postbus_databases() -> Iterator["Databases"]:
+def _postbus_databases() -> Iterator["FreshDatabase"]:
     from postbus._model.errors import PostbusError
     from postbus.testing._databases import scratch_databases
 
@@ -32,9 +32,9 @@ def _postbus_databases() -> Iterator["Databases"]:
 
 
 @pytest.fixture
-def scratch_dsn(_postbus_databases: "Databases", monkeypatch: pytest.MonkeyPatch) -> Iterator[str]:
+def scratch_dsn(_postbus_databases: "FreshDatabase", monkeypatch: pytest.MonkeyPatch) -> Iterator[str]:
     """The URL of a migrated database for this test alone. POSTBUS_DSN names it until the test ends."""
-    with _postbus_databases.fresh() as url:
+    with _postbus_databases() as url:
         monkeypatch.setenv("POSTBUS_DSN", url)
         yield url
 

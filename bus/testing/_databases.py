@@ -4,7 +4,7 @@ import asyncio
 import os
 import secrets
 import tempfile
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -23,6 +23,7 @@ from postbus._tools.urls import changed_url
 sql = Statements(__file__)
 
 T = TypeVar("T")
+FreshDatabase = Callable[[], AbstractContextManager[str]]  # yields the URL of a copy of the template
 
 
 def run_on_thread(work: Coroutine[Any, Any, T]) -> T:
@@ -31,42 +32,34 @@ def run_on_thread(work: Coroutine[Any, Any, T]) -> T:
         return thread.submit(asyncio.run, work).result()
 
 
-class Databases:
-    def __init__(self, server: Dsn, template: str) -> None:
-        self._server = server
-        self._template = template
-
-    def fresh(self) -> AbstractContextManager[str]:
-        """Yields the URL of a copy of the template."""
-        return _database(self._server, _new_name(), self._template)
-
-
 @contextmanager
-def scratch_databases() -> Iterator[Databases]:
+def scratch_databases() -> Iterator[FreshDatabase]:
     template = _new_name()
-    with _server() as server, _database(server, template, "template0") as url:
+    with server_for_tests() as server, _database(server, template, "template0") as url:
         run_on_thread(schema.migrate(Dsn.resolve(url)))
-        yield Databases(server, template)
+        yield lambda: _database(server, _new_name(), template)
 
 
 @contextmanager
-def _server() -> Iterator[Dsn]:
+def server_for_tests() -> Iterator[str]:
+    """Yields POSTBUS_TEST_DSN, or else the URL of an embedded server that ends with the block."""
     if url := os.environ.get("POSTBUS_TEST_DSN"):
-        yield Dsn.resolve(url)
+        yield url
         return
     with tempfile.TemporaryDirectory(prefix="postbus-test-") as home:
         server = Server(Path(home))
         try:
-            dsn = Dsn.resolve(server.start())
+            url = server.start()
             for statement in (sql.turn_off_fsync, sql.reload_settings):
-                run_on_thread(_execute(dsn, statement))
-            yield dsn
+                run_on_thread(_execute(Dsn.resolve(url), statement))
+            yield url
         finally:
             server.stop(immediate=True)
 
 
 @contextmanager
-def _database(server: Dsn, name: str, template: str) -> Iterator[str]:
+def _database(url: str, name: str, template: str) -> Iterator[str]:
+    server = Dsn.resolve(url)
     try:
         run_on_thread(_execute(server, f"CREATE DATABASE {name} TEMPLATE {template} ENCODING 'UTF8'"))
     except asyncpg.InsufficientPrivilegeError:

@@ -19,12 +19,19 @@ from tests.support import forks
 ROOT = Path(__file__).parents[2]
 
 
-async def _as_admin(statement):
-    admin = await asyncpg.connect(os.environ["POSTBUS_TEST_DSN"])
+@asynccontextmanager
+async def connected(dsn):
+    """Yields an `Sql` on a new connection."""
+    connection = await asyncpg.connect(dsn)
     try:
-        await admin.execute(statement)
+        yield await Sql.on(connection)
     finally:
-        await admin.close()
+        connection.terminate()
+
+
+async def _as_admin(statement):
+    async with connected(os.environ["POSTBUS_TEST_DSN"]) as admin:
+        await admin.execute(statement)
 
 
 async def create_database(template="template0"):

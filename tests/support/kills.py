@@ -25,9 +25,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import asyncpg
-
-from tests.support import Sql, Workers, until
+from tests.support import Sql, Workers, connected, until
 
 # One crash is left on record, as in a real eviction, but crashes never add up to a suspect or a dead letter.
 _RESET_CRASHES = """
@@ -100,16 +98,8 @@ class Kills:
 
     @asynccontextmanager
     async def _tools(self):
-        connection = await asyncpg.connect(self._dsn)
-        workers = Workers(self._dsn, self._folder)
-        try:
-            yield _Tools(await Sql.on(connection), workers)
-        except BaseException:
-            print(workers.log())  # pytest shows it
-            raise
-        finally:
-            connection.terminate()
-            await workers.kill_all()
+        async with connected(self._dsn) as sql, Workers(self._dsn, self._folder) as workers:
+            yield _Tools(sql, workers)
 
     async def _work(self, tools, job, when, k):
         """Runs a worker until it kills itself, and then returns true, or until the job is over."""

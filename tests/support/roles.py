@@ -2,13 +2,11 @@
 
 import asyncio
 import re
-from contextlib import asynccontextmanager
 
-import asyncpg
 import pytest
 
 from postbus import Bus
-from tests.support import ROOT, Sql
+from tests.support import ROOT, connected
 from tests.support.server import private_server
 
 PAGE = (ROOT / "docs/deploy.md").read_text()
@@ -23,13 +21,8 @@ class Deployment:
     def url(self, role, database="shop"):
         return f"postgresql://{role}@/{database}?{self._options}"
 
-    @asynccontextmanager
-    async def sql(self, role, database="shop"):
-        connection = await asyncpg.connect(self.url(role, database))
-        try:
-            yield await Sql.on(connection)
-        finally:
-            await connection.close()
+    def sql(self, role, database="shop"):
+        return connected(self.url(role, database))
 
     async def execute(self, role, *statements, database="shop"):
         async with self.sql(role, database) as sql:

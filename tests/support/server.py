@@ -9,9 +9,8 @@ import tempfile
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-import psycopg
-
 from postbus._tools.embedded import Server
+from postbus.testing._databases import server_for_tests
 
 
 @contextmanager
@@ -20,21 +19,15 @@ def postgres_server():
 
     The server is POSTBUS_TEST_DSN if that is set, else a container if Docker answers, else an embedded one.
     """
-    if dsn := os.environ.get("POSTBUS_TEST_DSN"):
-        yield dsn
-    elif docker_answers():
+    if not os.environ.get("POSTBUS_TEST_DSN") and docker_answers():
         from testcontainers.community.postgres import PostgresContainer
 
         container = PostgresContainer("postgres:18", driver=None)
         with container.with_command("postgres -c max_connections=300 -c fsync=off"):
             yield container.get_connection_url()
     else:
-        with private_server() as server:
-            # Each DROP DATABASE would wait for the disk. Tests that crash Postgres have a server of their own.
-            with psycopg.connect(server.url, autocommit=True) as admin:
-                admin.execute("ALTER SYSTEM SET fsync = off")
-                admin.execute("SELECT pg_reload_conf()")
-            yield server.url
+        with server_for_tests() as url:
+            yield url
 
 
 def docker_answers():
@@ -82,10 +75,6 @@ class PrivateServer:
     def crash(self):
         """Stop at once, with no checkpoint. The next start recovers from the write-ahead log."""
         self._server.stop(immediate=True)
-
-    def crash_and_restart(self):
-        self.crash()
-        self.start()
 
 
 @contextmanager

@@ -102,17 +102,17 @@ def kill_postmaster(server):
 
 
 def test_data_survives_a_stop_and_the_url_stays_the_same(server):
-    assert (embedded.url(), embedded.stop()) == (None, False)
+    assert (Server().url(), Server().stop()) == (None, False)
     assert not server.home.exists()
 
-    url = embedded.start()
+    url = Server().start()
     pid = postmaster_pid(server)
-    assert (embedded.start(), embedded.url(), postmaster_pid(server)) == (url, url, pid)
+    assert (Server().start(), Server().url(), postmaster_pid(server)) == (url, url, pid)
     sql(url, "create table kept as select 'žluťoučký 🚌' as note")
 
-    assert embedded.stop() is True
-    assert (embedded.url(), embedded.stop()) == (None, False)
-    assert embedded.start() == url
+    assert Server().stop() is True
+    assert (Server().url(), Server().stop()) == (None, False)
+    assert Server().start() == url
     assert sql(url, "select note from kept") == "žluťoučký 🚌"
 
 

@@ -48,7 +48,10 @@ class Status:
     pending: int = 0
 
 
-def run(server: str | None, plan: Plan, show: Callable[[Status], None]) -> Report:
+Show = Callable[[Status], None]
+
+
+def run(server: str | None, plan: Plan, show: Show) -> Report:
     """With no `server`, the trial uses a private one."""
     scratch = Scratch(server, secrets.token_hex(6))
     show(Status("Setting up"))
@@ -61,19 +64,10 @@ def run(server: str | None, plan: Plan, show: Callable[[Status], None]) -> Repor
         log.removeHandler(quiet)
 
 
-async def _run(scratch: Scratch, supervisor: Supervisor, plan: Plan, show: Callable[[Status], None]) -> Report:
+async def _run(scratch: Scratch, supervisor: Supervisor, plan: Plan, show: Show) -> Report:
     url = await supervisor.call(Scratch.create, plan.workers * _CONNECTIONS_PER_WORKER + _OTHER_CONNECTIONS)
     async with Database(Dsn.resolve(url), 2) as db:
-        processes = Processes(scratch, url, plan.seed, plan.workers, _PUBLISHERS)
-        trial = _Trial(scratch, supervisor, processes, db, plan, show)
-        await trial.run()
-        trial.enter("Checking")
-        async with db.connection(LONG_DEADLINE) as connection:
-            verdict = await checker.check(connection, scratch.journals)
-            version = connection.get_settings().server_version
-    verdict.findings["unexpected"] += processes.unexpected
-    report = Report(plan.seed, round(trial.seconds, 1), version, dict(trial.faults.counts), verdict)
-    report.check_conclusive(kills=plan.kills, crashes=plan.crashes)
+        report = await _Trial(scratch, supervisor, url, db, plan, show).run()
     if not report.passed:
         await supervisor.call(Scratch.keep)
         report.kept = Kept(scratch.database, str(scratch.folder), scratch.how_to_look())
@@ -82,32 +76,34 @@ async def _run(scratch: Scratch, supervisor: Supervisor, plan: Plan, show: Calla
 
 class _Trial:
     def __init__(
-        self,
-        scratch: Scratch,
-        supervisor: Supervisor,
-        processes: Processes,
-        db: Database,
-        plan: Plan,
-        show: Callable[[Status], None],
+        self, scratch: Scratch, supervisor: Supervisor, url: str, db: Database, plan: Plan, show: Show
     ) -> None:
-        self.faults = Faults(processes, supervisor, db)
-        self.seconds = 0.0  # under faults
         self._scratch = scratch
         self._supervisor = supervisor
-        self._processes = processes
         self._db = db
         self._plan = plan
         self._show = show
+        self._processes = Processes(scratch, url, plan.seed, plan.workers, _PUBLISHERS)
+        self._faults = Faults(self._processes, supervisor, db)
+        self._seconds = 0.0  # under faults
         self._stage = "Starting"
         self._began = self._progressed_at = monotonic()
         self._handled = self._pending = 0
         self._over = asyncio.Event()
 
-    async def run(self) -> None:
+    async def run(self) -> Report:
         fillers = map(self._processes.keep_filled, self._processes.slots)
         await _first(_all(self._stages(), *fillers), self._watch())
+        self._enter("Checking")
+        async with self._db.connection(LONG_DEADLINE) as connection:
+            verdict = await checker.check(connection, self._scratch.journals)
+            version = connection.get_settings().server_version
+        verdict.findings["unexpected"] += self._processes.unexpected
+        report = Report(self._plan.seed, round(self._seconds, 1), version, dict(self._faults.counts), verdict)
+        report.check_conclusive(kills=self._plan.kills, crashes=self._plan.crashes)
+        return report
 
-    def enter(self, stage: str) -> None:
+    def _enter(self, stage: str) -> None:
         self._stage, self._progressed_at = stage, monotonic()
         self._show_status()
 
@@ -115,10 +111,10 @@ class _Trial:
         processes = self._processes
         if await self._until(sql.has_work_begun):
             self._began = monotonic()
-            self.enter("Injecting faults")
+            self._enter("Injecting faults")
             await _first(self._inject(), self._until_stalled())
-            self.seconds = monotonic() - self._began
-        self.enter("Settling")
+            self._seconds = monotonic() - self._began
+        self._enter("Settling")
         if self._plan.crashes:  # the last restart may have been cut short
             await self._supervisor.call(Scratch.start_postgres)
         await processes.stop(processes.publishers)
@@ -127,7 +123,7 @@ class _Trial:
         await processes.stop(processes.workers)
 
     async def _inject(self) -> None:
-        plan, faults = self._plan, self.faults
+        plan, faults = self._plan, self._faults
         shuffler, kinds = Random(f"{plan.seed}/deck"), faults.unscheduled
         # Each round has every kind of fault once, and the first round is always finished.
         rounds = enumerate(fault for _ in count() for fault in shuffler.sample(kinds, len(kinds)))
@@ -192,7 +188,7 @@ class _Trial:
             await asyncio.sleep(0.5)
 
     def _show_status(self) -> None:
-        plan, counts = self._plan, self.faults.counts
+        plan, counts = self._plan, self._faults.counts
         goals = [
             (monotonic() - self._began, plan.duration),
             (counts["worker_kills"] + 1, plan.kills),

@@ -19,7 +19,7 @@ def start(as_json: JsonOption = False) -> None:
     """Start the server, creating it on first use. It runs until it is stopped."""
     from postbus._tools import embedded
 
-    server = embedded.Server(embedded.default_home())
+    server = embedded.Server()
     address = server.start()
     text = f"The embedded database is running in {server.home}\n{address}"
     print_result(as_json, {"url": address, "home": str(server.home)}, text)
@@ -30,7 +30,7 @@ def stop(as_json: JsonOption = False) -> None:
     """Stop the server. Its data stays."""
     from postbus._tools import embedded
 
-    stopped = embedded.stop()
+    stopped = embedded.Server().stop()
     text = "Stopped the embedded database." if stopped else "The embedded database is not running."
     print_result(as_json, {"stopped": stopped}, text)
 
@@ -40,7 +40,7 @@ def url(as_json: JsonOption = False) -> None:
     """Print the connection URL and nothing else, starting the server if needed."""
     from postbus._tools import embedded
 
-    address = embedded.start()
+    address = embedded.Server().start()
     print_result(as_json, {"url": address}, address)
 
 
@@ -53,7 +53,7 @@ def shell(
     """Open psql on the database, starting the server if needed."""
     from postbus._tools import embedded
 
-    address = embedded.start()
-    psql = embedded.program("psql")
+    address = embedded.Server().start()
+    psql = embedded.Server().program("psql")
     # psql takes this process's place, so that Ctrl-C and the exit status are its own.
     os.execv(psql, [str(psql), f"--dbname={address}", *(arguments or [])])

@@ -65,7 +65,7 @@ def resolve_dsn(dsn: str | None) -> str:
     from postbus._tools import embedded
 
     note(f"Using the embedded database in {embedded.default_home()} (no --dsn or POSTBUS_DSN).")
-    url = embedded.start()
+    url = embedded.Server().start()
     asyncio.run(schema.migrate(Dsn.resolve(url)))
     return url
 

@@ -17,15 +17,15 @@ from postbus._tools.embedded.processes import TIMEOUT, end, end_orphans, find_po
 
 
 class Server:
-    """The Postgres server that keeps its data in `home`. Any number of processes may manage it at once."""
+    """The Postgres server in `home`, by default POSTBUS_HOME. Any number of processes may manage it at once."""
 
-    def __init__(self, home: Path) -> None:
+    def __init__(self, home: Path | None = None) -> None:
         if os.name != "posix":
             raise PostbusError(
                 "The embedded database needs Linux or macOS. Set POSTBUS_DSN to a Postgres server, "
                 "or run Postbus in WSL."
             )
-        self.home = home.resolve()
+        self.home = (home or folders.default_home()).resolve()
         self.data = self.home / "postgres-data"
         self.log = self.home / "postgres.log"
 

@@ -165,7 +165,7 @@ async def test_a_named_database_is_migrated_only_on_request(empty_dsn, monkeypat
 
 
 async def test_with_no_database_named_the_embedded_one_is_announced_and_migrated(empty_dsn, monkeypatch):
-    monkeypatch.setattr(embedded, "start", lambda: empty_dsn)
+    monkeypatch.setattr(embedded.Server, "start", lambda _: empty_dsn)
 
     result = await Cli(None).run("tasks", "--json")
 
