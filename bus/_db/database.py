@@ -79,7 +79,7 @@ def retrying_transient(patience: float | None) -> tenacity.AsyncRetrying:
 
 
 async def _has_committed(connection: Connection, mark: asyncpg.Record | None) -> bool:
-    if mark is None:  # it wrote nothing
+    if mark is None:  # the transaction wrote nothing
         return False
     try:
         status = await connection.fetchval(sql.transaction_status, mark["xid"])
@@ -171,7 +171,7 @@ class Database:
         stale = isinstance(error, asyncpg.InternalClientError)  # a migration changed a type, or the server left
         if stale or timed.connection.is_closed() or is_outage(error):
             self._take_back(timed, reusable=False)
-            self._drop_idle()  # they lead to the same server
+            self._drop_idle()  # the idle connections lead to the same server
             if timed.is_overdue:
                 raise NoAnswer(f"Postgres at {self.dsn.place} gave no answer in {deadline:.0f} s.") from None
             raise DatabaseUnavailable(f"Lost Postgres at {self.dsn.place}: {error}.") from error

@@ -39,7 +39,7 @@ class Dsn:
             return cls._parse(url.strip())
         except InvalidInput:
             raise
-        except ValueError:  # its text may quote the password
+        except ValueError:  # the error's text may quote the password
             raise InvalidInput(f"The database URL cannot be read. {_FORM}") from None
 
     @classmethod
@@ -56,7 +56,7 @@ class Dsn:
 
         if named := [value for name, value in pairs if name == "host"]:  # SQLAlchemy repeats the parameter
             options["host"] = ",".join(named)
-        _settle_tls(options)
+        _translate_tls(options)
         pooled = _is_pooled(options)
         timeout = options.pop("connect_timeout", "0")
         if not timeout.isdigit():
@@ -106,7 +106,7 @@ class Dsn:
             raise DatabaseUnavailable(str(error) or f"no answer in {self.timeout} s") from None
 
 
-def _settle_tls(options: dict[str, str]) -> None:
+def _translate_tls(options: dict[str, str]) -> None:
     for name, harmless in _HARMLESS.items():
         if (value := options.pop(name, "disable")) not in harmless:
             raise InvalidInput(

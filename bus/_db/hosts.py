@@ -1,4 +1,4 @@
-"""Finds the primary among several hosts. asyncpg tries them in turn, and spends all its time on a silent one."""
+"""Finds the primary among several hosts. asyncpg tries one after another, and is stuck at a silent one."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence

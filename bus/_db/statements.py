@@ -22,7 +22,7 @@ _MARKER = f"postbus._revision_{REVISION}"
 
 
 class Statements:
-    """`sql = Statements(__file__)` has the statements beside that file as attributes, as in `sql.find_task`."""
+    """`sql = Statements(__file__)` has the statements beside that file as attributes."""
 
     def __init__(self, caller: str) -> None:
         vars(self).update(_read(Path(caller).with_name("queries.sql")))

@@ -1,4 +1,4 @@
-"""What a worker asks for in each exchange: how much, which agents first, where their scans start, and when to ask again."""
+"""What a worker asks for in each exchange: how much, which agents first, from where, and when to ask again."""
 
 import secrets
 from collections import deque

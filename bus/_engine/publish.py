@@ -34,17 +34,17 @@ class Publisher:
         self._tasks: set[asyncio.Task[None]] = set()
         self._at_rest = asyncio.Event()  # set while no shared commit is in flight
         self._at_rest.set()
-        self._has_company = True  # until a commit turns out to have one caller
+        self._is_shared = True  # whether the last commit had several callers
 
     async def publish(self, rows: list[MessageRow], has_new_ids: bool) -> None:
         """Commits the rows together. `has_new_ids` says that none can be a duplicate."""
         total = weight(rows)
         if total > _BATCH_WEIGHT:
             self._commit_alone(item := _waiting(rows, total))
-        elif self._has_company or not self._at_rest.is_set():
+        elif self._is_shared or not self._at_rest.is_set():
             self._queue.append(item := _waiting(rows, total, has_new_ids))
             if self._at_rest.is_set():
-                self._hand_on()
+                self._start_next()
         else:  # a caller that is alone needs no task to commit for it
             self._at_rest.clear()
             try:
@@ -55,14 +55,14 @@ class Publisher:
             except asyncpg.PostgresError:
                 self._commit_alone(item := _waiting(rows, total))
             finally:
-                self._hand_on()
+                self._start_next()
         await item.committed
 
     async def close(self) -> None:
         while self._tasks or not self._at_rest.is_set():
             await (asyncio.wait(self._tasks) if self._tasks else self._at_rest.wait())
 
-    def _hand_on(self) -> None:
+    def _start_next(self) -> None:
         if self._queue:
             self._at_rest.clear()
             self._spawn(self._drain()).add_done_callback(self._rest_if_cancelled)
@@ -90,7 +90,7 @@ class Publisher:
                         batch.append(item)
                         total += item.weight
                 await self._commit(batch, total)
-                self._has_company = len(batch) > 1
+                self._is_shared = len(batch) > 1
         finally:
             self._at_rest.set()
 
@@ -113,11 +113,11 @@ class Publisher:
             committed = await self._db.retrying(attempt)
         except Exception as error:
             for item in batch:
-                _settle(item, error)
+                _resolve(item, error)
             return
         for item in batch:
             if committed:
-                _settle(item, None)
+                _resolve(item, None)
             else:
                 self._commit_alone(item)
 
@@ -126,9 +126,9 @@ class Publisher:
             try:
                 await self._db.fetch(sql.publish, item.rows, deadline=deadline_for(item.weight))
             except Exception as error:
-                _settle(item, error)
+                _resolve(item, error)
             else:
-                _settle(item, None)
+                _resolve(item, None)
 
         task = self._spawn(commit())
         item.committed.add_done_callback(lambda _: task.cancel())
@@ -143,19 +143,19 @@ def _waiting(rows: list[MessageRow], total: int, has_new_ids: bool = False) -> _
 
 
 def _statement(rows: list[MessageRow], has_new_ids: bool) -> tuple[Any, ...]:
-    """Plain messages of one kind take a shorter path: see postbus._publish_plain_one."""
+    """Plain messages of one kind take a shorter path: see postbus._publish_plain_messages."""
     first = rows[0]
     if not has_new_ids or first.task_id or any(first[_EXTRAS:]):
         return sql.publish, rows
     if len(rows) == 1:
-        return sql.publish_plain_one, first.type, first.topic, first.message_id, first.key, first.payload
+        return sql.publish_plain, first.type, first.topic, [first.message_id], [first.key], [first.payload]
     ids, task_ids, topics, keys, types, payloads, *extras = zip(*rows, strict=True)
     if any(task_ids) or any(map(any, extras)) or len({*topics}) > 1 or len({*types}) > 1:
         return sql.publish, rows
-    return sql.publish_plain_batch, first.type, first.topic, ids, keys, payloads
+    return sql.publish_plain, first.type, first.topic, ids, keys, payloads
 
 
-def _settle(item: _Publish, error: Exception | None) -> None:
+def _resolve(item: _Publish, error: Exception | None) -> None:
     if item.committed.done():
         return
     if error:

@@ -4,11 +4,8 @@ SELECT postbus._register_agents($1);
 -- name: publish
 SELECT postbus._publish_batch($1);
 
--- name: publish_plain_one
-SELECT postbus._publish_plain_one($1, $2, $3, $4, $5);
-
--- name: publish_plain_batch
-SELECT postbus._publish_plain_batch($1, $2, $3, $4, $5);
+-- name: publish_plain
+SELECT postbus._publish_plain_messages($1, $2, $3, $4, $5);
 
 -- name: publish_in_transaction
 -- $1 is a JSON array of rows, since the caller's driver may not know composite types.

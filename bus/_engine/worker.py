@@ -196,7 +196,7 @@ class Worker:
 
         notes = CommitNotes.of(rows.pop())
         commits.acknowledge(batch, notes)
-        claimed = [Claimed._make(row[:-1]) for row in rows]
+        claimed = list(map(Claimed._make, rows))
         slots.reserve(claimed)
         pause = claims.note(claimed, want, share, notes) if want else POLL
         has_room = not slots.is_full()

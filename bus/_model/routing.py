@@ -101,7 +101,7 @@ class Routing:
                     f"Agent {self._agent} handles two message classes with the wire name {kind.__wire_name__!r}: "
                     f"{_path(other)} and {_path(kind)}. Give one a name of its own: class X(Message, name='...')."
                 )
-                if base is Message:  # it stands for every message class in the process, related or not
+                if base is Message:  # Message stands for every message class in the process, related or not
                     log.log(logging.DEBUG if redefined else logging.WARNING, clash)
                 elif not redefined or (kind in annotated and other in annotated):
                     raise DeclarationError(clash)

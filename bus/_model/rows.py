@@ -65,6 +65,7 @@ class Claimed(NamedTuple):
     state_is_large: bool | None
     run_at: datetime
     trace: str | None
+    notes: None = None  # only the last row of an exchange has them, and it is no claim
 
 
 class CommitNotes(NamedTuple):

@@ -1,1 +1,1 @@
-"""What people and programs do to a bus from outside, as plain data. The command line and the server share it."""
+"""The one home of each thing that people do to a bus. Python, the command line and HTTP all call it."""

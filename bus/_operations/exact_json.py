@@ -45,7 +45,7 @@ def dumps(value: Any) -> str:
 
 
 def elements(text: str) -> Iterator[str]:
-    """The text of each element of a valid array. Of a valid object: names and values in turn."""
+    """The text of each element of a valid array. Of a valid object: each name, then its value."""
 
     def skip(position: int) -> int:
         gap = _PUNCTUATION.match(text, position)

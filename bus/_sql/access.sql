@@ -1,6 +1,6 @@
 -- The rights of each kind of role.
 
--- Public, so that nobody's own scripts need name a private table. It runs with the rights of its caller.
+-- Grants a role one kind of access, with its caller's rights. Public, so that no user's script names a private table.
 CREATE FUNCTION postbus.grant_access(role name, access text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     v_owner regrole := (SELECT relowner FROM pg_class WHERE oid = 'postbus.outbox'::regclass);
@@ -29,7 +29,8 @@ BEGIN
             GRANT SELECT (id, agent, state) ON postbus._deliveries TO %1$I;
             GRANT SELECT (%2$s) ON postbus.outbox TO %1$I$f$,
             role, (SELECT string_agg(quote_ident(attname), ', ') FROM pg_attribute
-                WHERE attrelid = 'postbus.outbox'::regclass AND attnum > 0 AND NOT attisdropped AND attname <> 'payload'));
+                WHERE attrelid = 'postbus.outbox'::regclass AND attnum > 0 AND NOT attisdropped
+                    AND attname <> 'payload'));
     ELSE
         EXECUTE format($f$
             GRANT %2$s ON ALL TABLES IN SCHEMA postbus TO %1$I;

@@ -4,14 +4,15 @@
 -- version fails before it writes anything, even in mid-run: see _db/statements.py.
 CREATE VIEW postbus._revision_0003 AS SELECT;
 
--- Every instant is computed here, never on a client. The test fixture replaces _skipped to move time on.
+-- How far the bus's clock is ahead of the real one. The test fixture replaces this function to move time on.
 CREATE FUNCTION postbus._skipped() RETURNS interval LANGUAGE sql STABLE PARALLEL SAFE
 AS $$ SELECT interval '0' $$;
 
+-- The bus's clock. Every instant is computed here, never on a client.
 CREATE FUNCTION postbus._now() RETURNS timestamptz LANGUAGE sql VOLATILE
 AS $$ SELECT clock_timestamp() + postbus._skipped() $$;
 
--- For calls that may write nothing. They would never notice that a failover left them on a standby.
+-- For calls that may write nothing, and so would never notice that a failover left them on a standby.
 CREATE FUNCTION postbus._require_primary() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF current_setting('transaction_read_only')::boolean THEN
@@ -41,7 +42,7 @@ CREATE TABLE postbus._commits (
     PRIMARY KEY (marked_at, xid)
 );
 
--- Returns no row if the transaction has written nothing.
+-- Marks the current transaction in _commits. Returns no row if the transaction has written nothing.
 CREATE FUNCTION postbus._record_commit() RETURNS SETOF postbus._commits LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     v_xid xid8 := pg_current_xact_id_if_assigned();

@@ -1,27 +1,32 @@
--- A message's way: it is published, claimed and finished.
+-- A message's way: it is published, relayed, claimed and finished. These are the general paths, which hold the rules;
+-- fast_paths.sql has shorter ones for common cases.
 
--- For shared commits. A duplicate id in someone's open transaction would hold the whole batch, so
--- this gives up early, and the client tries each publish alone.
+-- 1. Publishing. For shared commits: a duplicate id in someone's open transaction would hold the whole batch, so this
+-- gives up early, and _engine/publish.py then tries each publish alone.
 CREATE FUNCTION postbus._publish_batch(p_messages postbus._message[]) RETURNS integer
 LANGUAGE plpgsql SET lock_timeout = '50ms' AS $$
 BEGIN
     RETURN cardinality(postbus._relay_batch(p_messages, true));
 END $$;
 
--- Stores the messages whose ids are new, with their deliveries. Returns the ready deliveries; with
--- p_notify it wakes their agents' workers itself.
+-- 2. Relaying. Stores the messages whose ids are new, with their deliveries. It is part of the publishing statement, so
+-- it cannot lag or skip a late commit. Returns the ready deliveries; with p_notify it wakes their workers itself.
 CREATE FUNCTION postbus._relay_batch(p_messages postbus._message[], p_notify boolean) RETURNS bigint[]
 LANGUAGE plpgsql SET enable_nestloop = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     v_now timestamptz;
+    v_recipients postbus._recipient[];
     v_ready bigint[];
     v_opens_task boolean;
     v_dropped text[];
     v_notified bigint;
 BEGIN
-    IF cardinality(p_messages) = 1 AND p_messages[1].dropped IS NULL THEN
-        RETURN postbus._relay_one(p_messages[1], p_notify);
+    IF cardinality(p_messages) = 1 THEN
+        v_recipients := postbus._simple_recipients(p_messages[1]);
+        IF v_recipients IS NOT NULL THEN
+            RETURN (postbus._relay_one(p_messages[1], v_recipients, p_notify, NULL, NULL)).ids;
+        END IF;
     END IF;
     v_now := postbus._now();
     WITH stored AS (
@@ -57,11 +62,11 @@ BEGIN
         SELECT message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
             v_now, due_at, coalesce(due_at, v_now),
             CASE WHEN mailbox IS NOT NULL AND due_at IS NULL
-                AND row_number() OVER (PARTITION BY line, agent, key, due_at ORDER BY position) > 1
+                AND row_number() OVER (PARTITION BY queue, agent, key, due_at ORDER BY position) > 1
                 THEN 'parked' ELSE 'ready' END
         FROM (
             SELECT *, CASE WHEN per IS NOT NULL THEN postbus._mailbox(agent, key) END AS mailbox,
-                CASE WHEN per IS NULL THEN position ELSE postbus._mailbox(agent, key) END AS line
+                CASE WHEN per IS NULL THEN position ELSE postbus._mailbox(agent, key) END AS queue
             FROM routed WHERE agent IS NOT NULL) owed
         ORDER BY position
         RETURNING id, agent, state
@@ -88,47 +93,7 @@ BEGIN
     RETURN v_ready;
 END $$;
 
--- What a worker is told of a delivery that it has claimed. It is inlined in its callers' statements.
-CREATE FUNCTION postbus._claim_row(d postbus._deliveries) RETURNS SETOF postbus._claimed LANGUAGE sql STABLE AS $$
-    SELECT d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs, d.crashes,
-        d.priority, d.wants_reply, d.after_timeout, m.topic, coalesce(m.key, d.key), m.sender, coalesce(m.depth, 0),
-        CASE WHEN octet_length(m.payload) <= 4096 THEN m.payload END,
-        s.ordinal, CASE WHEN octet_length(s.state) <= 4096 THEN s.state END, octet_length(s.state) > 4096,
-        d.run_at, m.trace
-    FROM (SELECT) one LEFT JOIN LATERAL (
-        SELECT topic, key, sender, depth, trace, payload FROM postbus.outbox WHERE message_id = d.message_id OFFSET 0
-    ) m ON true LEFT JOIN LATERAL (
-        SELECT ordinal, state FROM postbus._states
-        WHERE d.mailbox IS NOT NULL AND agent = d.agent AND key = d.key OFFSET 0
-    ) s ON true
-$$;
-
--- How many more handlers of a limited agent may start now, and when to look again if none may.
-CREATE FUNCTION postbus._room(p_agent text, p_now timestamptz, OUT room integer, OUT again_at timestamptz)
-LANGUAGE plpgsql
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
-DECLARE
-    a postbus._agents;
-    v record;
-BEGIN
-    IF NOT pg_try_advisory_xact_lock(hashtext('postbus.limit'), hashtext(p_agent)) THEN
-        SELECT 0, p_now + interval '10ms' INTO room, again_at;
-        RETURN;
-    END IF;
-    SELECT * INTO a FROM postbus._agents WHERE name = p_agent;
-    IF a.concurrency IS NOT NULL THEN
-        SELECT a.concurrency - count(*) INTO room FROM postbus._deliveries WHERE agent = p_agent AND state = 'running';
-    END IF;
-    IF a.rate_count IS NOT NULL THEN
-        DELETE FROM postbus._starts WHERE agent = p_agent AND at <= p_now - a.rate_period;
-        SELECT coalesce(sum(count), 0) AS used, coalesce(min(at), p_now) AS oldest INTO v
-        FROM postbus._starts WHERE agent = p_agent;
-        room := least(room, a.rate_count - v.used);
-        again_at := v.oldest + a.rate_period;
-    END IF;
-END $$;
-
--- Claims up to p_want due deliveries, taking the agents in the order given.
+-- 3. Claiming. Takes up to p_want due deliveries, going through the agents in the order given.
 --   p_since    per agent, where to start the scan. Claimed rows leave dead index entries at its front,
 --              which an old snapshot keeps from being cleaned.
 --   p_limited  the agents with a limit on concurrency or rate
@@ -149,12 +114,11 @@ DECLARE
     v_ids bigint[];
     v_behind bigint[];
     v_keys text[];
-    v_crowded text[];                       -- keys to pass over, in a lane's last look
+    v_crowded text[];                       -- keys to pass over, in the last look
     v_contested boolean;                    -- some row is not alone in its mailbox
-    v_batch postbus._claimed[];
     v_priority smallint := 32767;
     v_priorities smallint[] := '{0}';       -- those in use
-    lane record;
+    target record;                          -- an agent at one priority
     limits record;
     due record;
 BEGIN
@@ -165,7 +129,7 @@ BEGIN
         v_priorities := v_priorities || v_priority;
     END LOOP;
 
-    FOR lane IN
+    FOR target IN
         SELECT a.agent, p.priority,
             (SELECT run_at FROM postbus._deliveries d
              WHERE d.agent = a.agent AND d.priority = p.priority AND d.state IN ('ready', 'waiting')
@@ -179,12 +143,12 @@ BEGIN
         FROM unnest(p_agents) WITH ORDINALITY a (agent, place), unnest(v_priorities) p (priority)
         ORDER BY p.priority DESC, a.place
     LOOP
-        v_next := least(v_next, lane.next_at);
-        CONTINUE WHEN lane.first_at IS NULL;
-        v_types := p_handles -> lane.agent;
+        v_next := least(v_next, target.next_at);
+        CONTINUE WHEN target.first_at IS NULL;
+        v_types := p_handles -> target.agent;
         v_room := p_want;
-        IF lane.agent = ANY (p_limited) AND v_room > 0 THEN
-            SELECT * INTO limits FROM postbus._room(lane.agent, v_now);
+        IF target.agent = ANY (p_limited) AND v_room > 0 THEN
+            SELECT * INTO limits FROM postbus._room(target.agent, v_now);
             v_room := least(v_room, limits.room);
             v_next := least(v_next, limits.again_at);
         END IF;
@@ -196,20 +160,20 @@ BEGIN
             IF v_budget <= 0 THEN
                 v_next := v_now;
                 EXIT WHEN v_crowded IS NOT NULL;
-                -- Parking a long line takes many turns. Reading past it is far cheaper, so others need not wait.
+                -- Parking a long queue takes many calls. Reading past it is far cheaper, so others need not wait.
                 v_crowded := coalesce(v_keys, '{}');
                 v_look := v_room;
             END IF;
             SELECT count(*) AS seen, array_agg(id) FILTER (WHERE won) AS ids,
-                array_agg(key) FILTER (WHERE won AND mailbox IS NOT NULL AND NOT held) AS in_line,
+                array_agg(key) FILTER (WHERE won AND mailbox IS NOT NULL AND NOT held) AS queued,
                 bool_or(crashes >= 3) AS suspects,
                 array_agg(task_id) FILTER (WHERE task_id IS NOT NULL) AS task_ids
             INTO due FROM (
                 SELECT *, mailbox IS NULL OR pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), mailbox) AS won
                 FROM (
                     SELECT id, key, mailbox, held, crashes, task_id FROM postbus._deliveries
-                    WHERE agent = lane.agent AND priority = lane.priority AND state IN ('ready', 'waiting')
-                        AND run_at BETWEEN lane.first_at AND v_now AND v_types ?| ARRAY[type, '*']
+                    WHERE agent = target.agent AND priority = target.priority AND state IN ('ready', 'waiting')
+                        AND run_at BETWEEN target.first_at AND v_now AND v_types ?| ARRAY[type, '*']
                         AND (v_crowded IS NULL OR key <> ALL (v_crowded))
                     ORDER BY run_at, id LIMIT v_look FOR UPDATE SKIP LOCKED
                 ) locked
@@ -228,14 +192,15 @@ BEGIN
 
             -- A new statement has a new snapshot, taken with the mailbox locks held.
             v_contested := NULL;
-            IF due.in_line IS NOT NULL THEN
-                SELECT true INTO v_contested FROM unnest(due.in_line) k (key)
-                WHERE EXISTS (SELECT FROM postbus._mailbox_queue(lane.agent, k.key) OFFSET 1)
-                    OR (SELECT held FROM postbus._deliveries h WHERE h.agent = lane.agent AND h.key = k.key AND held)
+            IF due.queued IS NOT NULL THEN
+                SELECT true INTO v_contested FROM unnest(due.queued) k (key)
+                WHERE EXISTS (SELECT FROM postbus._mailbox_queue(target.agent, k.key) OFFSET 1)
+                    OR (SELECT held FROM postbus._deliveries h WHERE h.agent = target.agent AND h.key = k.key AND held)
                 LIMIT 1;
             END IF;
             IF v_contested THEN
-                SELECT array_agg(id ORDER BY run_at, id) FILTER (WHERE is_head), array_agg(id) FILTER (WHERE NOT is_head)
+                SELECT array_agg(id ORDER BY run_at, id) FILTER (WHERE is_head),
+                    array_agg(id) FILTER (WHERE NOT is_head)
                 INTO v_ids, v_behind FROM (
                     SELECT id, run_at, mailbox IS NULL OR held
                         OR id = (SELECT h.id FROM postbus._mailbox_head(d.agent, d.key, v_now) h) AS is_head
@@ -246,7 +211,7 @@ BEGIN
                     )
                     SELECT array_agg(DISTINCT key) INTO v_keys FROM parked;
                     -- A late commit can put a parked row at the head, with no ready row left to wake it.
-                    v_behind := postbus._wake_heads(array_fill(lane.agent, ARRAY[cardinality(v_keys)]), v_keys);
+                    v_behind := postbus._wake_heads(array_fill(target.agent, ARRAY[cardinality(v_keys)]), v_keys);
                     IF v_behind IS NOT NULL THEN
                         PERFORM postbus._notify_unclaimed(v_behind);
                         v_next := v_now;
@@ -269,47 +234,58 @@ BEGIN
             END IF;
 
             IF cardinality(v_ids) > 0 THEN
-                WITH taken AS (
-                    UPDATE postbus._deliveries SET state = 'running', worker = p_worker, token = p_token # id,
-                        held = mailbox IS NOT NULL, stale = false, runs = runs + 1, started_at = v_now
-                    WHERE id = ANY (v_ids) RETURNING *
-                )
-                SELECT array_agg(ROW(
-                    d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs,
-                    d.crashes, d.priority, d.wants_reply, d.after_timeout, m.topic, m.key, m.sender, m.depth, m.payload,
-                    s.ordinal, s.state, s.is_large, d.run_at, m.trace)::postbus._claimed)
-                INTO v_batch FROM taken d LEFT JOIN LATERAL (
-                    SELECT topic, key, sender, depth, trace,
-                        CASE WHEN octet_length(payload) <= 4096 THEN payload END AS payload
-                    FROM postbus.outbox WHERE message_id = d.message_id LIMIT 1
-                ) m ON true LEFT JOIN LATERAL (
-                    SELECT ordinal, CASE WHEN octet_length(state) <= 4096 THEN state END AS state,
-                        octet_length(state) > 4096 AS is_large
-                    FROM postbus._states WHERE d.mailbox IS NOT NULL AND agent = d.agent AND key = d.key LIMIT 1
-                ) s ON true;
-                claimed := claimed || v_batch;
+                claimed := claimed || array(SELECT c FROM postbus._start_runs(v_ids, p_worker, p_token, v_now) c);
                 v_room := v_room - cardinality(v_ids);
                 p_want := p_want - cardinality(v_ids);
-                IF lane.agent = ANY (p_limited) THEN
+                IF target.agent = ANY (p_limited) THEN
                     INSERT INTO postbus._starts (agent, at, count)
                     SELECT name, v_now, cardinality(v_ids) FROM postbus._agents
-                    WHERE name = lane.agent AND rate_count IS NOT NULL;
+                    WHERE name = target.agent AND rate_count IS NOT NULL;
                 END IF;
             END IF;
             EXIT WHEN due.seen < v_look;
-            -- Rows were parked or lost: look further ahead, to get past a long line for one key.
+            -- Rows were parked or lost: look further ahead, to get past a long queue for one key.
             v_look := least(v_look * 4, greatest(v_budget, 100));
         END LOOP;
     END LOOP;
     next_in := extract(epoch FROM v_next - postbus._now());
 END $$;
 
--- Commits finished handlers: inbox row, state, outgoing messages and task outcome together. The caller
--- holds the mailboxes' locks.
+-- Makes deliveries a worker's own. The caller has locked their rows and mailboxes, and found that they may start.
+CREATE FUNCTION postbus._start_runs(p_ids bigint[], p_worker text, p_token bigint, p_now timestamptz)
+RETURNS SETOF postbus._claimed LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY WITH taken AS (
+        UPDATE postbus._deliveries SET state = 'running', worker = p_worker, token = p_token # id,
+            held = mailbox IS NOT NULL, stale = false, runs = runs + 1, started_at = p_now
+        WHERE id = ANY (p_ids) RETURNING *
+    )
+    SELECT c.* FROM taken d, postbus._claim_row(ROW(d.*)::postbus._deliveries) c;
+END $$;
+
+-- What a worker is told of a delivery that it has claimed. It is inlined in its callers' statements.
+CREATE FUNCTION postbus._claim_row(d postbus._deliveries) RETURNS SETOF postbus._claimed LANGUAGE sql STABLE AS $$
+    SELECT d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs, d.crashes,
+        d.priority, d.wants_reply, d.after_timeout, m.topic, coalesce(m.key, d.key), m.sender, coalesce(m.depth, 0),
+        CASE WHEN octet_length(m.payload) <= 4096 THEN m.payload END,
+        s.ordinal, CASE WHEN octet_length(s.state) <= 4096 THEN s.state END, octet_length(s.state) > 4096,
+        d.run_at, m.trace, NULL::postbus._commit_notes
+    FROM (SELECT) one LEFT JOIN LATERAL (
+        SELECT topic, key, sender, depth, trace, payload FROM postbus.outbox WHERE message_id = d.message_id OFFSET 0
+    ) m ON true LEFT JOIN LATERAL (
+        SELECT ordinal, state FROM postbus._states
+        WHERE d.mailbox IS NOT NULL AND agent = d.agent AND key = d.key OFFSET 0
+    ) s ON true
+$$;
+
+-- 4. Finishing. Commits handlers' inbox rows, states, outgoing messages and task outcomes together. The caller holds the
+-- mailboxes' locks. Every write is fenced by the claim's random token, so a worker that lost a delivery writes nothing
+-- for it, and a repeated call finds nothing left to do.
+-- With p_keeps_messages the messages are only counted, and the caller must relay those of the accepted runs.
 CREATE FUNCTION postbus._finish(
-    p_finished postbus._finished[], OUT accepted bigint[], OUT fresh bigint[], OUT paused text[]
-) LANGUAGE plpgsql SET enable_nestloop = off
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+    p_finished postbus._finished[], p_keeps_messages boolean,
+    OUT accepted bigint[], OUT fresh bigint[], OUT paused text[]
+) LANGUAGE plpgsql SET enable_nestloop = off AS $$
 DECLARE
     v_now timestamptz := postbus._now();
     v_ids bigint[];
@@ -319,18 +295,14 @@ DECLARE
     v_keys text[];
     v_requests text[];
     v_effects postbus._task_effect[];
-    v_alone record;
+    one postbus._finished;
     d postbus._deliveries;
 BEGIN
-    IF cardinality(p_finished) = 1 THEN
-        v_alone := postbus._finish_one(p_finished[1], false);
-        accepted := v_alone.accepted;
-        fresh := v_alone.fresh;
-        paused := v_alone.paused;
-        RETURN;
-    END IF;
     -- "= ANY", not a join: with statistics from an empty table, a join reads the whole backlog.
-    SELECT array_agg(id), array_agg(token) INTO v_ids, v_tokens FROM unnest(p_finished);
+    FOREACH one IN ARRAY p_finished LOOP
+        v_ids := array_append(v_ids, one.id);
+        v_tokens := array_append(v_tokens, one.token);
+    END LOOP;
     WITH done AS (
         DELETE FROM postbus._deliveries g USING unnest(p_finished) p
         WHERE g.id = ANY (v_ids) AND g.token = p.token AND NOT stale
@@ -361,7 +333,7 @@ BEGIN
     IF v_agents IS NOT NULL THEN
         fresh := postbus._wake_heads(v_agents, v_keys);
     END IF;
-    IF cardinality(v_messages) > 0 THEN
+    IF cardinality(v_messages) > 0 AND NOT p_keeps_messages THEN
         fresh := fresh || postbus._relay_batch(v_messages, false);
     END IF;
     IF v_requests IS NOT NULL THEN
@@ -388,39 +360,36 @@ BEGIN
     -- The locks last until the client sends COMMIT, which a frozen client never does.
     PERFORM set_config('idle_in_transaction_session_timeout', '10s', true);
     PERFORM postbus._lock_mailboxes(ARRAY[p_finished[1].mailbox]);
-    SELECT * INTO v FROM postbus._finish(p_finished);
+    SELECT * INTO v FROM postbus._finish(p_finished, false);
     PERFORM postbus._notify_unclaimed(v.fresh);
     RETURN v.accepted IS NOT NULL;
 END $$;
 
--- It gives up on a lock early. The worker then commits each item alone, so that one that is blocked,
--- say by a caller's open transaction, holds up no other.
---   p_after  per agent, the last id already claimed among the rows that are due at p_since
--- The other arguments of the claim are those of _claim.
+-- A worker's one call, the exchange: it stores steps, ends runs, and claims new work. It returns a row for each claim,
+-- and a last one with nothing but notes. It gives up on a lock early. The worker then commits each item alone, so that
+-- one that is blocked, say by a caller's open transaction, holds up no other.
+-- The arguments from p_token on are those of _claim and _claim_simple.
 CREATE FUNCTION postbus._commit_and_claim(
-    p_worker text, p_epoch integer, p_steps postbus._step_write[], p_finished postbus._finished[], p_unfinished postbus._unfinished[],
+    p_worker text, p_epoch integer,
+    p_steps postbus._step_write[], p_finished postbus._finished[], p_unfinished postbus._unfinished[],
     p_token bigint, p_want integer, p_agents text[], p_since timestamptz[], p_after bigint[], p_limited text[],
     p_suspects integer
-) RETURNS SETOF postbus._turn_row LANGUAGE plpgsql SET lock_timeout = '200ms'
+) RETURNS SETOF postbus._claimed LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     v_handles jsonb;
     v_now timestamptz;
-    v_fresh bigint[];
-    v_ids bigint[];                         -- null for a row whose mailbox is locked
-    v_taken integer;
-    v_needs_more boolean;
+    v_fresh bigint[];                       -- the deliveries that this call made ready
+    v_is_hop boolean;
     v_called boolean;                       -- an assignment calls a function at less cost than PERFORM
     v_stored record;
+    v_ended record;
     v_finished record;
+    v_simple record;
     v_claim record;
     notes postbus._commit_notes;
-    last postbus._turn_row;
-    sent postbus._message;
-    v_is_hop boolean;
-    handed postbus._turn_row;
+    c postbus._claimed;
     u postbus._unfinished;
-    lost postbus._deliveries;
 BEGIN
     IF current_setting('transaction_isolation') <> 'read committed' THEN
         RAISE EXCEPTION USING ERRCODE = 'PB003', MESSAGE = 'Postbus needs READ COMMITTED. Run: '
@@ -428,135 +397,66 @@ BEGIN
     ELSIF current_setting('transaction_read_only') = 'on' THEN
         PERFORM postbus._require_primary();
     END IF;
-    -- Eviction and _reconnect_worker take this lock alone. An advisory lock writes nothing, so an idle turn is free.
+    -- Eviction and _reconnect_worker take this lock alone. An advisory lock writes nothing, so an idle call is free.
     v_called := pg_advisory_xact_lock_shared(hashtext('postbus.worker'), hashtext(p_worker)) IS NULL;
     SELECT handles INTO v_handles FROM postbus._workers WHERE name = p_worker AND epoch = coalesce(p_epoch, epoch);
     IF NOT FOUND THEN
         RAISE EXCEPTION USING ERRCODE = 'PB002', MESSAGE = 'This worker was evicted, or has reconnected since.';
     END IF;
 
-    IF cardinality(p_finished) = 1 AND p_unfinished IS NULL AND p_steps IS NULL THEN
+    IF cardinality(p_finished) = 1 AND p_unfinished IS NULL THEN
         v_called := pg_advisory_xact_lock(hashtext('postbus.mailbox'), p_finished[1].mailbox) IS NULL;
-        sent := p_finished[1].messages[1];
-        v_is_hop := cardinality(p_finished[1].messages) = 1 AND p_want > 0 AND p_since IS NULL
-            AND coalesce(cardinality(p_limited), 0) = 0 AND sent.delay IS NULL AND coalesce(sent.priority, 0) = 0
-            AND sent.dropped IS NULL AND NOT postbus._opens_task(sent.message_id, sent.task_id, sent.sender);
-        v_finished := postbus._finish_one(p_finished[1], v_is_hop);
-        v_fresh := v_finished.fresh;
-        notes.paused := v_finished.paused;
+        v_is_hop := cardinality(p_finished[1].messages) = 1 AND p_steps IS NULL
+            AND p_want > 0 AND p_since IS NULL AND p_limited IS NULL;
+    ELSIF p_finished IS NOT NULL OR p_unfinished IS NOT NULL THEN
+        PERFORM postbus._lock_mailboxes(array(
+            SELECT mailbox FROM unnest(p_finished) UNION ALL SELECT mailbox FROM unnest(p_unfinished)));
+    END IF;
+    IF p_steps IS NOT NULL THEN
+        v_stored := postbus._store_steps(p_steps);
+        v_fresh := v_stored.fresh;
+        notes := (NULL, v_stored.refused, v_stored.waits, v_stored.paused, NULL)::postbus._commit_notes;
+    END IF;
+    FOREACH u IN ARRAY coalesce(p_unfinished, '{}') LOOP
+        v_ended := postbus._commit_unfinished(u);
+        v_fresh := v_fresh || v_ended.fresh;
+        notes.paused := notes.paused || v_ended.paused;
+    END LOOP;
+    IF p_finished IS NOT NULL THEN
+        v_finished := postbus._finish(p_finished, v_is_hop IS TRUE);
+        v_fresh := v_fresh || v_finished.fresh;
+        notes.paused := notes.paused || v_finished.paused;
         IF v_is_hop AND v_finished.accepted IS NOT NULL THEN
-            handed := postbus._hand_off(sent, p_worker, v_handles, p_token, p_agents);
-            IF handed.id IS NULL THEN
-                v_fresh := v_fresh || postbus._relay_one(sent, false);
+            c := postbus._hand_off(p_finished[1].messages[1], p_worker, v_handles, p_token, p_agents);
+            IF c.id IS NULL THEN
+                v_fresh := v_fresh || postbus._relay_batch(p_finished[1].messages, false);
             ELSE
-                RETURN NEXT handed;
+                RETURN NEXT c;
                 p_want := 0;
             END IF;
         END IF;
-    ELSIF num_nonnulls(p_finished, p_unfinished, p_steps) > 0 THEN
-        IF p_finished IS NOT NULL OR p_unfinished IS NOT NULL THEN
-            PERFORM postbus._lock_mailboxes(array(
-                SELECT mailbox FROM unnest(p_finished) UNION ALL SELECT mailbox FROM unnest(p_unfinished)));
-        END IF;
-        IF p_steps IS NOT NULL THEN
-            v_stored := postbus._store_steps(p_steps);
-            v_fresh := v_stored.fresh;
-            notes := (NULL, v_stored.refused, v_stored.waits, v_stored.paused, NULL)::postbus._commit_notes;
-        END IF;
-        FOREACH u IN ARRAY coalesce(p_unfinished, '{}') LOOP
-            SELECT * INTO lost FROM postbus._deliveries WHERE id = u.id AND token = u.token FOR UPDATE;
-            CONTINUE WHEN NOT FOUND;
-            v_fresh := v_fresh || postbus._end_unfinished(lost, u.kind, u.delay, u.error, u.traceback);
-            IF u.tokens IS NOT NULL OR u.cost IS NOT NULL THEN
-                notes.paused := notes.paused
-                    || postbus._charge(ARRAY[lost.task_id], ARRAY[lost.agent], ARRAY[0], ARRAY[u.tokens], ARRAY[u.cost]);
-            END IF;
-        END LOOP;
-        IF p_finished IS NOT NULL THEN
-            v_finished := postbus._finish(p_finished);
-            v_fresh := v_fresh || v_finished.fresh;
-            notes.paused := notes.paused || v_finished.paused;
-        END IF;
     END IF;
 
-    -- Most deliveries may simply start, and two statements claim those. _claim deals with the rest: priorities, limits,
-    -- timers, halted tasks, repeated crashes, and rows that are not the head of their mailbox.
     IF p_want > 0 THEN
         v_now := postbus._now();
-        SELECT true INTO v_needs_more FROM postbus._deliveries
-        WHERE priority <> 0 AND state IN ('ready', 'waiting') ORDER BY priority;
-        IF FOUND OR cardinality(p_limited) > 0 THEN
-            v_needs_more := true;
-        ELSE
-            v_ids := array(
-                SELECT CASE WHEN mailbox IS NULL OR pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), mailbox)
-                    THEN id END
-                FROM unnest(p_agents) WITH ORDINALITY a (name, place), LATERAL (
-                    SELECT id, mailbox FROM postbus._deliveries
-                    WHERE agent = a.name AND priority = 0 AND state IN ('ready', 'waiting') AND run_at <= v_now
-                        AND (run_at, id) > (coalesce(p_since[place], '-infinity'), coalesce(p_after[place], 0))
-                        AND (v_handles -> a.name ? type OR v_handles -> a.name ? '*')
-                    ORDER BY run_at, id LIMIT p_want FOR UPDATE SKIP LOCKED) due
-                LIMIT p_want);
-            IF cardinality(v_ids) > 0 THEN
-                -- A new statement has a new snapshot, taken with the mailbox locks held.
-                RETURN QUERY WITH d AS (
-                    UPDATE postbus._deliveries d SET state = 'running', worker = p_worker, token = p_token # id,
-                        held = mailbox IS NOT NULL, stale = false, runs = runs + 1, started_at = v_now
-                    WHERE id = ANY (v_ids) AND crashes < 3
-                        AND (task_id IS NULL OR NOT EXISTS (
-                            SELECT FROM postbus._tasks t
-                            WHERE t.task_id = d.task_id AND postbus._bars_claims(t, v_now) OFFSET 0))
-                        AND (mailbox IS NULL OR held OR NOT EXISTS (
-                            SELECT FROM postbus._deliveries h WHERE h.agent = d.agent AND h.key = d.key AND h.held OFFSET 0
-                        ) AND (
-                            SELECT other.id > d.id AND postbus._is_head(d.id, d.agent, d.key, v_now)
-                            FROM postbus._deliveries other
-                            WHERE other.agent = d.agent AND other.key = d.key AND other.id <> d.id
-                                AND other.mailbox IS NOT NULL AND NOT other.held AND other.state IN ('ready', 'parked')
-                            ORDER BY other.due_at NULLS FIRST, other.id LIMIT 1
-                        ) IS NOT FALSE)
-                    RETURNING id, token, mailbox, agent, key, type, message_id, task_id, attempts, runs, crashes,
-                        priority, wants_reply, after_timeout, run_at
-                )
-                SELECT d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs,
-                    d.crashes, d.priority, d.wants_reply, d.after_timeout, m.topic, m.key, m.sender, m.depth,
-                    CASE WHEN octet_length(m.payload) <= 4096 THEN m.payload END,
-                    s.ordinal, CASE WHEN octet_length(s.state) <= 4096 THEN s.state END, octet_length(s.state) > 4096,
-                    d.run_at, m.trace, NULL::postbus._commit_notes
-                FROM d LEFT JOIN LATERAL (
-                    SELECT topic, key, sender, depth, trace, payload FROM postbus.outbox
-                    WHERE message_id = d.message_id OFFSET 0
-                ) m ON true LEFT JOIN LATERAL (
-                    SELECT ordinal, state FROM postbus._states
-                    WHERE d.mailbox IS NOT NULL AND agent = d.agent AND key = d.key OFFSET 0
-                ) s ON true;
-                GET DIAGNOSTICS v_taken = ROW_COUNT;
-                p_want := p_want - v_taken;
-                v_needs_more := v_taken < cardinality(v_ids);
-            END IF;
-            IF p_want = 0 THEN
-                notes.swept_at := v_now;
-            ELSIF v_needs_more IS NOT TRUE THEN
-                -- A worker looks again within a second, so a later timer need not be found yet.
-                SELECT true INTO v_needs_more FROM postbus._deliveries
-                WHERE agent = ANY (p_agents) AND priority = 0 AND state IN ('ready', 'waiting')
-                    AND run_at > v_now AND run_at < v_now + interval '2s'
-                ORDER BY agent, priority, run_at;
-            END IF;
+        v_simple := postbus._claim_simple(v_handles, p_want, p_agents, p_since, p_after, p_limited, v_now);
+        IF v_simple.ids IS NOT NULL THEN
+            RETURN QUERY SELECT * FROM postbus._start_runs(v_simple.ids, p_worker, p_token, v_now);
+            p_want := p_want - cardinality(v_simple.ids);
         END IF;
-        IF v_needs_more THEN
+        IF p_want = 0 THEN
+            notes.swept_at := v_now;
+        ELSIF NOT v_simple.is_all THEN
             v_claim := postbus._claim(p_worker, v_handles, p_token, p_want, p_agents, p_since, p_limited, p_suspects);
             notes.next_in := v_claim.next_in;
-            IF v_claim.claimed IS NOT NULL THEN
-                RETURN QUERY SELECT *, NULL::postbus._commit_notes FROM unnest(v_claim.claimed);
-            END IF;
-            v_ids := ARRAY[v_claim.claimed[1].id];
+            RETURN QUERY SELECT * FROM unnest(v_claim.claimed);
         END IF;
+        v_fresh := nullif(v_fresh, v_simple.ids);   -- what this worker took itself needs no other
     END IF;
-    IF v_fresh IS NOT NULL AND v_fresh IS DISTINCT FROM v_ids THEN
+    IF v_fresh IS NOT NULL THEN
         PERFORM postbus._notify_unclaimed(v_fresh);
     END IF;
-    last.notes := notes;
-    RETURN NEXT last;
+    c := NULL;
+    c.notes := notes;
+    RETURN NEXT c;
 END $$;

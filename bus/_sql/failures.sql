@@ -11,7 +11,7 @@ DECLARE
     v_run_at timestamptz := v_now + make_interval(secs => coalesce(p_delay, 0));
 BEGIN
     IF p_kind = 'drop' THEN
-        UPDATE postbus._deliveries SET worker = NULL WHERE id = d.id;   -- it needs no recall
+        UPDATE postbus._deliveries SET worker = NULL WHERE id = d.id;   -- so that the worker is asked for no recheck
         PERFORM postbus._withdraw_deliveries(ARRAY[d.id], p_error);
         RETURN NULL;
     END IF;
@@ -43,6 +43,21 @@ BEGIN
         run_at = v_run_at, worker = NULL, token = NULL, attempts = d.attempts, crashes = d.crashes
     WHERE id = d.id;
     RETURN CASE WHEN isfinite(v_run_at) THEN ARRAY[d.id] END;
+END $$;
+
+-- Ends a run as its worker says, and charges what it spent, if the claim holds. The caller holds the mailbox's lock.
+CREATE FUNCTION postbus._commit_unfinished(
+    u postbus._unfinished, OUT accepted boolean, OUT fresh bigint[], OUT paused text[]
+) LANGUAGE plpgsql AS $$
+DECLARE
+    d postbus._deliveries;
+BEGIN
+    SELECT * INTO d FROM postbus._deliveries WHERE id = u.id AND token = u.token FOR UPDATE;
+    accepted := FOUND;
+    IF accepted THEN
+        fresh := postbus._end_unfinished(d, u.kind, u.delay, u.error, u.traceback);
+        paused := postbus._charge(ARRAY[d.task_id], ARRAY[d.agent], ARRAY[0], ARRAY[u.tokens], ARRAY[u.cost]);
+    END IF;
 END $$;
 
 -- Makes a dead letter and publishes DeliveryFailed. The caller holds the mailbox's lock. Returns the

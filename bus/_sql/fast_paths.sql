@@ -1,152 +1,38 @@
--- Short paths.
+-- Short paths. Starting a statement costs Postgres more than one message does, and a message should not pay for
+-- features that it does not use. Each path here gains at least 15% on a benchmark row (docs/performance.md), and
+-- tests/sql/test_fast_paths.py holds it equal to its general path in delivery.sql. Those with no planner settings run
+-- under their callers'.
 
--- As _relay_batch, for one message that no intervention dropped.
-CREATE FUNCTION postbus._relay_one(one postbus._message, p_notify boolean) RETURNS bigint[] LANGUAGE plpgsql AS $$
+-- For each key, whether an earlier one is the same.
+CREATE FUNCTION postbus._repeats(p_keys text[]) RETURNS boolean[] LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN array(
+        SELECT row_number() OVER (PARTITION BY key COLLATE "C" ORDER BY place) > 1
+        FROM unnest(p_keys) WITH ORDINALITY k (key, place) ORDER BY place);
+END $$;
+
+-- As _publish_batch, for plain messages of one type and topic: those with a key and a payload, and nothing else. Their
+-- ids must be new, as a duplicate raises. What is unrouted, or meets a subscription that names an instance, is relayed.
+CREATE FUNCTION postbus._publish_plain_messages(
+    p_type text, p_topic text, p_ids text[], p_keys text[], p_payloads text[]
+) RETURNS void LANGUAGE plpgsql SET lock_timeout = '50ms'
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz;
-    v_due_at timestamptz;
-    v_position bigint;
-    v_routes postbus._route[];
+    v_now timestamptz := postbus._now();
+    v_routes postbus._route[] := array(SELECT r::postbus._route FROM postbus._routes(p_type, p_topic, NULL) r);
     route postbus._route;
-    v_id bigint;
-    v_ready bigint[];
-    v_key text;
-    v_agents text[];                        -- with v_keys, the first instance of each agent
-    v_keys text[];
-    v_fans_out boolean;
-    v_counts boolean;
+    v_is_plain boolean;
+    v_served text[];
+    v_parked boolean[];
     v_called boolean;                       -- an assignment calls a function at less cost than PERFORM
-BEGIN
-    v_now := postbus._now();
-    v_due_at := v_now + make_interval(secs => one.delay);
-    INSERT INTO postbus.outbox (
-        message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
-        caused_by, depth, after_timeout, wants_reply, trace, published_at, due_at)
-    VALUES (one.message_id, one.task_id, one.topic, one.key, one.type, one.payload, one.recipient,
-        coalesce(one.priority, 0), one.sender, one.sender_key, one.caused_by, coalesce(one.depth, 0),
-        one.after_timeout IS TRUE, one.wants_reply IS TRUE, one.trace, v_now, v_due_at)
-    ON CONFLICT DO NOTHING RETURNING position INTO v_position;
-    IF NOT FOUND THEN
-        RETURN NULL;
-    ELSIF one.recipient IS NULL THEN
-        v_routes := array(SELECT r::postbus._route FROM postbus._routes(one.type, one.topic, NULL) r);
-    ELSE
-        SELECT ARRAY[(name, per, NULL, true)::postbus._route] INTO v_routes FROM postbus._agents
-        WHERE name = one.recipient AND (one.type = ANY (types) OR '*' = ANY (types));
-    END IF;
-
-    FOREACH route IN ARRAY coalesce(v_routes, '{}') LOOP
-        v_key := postbus._instance(route.per, route.instance, one.key, one.task_id);
-        CONTINUE WHEN postbus._is_own_publish(
-            route.agent, route.per, v_key, one.message_id, one.task_id, one.recipient, one.sender, one.sender_key);
-        v_counts := route.counts OR v_counts IS TRUE;
-        IF route.agent = ANY (v_agents) THEN
-            v_fans_out := v_key <> v_keys[array_position(v_agents, route.agent)];
-            EXIT WHEN v_fans_out;
-            CONTINUE;
-        END IF;
-        v_agents := v_agents || route.agent;
-        v_keys := v_keys || v_key;
-        INSERT INTO postbus._deliveries (
-            message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
-            queued_at, due_at, run_at, state)
-        VALUES (one.message_id, one.task_id, route.agent, v_key, one.type,
-            CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, v_key) END, coalesce(one.priority, 0),
-            one.after_timeout IS TRUE, one.wants_reply IS TRUE, v_now, v_due_at, coalesce(v_due_at, v_now), 'ready')
-        RETURNING id INTO v_id;
-        v_ready := v_ready || v_id;
-    END LOOP;
-
-    IF v_fans_out THEN
-        -- Subscriptions may name any number of instances, so the rest go in one statement.
-        WITH owed AS (
-            SELECT * FROM postbus._recipients(
-                one.message_id, one.type, one.topic, one.key, one.task_id, one.recipient, one.sender, one.sender_key)
-        ), delivered AS (
-            INSERT INTO postbus._deliveries (
-                message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
-                queued_at, due_at, run_at, state)
-            SELECT one.message_id, one.task_id, agent, key, one.type, mailbox, coalesce(one.priority, 0),
-                one.after_timeout IS TRUE, one.wants_reply IS TRUE, v_now, v_due_at, coalesce(v_due_at, v_now), 'ready'
-            FROM owed WHERE key IS DISTINCT FROM v_keys[array_position(v_agents, agent)]
-            RETURNING id
-        )
-        SELECT v_ready || array(SELECT id FROM delivered), v_counts OR EXISTS (SELECT FROM owed WHERE counts)
-        INTO v_ready, v_counts;
-        PERFORM postbus._notify(agent, count(*))
-        FROM postbus._deliveries WHERE p_notify AND id = ANY (v_ready) GROUP BY agent;
-    ELSIF p_notify THEN
-        FOREACH route.agent IN ARRAY coalesce(v_agents, '{}') LOOP
-            v_called := postbus._notify(route.agent, 1) IS NULL;
-        END LOOP;
-    END IF;
-    IF v_counts IS NOT TRUE AND one.sender IS DISTINCT FROM 'postbus' THEN
-        INSERT INTO postbus._unrouted (position, message_id, topic, type, overheard)
-        VALUES (v_position, one.message_id, one.topic, one.type, v_ready IS NOT NULL);
-    END IF;
-    IF postbus._opens_task(one.message_id, one.task_id, one.sender) THEN
-        PERFORM postbus._open_tasks(ARRAY[one], v_now);
-    END IF;
-    RETURN v_ready;
-END $$;
-
-CREATE FUNCTION postbus._plain(id text, type text, topic text, key text, payload text) RETURNS postbus._message
-LANGUAGE sql IMMUTABLE AS $$
-    SELECT (id, NULL, topic, key, type, payload,
-        NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL)::postbus._message
-$$;
-
-CREATE FUNCTION postbus._publish_plain_one(p_type text, p_topic text, p_id text, p_key text, p_payload text)
-RETURNS void LANGUAGE plpgsql SET lock_timeout = '50ms'
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
-DECLARE
-    v_now timestamptz := postbus._now();
-    v_routes postbus._route[] := array(SELECT r::postbus._route FROM postbus._routes(p_type, p_topic, NULL) r);
-    route postbus._route;
-    v_is_plain boolean;
-    v_served text[];
-    v_called boolean;
-BEGIN
-    FOREACH route IN ARRAY v_routes LOOP
-        v_is_plain := route.instance IS NULL AND (route.counts OR v_is_plain) AND v_is_plain IS NOT FALSE;
-    END LOOP;
-    IF v_is_plain IS NOT TRUE THEN
-        PERFORM postbus._relay_one(postbus._plain(p_id, p_type, p_topic, p_key, p_payload), true);
-        RETURN;
-    END IF;
-
-    INSERT INTO postbus.outbox (
-        message_id, key, payload, topic, type, published_at, priority, depth, after_timeout, wants_reply)
-    VALUES (p_id, p_key, p_payload, p_topic, p_type, v_now, 0, 0, false, false);
-    FOREACH route IN ARRAY v_routes LOOP
-        CONTINUE WHEN route.agent = ANY (v_served);
-        v_served := v_served || route.agent;
-        INSERT INTO postbus._deliveries (
-            message_id, key, agent, type, mailbox, queued_at, run_at, state, priority, after_timeout, wants_reply)
-        VALUES (p_id, p_key, route.agent, p_type,
-            CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, p_key) END,
-            v_now, v_now, 'ready', 0, false, false);
-        v_called := postbus._notify(route.agent, 1) IS NULL;
-    END LOOP;
-END $$;
-
-CREATE FUNCTION postbus._publish_plain_batch(p_type text, p_topic text, p_ids text[], p_keys text[], p_payloads text[])
-RETURNS void LANGUAGE plpgsql SET lock_timeout = '50ms'
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
-DECLARE
-    v_now timestamptz := postbus._now();
-    v_routes postbus._route[] := array(SELECT r::postbus._route FROM postbus._routes(p_type, p_topic, NULL) r);
-    route postbus._route;
-    v_is_plain boolean;
-    v_served text[];
-    v_ready bigint;
 BEGIN
     FOREACH route IN ARRAY v_routes LOOP
         v_is_plain := route.instance IS NULL AND (route.counts OR v_is_plain) AND v_is_plain IS NOT FALSE;
     END LOOP;
     IF v_is_plain IS NOT TRUE THEN
         PERFORM postbus._relay_batch(array(
-            SELECT postbus._plain(id, p_type, p_topic, key, payload)
+            SELECT json_populate_record(NULL::postbus._message, json_build_object(
+                'message_id', id, 'type', p_type, 'topic', p_topic, 'key', key, 'payload', payload))
             FROM unnest(p_ids, p_keys, p_payloads) m (id, key, payload)), true);
         RETURN;
     END IF;
@@ -157,81 +43,199 @@ BEGIN
     FOREACH route IN ARRAY v_routes LOOP
         CONTINUE WHEN route.agent = ANY (v_served);
         v_served := v_served || route.agent;
-        IF route.per IS NULL THEN
-            INSERT INTO postbus._deliveries (
-                message_id, key, agent, type, queued_at, run_at, state, priority, after_timeout, wants_reply)
-            SELECT unnest(p_ids), unnest(p_keys), route.agent, p_type, v_now, v_now, 'ready', 0, false, false;
-            v_ready := cardinality(p_ids);
-        ELSE
-            -- A mailbox's later rows start parked: whoever ends the first one wakes the next.
-            WITH delivered AS (
-                INSERT INTO postbus._deliveries (
-                    message_id, key, agent, type, mailbox, queued_at, run_at, state, priority, after_timeout, wants_reply)
-                SELECT id, key, route.agent, p_type, postbus._mailbox(route.agent, key), v_now, v_now,
-                    CASE row_number() OVER (PARTITION BY key COLLATE "C" ORDER BY place)
-                        WHEN 1 THEN 'ready' ELSE 'parked' END,
-                    0, false, false
-                FROM unnest(p_ids, p_keys) WITH ORDINALITY m (id, key, place) ORDER BY place
-                RETURNING state
-            )
-            SELECT count(*) INTO v_ready FROM delivered WHERE state = 'ready';
-        END IF;
-        PERFORM postbus._notify(route.agent, v_ready);
+        -- A mailbox's later rows start parked: whoever ends the first one wakes the next.
+        v_parked := CASE WHEN route.per IS NOT NULL AND cardinality(p_ids) > 1 THEN postbus._repeats(p_keys) END;
+        INSERT INTO postbus._deliveries (
+            message_id, key, agent, type, mailbox, queued_at, run_at, state, priority, after_timeout, wants_reply)
+        SELECT id, key, route.agent, p_type,
+            CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, key) END,
+            v_now, v_now, CASE WHEN is_parked THEN 'parked' ELSE 'ready' END, 0, false, false
+        FROM (SELECT unnest(p_ids), unnest(p_keys), unnest(v_parked)) m (id, key, is_parked);
+        v_called := postbus._notify(
+            route.agent, coalesce(cardinality(array_remove(v_parked, true)), cardinality(p_ids))) IS NULL;
     END LOOP;
 END $$;
 
--- With p_keeps_messages it only counts them, and the caller must store them if the run is accepted.
-CREATE FUNCTION postbus._finish_one(
-    one postbus._finished, p_keeps_messages boolean, OUT accepted bigint[], OUT fresh bigint[], OUT paused text[]
+-- An agent instance that a message is owed to.
+CREATE TYPE postbus._recipient AS (agent text, key text, mailbox integer);
+
+-- As _recipients, for a message that _relay_one can store. Null for any other: one that was dropped, is unrouted, or
+-- goes to several instances of an agent.
+CREATE FUNCTION postbus._simple_recipients(m postbus._message) RETURNS postbus._recipient[] LANGUAGE plpgsql AS $$
+DECLARE
+    v_routes postbus._route[];
+    route postbus._route;
+    v_key text;
+    v_agents text[];
+    v_found postbus._recipient[];
+    v_counts boolean;
+BEGIN
+    IF m.dropped IS NOT NULL THEN
+        RETURN NULL;
+    ELSIF m.recipient IS NULL THEN
+        v_routes := array(SELECT r::postbus._route FROM postbus._routes(m.type, m.topic, NULL) r);
+    ELSE
+        SELECT ARRAY[(name, per, NULL, true)::postbus._route] INTO v_routes
+        FROM postbus._agent_for(m.recipient, m.type);
+    END IF;
+    FOREACH route IN ARRAY coalesce(v_routes, '{}') LOOP
+        v_key := postbus._instance(route.per, route.instance, m.key, m.task_id);
+        CONTINUE WHEN postbus._is_own_publish(
+            route.agent, route.per, v_key, m.message_id, m.task_id, m.recipient, m.sender, m.sender_key);
+        v_counts := v_counts OR route.counts;
+        IF (route.agent = ANY (v_agents)) IS NOT TRUE THEN
+            v_agents := v_agents || route.agent;
+            v_found := v_found || (route.agent, v_key,
+                CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, v_key) END)::postbus._recipient;
+        ELSIF v_key <> v_found[array_position(v_agents, route.agent)].key THEN
+            RETURN NULL;
+        END IF;
+    END LOOP;
+    RETURN CASE WHEN v_counts THEN v_found END;
+END $$;
+
+-- As _relay_batch, for one message. With p_worker its delivery is stored as _start_runs would leave it.
+CREATE FUNCTION postbus._relay_one(
+    m postbus._message, p_recipients postbus._recipient[], p_notify boolean, p_worker text, p_token bigint,
+    OUT ids bigint[], OUT last postbus._deliveries
 ) LANGUAGE plpgsql AS $$
 DECLARE
     v_now timestamptz := postbus._now();
-    v_dead_end boolean;
-    m postbus._message;
-    ended record;
-    d postbus._deliveries;
+    v_due_at timestamptz := v_now + make_interval(secs => m.delay);
+    r postbus._recipient;
+    v_called boolean;
 BEGIN
-    DELETE FROM postbus._deliveries g WHERE id = one.id AND token = one.token AND NOT stale
-        AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.after_timeout)))
-    RETURNING message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
-        mailbox IS NOT NULL AND EXISTS (
-            SELECT FROM postbus._deliveries WHERE mailbox = g.mailbox AND state = 'parked' OFFSET 0) AS has_parked
-    INTO ended;
+    INSERT INTO postbus.outbox (
+        message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
+        caused_by, depth, after_timeout, wants_reply, trace, published_at, due_at)
+    VALUES (m.message_id, m.task_id, m.topic, m.key, m.type, m.payload, m.recipient, coalesce(m.priority, 0), m.sender,
+        m.sender_key, m.caused_by, coalesce(m.depth, 0), m.after_timeout IS TRUE, m.wants_reply IS TRUE, m.trace,
+        v_now, v_due_at)
+    ON CONFLICT DO NOTHING;
     IF NOT FOUND THEN
-        -- What is ours but was refused goes back, to run on the new state or to be withdrawn.
-        FOR d IN SELECT * FROM postbus._deliveries WHERE id = one.id AND token = one.token FOR UPDATE LOOP
-            fresh := postbus._end_unfinished(d, 'release', 0, NULL, NULL);
-        END LOOP;
         RETURN;
     END IF;
-    accepted := ARRAY[one.id];
-    INSERT INTO postbus.inbox (
-        delivery_id, started_at, handled_at, ordinal, attempts, message_id, agent, key, task_id, worker,
-        reply, reply_type, reply_dropped)
-    VALUES (one.id, ended.started_at, v_now, one.ordinal, ended.attempts + 1, ended.message_id, ended.agent,
-        ended.key, ended.task_id, ended.worker, one.reply, one.reply_type, one.reply_dropped);
-    IF one.ordinal IS NOT NULL THEN
-        INSERT INTO postbus._states AS old (updated_at, ordinal, agent, key, state)
-        VALUES (v_now, one.ordinal, ended.agent, ended.key, one.state)
-        ON CONFLICT (agent, key) DO UPDATE SET ordinal = excluded.ordinal, state = coalesce(excluded.state, old.state),
-            updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END;
+    FOREACH r IN ARRAY p_recipients LOOP
+        INSERT INTO postbus._deliveries (
+            message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
+            queued_at, due_at, run_at, state, worker, token, held, runs, started_at)
+        VALUES (m.message_id, m.task_id, r.agent, r.key, m.type, r.mailbox, coalesce(m.priority, 0),
+            m.after_timeout IS TRUE, m.wants_reply IS TRUE, v_now, v_due_at, coalesce(v_due_at, v_now),
+            CASE WHEN p_worker IS NULL THEN 'ready' ELSE 'running' END, p_worker, p_token,
+            p_worker IS NOT NULL AND r.mailbox IS NOT NULL, (p_worker IS NOT NULL)::integer,
+            CASE WHEN p_worker IS NOT NULL THEN v_now END)
+        RETURNING * INTO last;
+        ids := ids || last.id;
+        IF p_notify THEN
+            v_called := postbus._notify(r.agent, 1) IS NULL;
+        END IF;
+    END LOOP;
+    IF postbus._opens_task(m.message_id, m.task_id, m.sender) THEN
+        PERFORM postbus._open_tasks(ARRAY[m], v_now);
     END IF;
-    IF ended.has_parked THEN
-        fresh := postbus._wake_heads(ARRAY[ended.agent], ARRAY[ended.key]);
+END $$;
+
+-- Stores a handler's only message with its delivery already claimed, if a claim would have taken just that: it has one
+-- recipient, which the worker hosts, with an empty mailbox, and nothing else is due for the worker now or soon.
+-- Otherwise it stores nothing, and returns null. The worker hosts no agent with limits.
+CREATE FUNCTION postbus._hand_off(m postbus._message, p_worker text, p_handles jsonb, p_token bigint, p_agents text[])
+RETURNS postbus._claimed LANGUAGE plpgsql AS $$
+DECLARE
+    v_now timestamptz := postbus._now();
+    v_recipients postbus._recipient[];
+    r postbus._recipient;
+    v_is_barred boolean;
+    d postbus._deliveries;
+    c postbus._claimed;
+BEGIN
+    IF m.delay IS NOT NULL OR m.priority <> 0 OR postbus._opens_task(m.message_id, m.task_id, m.sender) THEN
+        RETURN NULL;
     END IF;
-    IF cardinality(one.messages) > 0 AND NOT p_keeps_messages THEN
-        fresh := fresh || postbus._relay_batch(one.messages, false);
+    v_recipients := postbus._simple_recipients(m);
+    r := v_recipients[1];
+    IF (cardinality(v_recipients) = 1 AND r.agent = ANY (p_agents) AND p_handles -> r.agent ?| ARRAY[m.type, '*'])
+        IS NOT TRUE
+    THEN
+        RETURN NULL;
+    ELSIF NOT pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), r.mailbox) THEN
+        RETURN NULL;
     END IF;
-    IF ended.wants_reply THEN
-        PERFORM postbus._announce_answers(ARRAY[ended.message_id]);
+
+    -- A new statement has a new snapshot, taken with the mailbox's lock held.
+    SELECT EXISTS (SELECT FROM postbus._deliveries WHERE priority <> 0 AND state IN ('ready', 'waiting'))
+        OR EXISTS (
+            SELECT FROM postbus._deliveries WHERE agent = ANY (p_agents) AND priority = 0
+                AND state IN ('ready', 'waiting') AND run_at < v_now + interval '2s')
+        OR EXISTS (SELECT FROM postbus._deliveries WHERE agent = r.agent AND key = r.key AND held)
+        OR EXISTS (
+            SELECT FROM postbus._deliveries WHERE agent = r.agent AND key = r.key
+                AND mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked'))
+    INTO v_is_barred;
+    IF m.task_id IS NOT NULL AND NOT v_is_barred THEN
+        SELECT postbus._bars_claims(t, v_now) INTO v_is_barred FROM postbus._tasks t WHERE task_id = m.task_id;
     END IF;
-    IF ended.task_id IS NOT NULL OR one.tokens IS NOT NULL OR one.cost IS NOT NULL THEN
-        FOREACH m IN ARRAY coalesce(one.messages, '{}') LOOP
-            v_dead_end := (m.task_id = ended.task_id) IS NOT TRUE;
-            EXIT WHEN NOT v_dead_end;
-        END LOOP;
-        paused := postbus._apply_effects(ARRAY[(ended.task_id, ended.agent, one.outcome, one.result,
-            cardinality(one.messages), one.tokens, one.cost, v_dead_end IS NOT FALSE)::postbus._task_effect]);
+    IF v_is_barred THEN
+        RETURN NULL;
+    END IF;
+    d := (postbus._relay_one(m, v_recipients, false, p_worker, p_token)).last;
+    SELECT * INTO c FROM postbus._claim_row(d);
+    RETURN c;
+END $$;
+
+-- Finds and locks the due deliveries that may simply start, which are most. Unless `is_all`, _claim must look too: for
+-- priorities, limits, timers, halted tasks, repeated crashes, and rows that are not the head of their mailbox.
+--   p_after  per agent, the last id already claimed among the rows that are due at p_since
+CREATE FUNCTION postbus._claim_simple(
+    p_handles jsonb, p_want integer, p_agents text[], p_since timestamptz[], p_after bigint[], p_limited text[],
+    p_now timestamptz, OUT ids bigint[], OUT is_all boolean
+) LANGUAGE plpgsql AS $$
+DECLARE
+    v_due bigint[];                         -- null for a row whose mailbox is locked
+    v_plain bigint[];                       -- with no mailbox, task or crash to ask about
+BEGIN
+    SELECT false INTO is_all FROM postbus._deliveries
+    WHERE priority <> 0 AND state IN ('ready', 'waiting') ORDER BY priority;
+    IF FOUND OR p_limited IS NOT NULL THEN
+        is_all := false;
+        RETURN;
+    END IF;
+    SELECT array_agg(CASE WHEN mailbox IS NULL OR pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), mailbox)
+            THEN id END),
+        array_agg(id) FILTER (WHERE mailbox IS NULL AND task_id IS NULL AND crashes < 3)
+    INTO v_due, v_plain FROM (
+        SELECT due.* FROM unnest(p_agents) WITH ORDINALITY a (name, place), LATERAL (
+            SELECT id, mailbox, task_id, crashes FROM postbus._deliveries
+            WHERE agent = a.name AND priority = 0 AND state IN ('ready', 'waiting') AND run_at <= p_now
+                AND (run_at, id) > (coalesce(p_since[place], '-infinity'), coalesce(p_after[place], 0))
+                AND (p_handles -> a.name ? type OR p_handles -> a.name ? '*')
+            ORDER BY run_at, id LIMIT p_want FOR UPDATE SKIP LOCKED) due
+        LIMIT p_want) locked;
+    IF v_due IS NOT DISTINCT FROM v_plain THEN
+        ids := v_plain;
+    ELSE
+        -- A new statement has a new snapshot, taken with the mailbox locks held.
+        SELECT array_agg(id) INTO ids FROM postbus._deliveries d
+        WHERE id = ANY (v_due) AND crashes < 3
+            AND (task_id IS NULL OR NOT EXISTS (
+                SELECT FROM postbus._tasks t WHERE t.task_id = d.task_id AND postbus._bars_claims(t, p_now) OFFSET 0))
+            AND (mailbox IS NULL OR held OR NOT EXISTS (
+                SELECT FROM postbus._deliveries h WHERE h.agent = d.agent AND h.key = d.key AND h.held OFFSET 0
+            ) AND (
+                SELECT other.id > d.id AND postbus._is_head(d.id, d.agent, d.key, p_now)
+                FROM postbus._deliveries other
+                WHERE other.agent = d.agent AND other.key = d.key AND other.id <> d.id
+                    AND other.mailbox IS NOT NULL AND NOT other.held AND other.state IN ('ready', 'parked')
+                ORDER BY other.due_at NULLS FIRST, other.id LIMIT 1
+            ) IS NOT FALSE);
+    END IF;
+    is_all := cardinality(ids) IS NOT DISTINCT FROM cardinality(v_due);
+    IF is_all AND coalesce(cardinality(ids), 0) < p_want THEN
+        -- A worker looks again within a second, so a later timer need not be found yet.
+        PERFORM FROM postbus._deliveries
+        WHERE agent = ANY (p_agents) AND priority = 0 AND state IN ('ready', 'waiting')
+            AND run_at > p_now AND run_at < p_now + interval '2s'
+        ORDER BY agent, priority, run_at LIMIT 1;
+        is_all := NOT FOUND;
     END IF;
 END $$;
 
@@ -251,85 +255,4 @@ BEGIN
     )
     INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, attempts, message_id, agent, key, worker)
     SELECT id, started_at, v_now, attempts + 1, message_id, agent, key, worker FROM done;
-END $$;
-
--- Stores a handler's message with its delivery already claimed, if a claim would have taken just that: it has one
--- recipient, which the worker hosts, with an empty mailbox, and nothing else is due for the worker now or soon. Otherwise
--- it stores nothing, and returns null. The message has no delay or priority, opens no task, and was not dropped.
-CREATE FUNCTION postbus._hand_off(m postbus._message, p_worker text, p_handles jsonb, p_token bigint, p_agents text[])
-RETURNS postbus._turn_row LANGUAGE plpgsql AS $$
-DECLARE
-    v_now timestamptz := postbus._now();
-    v_routes postbus._route[];
-    route postbus._route;
-    v_key text;
-    v_mailbox integer;
-    v_id bigint;
-    v_is_busy boolean;
-    v_ordinal bigint;
-    v_state text;
-    v_is_large boolean;
-BEGIN
-    IF m.recipient IS NULL THEN
-        v_routes := array(
-            SELECT r::postbus._route FROM postbus._routes(m.type, m.topic, NULL) r
-            WHERE NOT postbus._is_own_publish(agent, per, postbus._instance(per, instance, m.key, m.task_id),
-                m.message_id, m.task_id, NULL, m.sender, m.sender_key)
-            LIMIT 2);
-        route := CASE cardinality(v_routes) WHEN 1 THEN v_routes[1] END;
-    ELSE
-        SELECT name, per, NULL, true INTO route FROM postbus._agents
-        WHERE name = m.recipient AND (m.type = ANY (types) OR '*' = ANY (types));
-    END IF;
-    IF (route.counts AND route.agent = ANY (p_agents) AND p_handles -> route.agent ?| ARRAY[m.type, '*']) IS NOT TRUE THEN
-        RETURN NULL;
-    END IF;
-    v_key := postbus._instance(route.per, route.instance, m.key, m.task_id);
-    v_mailbox := CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, v_key) END;
-    IF NOT pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), v_mailbox) THEN
-        RETURN NULL;
-    END IF;
-
-    -- A new statement has a new snapshot, taken with the mailbox's lock held.
-    SELECT EXISTS (SELECT FROM postbus._deliveries WHERE priority <> 0 AND state IN ('ready', 'waiting'))
-        OR EXISTS (
-            SELECT FROM postbus._deliveries WHERE agent = ANY (p_agents) AND priority = 0
-                AND state IN ('ready', 'waiting') AND run_at < v_now + interval '2s')
-        OR EXISTS (SELECT FROM postbus._deliveries WHERE agent = route.agent AND key = v_key AND held)
-        OR EXISTS (
-            SELECT FROM postbus._deliveries WHERE agent = route.agent AND key = v_key
-                AND mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked'))
-    INTO v_is_busy;
-    IF v_is_busy THEN
-        RETURN NULL;
-    ELSIF m.task_id IS NOT NULL THEN
-        SELECT true INTO v_is_busy FROM postbus._tasks t WHERE task_id = m.task_id AND postbus._bars_claims(t, v_now);
-        IF FOUND THEN
-            RETURN NULL;
-        END IF;
-    END IF;
-
-    INSERT INTO postbus.outbox (
-        message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
-        caused_by, depth, after_timeout, wants_reply, trace, published_at)
-    VALUES (m.message_id, m.task_id, m.topic, m.key, m.type, m.payload, m.recipient, 0, m.sender, m.sender_key,
-        m.caused_by, coalesce(m.depth, 0), m.after_timeout IS TRUE, m.wants_reply IS TRUE, m.trace, v_now)
-    ON CONFLICT DO NOTHING;
-    IF NOT FOUND THEN
-        RETURN NULL;
-    END IF;
-    INSERT INTO postbus._deliveries (
-        message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
-        queued_at, run_at, started_at, state, worker, token, held, runs)
-    VALUES (m.message_id, m.task_id, route.agent, v_key, m.type, v_mailbox, 0, m.after_timeout IS TRUE, m.wants_reply IS TRUE,
-        v_now, v_now, v_now, 'running', p_worker, p_token, v_mailbox IS NOT NULL, 1)
-    RETURNING id INTO v_id;
-    IF v_mailbox IS NOT NULL THEN
-        SELECT ordinal, CASE WHEN octet_length(state) <= 4096 THEN state END, octet_length(state) > 4096
-        INTO v_ordinal, v_state, v_is_large FROM postbus._states WHERE agent = route.agent AND key = v_key;
-    END IF;
-    RETURN (v_id, p_token, v_mailbox, route.agent, v_key, m.type, m.message_id, m.task_id, 0, 1, 0, 0,
-        m.wants_reply IS TRUE, m.after_timeout IS TRUE, m.topic, m.key, m.sender, coalesce(m.depth, 0),
-        CASE WHEN octet_length(m.payload) <= 4096 THEN m.payload END, v_ordinal, v_state, v_is_large, v_now, m.trace,
-        NULL)::postbus._turn_row;
 END $$;

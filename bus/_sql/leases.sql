@@ -17,7 +17,7 @@ CREATE INDEX leases_by_expiry ON postbus._leases (expires_at);
 CREATE INDEX leases_by_request ON postbus._leases (request) WHERE request IS NOT NULL;
 CREATE INDEX leases_by_worker ON postbus._leases (worker) WHERE ended IS NULL;
 
--- Only for people to see. These are never evicted: their leases expire one by one.
+-- The workers that claim over HTTP, only for people to see. They are never evicted: their leases expire one by one.
 CREATE TABLE postbus._http_workers (
     name text COLLATE "C" PRIMARY KEY,
     host text NOT NULL,
@@ -26,12 +26,14 @@ CREATE TABLE postbus._http_workers (
     last_seen timestamptz NOT NULL DEFAULT clock_timestamp()
 ) WITH (fillfactor = 30, vacuum_truncate = false);
 
+-- The HTTP workers that called lately, or still hold a lease.
 CREATE VIEW postbus._live_http_workers AS
 SELECT * FROM postbus._http_workers w
 WHERE last_seen > statement_timestamp() - interval '20s'
     OR EXISTS (SELECT FROM postbus._leases l
         WHERE l.worker = w.name AND ended IS NULL AND expires_at > statement_timestamp() + postbus._skipped());
 
+-- Shows an HTTP worker as running, and forgets those that have long been silent.
 CREATE FUNCTION postbus._record_http_worker(p_worker text, p_host text, p_handles jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -50,7 +52,8 @@ BEGIN
         FOR UPDATE SKIP LOCKED);
 END $$;
 
--- A repeat of a p_key that got leases takes nothing new. It renews and returns those that still hold.
+-- Claims deliveries as leases. A repeat of a p_key that got leases takes nothing new: it renews and returns those that
+-- still hold.
 CREATE FUNCTION postbus._lease(
     p_worker text, p_agent text, p_types text[], p_token bigint, p_want integer, p_seconds float8, p_key text,
     OUT claimed postbus._claimed[], OUT next_in float8, OUT expires_at timestamptz, OUT is_repeat boolean
@@ -70,14 +73,9 @@ BEGIN
             WHERE request = v_request AND ended || '' IS NULL AND l.expires_at > postbus._now()
             RETURNING delivery_id, token
         )
-        -- The payload and the state are left out, as large ones are.
-        SELECT array_agg(ROW(
-            d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs,
-            d.crashes, d.priority, d.wants_reply, d.after_timeout, m.topic, m.key, m.sender, m.depth, NULL,
-            NULL, NULL, true, d.run_at, m.trace)::postbus._claimed)
-        INTO claimed FROM renewed r,
-            LATERAL (SELECT * FROM postbus._deliveries WHERE id = r.delivery_id AND token = r.token LIMIT 1) d
-            LEFT JOIN LATERAL (SELECT * FROM postbus.outbox WHERE message_id = d.message_id LIMIT 1) m ON true;
+        SELECT array_agg(c) INTO claimed FROM renewed r,
+            LATERAL (SELECT d FROM postbus._deliveries d WHERE id = r.delivery_id AND token = r.token LIMIT 1) held,
+            postbus._claim_row(held.d) c;
         RETURN;
     END IF;
     SELECT c.claimed, c.next_in INTO claimed, next_in
@@ -87,7 +85,7 @@ BEGIN
     SELECT c.id, c.token, _lease.expires_at, p_seconds, v_request, c.mailbox, p_worker FROM unnest(claimed) c;
 END $$;
 
--- Returns the new expiry, or null if the lease is lost.
+-- Extends a lease from now. Returns the new expiry, or null if the lease is lost.
 CREATE FUNCTION postbus._renew_lease(p_id bigint, p_token bigint, p_seconds float8) RETURNS timestamptz
 LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
@@ -103,14 +101,14 @@ END $$;
 
 -- Commits one of p_finished and p_unfinished, if the lease still holds. Returns how the lease ended, now or
 -- before, or null if it is lost.
-CREATE FUNCTION postbus._close_lease(p_id bigint, p_token bigint, p_finished postbus._finished[], p_unfinished postbus._unfinished[])
-RETURNS text LANGUAGE plpgsql SET lock_timeout = '200ms'
+CREATE FUNCTION postbus._close_lease(
+    p_id bigint, p_token bigint, p_finished postbus._finished[], p_unfinished postbus._unfinished[]
+) RETURNS text LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    u postbus._unfinished := p_unfinished[1];
     l postbus._leases;
-    d postbus._deliveries;
     v record;
+    v_ended record;
 BEGIN
     PERFORM postbus._require_primary();
     PERFORM postbus._lock_mailboxes(array(
@@ -119,17 +117,14 @@ BEGIN
     IF NOT FOUND OR l.ended IS NOT NULL OR l.expires_at <= postbus._now() THEN
         RETURN l.ended;
     END IF;
-    SELECT * INTO d FROM postbus._deliveries WHERE id = p_id AND token = p_token FOR UPDATE;
-    IF FOUND AND p_finished IS NOT NULL THEN
-        SELECT * INTO v FROM postbus._finish(p_finished);
+    IF p_finished IS NOT NULL THEN
+        SELECT * INTO v FROM postbus._finish(p_finished, false);
         PERFORM postbus._notify_unclaimed(v.fresh);
         l.ended := CASE WHEN v.accepted IS NOT NULL THEN 'done' END;
-    ELSIF FOUND AND p_unfinished IS NOT NULL THEN
-        PERFORM postbus._notify_unclaimed(postbus._end_unfinished(d, u.kind, u.delay, u.error, u.traceback));
-        IF u.tokens IS NOT NULL OR u.cost IS NOT NULL THEN
-            PERFORM postbus._charge(ARRAY[d.task_id], ARRAY[d.agent], ARRAY[0], ARRAY[u.tokens], ARRAY[u.cost]);
-        END IF;
-        l.ended := u.kind;
+    ELSIF p_unfinished IS NOT NULL THEN
+        SELECT * INTO v_ended FROM postbus._commit_unfinished(p_unfinished[1]);
+        PERFORM postbus._notify_unclaimed(v_ended.fresh);
+        l.ended := CASE WHEN v_ended.accepted THEN p_unfinished[1].kind END;
     END IF;
     IF l.ended IS NULL THEN
         DELETE FROM postbus._leases WHERE delivery_id = p_id AND token = p_token;
@@ -141,7 +136,7 @@ BEGIN
     RETURN l.ended;
 END $$;
 
--- A chore of the sweeper. An expiry counts as a crash.
+-- The sweeper's chore for leases whose time is up. An expiry counts as a crash.
 CREATE FUNCTION postbus._expire_leases() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -153,7 +148,7 @@ DECLARE
 BEGIN
     PERFORM postbus._lock_mailboxes(array(SELECT mailbox FROM unnest(v_due) WHERE ended IS NULL));
     FOREACH l IN ARRAY v_due LOOP
-        -- It may have been extended or ended since.
+        -- The lease may have been extended or ended since.
         DELETE FROM postbus._leases
         WHERE delivery_id = l.delivery_id AND token = l.token AND expires_at + interval '0' <= v_now;
         CONTINUE WHEN NOT FOUND OR l.ended IS NOT NULL;

@@ -1,6 +1,7 @@
 -- Text that handlers stream while they run. It is a preview, so it is unlogged: writing it waits for no
 -- disk, and a crash empties it. A table, not NOTIFY, so that a late watcher catches up, and poolers work.
 
+-- Pieces of streamed text. Only a delivery's own chunks commit in the order of their positions.
 CREATE UNLOGGED TABLE postbus._chunks (
     position bigint GENERATED ALWAYS AS IDENTITY,
     written_at timestamptz NOT NULL,
@@ -17,6 +18,7 @@ CREATE UNLOGGED TABLE postbus._chunks (
 ) WITH (vacuum_truncate = false);
 CREATE INDEX chunks_by_task ON postbus._chunks (task_id, delivery_id, position);
 
+-- Stores one batch of a worker's chunks, for the deliveries whose tokens still hold.
 CREATE FUNCTION postbus._write_chunks(p_ids bigint[], p_tokens bigint[], p_names text[], p_texts text[], p_batch bigint)
 RETURNS void LANGUAGE plpgsql SET enable_seqscan = off AS $$
 BEGIN
@@ -28,7 +30,7 @@ BEGIN
     ON CONFLICT DO NOTHING;
 END $$;
 
--- A delivery's chunks go together, so that a late watcher never gets a text without its beginning.
+-- Removes a delivery's old chunks together, so that a late watcher never gets a text without its beginning.
 CREATE FUNCTION postbus._clear_old_chunks(p_age float8) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF pg_try_advisory_xact_lock(hashtext('postbus.chunks'), 0) THEN

@@ -4,17 +4,19 @@
 --
 -- Lock order: worker, mailboxes by hash, deliveries, tasks. A claim comes last, and only tries its locks.
 
+-- The key of a mailbox's lock. Two mailboxes may share one, which costs only time.
 CREATE FUNCTION postbus._mailbox(agent text, key text) RETURNS integer LANGUAGE sql IMMUTABLE
 AS $$ SELECT hashtext(agent || '/' || key) $$;
 
+-- Takes the mailboxes' locks in one order, so that two callers cannot deadlock.
 CREATE FUNCTION postbus._lock_mailboxes(p_mailboxes integer[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pg_advisory_xact_lock(hashtext('postbus.mailbox'), mailbox)
     FROM (SELECT DISTINCT mailbox FROM unnest(p_mailboxes) mailbox WHERE mailbox IS NOT NULL ORDER BY 1) sorted;
 END $$;
 
--- The row that holds the mailbox, else the next in line. Undelayed rows are ordered by id alone, so a
--- clock that steps back cannot reorder them; the clock only decides where a delayed row joins.
+-- The row that holds the mailbox, else the first of its queue. Undelayed rows are ordered by id alone, so a clock that
+-- steps back cannot reorder them; the clock only decides where a delayed row joins.
 CREATE FUNCTION postbus._mailbox_head(p_agent text, p_key text, p_now timestamptz)
 RETURNS TABLE (id bigint, state text) LANGUAGE sql STABLE AS $$
     SELECT id, state FROM (
@@ -30,18 +32,20 @@ RETURNS TABLE (id bigint, state text) LANGUAGE sql STABLE AS $$
             AND due_at <= p_now
          ORDER BY due_at NULLS FIRST, id LIMIT 1)
     ) firsts
-    WHERE due_at IS NULL OR due_at <= p_now OR state = 'parked'    -- it was due once, should the clock step back
+    WHERE due_at IS NULL OR due_at <= p_now OR state = 'parked'    -- a parked row was due once, should the clock step back
     ORDER BY coalesce(due_at, queued_at), id LIMIT 1
 $$;
 
--- A function, so that a statement pays to start this search only when it needs it.
+-- Whether the row is its mailbox's head. A function, so that a statement pays to start this search only when it needs
+-- it.
 CREATE FUNCTION postbus._is_head(p_id bigint, p_agent text, p_key text, p_now timestamptz) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM postbus._mailbox_head(p_agent, p_key, p_now) WHERE id = p_id);
 END $$;
 
--- The rows that wait their turn. Looking for one costs a third of finding the head, and mostly there is none.
+-- The first two rows of a mailbox's queue. Looking for them costs a third of finding the head, and mostly there are
+-- none.
 CREATE FUNCTION postbus._mailbox_queue(p_agent text, p_key text) RETURNS TABLE (id bigint) LANGUAGE sql STABLE AS $$
     SELECT id FROM postbus._deliveries
     WHERE agent = p_agent AND key = p_key AND mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked')
@@ -53,8 +57,8 @@ CREATE FUNCTION postbus._parked_in(p_mailbox integer) RETURNS SETOF boolean LANG
     SELECT true FROM postbus._deliveries WHERE mailbox = p_mailbox AND state = 'parked' ORDER BY mailbox LIMIT 1
 $$;
 
--- Makes each mailbox's head ready if it is parked, and returns those. It goes to the back of the queue
--- for workers, so a busy key cannot starve the others.
+-- Makes each mailbox's head ready if it is parked, and returns those heads. A woken row goes behind all that is due for
+-- the workers, so a busy key cannot starve the others.
 CREATE FUNCTION postbus._wake_heads(p_agents text[], p_keys text[]) RETURNS bigint[] LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -62,14 +66,16 @@ DECLARE
     v_heads bigint[];
 BEGIN
     SELECT array_agg(h.id) INTO v_heads
-    FROM unnest(p_agents, p_keys) m (agent, key), postbus._mailbox_head(m.agent, m.key, v_now) h WHERE h.state = 'parked';
+    FROM unnest(p_agents, p_keys) m (agent, key), postbus._mailbox_head(m.agent, m.key, v_now) h
+    WHERE h.state = 'parked';
     IF v_heads IS NOT NULL THEN
         UPDATE postbus._deliveries SET state = 'ready', run_at = greatest(v_now, due_at) WHERE id = ANY (v_heads);
     END IF;
     RETURN v_heads;
 END $$;
 
--- Tells the agent's workers of new deliveries. They draw lots by the transaction's id, so that not all need look.
+-- Tells the agent's workers of new deliveries. The transaction's id decides which of them look: see
+-- _engine/tuning/sharing.py.
 CREATE FUNCTION postbus._notify(agent text, deliveries bigint) RETURNS void LANGUAGE sql
 AS $$ SELECT pg_notify('postbus', pg_current_xact_id()::text || ' ' || deliveries::text || ' ' || agent) $$;
 

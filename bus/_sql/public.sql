@@ -1,10 +1,12 @@
 -- The public interface: the views for reading, and publishing from SQL.
 
+-- Every message, whatever became of it.
 CREATE VIEW postbus.messages AS
 SELECT message_id, task_id, topic, key, type, sender, caused_by, postbus._jsonb(payload) AS payload, published_at,
     recipient, priority
 FROM postbus.outbox;
 
+-- The deliveries that have yet to be handled. Their status is worked out from the delivery, its task and its mailbox.
 CREATE VIEW postbus.pending AS
 SELECT d.message_id, d.task_id, d.agent, d.key,
     CASE
@@ -23,10 +25,12 @@ SELECT d.message_id, d.task_id, d.agent, d.key,
     d.attempts, nullif(d.run_at, 'infinity') AS run_at, d.worker, d.type, d.priority
 FROM postbus._deliveries d WHERE d.state <> 'dead';
 
+-- The deliveries whose handlers committed.
 CREATE VIEW postbus.handled AS
 SELECT message_id, task_id, agent, key, attempts, handled_at, started_at, worker, postbus._jsonb(reply) AS reply
 FROM postbus.inbox;
 
+-- The deliveries that wait for a person, each with its last failure.
 CREATE VIEW postbus.dead_letters AS
 SELECT d.message_id, d.task_id, d.agent, d.key, d.attempts, f.error, f.traceback, f.failed_at, d.type,
     (SELECT postbus._jsonb(payload) FROM postbus.outbox m WHERE m.message_id = d.message_id) AS payload
@@ -35,34 +39,43 @@ FROM postbus._deliveries d LEFT JOIN LATERAL (
 ) f ON true
 WHERE d.state = 'dead';
 
+-- Every failed attempt and crash.
 CREATE VIEW postbus.failures AS
 SELECT message_id, task_id, agent, key, attempt, crashed, error, traceback, worker, started_at, failed_at
 FROM postbus._failures;
 
+-- The deliveries that will never run: cancelled, timed out, discarded or dropped.
 CREATE VIEW postbus.withdrawn AS
 SELECT message_id, task_id, agent, key, reason, withdrawn_at FROM postbus._withdrawn;
 
+-- The messages that no subscription has taken yet.
 CREATE VIEW postbus.unrouted AS
 SELECT m.message_id, m.task_id, m.topic, m.type, m.published_at, m.recipient
 FROM postbus._unrouted u JOIN postbus.outbox m USING (message_id);
 
+-- The committed state of each agent instance.
 CREATE VIEW postbus.agent_states AS
 SELECT agent, key, postbus._jsonb(state) AS state, updated_at FROM postbus._states;
 
+-- What each agent has spent in each task.
 CREATE VIEW postbus.usage AS
 SELECT task_id, agent, sum(tokens)::bigint AS tokens, sum(cost) AS cost, max(at) AS updated_at
 FROM postbus._usage GROUP BY task_id, agent;
 
+-- The subscriptions that handlers declare, and those made at run time.
 CREATE VIEW postbus.subscriptions AS
 SELECT topic, type, agent, key, created_at FROM postbus._subscribers;
 
+-- The workers that are running, in Python or over HTTP.
 CREATE VIEW postbus.workers AS
 SELECT name AS worker, host, pid, last_seen, started_at, array(SELECT jsonb_object_keys(handles)) AS agents
 FROM postbus._workers
 WHERE last_seen > statement_timestamp() - CASE WHEN postbus._is_connected(name) THEN interval '20s' ELSE '2s' END
 UNION ALL
-SELECT name, host, NULL, last_seen, started_at, array(SELECT jsonb_object_keys(handles)) FROM postbus._live_http_workers;
+SELECT name, host, NULL, last_seen, started_at, array(SELECT jsonb_object_keys(handles))
+FROM postbus._live_http_workers;
 
+-- Steps and waits. _engine/steps.py computes the same idempotency key.
 CREATE VIEW postbus.steps AS
 SELECT s.message_id, s.task_id, s.agent, s.key, s.name, s.kind,
     CASE
@@ -89,6 +102,7 @@ BEGIN
         ELSE 'stalled' END;
 END $$;
 
+-- Tasks. A status is derived from the deliveries, not counted, so that publishers need lock no task.
 CREATE VIEW postbus.tasks AS
 SELECT t.task_id, s.status, postbus._jsonb(t.result) AS result, coalesce(t.error, f.error) AS error, t.created_at,
     coalesce(t.finished_at, f.failed_at) AS finished_at, t.deadline, t.spent_tokens AS tokens, t.spent_cost AS cost
@@ -100,6 +114,7 @@ FROM postbus._tasks t CROSS JOIN LATERAL (
     WHERE t.outcome IS NULL AND s.status = 'failed' AND l.task_id = t.task_id ORDER BY l.failed_at LIMIT 1
 ) f ON true;
 
+-- Returns the value if it is within the limits of _model/checks.py, and raises otherwise.
 CREATE FUNCTION postbus._checked(p_what text, p_value text, p_limit integer) RETURNS text
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
@@ -113,6 +128,7 @@ BEGIN
     RETURN p_value;
 END $$;
 
+-- What `publish` and `start` share: it checks the arguments, and relays the message.
 CREATE FUNCTION postbus._publish_from_sql(
     p_id text, p_type text, p_payload text, p_topic text, p_key text, p_task_id text
 ) RETURNS text LANGUAGE plpgsql AS $$
@@ -133,22 +149,28 @@ BEGIN
     RETURN p_id;
 END $$;
 
+-- Publishes in the caller's transaction, and returns the message's id. The payload may be text, json or jsonb; a bare
+-- literal resolves to text.
 CREATE FUNCTION postbus.publish(
-    type text, payload text, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL, id text DEFAULT NULL
+    type text, payload text, topic text DEFAULT NULL, key text DEFAULT NULL,
+    task_id text DEFAULT NULL, id text DEFAULT NULL
 ) RETURNS text LANGUAGE sql
 AS $$ SELECT postbus._publish_from_sql(
     coalesce(postbus._checked('id', id, 1000), gen_random_uuid()::text), type, payload, topic, key, task_id) $$;
 
 CREATE FUNCTION postbus.publish(
-    type text, payload json, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL, id text DEFAULT NULL
+    type text, payload json, topic text DEFAULT NULL, key text DEFAULT NULL,
+    task_id text DEFAULT NULL, id text DEFAULT NULL
 ) RETURNS text LANGUAGE sql
 AS $$ SELECT postbus.publish(type, payload::text, topic, key, task_id, id) $$;
 
 CREATE FUNCTION postbus.publish(
-    type text, payload jsonb, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL, id text DEFAULT NULL
+    type text, payload jsonb, topic text DEFAULT NULL, key text DEFAULT NULL,
+    task_id text DEFAULT NULL, id text DEFAULT NULL
 ) RETURNS text LANGUAGE sql
 AS $$ SELECT postbus.publish(type, payload::text, topic, key, task_id, id) $$;
 
+-- Like `publish`, for the first message of a task. Returns the task's id.
 CREATE FUNCTION postbus.start(
     type text, payload text, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL
 ) RETURNS text LANGUAGE plpgsql AS $$

@@ -2,12 +2,14 @@
 -- these names before it writes, so here each gives it the remedy. None of them does any work.
 -- Those that it calls in a transaction keep their result types: a driver cannot prepare a statement anew there.
 
+-- Raises the remedy.
 CREATE FUNCTION postbus._refuse() RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RAISE EXCEPTION USING ERRCODE = 'PB003', MESSAGE = 'The Postbus schema was migrated by a later version of Postbus, '
         'and no longer fits this one. Upgrade Postbus here, and start the process again.';
 END $$;
 
+-- The names of revision 0002.
 CREATE FUNCTION postbus._take_turn(text, integer, postbus._step_write[], postbus._finished[], postbus._unfinished[],
     bigint, integer, text[], timestamptz[], bigint[], text[], integer) RETURNS text RETURN postbus._refuse();
 CREATE FUNCTION postbus._resync(text, integer, bigint[]) RETURNS text RETURN postbus._refuse();

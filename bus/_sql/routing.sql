@@ -1,7 +1,9 @@
 -- Routing: which agent instances a message is owed to.
 
+-- A row of _routes, for functions that keep them in an array.
 CREATE TYPE postbus._route AS (agent text, per text, instance text, counts boolean);
 
+-- Keeps _prefix_lengths up with the subscriptions.
 CREATE FUNCTION postbus._note_prefix() RETURNS trigger LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
@@ -10,6 +12,11 @@ BEGIN
 END $$;
 CREATE TRIGGER note_prefix AFTER INSERT ON postbus._subscribers
     FOR EACH ROW WHEN (right(NEW.topic, 1) = '*') EXECUTE FUNCTION postbus._note_prefix();
+
+-- The agent's row, if it handles the type.
+CREATE FUNCTION postbus._agent_for(p_name text, p_type text) RETURNS SETOF postbus._agents LANGUAGE sql STABLE AS $$
+    SELECT * FROM postbus._agents WHERE name = p_name AND (p_type = ANY (types) OR '*' = ANY (types))
+$$;
 
 -- The agents that take messages of this kind, and the instance if a subscription names one. An agent may come
 -- up more than once. `counts` is false where a bare * matched.
@@ -22,13 +29,14 @@ RETURNS TABLE (agent text, per text, instance text, counts boolean) LANGUAGE sql
         SELECT agent, key, topic <> '*' FROM postbus._subscribers
         WHERE p_recipient IS NULL AND coalesce(type, p_type) = p_type AND topic = ANY (p_topic || array(
             SELECT left(p_topic, length) || '*' FROM postbus._prefix_lengths WHERE length <= length(p_topic)))
-    ) s CROSS JOIN LATERAL (
-        SELECT per FROM postbus._agents WHERE name = s.agent AND (p_type = ANY (types) OR '*' = ANY (types)) OFFSET 0
-    ) a
+    ) s CROSS JOIN LATERAL (SELECT per FROM postbus._agent_for(s.agent, p_type) OFFSET 0) a
 $$;
 
+-- The key of the instance that takes a message: the one that a subscription names, else the task's or the message's.
 CREATE FUNCTION postbus._instance(per text, named text, key text, task_id text) RETURNS text LANGUAGE sql IMMUTABLE
-AS $$ SELECT CASE per WHEN 'key' THEN coalesce(named, key) WHEN 'task' THEN coalesce(named, task_id, key) ELSE key END $$;
+AS $$
+    SELECT CASE per WHEN 'key' THEN coalesce(named, key) WHEN 'task' THEN coalesce(named, task_id, key) ELSE key END
+$$;
 
 -- A publish skips the mailbox that it came from. A send, or a task's first message, does not.
 CREATE FUNCTION postbus._is_own_publish(
@@ -68,7 +76,7 @@ BEGIN
 END $$;
 
 -- Delivers stored messages to the instances that match them now and have not had them. Late deliveries
--- join the back of their mailbox's line. Hold the routing lock, or two callers may both deliver.
+-- join the back of their mailbox's queue. Hold the routing lock, or two callers may both deliver.
 -- p_seen_before says that some may have deliveries already, which costs a pass over the hot table.
 CREATE FUNCTION postbus._deliver_late(
     p_message_ids text[], p_agent text, p_seen_before boolean, OUT delivered bigint, OUT matched text[]
@@ -105,10 +113,11 @@ BEGIN
     INTO delivered, matched;
 END $$;
 
+-- Whoever changes subscriptions or delivers late holds this lock until commit.
 CREATE FUNCTION postbus._lock_routing() RETURNS void LANGUAGE sql
 AS $$ SELECT pg_advisory_xact_lock(hashtext('postbus.routing'), 0) $$;
 
--- Call it with the routing lock held.
+-- Delivers those of the unrouted messages that now have a subscriber. Call it with the routing lock held.
 CREATE FUNCTION postbus._route_again(p_message_ids text[]) RETURNS void LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -125,7 +134,7 @@ BEGIN
 END $$;
 
 -- Stores agents, given as JSON, and their subscriptions, then delivers the mail that was waiting for them.
--- It only adds types and subscriptions, so that old and new workers can run side by side.
+-- Types and subscriptions are only added, so that old and new workers can run side by side.
 CREATE FUNCTION postbus._register_agents(p_agents jsonb) RETURNS void LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -166,6 +175,7 @@ BEGIN
     END IF;
 END $$;
 
+-- Subscribes an agent at run time, then delivers the mail that was waiting for that topic.
 CREATE FUNCTION postbus._add_subscription(p_topic text, p_agent text, p_key text) RETURNS void LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN

@@ -1,5 +1,6 @@
 -- The rows that cross between Python and Postgres. _model/rows.py has their twins, with the fields in the same order.
 
+-- A message on its way to the outbox.
 CREATE TYPE postbus._message AS (
     message_id text, task_id text, topic text, key text, type text, payload text,
     recipient text, delay float8, priority smallint,
@@ -8,50 +9,47 @@ CREATE TYPE postbus._message AS (
     trace text, dropped text
 );
 
--- A payload or state past 4 kB is left out and fetched after the commit. A frozen client that has not
--- read its answer would otherwise keep the transaction, and its locks, open.
-CREATE TYPE postbus._claimed AS (
-    id bigint, token bigint, mailbox integer, agent text, key text, type text, message_id text, task_id text,
-    attempts integer, runs integer, crashes smallint, priority smallint, wants_reply boolean, after_timeout boolean,
-    topic text, message_key text, sender text, depth integer, payload text,
-    ordinal bigint, state text, state_is_large boolean, run_at timestamptz, trace text
-);
-
+-- A run whose handler returned, with all that commits with it.
 CREATE TYPE postbus._finished AS (
     id bigint, token bigint, mailbox integer,
-    ordinal bigint, state text,                -- a null state is unchanged
+    ordinal bigint, state text,             -- a null state is unchanged
     messages postbus._message[], reply text, reply_type text,
-    outcome text, result text,              -- completed with a result, or failed with a reason; for idle:, see hosting.sql
+    outcome text, result text,              -- completed with a result, failed with a reason, or idle: (hosting.sql)
     tokens bigint, cost numeric, reply_dropped text
 );
 
--- kind: retry, dead, crash, wait, drop (by an intervention), or release (handed back, at no cost)
+-- A run that ended otherwise. Its kind is retry, dead, crash, wait, drop (by an intervention), or release (handed back,
+-- at no cost).
 CREATE TYPE postbus._unfinished AS (
     id bigint, token bigint, mailbox integer, kind text, delay float8, error text, traceback text,
     tokens bigint, cost numeric
 );
 
+-- A step, flush or wait to store.
 CREATE TYPE postbus._step_write AS (
     delivery_id bigint, token bigint, name text, kind text, status text, result text,
     elapsed float8,                         -- how long the step ran
     awaits text, timeout float8, messages postbus._message[], tokens bigint, cost numeric
 );
 
+-- How a wait stands, in answer to its _step_write.
 CREATE TYPE postbus._step_state AS (
     token bigint, name text, status text, result text, result_type text, error text, awaits text,
     remaining float8                        -- seconds until a wait's wake_at
 );
 
+-- What a worker learns from an exchange, beside its claims.
 CREATE TYPE postbus._commit_notes AS (
     next_in float8, refused bigint[], waits postbus._step_state[], paused text[],
-    swept_at timestamptz                    -- when it claimed, if it passed over no row that it could have had
+    swept_at timestamptz                    -- when the claim was made, if it passed over no row that it could have had
 );
 
--- The columns of _claimed. The last row of a turn has notes and nothing else.
-CREATE TYPE postbus._turn_row AS (
+-- A claimed delivery. A payload or state past 4 kB is left out and fetched after the commit. A frozen client that has
+-- not read its answer would otherwise keep the transaction, and its locks, open.
+CREATE TYPE postbus._claimed AS (
     id bigint, token bigint, mailbox integer, agent text, key text, type text, message_id text, task_id text,
     attempts integer, runs integer, crashes smallint, priority smallint, wants_reply boolean, after_timeout boolean,
     topic text, message_key text, sender text, depth integer, payload text,
     ordinal bigint, state text, state_is_large boolean, run_at timestamptz, trace text,
-    notes postbus._commit_notes
+    notes postbus._commit_notes             -- only in the last row of an exchange, which has nothing else
 );

@@ -49,6 +49,7 @@ CREATE FUNCTION postbus._signals_for(s postbus._steps) RETURNS SETOF postbus._si
     WHERE task_id = s.task_id AND name = s.awaits AND taken_at IS NULL AND sent_at <= coalesce(s.wake_at, 'infinity')
 $$;
 
+-- Whether _resolve_wait would find an outcome, a time-out aside.
 CREATE FUNCTION postbus._can_resolve(s postbus._steps) RETURNS boolean LANGUAGE plpgsql STABLE
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
@@ -186,7 +187,8 @@ BEGIN
     END LOOP;
 END $$;
 
--- Returns false if the task does not exist. It only inserts, so it may run in a caller's transaction.
+-- Queues a signal, and returns false if the task does not exist. It only inserts, so it may run in a caller's
+-- transaction.
 CREATE FUNCTION postbus._send_signal(p_task_id text, p_name text, p_value text, p_id text) RETURNS boolean
 LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$

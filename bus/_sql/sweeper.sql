@@ -17,6 +17,7 @@ BEGIN
         (SELECT 'report_stalls' FROM postbus._stall_checks ORDER BY id LIMIT 1)], NULL);
 END $$;
 
+-- Makes the suspended deliveries due for which a reply or signal has come.
 CREATE FUNCTION postbus._wake_waiters() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -43,6 +44,7 @@ BEGIN
     RETURN v_count;
 END $$;
 
+-- Looks once more at new unrouted messages, under the routing lock.
 CREATE FUNCTION postbus._route_unrouted() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -58,6 +60,7 @@ BEGIN
     RETURN cardinality(v_ids);
 END $$;
 
+-- Ends the tasks whose deadline has passed, and publishes TaskTimedOut for each.
 CREATE FUNCTION postbus._time_out_tasks() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -77,6 +80,7 @@ BEGIN
     RETURN cardinality(v_events);
 END $$;
 
+-- Goes on withdrawing the deliveries of a cancelled or timed-out task, should whoever ended it have died.
 CREATE FUNCTION postbus._withdraw_ended() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
@@ -85,6 +89,7 @@ BEGIN
     RETURN FOUND::integer;
 END $$;
 
+-- Publishes TaskStalled, once, for each task that has no outcome and no delivery left.
 CREATE FUNCTION postbus._report_stalls() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE

@@ -1,8 +1,10 @@
 -- Opening, pausing, charging and ending tasks.
 
+-- A message from outside opens the task that it names, if need be. A handler's opens one only through ctx.start.
 CREATE FUNCTION postbus._opens_task(id text, task_id text, sender text) RETURNS boolean LANGUAGE sql IMMUTABLE
 AS $$ SELECT task_id IS NOT NULL AND (sender IS NULL OR id = 'postbus.start:' || task_id) $$;
 
+-- Creates the tasks that these newly stored messages open. Of two for one task, one with settings counts.
 CREATE FUNCTION postbus._open_tasks(p_messages postbus._message[], p_now timestamptz) RETURNS void
 LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
@@ -18,12 +20,13 @@ BEGIN
     ON CONFLICT DO NOTHING;
 END $$;
 
+-- A task is paused by hand or by its budget, until it has an outcome.
 CREATE FUNCTION postbus._is_paused(t postbus._tasks) RETURNS boolean LANGUAGE sql IMMUTABLE
 AS $$ SELECT t.outcome IS NULL AND (t.paused_by_hand OR t.over_budget) $$;
 
 -- Whether _drop_halted must look at the task's deliveries before any starts.
 CREATE FUNCTION postbus._bars_claims(t postbus._tasks, p_now timestamptz) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
-    SELECT CASE WHEN t.outcome IS NULL THEN t.paused_by_hand OR t.over_budget OR t.deadline <= p_now
+    SELECT CASE WHEN t.outcome IS NULL THEN postbus._is_paused(t) OR t.deadline <= p_now
         ELSE t.outcome IN ('cancelled', 'timed_out') END
 $$;
 
@@ -36,18 +39,17 @@ DECLARE
     v record;
 BEGIN
     FOR t IN SELECT task_id, outcome, postbus._is_paused(h) AS is_paused FROM postbus._tasks h
-        WHERE task_id = ANY (p_task_ids) AND CASE WHEN outcome IS NULL THEN postbus._is_paused(h) OR deadline <= p_now
-            ELSE outcome IN ('cancelled', 'timed_out') END
-        FOR SHARE
+        WHERE task_id = ANY (p_task_ids) AND postbus._bars_claims(h, p_now) FOR SHARE
     LOOP
         SELECT array_agg(id) AS ids, array_agg(agent) AS agents, array_agg(key) AS keys INTO v
         FROM postbus._deliveries
-        WHERE id = ANY (p_ids) AND task_id || '' = t.task_id AND (t.outcome IS DISTINCT FROM 'timed_out' OR NOT after_timeout);
+        WHERE id = ANY (p_ids) AND task_id || '' = t.task_id
+            AND (t.outcome IS DISTINCT FROM 'timed_out' OR NOT after_timeout);
         IF t.is_paused THEN
             UPDATE postbus._deliveries SET state = 'paused' WHERE id = ANY (v.ids);
             PERFORM postbus._notify_unclaimed(postbus._wake_heads(v.agents, v.keys));
         ELSIF t.outcome IS NULL THEN
-            -- Past its deadline, and the sweeper is about to time it out.
+            -- The task is past its deadline, and the sweeper is about to time it out.
             UPDATE postbus._deliveries SET run_at = p_now + interval '100ms' WHERE id = ANY (v.ids);
         ELSE
             PERFORM postbus._withdraw_deliveries(v.ids, t.outcome);
@@ -63,7 +65,7 @@ CREATE FUNCTION postbus._halted(p_task_id text, p_after_timeout boolean) RETURNS
     WHERE task_id = p_task_id AND (outcome = 'cancelled' OR outcome = 'timed_out' AND NOT p_after_timeout) OFFSET 0
 $$;
 
--- Brings a task's deliveries in line with a change to its pause. Call it after updating the task's row:
+-- Applies a change of a task's pause to its deliveries. Call it after updating the task's row:
 -- a claim sets deliveries aside only while it holds a share of that row, so none can be missed here.
 CREATE FUNCTION postbus._apply_pause(p_task_id text) RETURNS boolean LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
@@ -72,7 +74,7 @@ DECLARE
     v_ids bigint[];
 BEGIN
     IF (SELECT postbus._is_paused(t) FROM postbus._tasks t WHERE task_id = p_task_id) THEN
-        -- All of them: one may be claiming a delivery of this task right now, unseen.
+        -- Every worker: one may be claiming a delivery of this task right now, unseen.
         PERFORM postbus._request_recheck(array(SELECT name FROM postbus._workers));
         RETURN true;
     END IF;
@@ -123,7 +125,7 @@ BEGIN
     RETURN v_paused;
 END $$;
 
--- The first outcome wins. Returns whether this was it.
+-- Ends a task. The first outcome wins; returns whether this was it.
 CREATE FUNCTION postbus._set_outcome(p_task_id text, p_outcome text, p_result text, p_error text) RETURNS boolean
 LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
@@ -140,7 +142,7 @@ BEGIN
 END $$;
 
 -- Withdraws one batch of a cancelled or timed-out task's deliveries, and returns whether to call again.
--- It must run after the outcome is committed: from then on claims withdraw what arrives late, and what
+-- Call it after the outcome is committed: from then on claims withdraw what arrives late, and what
 -- was claimed before is visible here.
 CREATE FUNCTION postbus._withdraw_task_batch(p_task_id text) RETURNS boolean LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
@@ -148,7 +150,7 @@ DECLARE
     v_outcome text;
     v_ids bigint[];
 BEGIN
-    -- Not a lock on the task's row, which a turn may wait for while it holds a mailbox. A replay that
+    -- Not a lock on the task's row, which an exchange may wait for while it holds a mailbox. A replay that
     -- reopens the task takes this lock too.
     PERFORM pg_advisory_xact_lock(hashtext('postbus.task'), hashtext(p_task_id));
     SELECT outcome INTO v_outcome FROM postbus._tasks WHERE task_id = p_task_id AND withdrawing;
@@ -167,6 +169,7 @@ BEGIN
     RETURN true;
 END $$;
 
+-- What one finished handler does to its task.
 CREATE TYPE postbus._task_effect AS (
     task_id text, agent text, outcome text, result text, messages integer, tokens bigint, cost numeric,
     dead_end boolean                        -- the handler published nothing in the task
@@ -202,6 +205,7 @@ BEGIN
         FROM unnest(p_effects));
 END $$;
 
+-- One of the bus's own messages. It carries on the trace of its cause, or else of its task.
 CREATE FUNCTION postbus._event(
     p_type text, p_payload json, p_task_id text, p_key text, p_caused_by text, p_depth integer, p_after_timeout boolean
 ) RETURNS postbus._message LANGUAGE sql AS $$

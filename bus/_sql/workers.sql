@@ -1,5 +1,6 @@
 -- Workers coming and going.
 
+-- The advisory locks that are held in this database.
 CREATE VIEW postbus._advisory_locks AS
 SELECT pid, virtualtransaction, classid, objid, objsubid, mode FROM pg_locks
 WHERE locktype = 'advisory' AND granted AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
@@ -12,14 +13,14 @@ CREATE FUNCTION postbus._is_connected(p_worker text) RETURNS boolean LANGUAGE sq
         WHERE classid = hashtext('postbus.alive')::oid AND objid = hashtext(p_worker)::oid AND objsubid = 2)
 $$;
 
--- Makes the workers look again at what they hold. They notice at their next heartbeat.
+-- Makes the workers look again at what they have claimed. Each notices at its next heartbeat.
 CREATE FUNCTION postbus._request_recheck(p_workers text[]) RETURNS void LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
     UPDATE postbus._workers SET rechecks = rechecks + 1 WHERE name = ANY (p_workers);
 END $$;
 
--- Ends the transactions that a worker's lost connections left open: its turns, and the SQL sessions of
+-- Ends the transactions that a worker's lost connections left open: its exchanges, and the SQL sessions of
 -- the given claims. They would keep their locks until TCP gave up, and block whoever takes over.
 CREATE FUNCTION postbus._end_transactions(p_worker text, p_tokens bigint[]) RETURNS void LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
@@ -44,7 +45,7 @@ EXCEPTION WHEN insufficient_privilege THEN
     RAISE WARNING 'postbus: cannot end the transactions of a lost worker. Run workers and sweepers as one role.';
 END $$;
 
--- After a lost connection. Moves to a new epoch, which refuses turns that are still on their way, and
+-- After a lost connection. Moves to a new epoch, which refuses exchanges that are still on their way, and
 -- hands back claims whose answer never arrived. Returns false if the worker was evicted. The worker
 -- names a higher epoch at each try, so a try that it gave up on does nothing if it arrives late.
 CREATE FUNCTION postbus._reconnect_worker(p_worker text, p_epoch integer, p_known bigint[]) RETURNS boolean
@@ -91,7 +92,8 @@ BEGIN
     PERFORM postbus._lock_mailboxes(array(
         SELECT mailbox FROM postbus._deliveries WHERE state = 'running' AND worker = p_worker AND crashes >= 4));
     FOR d IN SELECT * FROM postbus._deliveries WHERE state = 'running' AND worker = p_worker FOR UPDATE LOOP
-        PERFORM postbus._notify_unclaimed(postbus._end_unfinished(d, CASE WHEN p_beats IS NULL THEN 'release' ELSE 'crash' END, 0,
+        PERFORM postbus._notify_unclaimed(postbus._end_unfinished(
+            d, CASE WHEN p_beats IS NULL THEN 'release' ELSE 'crash' END, 0,
             format('Worker %s died or stopped answering', p_worker), NULL));
         v_count := v_count + 1;
     END LOOP;
@@ -108,6 +110,7 @@ CREATE TABLE postbus._versions (
     PRIMARY KEY (agent, digest)
 );
 
+-- Records in _versions what a joining worker declares.
 CREATE FUNCTION postbus._note_versions() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO postbus._versions

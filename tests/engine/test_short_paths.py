@@ -85,7 +85,7 @@ async def test_a_plain_publish_stores_what_one_in_a_transaction_does(dsn, sql, s
 async def lone(dsn, sql):
     """A bus whose next publish commits in its caller's task, and a lock that keeps it from committing."""
     async with Bus(dsn, agents=[Plain]) as bus:
-        await sql.execute(rewritten("_publish_plain_one", "SET lock_timeout TO '50ms'", ""))
+        await sql.execute(rewritten("_publish_plain_messages", "SET lock_timeout TO '50ms'", ""))
         await bus.publish(Note())
         await sql.execute("BEGIN; LOCK postbus._deliveries")
         yield bus
@@ -172,7 +172,7 @@ async def test_a_plain_commit_needs_the_token_of_the_last_claim(dsn, sql):
         row, _ = await sql.rows(
             worker.sql.commit_and_claim, name, 0, None, None, None, token, 5, ["Plain"], None, None, None, 1
         )
-        return Claimed._make(row[:-1])
+        return Claimed._make(row)
 
     async with Bus(dsn, agents=[Plain]) as bus:
         await bus.publish(Note())

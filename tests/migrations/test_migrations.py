@@ -3,42 +3,43 @@
 import asyncio
 import hashlib
 import os
+import re
 import sys
 from pathlib import Path
 
 import asyncpg
+import psycopg
 import pytest
 from alembic.script import ScriptDirectory
-from pydantic import BaseModel
 
-from postbus import Agent, Bus, Message, SchemaError, handler, migrations
-from postbus._db import schema
-from postbus._model.rows import Claimed, Finished
-from tests.schema_dump import FILE
-from tests.support import ROOT, Sql, running
-
-_DEFINITIONS = """
-WITH relations AS (SELECT * FROM pg_class WHERE relnamespace = 'postbus'::regnamespace)
-SELECT pg_get_functiondef(oid) FROM pg_proc WHERE pronamespace = 'postbus'::regnamespace
-UNION ALL SELECT concat_ws(' ', relname, relkind, reloptions, pg_get_viewdef(oid), pg_get_indexdef(oid)) FROM relations
-UNION ALL SELECT concat_ws(' ', relname, attnum, attname, atttypid::regtype, attnotnull, attidentity, attcollation,
-    pg_get_expr(adbin, adrelid))
-FROM relations r JOIN pg_attribute ON attrelid = r.oid LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
-"""
+from postbus import Bus, Message, SchemaError, migrations
+from postbus._db.statements import REVISION
+from tests.migrations import catalog, freeze
+from tests.migrations.catalog import create_from_source, definitions, differing, source_files
+from tests.migrations.freeze import RELEASED
+from tests.support import ROOT
 
 
 class Ping(Message):
     pass
 
 
-async def definitions(dsn, setup=None):
-    connection = await asyncpg.connect(dsn)
-    try:
+def schema_of(dsn, setup=None):
+    """Its definitions, with each kind of access granted to a role. Nothing is committed."""
+    with psycopg.connect(dsn) as connection:
         if setup:
-            await connection.execute(setup)
-        return {row[0] for row in await connection.fetch(_DEFINITIONS)}
-    finally:
-        await connection.close()
+            setup(connection)
+        for access in ("worker", "publisher", "reader"):
+            connection.execute(f"CREATE ROLE postbus_drift_{access}")
+            connection.execute("SELECT postbus.grant_access(%s, %s)", [f"postbus_drift_{access}", access])
+        found = definitions(connection)
+        connection.rollback()
+    return found
+
+
+def from_source(connection):
+    create_from_source(connection)
+    connection.execute("CREATE TABLE postbus.alembic_version ()")
 
 
 async def run_module(*arguments, dsn):
@@ -54,34 +55,80 @@ async def run_module(*arguments, dsn):
 
 
 def test_the_code_requires_the_newest_revision():
-    assert ScriptDirectory(str(Path(migrations.__file__).parent)).get_current_head() == schema.REQUIRED
+    assert ScriptDirectory(str(Path(migrations.__file__).parent)).get_current_head() == REVISION
 
 
-@pytest.mark.parametrize(
-    ("revision", "digest"),
-    [
-        ("0001", "6ab273d9e0a91c07e4a649156c551b58565a2884529aa70a4013047a6f1ca59c"),
-        ("0002", "8112d2fc65b3b44ebfaa94265dcfe0872047bfcc8abadd1c97e5e85c9eaf4752"),
-    ],
-)
+@pytest.mark.parametrize(("revision", "digest"), RELEASED.items())
 def test_a_released_revision_never_changes(revision, digest):
     files = sorted((ROOT / "migrations/versions" / revision).glob("*.sql"))
     text = "".join(file.read_text("utf-8") for file in files)
     assert hashlib.sha256(text.encode()).hexdigest() == digest, "put the change in a new revision"
 
 
-async def test_schema_sql_is_current(dsn, empty_dsn):
-    assert await definitions(empty_dsn, FILE.read_text()) == await definitions(dsn), "run `make schema`"
+def test_the_source_equals_alembics_head(dsn, empty_dsn):
+    assert differing(schema_of(empty_dsn, from_source), schema_of(dsn)) == [], "run `make revision`"
+
+
+@pytest.mark.parametrize(
+    ("drift", "seen"),
+    [
+        ("DROP TRIGGER note_prefix ON postbus._subscribers", "TRIGGER note_prefix ON postbus._subscribers"),
+        ("ALTER TABLE postbus._tasks DISABLE TRIGGER count_outcome", "TRIGGER count_outcome ON postbus._tasks"),
+        ("ALTER TABLE postbus.outbox ADD CHECK (depth >= 0)", "TABLE postbus.outbox"),
+        ("GRANT SELECT ON postbus.tasks TO PUBLIC", "VIEW postbus.tasks"),
+        ("GRANT SELECT (payload) ON postbus.outbox TO PUBLIC", "TABLE postbus.outbox"),
+        ("REVOKE ALL ON FUNCTION postbus._now FROM PUBLIC", "FUNCTION postbus._now()"),
+        ("ALTER DEFAULT PRIVILEGES IN SCHEMA postbus GRANT SELECT ON TABLES TO PUBLIC", "GRANTS r"),
+        ("ALTER FUNCTION postbus._due_chores RESET enable_seqscan", "FUNCTION postbus._due_chores()"),
+        ("ALTER TABLE postbus._states RESET (fillfactor)", "TABLE postbus._states"),
+        ("DROP INDEX postbus.deliveries_held", "INDEX postbus.deliveries_held"),
+    ],
+)
+def test_a_drift_is_seen(dsn, drift, seen):
+    assert differing(schema_of(dsn), schema_of(dsn, lambda connection: connection.execute(drift))) == [seen]
+
+
+def test_every_definition_has_a_comment():
+    """Definitions with no empty line between them share one, and so do overloads."""
+    commented, bare = set(), set()
+    for file in source_files():
+        for block in re.split(r"\n\n(?=--|CREATE )", file.read_text("utf-8")):
+            if made := re.search(r"(?m)^CREATE (?:UNLOGGED )?(?:TABLE|VIEW|FUNCTION|PROCEDURE|TYPE) ([\w.]+)", block):
+                (commented if block.startswith("--") else bare).add(made[1])
+    assert "postbus._claim" in commented
+    assert bare - commented == set()
+
+
+def test_make_revision_refuses_a_changed_table_and_freezes_the_rest(empty_dsn, tmp_path, monkeypatch):
+    """A next revision, in which a composite type and a table have changed."""
+    edits = {"trace text, dropped text": "trace text, dropped text, region text", "last_tick timestamptz": "at date"}
+    statements = catalog.source_statements()
+    for old, new in edits.items():
+        assert any(old in each.text for each in statements)
+        statements = [each._replace(text=each.text.replace(old, new)) for each in statements]
+    for module in (catalog, freeze):
+        monkeypatch.setattr(module, "source_statements", lambda: statements)
+    monkeypatch.setitem(RELEASED, REVISION, "")
+
+    with pytest.raises(SystemExit, match=r"1_by_hand.sql: TABLE postbus._schedules$"):
+        freeze.freeze(empty_dsn, tmp_path)
+    (tmp_path / "1_by_hand.sql").write_text("ALTER TABLE postbus._schedules DROP last_tick, ADD at date NOT NULL;")
+    freeze.freeze(empty_dsn, tmp_path)
+    frozen = (tmp_path / "2_frozen.sql").read_text()
+    assert "CREATE TYPE postbus._finished" in frozen and "FUNCTION postbus._relay_batch" in frozen
+    assert "FUNCTION postbus._claim(" not in frozen
 
 
 async def test_alembic_from_the_root_does_the_same(dsn, empty_dsn):
     assert await run_module("alembic", "upgrade", "head", dsn=empty_dsn) == (0, "")
-    assert await definitions(empty_dsn) == await definitions(dsn)
+    assert differing(schema_of(empty_dsn), schema_of(dsn)) == []
 
 
 async def test_alembic_can_print_the_sql_instead(dsn, empty_dsn):
     _, script = await run_module("alembic", "upgrade", "head", "--sql", dsn="")
-    assert await definitions(empty_dsn, script) == await definitions(dsn)
+    with psycopg.connect(empty_dsn, autocommit=True) as connection:
+        connection.execute(script.encode())
+    assert differing(schema_of(empty_dsn), schema_of(dsn)) == []
 
 
 async def test_processes_migrate_at_once_beside_the_users_own_history(empty_dsn):
@@ -96,7 +143,7 @@ async def test_processes_migrate_at_once_beside_the_users_own_history(empty_dsn)
     await connection.execute("SELECT pg_advisory_unlock_all()")
     assert [status for status, _ in await runs] == [0] * 4
     versions = "SELECT a.version_num, b.version_num FROM alembic_version a, postbus.alembic_version b"
-    assert await connection.fetch(versions) == [("theirs", schema.REQUIRED)]
+    assert await connection.fetch(versions) == [("theirs", REVISION)]
     await connection.close()
 
 
@@ -111,52 +158,18 @@ async def test_a_missing_schema_names_the_command_and_may_be_made_inside_the_blo
         assert await bus.publish(Ping(), id="stored") == "stored"
 
 
-async def test_an_older_schema_is_refused_and_a_newer_one_accepted(dsn, sql):
-    await sql.execute("UPDATE postbus.alembic_version SET version_num = '0000'")
-    with pytest.raises(SchemaError, match=r"revision 0000 .* `postbus migrate`"):
+@pytest.mark.parametrize(("found", "remedy"), [("0000", "Run `postbus migrate`"), ("9999", "Upgrade Postbus here")])
+async def test_a_schema_of_another_revision_is_refused(dsn, sql, found, remedy):
+    await sql.execute("UPDATE postbus.alembic_version SET version_num = $1", found)
+    with pytest.raises(SchemaError, match=rf"revision {found} .* {remedy}"):
         await Bus(dsn).run()
-    await sql.execute("UPDATE postbus.alembic_version SET version_num = '9999'")
     async with Bus(dsn) as bus:
-        await bus.migrate()
-        await bus.publish(Ping())
-    assert await sql.count("messages") == 1
+        with pytest.raises(SchemaError, match=remedy):
+            await bus.publish(Ping())
+    assert await sql.count("messages") == await sql.count("_workers") == 0
 
 
-async def test_work_that_was_begun_at_revision_0001_is_finished_after_a_migration(empty_dsn, monkeypatch):
-    class Ids(BaseModel):
-        seen: list[str] = []
-
-    class Keeper(Agent[Ids]):
-        @handler
-        async def on_ping(self, message: Ping, ctx):
-            self.state.seen.append(ctx.message_id)
-            if ctx.task_id:
-                ctx.complete(self.state.seen)
-
-    async def earlier_turn(token, done=None):
-        turn = "SELECT claimed FROM postbus._turn('earlier', 0, NULL, $1, NULL, $2, 1, '{Keeper}', NULL, NULL, 1)"
-        return Claimed._make((await sql.value(turn, done, token))[0])
-
-    assert await run_module("alembic", "upgrade", "0001", dsn=empty_dsn) == (0, "")
-    sql = await Sql.on(await asyncpg.connect(empty_dsn))
-    with monkeypatch.context() as patch:
-        patch.setattr(schema, "REQUIRED", "0001")
-        async with Bus(empty_dsn, agents=[Keeper]) as bus:
-            for id, delay in [("handled", None), ("running", None), ("queued", None), ("delayed", 3600)]:
-                await bus.publish(Ping(), id=id, delay=delay)
-            await bus.start(Ping(), task_id="job", key="default")
-    await sql.execute(
-        "INSERT INTO postbus._workers (name, host, pid, handles) VALUES ('earlier', '', 0, $1)", {"Keeper": ["Ping"]}
-    )
-    first = await earlier_turn(1 << 40)
-    await earlier_turn(1 << 50, [Finished(first.id, first.token, first.mailbox, 1, '{"seen": ["handled"]}')])
-    views = [f"SELECT * FROM postbus.{view}" for view in ("messages", "pending", "handled", "agent_states", "tasks")]
-    before = [await sql.rows(view) for view in views]
-
-    await Bus(empty_dsn).migrate()
-    assert [await sql.rows(view) for view in views] == before
-    async with running(Bus(empty_dsn, agents=[Keeper])) as bus:
-        assert await bus.task("job").result(timeout=60) == ["handled", "running", "queued", "postbus.start:job"]
-        await sql.skip(3600)
-        await sql.until_count("handled WHERE message_id = 'delayed'", 1)
-    await sql.connection.close()
+async def test_a_newer_schema_is_not_migrated(dsn, sql):
+    await sql.execute("UPDATE postbus.alembic_version SET version_num = '9999'")
+    with pytest.raises(SchemaError, match="Upgrade Postbus here"):
+        await Bus(dsn).migrate()

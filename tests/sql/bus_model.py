@@ -62,7 +62,7 @@ class Model:
     tasks: dict[str, Task] = field(default_factory=dict)
     states: dict[tuple[str, str], list[str]] = field(default_factory=dict)  # the messages that each mailbox handled
     reports: list[Message] = field(default_factory=list)  # each DeliveryFailed, under the id of its cause
-    seen: Counter[str] = field(default_factory=Counter)  # the rarer turns of events
+    seen: Counter[str] = field(default_factory=Counter)  # the rarer cases
     _serials: count = field(default_factory=count)
 
     def where(self, *states, task=...):

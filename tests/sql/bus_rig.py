@@ -135,7 +135,7 @@ class Rig:
     def exchange(self, worker, *, done=None, undone=None, want=0, agents=None):
         arguments = (*worker, done or None, undone, self._tokens.getrandbits(63), want, agents)
         *claimed, last = self.run(self.db.fetch_once(_EXCHANGE, *arguments, deadline=60))
-        return [row[:-1] for row in claimed], CommitNotes.of(last).next_in
+        return claimed, CommitNotes.of(last).next_in
 
     def claim(self, worker, agents, want, done=None):
         """Like a worker, it makes another exchange at once when the last one says so. The first commits `done`."""

@@ -12,7 +12,7 @@ from tests.support.flaws import rewritten
 
 pytestmark = pytest.mark.timeout(600)
 
-RARER_TURNS = {
+RARER_CASES = {
     "same id twice",
     "write beside a successor",
     "crashed out",
@@ -28,7 +28,7 @@ RARER_TURNS = {
 
 
 def explore(dsn, number, histories, *, flaw=None):
-    """Returns the rarer turns of events that came up."""
+    """Returns the rarer cases that came up."""
     seen = Counter()
     options = settings(
         max_examples=histories,
@@ -45,18 +45,18 @@ def explore(dsn, number, histories, *, flaw=None):
 
 
 def test_the_bus_does_what_the_model_does(dsn):
-    assert len(explore(dsn, 1, 25)) > len(RARER_TURNS) / 2
+    assert len(explore(dsn, 1, 25)) > len(RARER_CASES) / 2
 
 
 @pytest.mark.slow
-def test_it_does_so_in_many_more_histories_which_take_every_rarer_turn(dsn):
-    assert explore(dsn, 2, 150) == RARER_TURNS
+def test_it_does_so_in_many_more_histories_which_take_every_rarer_case(dsn):
+    assert explore(dsn, 2, 150) == RARER_CASES
 
 
 FLAWS = {
-    "fencing": (rewritten("_commit_and_claim", "id = u.id AND token = u.token", "id = u.id"), "only stored"),
+    "fencing": (rewritten("_commit_unfinished", "id = u.id AND token = u.token", "id = u.id"), "only stored"),
     "ordering": (rewritten("_mailbox_head", "NULLS FIRST, id", "NULLS FIRST, id DESC"), "claimed"),
-    "atomicity": (rewritten("_finish_one", "cardinality(one.messages) > 0", "false"), "only owed"),
+    "atomicity": (rewritten("_finish", "cardinality(v_messages) > 0", "false"), "only owed"),
     "waking": (rewritten("_make_dead_letter", "IF d.mailbox IS NOT NULL THEN", "IF false THEN"), "claimed"),
 }
 

@@ -31,7 +31,8 @@ SELECT postbus._relay_batch(array(
 UPDATE postbus._deliveries SET state = 'waiting', run_at = 'infinity', agent = 'Busy', held = true WHERE id % 10 = 1;
 UPDATE postbus._deliveries SET state = 'dead' WHERE id % 10 = 3;
 UPDATE postbus._deliveries SET agent = 'Busy', run_at = now() + '1h' WHERE id % 10 = 5;
-INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, ordinal, attempts, message_id, agent, key, task_id, worker)
+INSERT INTO postbus.inbox (
+    delivery_id, started_at, handled_at, ordinal, attempts, message_id, agent, key, task_id, worker)
 SELECT -id, now(), now(), id, 1, message_id, 'Past', key, task_id, 'gone' FROM postbus._deliveries;
 INSERT INTO postbus._steps (delivery_id, started_at, name, kind, status, message_id, task_id, agent, key, awaits)
 SELECT id, now(), 'signal:go#1', 'signal', 'waiting', message_id, task_id, agent, key, 'go' FROM postbus._deliveries;
@@ -52,7 +53,8 @@ SELECT postbus._relay_batch(array(
         'topic', 'Work', 'type', 'Work', 'payload', '{{}}', 'key', 'k' || n, 'task_settings', '{{}}'))
     FROM generate_series(1, {ROWS}) n), false);
 WITH done AS (DELETE FROM postbus._deliveries WHERE task_id LIKE 't%' RETURNING *)
-INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, ordinal, attempts, message_id, agent, key, task_id, worker)
+INSERT INTO postbus.inbox (
+    delivery_id, started_at, handled_at, ordinal, attempts, message_id, agent, key, task_id, worker)
 SELECT id, now(), now(), 1, 1, message_id, agent, key, task_id, 'gone' FROM done;
 UPDATE postbus._tasks SET outcome = 'completed', finished_at = now() WHERE task_id LIKE 't%';
 """

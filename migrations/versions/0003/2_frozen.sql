@@ -4,6 +4,8 @@ SET LOCAL check_function_bodies = false;
 
 DROP FUNCTION postbus._take_turn(text,integer,postbus._step_write[],postbus._finished[],postbus._unfinished[],bigint,integer,text[],timestamp with time zone[],bigint[],text[],integer);
 
+DROP FUNCTION postbus._hand_off(postbus._message,text,jsonb,bigint,text[]);
+
 DROP TYPE postbus._turn_row CASCADE;
 
 DROP TYPE postbus._turn_notes CASCADE;
@@ -31,8 +33,6 @@ DROP FUNCTION postbus._resync(text,integer,bigint[]);
 DROP TYPE postbus._claimed CASCADE;
 
 DROP FUNCTION postbus._finish_in_session(postbus._finished[]);
-
-DROP FUNCTION postbus._finish(postbus._finished[]);
 
 DROP FUNCTION postbus._halted(text,boolean);
 
@@ -68,25 +68,22 @@ BEGIN
     RETURN QUERY INSERT INTO postbus._commits VALUES (clock_timestamp(), v_xid) RETURNING *;
 END $$;
 
+CREATE TYPE postbus._commit_notes AS (
+    next_in float8, refused bigint[], waits postbus._step_state[], paused text[],
+    swept_at timestamptz                    -- when the claim was made, if it passed over no row that it could have had
+);
+
 CREATE TYPE postbus._claimed AS (
     id bigint, token bigint, mailbox integer, agent text, key text, type text, message_id text, task_id text,
     attempts integer, runs integer, crashes smallint, priority smallint, wants_reply boolean, after_timeout boolean,
     topic text, message_key text, sender text, depth integer, payload text,
-    ordinal bigint, state text, state_is_large boolean, run_at timestamptz, trace text
-);
-
-CREATE TYPE postbus._commit_notes AS (
-    next_in float8, refused bigint[], waits postbus._step_state[], paused text[],
-    swept_at timestamptz                    -- when it claimed, if it passed over no row that it could have had
-);
-
-CREATE TYPE postbus._turn_row AS (
-    id bigint, token bigint, mailbox integer, agent text, key text, type text, message_id text, task_id text,
-    attempts integer, runs integer, crashes smallint, priority smallint, wants_reply boolean, after_timeout boolean,
-    topic text, message_key text, sender text, depth integer, payload text,
     ordinal bigint, state text, state_is_large boolean, run_at timestamptz, trace text,
-    notes postbus._commit_notes
+    notes postbus._commit_notes             -- only in the last row of an exchange, which has nothing else
 );
+
+CREATE OR REPLACE FUNCTION postbus._agent_for(p_name text, p_type text) RETURNS SETOF postbus._agents LANGUAGE sql STABLE AS $$
+    SELECT * FROM postbus._agents WHERE name = p_name AND (p_type = ANY (types) OR '*' = ANY (types))
+$$;
 
 CREATE OR REPLACE FUNCTION postbus._routes(p_type text, p_topic text, p_recipient text)
 RETURNS TABLE (agent text, per text, instance text, counts boolean) LANGUAGE sql STABLE AS $$
@@ -97,9 +94,12 @@ RETURNS TABLE (agent text, per text, instance text, counts boolean) LANGUAGE sql
         SELECT agent, key, topic <> '*' FROM postbus._subscribers
         WHERE p_recipient IS NULL AND coalesce(type, p_type) = p_type AND topic = ANY (p_topic || array(
             SELECT left(p_topic, length) || '*' FROM postbus._prefix_lengths WHERE length <= length(p_topic)))
-    ) s CROSS JOIN LATERAL (
-        SELECT per FROM postbus._agents WHERE name = s.agent AND (p_type = ANY (types) OR '*' = ANY (types)) OFFSET 0
-    ) a
+    ) s CROSS JOIN LATERAL (SELECT per FROM postbus._agent_for(s.agent, p_type) OFFSET 0) a
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._instance(per text, named text, key text, task_id text) RETURNS text LANGUAGE sql IMMUTABLE
+AS $$
+    SELECT CASE per WHEN 'key' THEN coalesce(named, key) WHEN 'task' THEN coalesce(named, task_id, key) ELSE key END
 $$;
 
 CREATE OR REPLACE FUNCTION postbus._is_own_publish(
@@ -223,7 +223,7 @@ RETURNS TABLE (id bigint, state text) LANGUAGE sql STABLE AS $$
             AND due_at <= p_now
          ORDER BY due_at NULLS FIRST, id LIMIT 1)
     ) firsts
-    WHERE due_at IS NULL OR due_at <= p_now OR state = 'parked'    -- it was due once, should the clock step back
+    WHERE due_at IS NULL OR due_at <= p_now OR state = 'parked'    -- a parked row was due once, should the clock step back
     ORDER BY coalesce(due_at, queued_at), id LIMIT 1
 $$;
 
@@ -250,7 +250,8 @@ DECLARE
     v_heads bigint[];
 BEGIN
     SELECT array_agg(h.id) INTO v_heads
-    FROM unnest(p_agents, p_keys) m (agent, key), postbus._mailbox_head(m.agent, m.key, v_now) h WHERE h.state = 'parked';
+    FROM unnest(p_agents, p_keys) m (agent, key), postbus._mailbox_head(m.agent, m.key, v_now) h
+    WHERE h.state = 'parked';
     IF v_heads IS NOT NULL THEN
         UPDATE postbus._deliveries SET state = 'ready', run_at = greatest(v_now, due_at) WHERE id = ANY (v_heads);
     END IF;
@@ -279,6 +280,11 @@ BEGIN
     ON CONFLICT DO NOTHING;
 END $$;
 
+CREATE OR REPLACE FUNCTION postbus._bars_claims(t postbus._tasks, p_now timestamptz) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN t.outcome IS NULL THEN postbus._is_paused(t) OR t.deadline <= p_now
+        ELSE t.outcome IN ('cancelled', 'timed_out') END
+$$;
+
 CREATE OR REPLACE FUNCTION postbus._drop_halted(p_ids bigint[], p_task_ids text[], p_now timestamptz) RETURNS bigint[]
 LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
@@ -287,18 +293,17 @@ DECLARE
     v record;
 BEGIN
     FOR t IN SELECT task_id, outcome, postbus._is_paused(h) AS is_paused FROM postbus._tasks h
-        WHERE task_id = ANY (p_task_ids) AND CASE WHEN outcome IS NULL THEN postbus._is_paused(h) OR deadline <= p_now
-            ELSE outcome IN ('cancelled', 'timed_out') END
-        FOR SHARE
+        WHERE task_id = ANY (p_task_ids) AND postbus._bars_claims(h, p_now) FOR SHARE
     LOOP
         SELECT array_agg(id) AS ids, array_agg(agent) AS agents, array_agg(key) AS keys INTO v
         FROM postbus._deliveries
-        WHERE id = ANY (p_ids) AND task_id || '' = t.task_id AND (t.outcome IS DISTINCT FROM 'timed_out' OR NOT after_timeout);
+        WHERE id = ANY (p_ids) AND task_id || '' = t.task_id
+            AND (t.outcome IS DISTINCT FROM 'timed_out' OR NOT after_timeout);
         IF t.is_paused THEN
             UPDATE postbus._deliveries SET state = 'paused' WHERE id = ANY (v.ids);
             PERFORM postbus._notify_unclaimed(postbus._wake_heads(v.agents, v.keys));
         ELSIF t.outcome IS NULL THEN
-            -- Past its deadline, and the sweeper is about to time it out.
+            -- The task is past its deadline, and the sweeper is about to time it out.
             UPDATE postbus._deliveries SET run_at = p_now + interval '100ms' WHERE id = ANY (v.ids);
         ELSE
             PERFORM postbus._withdraw_deliveries(v.ids, t.outcome);
@@ -320,7 +325,7 @@ DECLARE
     v_ids bigint[];
 BEGIN
     IF (SELECT postbus._is_paused(t) FROM postbus._tasks t WHERE task_id = p_task_id) THEN
-        -- All of them: one may be claiming a delivery of this task right now, unseen.
+        -- Every worker: one may be claiming a delivery of this task right now, unseen.
         PERFORM postbus._request_recheck(array(SELECT name FROM postbus._workers));
         RETURN true;
     END IF;
@@ -354,7 +359,7 @@ DECLARE
     v_outcome text;
     v_ids bigint[];
 BEGIN
-    -- Not a lock on the task's row, which a turn may wait for while it holds a mailbox. A replay that
+    -- Not a lock on the task's row, which an exchange may wait for while it holds a mailbox. A replay that
     -- reopens the task takes this lock too.
     PERFORM pg_advisory_xact_lock(hashtext('postbus.task'), hashtext(p_task_id));
     SELECT outcome INTO v_outcome FROM postbus._tasks WHERE task_id = p_task_id AND withdrawing;
@@ -421,13 +426,17 @@ LANGUAGE plpgsql SET enable_nestloop = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     v_now timestamptz;
+    v_recipients postbus._recipient[];
     v_ready bigint[];
     v_opens_task boolean;
     v_dropped text[];
     v_notified bigint;
 BEGIN
-    IF cardinality(p_messages) = 1 AND p_messages[1].dropped IS NULL THEN
-        RETURN postbus._relay_one(p_messages[1], p_notify);
+    IF cardinality(p_messages) = 1 THEN
+        v_recipients := postbus._simple_recipients(p_messages[1]);
+        IF v_recipients IS NOT NULL THEN
+            RETURN (postbus._relay_one(p_messages[1], v_recipients, p_notify, NULL, NULL)).ids;
+        END IF;
     END IF;
     v_now := postbus._now();
     WITH stored AS (
@@ -463,11 +472,11 @@ BEGIN
         SELECT message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
             v_now, due_at, coalesce(due_at, v_now),
             CASE WHEN mailbox IS NOT NULL AND due_at IS NULL
-                AND row_number() OVER (PARTITION BY line, agent, key, due_at ORDER BY position) > 1
+                AND row_number() OVER (PARTITION BY queue, agent, key, due_at ORDER BY position) > 1
                 THEN 'parked' ELSE 'ready' END
         FROM (
             SELECT *, CASE WHEN per IS NOT NULL THEN postbus._mailbox(agent, key) END AS mailbox,
-                CASE WHEN per IS NULL THEN position ELSE postbus._mailbox(agent, key) END AS line
+                CASE WHEN per IS NULL THEN position ELSE postbus._mailbox(agent, key) END AS queue
             FROM routed WHERE agent IS NOT NULL) owed
         ORDER BY position
         RETURNING id, agent, state
@@ -494,20 +503,6 @@ BEGIN
     RETURN v_ready;
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._claim_row(d postbus._deliveries) RETURNS SETOF postbus._claimed LANGUAGE sql STABLE AS $$
-    SELECT d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs, d.crashes,
-        d.priority, d.wants_reply, d.after_timeout, m.topic, coalesce(m.key, d.key), m.sender, coalesce(m.depth, 0),
-        CASE WHEN octet_length(m.payload) <= 4096 THEN m.payload END,
-        s.ordinal, CASE WHEN octet_length(s.state) <= 4096 THEN s.state END, octet_length(s.state) > 4096,
-        d.run_at, m.trace
-    FROM (SELECT) one LEFT JOIN LATERAL (
-        SELECT topic, key, sender, depth, trace, payload FROM postbus.outbox WHERE message_id = d.message_id OFFSET 0
-    ) m ON true LEFT JOIN LATERAL (
-        SELECT ordinal, state FROM postbus._states
-        WHERE d.mailbox IS NOT NULL AND agent = d.agent AND key = d.key OFFSET 0
-    ) s ON true
-$$;
-
 CREATE OR REPLACE FUNCTION postbus._claim(
     p_worker text, p_handles jsonb, p_token bigint, p_want integer, p_agents text[], p_since timestamptz[],
     p_limited text[], p_suspects integer, OUT claimed postbus._claimed[], OUT next_in float8
@@ -523,12 +518,11 @@ DECLARE
     v_ids bigint[];
     v_behind bigint[];
     v_keys text[];
-    v_crowded text[];                       -- keys to pass over, in a lane's last look
+    v_crowded text[];                       -- keys to pass over, in the last look
     v_contested boolean;                    -- some row is not alone in its mailbox
-    v_batch postbus._claimed[];
     v_priority smallint := 32767;
     v_priorities smallint[] := '{0}';       -- those in use
-    lane record;
+    target record;                          -- an agent at one priority
     limits record;
     due record;
 BEGIN
@@ -539,7 +533,7 @@ BEGIN
         v_priorities := v_priorities || v_priority;
     END LOOP;
 
-    FOR lane IN
+    FOR target IN
         SELECT a.agent, p.priority,
             (SELECT run_at FROM postbus._deliveries d
              WHERE d.agent = a.agent AND d.priority = p.priority AND d.state IN ('ready', 'waiting')
@@ -553,12 +547,12 @@ BEGIN
         FROM unnest(p_agents) WITH ORDINALITY a (agent, place), unnest(v_priorities) p (priority)
         ORDER BY p.priority DESC, a.place
     LOOP
-        v_next := least(v_next, lane.next_at);
-        CONTINUE WHEN lane.first_at IS NULL;
-        v_types := p_handles -> lane.agent;
+        v_next := least(v_next, target.next_at);
+        CONTINUE WHEN target.first_at IS NULL;
+        v_types := p_handles -> target.agent;
         v_room := p_want;
-        IF lane.agent = ANY (p_limited) AND v_room > 0 THEN
-            SELECT * INTO limits FROM postbus._room(lane.agent, v_now);
+        IF target.agent = ANY (p_limited) AND v_room > 0 THEN
+            SELECT * INTO limits FROM postbus._room(target.agent, v_now);
             v_room := least(v_room, limits.room);
             v_next := least(v_next, limits.again_at);
         END IF;
@@ -570,20 +564,20 @@ BEGIN
             IF v_budget <= 0 THEN
                 v_next := v_now;
                 EXIT WHEN v_crowded IS NOT NULL;
-                -- Parking a long line takes many turns. Reading past it is far cheaper, so others need not wait.
+                -- Parking a long queue takes many calls. Reading past it is far cheaper, so others need not wait.
                 v_crowded := coalesce(v_keys, '{}');
                 v_look := v_room;
             END IF;
             SELECT count(*) AS seen, array_agg(id) FILTER (WHERE won) AS ids,
-                array_agg(key) FILTER (WHERE won AND mailbox IS NOT NULL AND NOT held) AS in_line,
+                array_agg(key) FILTER (WHERE won AND mailbox IS NOT NULL AND NOT held) AS queued,
                 bool_or(crashes >= 3) AS suspects,
                 array_agg(task_id) FILTER (WHERE task_id IS NOT NULL) AS task_ids
             INTO due FROM (
                 SELECT *, mailbox IS NULL OR pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), mailbox) AS won
                 FROM (
                     SELECT id, key, mailbox, held, crashes, task_id FROM postbus._deliveries
-                    WHERE agent = lane.agent AND priority = lane.priority AND state IN ('ready', 'waiting')
-                        AND run_at BETWEEN lane.first_at AND v_now AND v_types ?| ARRAY[type, '*']
+                    WHERE agent = target.agent AND priority = target.priority AND state IN ('ready', 'waiting')
+                        AND run_at BETWEEN target.first_at AND v_now AND v_types ?| ARRAY[type, '*']
                         AND (v_crowded IS NULL OR key <> ALL (v_crowded))
                     ORDER BY run_at, id LIMIT v_look FOR UPDATE SKIP LOCKED
                 ) locked
@@ -602,14 +596,15 @@ BEGIN
 
             -- A new statement has a new snapshot, taken with the mailbox locks held.
             v_contested := NULL;
-            IF due.in_line IS NOT NULL THEN
-                SELECT true INTO v_contested FROM unnest(due.in_line) k (key)
-                WHERE EXISTS (SELECT FROM postbus._mailbox_queue(lane.agent, k.key) OFFSET 1)
-                    OR (SELECT held FROM postbus._deliveries h WHERE h.agent = lane.agent AND h.key = k.key AND held)
+            IF due.queued IS NOT NULL THEN
+                SELECT true INTO v_contested FROM unnest(due.queued) k (key)
+                WHERE EXISTS (SELECT FROM postbus._mailbox_queue(target.agent, k.key) OFFSET 1)
+                    OR (SELECT held FROM postbus._deliveries h WHERE h.agent = target.agent AND h.key = k.key AND held)
                 LIMIT 1;
             END IF;
             IF v_contested THEN
-                SELECT array_agg(id ORDER BY run_at, id) FILTER (WHERE is_head), array_agg(id) FILTER (WHERE NOT is_head)
+                SELECT array_agg(id ORDER BY run_at, id) FILTER (WHERE is_head),
+                    array_agg(id) FILTER (WHERE NOT is_head)
                 INTO v_ids, v_behind FROM (
                     SELECT id, run_at, mailbox IS NULL OR held
                         OR id = (SELECT h.id FROM postbus._mailbox_head(d.agent, d.key, v_now) h) AS is_head
@@ -620,7 +615,7 @@ BEGIN
                     )
                     SELECT array_agg(DISTINCT key) INTO v_keys FROM parked;
                     -- A late commit can put a parked row at the head, with no ready row left to wake it.
-                    v_behind := postbus._wake_heads(array_fill(lane.agent, ARRAY[cardinality(v_keys)]), v_keys);
+                    v_behind := postbus._wake_heads(array_fill(target.agent, ARRAY[cardinality(v_keys)]), v_keys);
                     IF v_behind IS NOT NULL THEN
                         PERFORM postbus._notify_unclaimed(v_behind);
                         v_next := v_now;
@@ -643,45 +638,52 @@ BEGIN
             END IF;
 
             IF cardinality(v_ids) > 0 THEN
-                WITH taken AS (
-                    UPDATE postbus._deliveries SET state = 'running', worker = p_worker, token = p_token # id,
-                        held = mailbox IS NOT NULL, stale = false, runs = runs + 1, started_at = v_now
-                    WHERE id = ANY (v_ids) RETURNING *
-                )
-                SELECT array_agg(ROW(
-                    d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs,
-                    d.crashes, d.priority, d.wants_reply, d.after_timeout, m.topic, m.key, m.sender, m.depth, m.payload,
-                    s.ordinal, s.state, s.is_large, d.run_at, m.trace)::postbus._claimed)
-                INTO v_batch FROM taken d LEFT JOIN LATERAL (
-                    SELECT topic, key, sender, depth, trace,
-                        CASE WHEN octet_length(payload) <= 4096 THEN payload END AS payload
-                    FROM postbus.outbox WHERE message_id = d.message_id LIMIT 1
-                ) m ON true LEFT JOIN LATERAL (
-                    SELECT ordinal, CASE WHEN octet_length(state) <= 4096 THEN state END AS state,
-                        octet_length(state) > 4096 AS is_large
-                    FROM postbus._states WHERE d.mailbox IS NOT NULL AND agent = d.agent AND key = d.key LIMIT 1
-                ) s ON true;
-                claimed := claimed || v_batch;
+                claimed := claimed || array(SELECT c FROM postbus._start_runs(v_ids, p_worker, p_token, v_now) c);
                 v_room := v_room - cardinality(v_ids);
                 p_want := p_want - cardinality(v_ids);
-                IF lane.agent = ANY (p_limited) THEN
+                IF target.agent = ANY (p_limited) THEN
                     INSERT INTO postbus._starts (agent, at, count)
                     SELECT name, v_now, cardinality(v_ids) FROM postbus._agents
-                    WHERE name = lane.agent AND rate_count IS NOT NULL;
+                    WHERE name = target.agent AND rate_count IS NOT NULL;
                 END IF;
             END IF;
             EXIT WHEN due.seen < v_look;
-            -- Rows were parked or lost: look further ahead, to get past a long line for one key.
+            -- Rows were parked or lost: look further ahead, to get past a long queue for one key.
             v_look := least(v_look * 4, greatest(v_budget, 100));
         END LOOP;
     END LOOP;
     next_in := extract(epoch FROM v_next - postbus._now());
 END $$;
 
+CREATE OR REPLACE FUNCTION postbus._start_runs(p_ids bigint[], p_worker text, p_token bigint, p_now timestamptz)
+RETURNS SETOF postbus._claimed LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY WITH taken AS (
+        UPDATE postbus._deliveries SET state = 'running', worker = p_worker, token = p_token # id,
+            held = mailbox IS NOT NULL, stale = false, runs = runs + 1, started_at = p_now
+        WHERE id = ANY (p_ids) RETURNING *
+    )
+    SELECT c.* FROM taken d, postbus._claim_row(ROW(d.*)::postbus._deliveries) c;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._claim_row(d postbus._deliveries) RETURNS SETOF postbus._claimed LANGUAGE sql STABLE AS $$
+    SELECT d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs, d.crashes,
+        d.priority, d.wants_reply, d.after_timeout, m.topic, coalesce(m.key, d.key), m.sender, coalesce(m.depth, 0),
+        CASE WHEN octet_length(m.payload) <= 4096 THEN m.payload END,
+        s.ordinal, CASE WHEN octet_length(s.state) <= 4096 THEN s.state END, octet_length(s.state) > 4096,
+        d.run_at, m.trace, NULL::postbus._commit_notes
+    FROM (SELECT) one LEFT JOIN LATERAL (
+        SELECT topic, key, sender, depth, trace, payload FROM postbus.outbox WHERE message_id = d.message_id OFFSET 0
+    ) m ON true LEFT JOIN LATERAL (
+        SELECT ordinal, state FROM postbus._states
+        WHERE d.mailbox IS NOT NULL AND agent = d.agent AND key = d.key OFFSET 0
+    ) s ON true
+$$;
+
 CREATE OR REPLACE FUNCTION postbus._finish(
-    p_finished postbus._finished[], OUT accepted bigint[], OUT fresh bigint[], OUT paused text[]
-) LANGUAGE plpgsql SET enable_nestloop = off
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+    p_finished postbus._finished[], p_keeps_messages boolean,
+    OUT accepted bigint[], OUT fresh bigint[], OUT paused text[]
+) LANGUAGE plpgsql SET enable_nestloop = off AS $$
 DECLARE
     v_now timestamptz := postbus._now();
     v_ids bigint[];
@@ -691,18 +693,14 @@ DECLARE
     v_keys text[];
     v_requests text[];
     v_effects postbus._task_effect[];
-    v_alone record;
+    one postbus._finished;
     d postbus._deliveries;
 BEGIN
-    IF cardinality(p_finished) = 1 THEN
-        v_alone := postbus._finish_one(p_finished[1], false);
-        accepted := v_alone.accepted;
-        fresh := v_alone.fresh;
-        paused := v_alone.paused;
-        RETURN;
-    END IF;
     -- "= ANY", not a join: with statistics from an empty table, a join reads the whole backlog.
-    SELECT array_agg(id), array_agg(token) INTO v_ids, v_tokens FROM unnest(p_finished);
+    FOREACH one IN ARRAY p_finished LOOP
+        v_ids := array_append(v_ids, one.id);
+        v_tokens := array_append(v_tokens, one.token);
+    END LOOP;
     WITH done AS (
         DELETE FROM postbus._deliveries g USING unnest(p_finished) p
         WHERE g.id = ANY (v_ids) AND g.token = p.token AND NOT stale
@@ -733,7 +731,7 @@ BEGIN
     IF v_agents IS NOT NULL THEN
         fresh := postbus._wake_heads(v_agents, v_keys);
     END IF;
-    IF cardinality(v_messages) > 0 THEN
+    IF cardinality(v_messages) > 0 AND NOT p_keeps_messages THEN
         fresh := fresh || postbus._relay_batch(v_messages, false);
     END IF;
     IF v_requests IS NOT NULL THEN
@@ -758,35 +756,32 @@ BEGIN
     -- The locks last until the client sends COMMIT, which a frozen client never does.
     PERFORM set_config('idle_in_transaction_session_timeout', '10s', true);
     PERFORM postbus._lock_mailboxes(ARRAY[p_finished[1].mailbox]);
-    SELECT * INTO v FROM postbus._finish(p_finished);
+    SELECT * INTO v FROM postbus._finish(p_finished, false);
     PERFORM postbus._notify_unclaimed(v.fresh);
     RETURN v.accepted IS NOT NULL;
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._commit_and_claim(
-    p_worker text, p_epoch integer, p_steps postbus._step_write[], p_finished postbus._finished[], p_unfinished postbus._unfinished[],
+    p_worker text, p_epoch integer,
+    p_steps postbus._step_write[], p_finished postbus._finished[], p_unfinished postbus._unfinished[],
     p_token bigint, p_want integer, p_agents text[], p_since timestamptz[], p_after bigint[], p_limited text[],
     p_suspects integer
-) RETURNS SETOF postbus._turn_row LANGUAGE plpgsql SET lock_timeout = '200ms'
+) RETURNS SETOF postbus._claimed LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     v_handles jsonb;
     v_now timestamptz;
-    v_fresh bigint[];
-    v_ids bigint[];                         -- null for a row whose mailbox is locked
-    v_taken integer;
-    v_needs_more boolean;
+    v_fresh bigint[];                       -- the deliveries that this call made ready
+    v_is_hop boolean;
     v_called boolean;                       -- an assignment calls a function at less cost than PERFORM
     v_stored record;
+    v_ended record;
     v_finished record;
+    v_simple record;
     v_claim record;
     notes postbus._commit_notes;
-    last postbus._turn_row;
-    sent postbus._message;
-    v_is_hop boolean;
-    handed postbus._turn_row;
+    c postbus._claimed;
     u postbus._unfinished;
-    lost postbus._deliveries;
 BEGIN
     IF current_setting('transaction_isolation') <> 'read committed' THEN
         RAISE EXCEPTION USING ERRCODE = 'PB003', MESSAGE = 'Postbus needs READ COMMITTED. Run: '
@@ -794,279 +789,97 @@ BEGIN
     ELSIF current_setting('transaction_read_only') = 'on' THEN
         PERFORM postbus._require_primary();
     END IF;
-    -- Eviction and _reconnect_worker take this lock alone. An advisory lock writes nothing, so an idle turn is free.
+    -- Eviction and _reconnect_worker take this lock alone. An advisory lock writes nothing, so an idle call is free.
     v_called := pg_advisory_xact_lock_shared(hashtext('postbus.worker'), hashtext(p_worker)) IS NULL;
     SELECT handles INTO v_handles FROM postbus._workers WHERE name = p_worker AND epoch = coalesce(p_epoch, epoch);
     IF NOT FOUND THEN
         RAISE EXCEPTION USING ERRCODE = 'PB002', MESSAGE = 'This worker was evicted, or has reconnected since.';
     END IF;
 
-    IF cardinality(p_finished) = 1 AND p_unfinished IS NULL AND p_steps IS NULL THEN
+    IF cardinality(p_finished) = 1 AND p_unfinished IS NULL THEN
         v_called := pg_advisory_xact_lock(hashtext('postbus.mailbox'), p_finished[1].mailbox) IS NULL;
-        sent := p_finished[1].messages[1];
-        v_is_hop := cardinality(p_finished[1].messages) = 1 AND p_want > 0 AND p_since IS NULL
-            AND coalesce(cardinality(p_limited), 0) = 0 AND sent.delay IS NULL AND coalesce(sent.priority, 0) = 0
-            AND sent.dropped IS NULL AND NOT postbus._opens_task(sent.message_id, sent.task_id, sent.sender);
-        v_finished := postbus._finish_one(p_finished[1], v_is_hop);
-        v_fresh := v_finished.fresh;
-        notes.paused := v_finished.paused;
+        v_is_hop := cardinality(p_finished[1].messages) = 1 AND p_steps IS NULL
+            AND p_want > 0 AND p_since IS NULL AND p_limited IS NULL;
+    ELSIF p_finished IS NOT NULL OR p_unfinished IS NOT NULL THEN
+        PERFORM postbus._lock_mailboxes(array(
+            SELECT mailbox FROM unnest(p_finished) UNION ALL SELECT mailbox FROM unnest(p_unfinished)));
+    END IF;
+    IF p_steps IS NOT NULL THEN
+        v_stored := postbus._store_steps(p_steps);
+        v_fresh := v_stored.fresh;
+        notes := (NULL, v_stored.refused, v_stored.waits, v_stored.paused, NULL)::postbus._commit_notes;
+    END IF;
+    FOREACH u IN ARRAY coalesce(p_unfinished, '{}') LOOP
+        v_ended := postbus._commit_unfinished(u);
+        v_fresh := v_fresh || v_ended.fresh;
+        notes.paused := notes.paused || v_ended.paused;
+    END LOOP;
+    IF p_finished IS NOT NULL THEN
+        v_finished := postbus._finish(p_finished, v_is_hop IS TRUE);
+        v_fresh := v_fresh || v_finished.fresh;
+        notes.paused := notes.paused || v_finished.paused;
         IF v_is_hop AND v_finished.accepted IS NOT NULL THEN
-            handed := postbus._hand_off(sent, p_worker, v_handles, p_token, p_agents);
-            IF handed.id IS NULL THEN
-                v_fresh := v_fresh || postbus._relay_one(sent, false);
+            c := postbus._hand_off(p_finished[1].messages[1], p_worker, v_handles, p_token, p_agents);
+            IF c.id IS NULL THEN
+                v_fresh := v_fresh || postbus._relay_batch(p_finished[1].messages, false);
             ELSE
-                RETURN NEXT handed;
+                RETURN NEXT c;
                 p_want := 0;
             END IF;
         END IF;
-    ELSIF num_nonnulls(p_finished, p_unfinished, p_steps) > 0 THEN
-        IF p_finished IS NOT NULL OR p_unfinished IS NOT NULL THEN
-            PERFORM postbus._lock_mailboxes(array(
-                SELECT mailbox FROM unnest(p_finished) UNION ALL SELECT mailbox FROM unnest(p_unfinished)));
-        END IF;
-        IF p_steps IS NOT NULL THEN
-            v_stored := postbus._store_steps(p_steps);
-            v_fresh := v_stored.fresh;
-            notes := (NULL, v_stored.refused, v_stored.waits, v_stored.paused, NULL)::postbus._commit_notes;
-        END IF;
-        FOREACH u IN ARRAY coalesce(p_unfinished, '{}') LOOP
-            SELECT * INTO lost FROM postbus._deliveries WHERE id = u.id AND token = u.token FOR UPDATE;
-            CONTINUE WHEN NOT FOUND;
-            v_fresh := v_fresh || postbus._end_unfinished(lost, u.kind, u.delay, u.error, u.traceback);
-            IF u.tokens IS NOT NULL OR u.cost IS NOT NULL THEN
-                notes.paused := notes.paused
-                    || postbus._charge(ARRAY[lost.task_id], ARRAY[lost.agent], ARRAY[0], ARRAY[u.tokens], ARRAY[u.cost]);
-            END IF;
-        END LOOP;
-        IF p_finished IS NOT NULL THEN
-            v_finished := postbus._finish(p_finished);
-            v_fresh := v_fresh || v_finished.fresh;
-            notes.paused := notes.paused || v_finished.paused;
-        END IF;
     END IF;
 
-    -- Most deliveries may simply start, and two statements claim those. _claim deals with the rest: priorities, limits,
-    -- timers, halted tasks, repeated crashes, and rows that are not the head of their mailbox.
     IF p_want > 0 THEN
         v_now := postbus._now();
-        SELECT true INTO v_needs_more FROM postbus._deliveries
-        WHERE priority <> 0 AND state IN ('ready', 'waiting') ORDER BY priority;
-        IF FOUND OR cardinality(p_limited) > 0 THEN
-            v_needs_more := true;
-        ELSE
-            v_ids := array(
-                SELECT CASE WHEN mailbox IS NULL OR pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), mailbox)
-                    THEN id END
-                FROM unnest(p_agents) WITH ORDINALITY a (name, place), LATERAL (
-                    SELECT id, mailbox FROM postbus._deliveries
-                    WHERE agent = a.name AND priority = 0 AND state IN ('ready', 'waiting') AND run_at <= v_now
-                        AND (run_at, id) > (coalesce(p_since[place], '-infinity'), coalesce(p_after[place], 0))
-                        AND (v_handles -> a.name ? type OR v_handles -> a.name ? '*')
-                    ORDER BY run_at, id LIMIT p_want FOR UPDATE SKIP LOCKED) due
-                LIMIT p_want);
-            IF cardinality(v_ids) > 0 THEN
-                -- A new statement has a new snapshot, taken with the mailbox locks held.
-                RETURN QUERY WITH d AS (
-                    UPDATE postbus._deliveries d SET state = 'running', worker = p_worker, token = p_token # id,
-                        held = mailbox IS NOT NULL, stale = false, runs = runs + 1, started_at = v_now
-                    WHERE id = ANY (v_ids) AND crashes < 3
-                        AND (task_id IS NULL OR NOT EXISTS (
-                            SELECT FROM postbus._tasks t
-                            WHERE t.task_id = d.task_id AND postbus._bars_claims(t, v_now) OFFSET 0))
-                        AND (mailbox IS NULL OR held OR NOT EXISTS (
-                            SELECT FROM postbus._deliveries h WHERE h.agent = d.agent AND h.key = d.key AND h.held OFFSET 0
-                        ) AND (
-                            SELECT other.id > d.id AND postbus._is_head(d.id, d.agent, d.key, v_now)
-                            FROM postbus._deliveries other
-                            WHERE other.agent = d.agent AND other.key = d.key AND other.id <> d.id
-                                AND other.mailbox IS NOT NULL AND NOT other.held AND other.state IN ('ready', 'parked')
-                            ORDER BY other.due_at NULLS FIRST, other.id LIMIT 1
-                        ) IS NOT FALSE)
-                    RETURNING id, token, mailbox, agent, key, type, message_id, task_id, attempts, runs, crashes,
-                        priority, wants_reply, after_timeout, run_at
-                )
-                SELECT d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs,
-                    d.crashes, d.priority, d.wants_reply, d.after_timeout, m.topic, m.key, m.sender, m.depth,
-                    CASE WHEN octet_length(m.payload) <= 4096 THEN m.payload END,
-                    s.ordinal, CASE WHEN octet_length(s.state) <= 4096 THEN s.state END, octet_length(s.state) > 4096,
-                    d.run_at, m.trace, NULL::postbus._commit_notes
-                FROM d LEFT JOIN LATERAL (
-                    SELECT topic, key, sender, depth, trace, payload FROM postbus.outbox
-                    WHERE message_id = d.message_id OFFSET 0
-                ) m ON true LEFT JOIN LATERAL (
-                    SELECT ordinal, state FROM postbus._states
-                    WHERE d.mailbox IS NOT NULL AND agent = d.agent AND key = d.key OFFSET 0
-                ) s ON true;
-                GET DIAGNOSTICS v_taken = ROW_COUNT;
-                p_want := p_want - v_taken;
-                v_needs_more := v_taken < cardinality(v_ids);
-            END IF;
-            IF p_want = 0 THEN
-                notes.swept_at := v_now;
-            ELSIF v_needs_more IS NOT TRUE THEN
-                -- A worker looks again within a second, so a later timer need not be found yet.
-                SELECT true INTO v_needs_more FROM postbus._deliveries
-                WHERE agent = ANY (p_agents) AND priority = 0 AND state IN ('ready', 'waiting')
-                    AND run_at > v_now AND run_at < v_now + interval '2s'
-                ORDER BY agent, priority, run_at;
-            END IF;
+        v_simple := postbus._claim_simple(v_handles, p_want, p_agents, p_since, p_after, p_limited, v_now);
+        IF v_simple.ids IS NOT NULL THEN
+            RETURN QUERY SELECT * FROM postbus._start_runs(v_simple.ids, p_worker, p_token, v_now);
+            p_want := p_want - cardinality(v_simple.ids);
         END IF;
-        IF v_needs_more THEN
+        IF p_want = 0 THEN
+            notes.swept_at := v_now;
+        ELSIF NOT v_simple.is_all THEN
             v_claim := postbus._claim(p_worker, v_handles, p_token, p_want, p_agents, p_since, p_limited, p_suspects);
             notes.next_in := v_claim.next_in;
-            IF v_claim.claimed IS NOT NULL THEN
-                RETURN QUERY SELECT *, NULL::postbus._commit_notes FROM unnest(v_claim.claimed);
-            END IF;
-            v_ids := ARRAY[v_claim.claimed[1].id];
+            RETURN QUERY SELECT * FROM unnest(v_claim.claimed);
         END IF;
+        v_fresh := nullif(v_fresh, v_simple.ids);   -- what this worker took itself needs no other
     END IF;
-    IF v_fresh IS NOT NULL AND v_fresh IS DISTINCT FROM v_ids THEN
+    IF v_fresh IS NOT NULL THEN
         PERFORM postbus._notify_unclaimed(v_fresh);
     END IF;
-    last.notes := notes;
-    RETURN NEXT last;
+    c := NULL;
+    c.notes := notes;
+    RETURN NEXT c;
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._relay_one(one postbus._message, p_notify boolean) RETURNS bigint[] LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION postbus._repeats(p_keys text[]) RETURNS boolean[] LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN array(
+        SELECT row_number() OVER (PARTITION BY key COLLATE "C" ORDER BY place) > 1
+        FROM unnest(p_keys) WITH ORDINALITY k (key, place) ORDER BY place);
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._publish_plain_messages(
+    p_type text, p_topic text, p_ids text[], p_keys text[], p_payloads text[]
+) RETURNS void LANGUAGE plpgsql SET lock_timeout = '50ms'
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz;
-    v_due_at timestamptz;
-    v_position bigint;
-    v_routes postbus._route[];
+    v_now timestamptz := postbus._now();
+    v_routes postbus._route[] := array(SELECT r::postbus._route FROM postbus._routes(p_type, p_topic, NULL) r);
     route postbus._route;
-    v_id bigint;
-    v_ready bigint[];
-    v_key text;
-    v_agents text[];                        -- with v_keys, the first instance of each agent
-    v_keys text[];
-    v_fans_out boolean;
-    v_counts boolean;
+    v_is_plain boolean;
+    v_served text[];
+    v_parked boolean[];
     v_called boolean;                       -- an assignment calls a function at less cost than PERFORM
-BEGIN
-    v_now := postbus._now();
-    v_due_at := v_now + make_interval(secs => one.delay);
-    INSERT INTO postbus.outbox (
-        message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
-        caused_by, depth, after_timeout, wants_reply, trace, published_at, due_at)
-    VALUES (one.message_id, one.task_id, one.topic, one.key, one.type, one.payload, one.recipient,
-        coalesce(one.priority, 0), one.sender, one.sender_key, one.caused_by, coalesce(one.depth, 0),
-        one.after_timeout IS TRUE, one.wants_reply IS TRUE, one.trace, v_now, v_due_at)
-    ON CONFLICT DO NOTHING RETURNING position INTO v_position;
-    IF NOT FOUND THEN
-        RETURN NULL;
-    ELSIF one.recipient IS NULL THEN
-        v_routes := array(SELECT r::postbus._route FROM postbus._routes(one.type, one.topic, NULL) r);
-    ELSE
-        SELECT ARRAY[(name, per, NULL, true)::postbus._route] INTO v_routes FROM postbus._agents
-        WHERE name = one.recipient AND (one.type = ANY (types) OR '*' = ANY (types));
-    END IF;
-
-    FOREACH route IN ARRAY coalesce(v_routes, '{}') LOOP
-        v_key := postbus._instance(route.per, route.instance, one.key, one.task_id);
-        CONTINUE WHEN postbus._is_own_publish(
-            route.agent, route.per, v_key, one.message_id, one.task_id, one.recipient, one.sender, one.sender_key);
-        v_counts := route.counts OR v_counts IS TRUE;
-        IF route.agent = ANY (v_agents) THEN
-            v_fans_out := v_key <> v_keys[array_position(v_agents, route.agent)];
-            EXIT WHEN v_fans_out;
-            CONTINUE;
-        END IF;
-        v_agents := v_agents || route.agent;
-        v_keys := v_keys || v_key;
-        INSERT INTO postbus._deliveries (
-            message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
-            queued_at, due_at, run_at, state)
-        VALUES (one.message_id, one.task_id, route.agent, v_key, one.type,
-            CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, v_key) END, coalesce(one.priority, 0),
-            one.after_timeout IS TRUE, one.wants_reply IS TRUE, v_now, v_due_at, coalesce(v_due_at, v_now), 'ready')
-        RETURNING id INTO v_id;
-        v_ready := v_ready || v_id;
-    END LOOP;
-
-    IF v_fans_out THEN
-        -- Subscriptions may name any number of instances, so the rest go in one statement.
-        WITH owed AS (
-            SELECT * FROM postbus._recipients(
-                one.message_id, one.type, one.topic, one.key, one.task_id, one.recipient, one.sender, one.sender_key)
-        ), delivered AS (
-            INSERT INTO postbus._deliveries (
-                message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
-                queued_at, due_at, run_at, state)
-            SELECT one.message_id, one.task_id, agent, key, one.type, mailbox, coalesce(one.priority, 0),
-                one.after_timeout IS TRUE, one.wants_reply IS TRUE, v_now, v_due_at, coalesce(v_due_at, v_now), 'ready'
-            FROM owed WHERE key IS DISTINCT FROM v_keys[array_position(v_agents, agent)]
-            RETURNING id
-        )
-        SELECT v_ready || array(SELECT id FROM delivered), v_counts OR EXISTS (SELECT FROM owed WHERE counts)
-        INTO v_ready, v_counts;
-        PERFORM postbus._notify(agent, count(*))
-        FROM postbus._deliveries WHERE p_notify AND id = ANY (v_ready) GROUP BY agent;
-    ELSIF p_notify THEN
-        FOREACH route.agent IN ARRAY coalesce(v_agents, '{}') LOOP
-            v_called := postbus._notify(route.agent, 1) IS NULL;
-        END LOOP;
-    END IF;
-    IF v_counts IS NOT TRUE AND one.sender IS DISTINCT FROM 'postbus' THEN
-        INSERT INTO postbus._unrouted (position, message_id, topic, type, overheard)
-        VALUES (v_position, one.message_id, one.topic, one.type, v_ready IS NOT NULL);
-    END IF;
-    IF postbus._opens_task(one.message_id, one.task_id, one.sender) THEN
-        PERFORM postbus._open_tasks(ARRAY[one], v_now);
-    END IF;
-    RETURN v_ready;
-END $$;
-
-CREATE OR REPLACE FUNCTION postbus._publish_plain_one(p_type text, p_topic text, p_id text, p_key text, p_payload text)
-RETURNS void LANGUAGE plpgsql SET lock_timeout = '50ms'
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
-DECLARE
-    v_now timestamptz := postbus._now();
-    v_routes postbus._route[] := array(SELECT r::postbus._route FROM postbus._routes(p_type, p_topic, NULL) r);
-    route postbus._route;
-    v_is_plain boolean;
-    v_served text[];
-    v_called boolean;
-BEGIN
-    FOREACH route IN ARRAY v_routes LOOP
-        v_is_plain := route.instance IS NULL AND (route.counts OR v_is_plain) AND v_is_plain IS NOT FALSE;
-    END LOOP;
-    IF v_is_plain IS NOT TRUE THEN
-        PERFORM postbus._relay_one(postbus._plain(p_id, p_type, p_topic, p_key, p_payload), true);
-        RETURN;
-    END IF;
-
-    INSERT INTO postbus.outbox (
-        message_id, key, payload, topic, type, published_at, priority, depth, after_timeout, wants_reply)
-    VALUES (p_id, p_key, p_payload, p_topic, p_type, v_now, 0, 0, false, false);
-    FOREACH route IN ARRAY v_routes LOOP
-        CONTINUE WHEN route.agent = ANY (v_served);
-        v_served := v_served || route.agent;
-        INSERT INTO postbus._deliveries (
-            message_id, key, agent, type, mailbox, queued_at, run_at, state, priority, after_timeout, wants_reply)
-        VALUES (p_id, p_key, route.agent, p_type,
-            CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, p_key) END,
-            v_now, v_now, 'ready', 0, false, false);
-        v_called := postbus._notify(route.agent, 1) IS NULL;
-    END LOOP;
-END $$;
-
-CREATE OR REPLACE FUNCTION postbus._publish_plain_batch(p_type text, p_topic text, p_ids text[], p_keys text[], p_payloads text[])
-RETURNS void LANGUAGE plpgsql SET lock_timeout = '50ms'
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
-DECLARE
-    v_now timestamptz := postbus._now();
-    v_routes postbus._route[] := array(SELECT r::postbus._route FROM postbus._routes(p_type, p_topic, NULL) r);
-    route postbus._route;
-    v_is_plain boolean;
-    v_served text[];
-    v_ready bigint;
 BEGIN
     FOREACH route IN ARRAY v_routes LOOP
         v_is_plain := route.instance IS NULL AND (route.counts OR v_is_plain) AND v_is_plain IS NOT FALSE;
     END LOOP;
     IF v_is_plain IS NOT TRUE THEN
         PERFORM postbus._relay_batch(array(
-            SELECT postbus._plain(id, p_type, p_topic, key, payload)
+            SELECT json_populate_record(NULL::postbus._message, json_build_object(
+                'message_id', id, 'type', p_type, 'topic', p_topic, 'key', key, 'payload', payload))
             FROM unnest(p_ids, p_keys, p_payloads) m (id, key, payload)), true);
         RETURN;
     END IF;
@@ -1077,114 +890,114 @@ BEGIN
     FOREACH route IN ARRAY v_routes LOOP
         CONTINUE WHEN route.agent = ANY (v_served);
         v_served := v_served || route.agent;
-        IF route.per IS NULL THEN
-            INSERT INTO postbus._deliveries (
-                message_id, key, agent, type, queued_at, run_at, state, priority, after_timeout, wants_reply)
-            SELECT unnest(p_ids), unnest(p_keys), route.agent, p_type, v_now, v_now, 'ready', 0, false, false;
-            v_ready := cardinality(p_ids);
-        ELSE
-            -- A mailbox's later rows start parked: whoever ends the first one wakes the next.
-            WITH delivered AS (
-                INSERT INTO postbus._deliveries (
-                    message_id, key, agent, type, mailbox, queued_at, run_at, state, priority, after_timeout, wants_reply)
-                SELECT id, key, route.agent, p_type, postbus._mailbox(route.agent, key), v_now, v_now,
-                    CASE row_number() OVER (PARTITION BY key COLLATE "C" ORDER BY place)
-                        WHEN 1 THEN 'ready' ELSE 'parked' END,
-                    0, false, false
-                FROM unnest(p_ids, p_keys) WITH ORDINALITY m (id, key, place) ORDER BY place
-                RETURNING state
-            )
-            SELECT count(*) INTO v_ready FROM delivered WHERE state = 'ready';
-        END IF;
-        PERFORM postbus._notify(route.agent, v_ready);
+        -- A mailbox's later rows start parked: whoever ends the first one wakes the next.
+        v_parked := CASE WHEN route.per IS NOT NULL AND cardinality(p_ids) > 1 THEN postbus._repeats(p_keys) END;
+        INSERT INTO postbus._deliveries (
+            message_id, key, agent, type, mailbox, queued_at, run_at, state, priority, after_timeout, wants_reply)
+        SELECT id, key, route.agent, p_type,
+            CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, key) END,
+            v_now, v_now, CASE WHEN is_parked THEN 'parked' ELSE 'ready' END, 0, false, false
+        FROM (SELECT unnest(p_ids), unnest(p_keys), unnest(v_parked)) m (id, key, is_parked);
+        v_called := postbus._notify(
+            route.agent, coalesce(cardinality(array_remove(v_parked, true)), cardinality(p_ids))) IS NULL;
     END LOOP;
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._finish_one(
-    one postbus._finished, p_keeps_messages boolean, OUT accepted bigint[], OUT fresh bigint[], OUT paused text[]
+CREATE TYPE postbus._recipient AS (agent text, key text, mailbox integer);
+
+CREATE OR REPLACE FUNCTION postbus._simple_recipients(m postbus._message) RETURNS postbus._recipient[] LANGUAGE plpgsql AS $$
+DECLARE
+    v_routes postbus._route[];
+    route postbus._route;
+    v_key text;
+    v_agents text[];
+    v_found postbus._recipient[];
+    v_counts boolean;
+BEGIN
+    IF m.dropped IS NOT NULL THEN
+        RETURN NULL;
+    ELSIF m.recipient IS NULL THEN
+        v_routes := array(SELECT r::postbus._route FROM postbus._routes(m.type, m.topic, NULL) r);
+    ELSE
+        SELECT ARRAY[(name, per, NULL, true)::postbus._route] INTO v_routes
+        FROM postbus._agent_for(m.recipient, m.type);
+    END IF;
+    FOREACH route IN ARRAY coalesce(v_routes, '{}') LOOP
+        v_key := postbus._instance(route.per, route.instance, m.key, m.task_id);
+        CONTINUE WHEN postbus._is_own_publish(
+            route.agent, route.per, v_key, m.message_id, m.task_id, m.recipient, m.sender, m.sender_key);
+        v_counts := v_counts OR route.counts;
+        IF (route.agent = ANY (v_agents)) IS NOT TRUE THEN
+            v_agents := v_agents || route.agent;
+            v_found := v_found || (route.agent, v_key,
+                CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, v_key) END)::postbus._recipient;
+        ELSIF v_key <> v_found[array_position(v_agents, route.agent)].key THEN
+            RETURN NULL;
+        END IF;
+    END LOOP;
+    RETURN CASE WHEN v_counts THEN v_found END;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._relay_one(
+    m postbus._message, p_recipients postbus._recipient[], p_notify boolean, p_worker text, p_token bigint,
+    OUT ids bigint[], OUT last postbus._deliveries
 ) LANGUAGE plpgsql AS $$
 DECLARE
     v_now timestamptz := postbus._now();
-    v_dead_end boolean;
-    m postbus._message;
-    ended record;
-    d postbus._deliveries;
+    v_due_at timestamptz := v_now + make_interval(secs => m.delay);
+    r postbus._recipient;
+    v_called boolean;
 BEGIN
-    DELETE FROM postbus._deliveries g WHERE id = one.id AND token = one.token AND NOT stale
-        AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.after_timeout)))
-    RETURNING message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
-        mailbox IS NOT NULL AND EXISTS (
-            SELECT FROM postbus._deliveries WHERE mailbox = g.mailbox AND state = 'parked' OFFSET 0) AS has_parked
-    INTO ended;
+    INSERT INTO postbus.outbox (
+        message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
+        caused_by, depth, after_timeout, wants_reply, trace, published_at, due_at)
+    VALUES (m.message_id, m.task_id, m.topic, m.key, m.type, m.payload, m.recipient, coalesce(m.priority, 0), m.sender,
+        m.sender_key, m.caused_by, coalesce(m.depth, 0), m.after_timeout IS TRUE, m.wants_reply IS TRUE, m.trace,
+        v_now, v_due_at)
+    ON CONFLICT DO NOTHING;
     IF NOT FOUND THEN
-        -- What is ours but was refused goes back, to run on the new state or to be withdrawn.
-        FOR d IN SELECT * FROM postbus._deliveries WHERE id = one.id AND token = one.token FOR UPDATE LOOP
-            fresh := postbus._end_unfinished(d, 'release', 0, NULL, NULL);
-        END LOOP;
         RETURN;
     END IF;
-    accepted := ARRAY[one.id];
-    INSERT INTO postbus.inbox (
-        delivery_id, started_at, handled_at, ordinal, attempts, message_id, agent, key, task_id, worker,
-        reply, reply_type, reply_dropped)
-    VALUES (one.id, ended.started_at, v_now, one.ordinal, ended.attempts + 1, ended.message_id, ended.agent,
-        ended.key, ended.task_id, ended.worker, one.reply, one.reply_type, one.reply_dropped);
-    IF one.ordinal IS NOT NULL THEN
-        INSERT INTO postbus._states AS old (updated_at, ordinal, agent, key, state)
-        VALUES (v_now, one.ordinal, ended.agent, ended.key, one.state)
-        ON CONFLICT (agent, key) DO UPDATE SET ordinal = excluded.ordinal, state = coalesce(excluded.state, old.state),
-            updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END;
-    END IF;
-    IF ended.has_parked THEN
-        fresh := postbus._wake_heads(ARRAY[ended.agent], ARRAY[ended.key]);
-    END IF;
-    IF cardinality(one.messages) > 0 AND NOT p_keeps_messages THEN
-        fresh := fresh || postbus._relay_batch(one.messages, false);
-    END IF;
-    IF ended.wants_reply THEN
-        PERFORM postbus._announce_answers(ARRAY[ended.message_id]);
-    END IF;
-    IF ended.task_id IS NOT NULL OR one.tokens IS NOT NULL OR one.cost IS NOT NULL THEN
-        FOREACH m IN ARRAY coalesce(one.messages, '{}') LOOP
-            v_dead_end := (m.task_id = ended.task_id) IS NOT TRUE;
-            EXIT WHEN NOT v_dead_end;
-        END LOOP;
-        paused := postbus._apply_effects(ARRAY[(ended.task_id, ended.agent, one.outcome, one.result,
-            cardinality(one.messages), one.tokens, one.cost, v_dead_end IS NOT FALSE)::postbus._task_effect]);
+    FOREACH r IN ARRAY p_recipients LOOP
+        INSERT INTO postbus._deliveries (
+            message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
+            queued_at, due_at, run_at, state, worker, token, held, runs, started_at)
+        VALUES (m.message_id, m.task_id, r.agent, r.key, m.type, r.mailbox, coalesce(m.priority, 0),
+            m.after_timeout IS TRUE, m.wants_reply IS TRUE, v_now, v_due_at, coalesce(v_due_at, v_now),
+            CASE WHEN p_worker IS NULL THEN 'ready' ELSE 'running' END, p_worker, p_token,
+            p_worker IS NOT NULL AND r.mailbox IS NOT NULL, (p_worker IS NOT NULL)::integer,
+            CASE WHEN p_worker IS NOT NULL THEN v_now END)
+        RETURNING * INTO last;
+        ids := ids || last.id;
+        IF p_notify THEN
+            v_called := postbus._notify(r.agent, 1) IS NULL;
+        END IF;
+    END LOOP;
+    IF postbus._opens_task(m.message_id, m.task_id, m.sender) THEN
+        PERFORM postbus._open_tasks(ARRAY[m], v_now);
     END IF;
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._hand_off(m postbus._message, p_worker text, p_handles jsonb, p_token bigint, p_agents text[])
-RETURNS postbus._turn_row LANGUAGE plpgsql AS $$
+RETURNS postbus._claimed LANGUAGE plpgsql AS $$
 DECLARE
     v_now timestamptz := postbus._now();
-    v_routes postbus._route[];
-    route postbus._route;
-    v_key text;
-    v_mailbox integer;
-    v_id bigint;
-    v_is_busy boolean;
-    v_ordinal bigint;
-    v_state text;
-    v_is_large boolean;
+    v_recipients postbus._recipient[];
+    r postbus._recipient;
+    v_is_barred boolean;
+    d postbus._deliveries;
+    c postbus._claimed;
 BEGIN
-    IF m.recipient IS NULL THEN
-        v_routes := array(
-            SELECT r::postbus._route FROM postbus._routes(m.type, m.topic, NULL) r
-            WHERE NOT postbus._is_own_publish(agent, per, postbus._instance(per, instance, m.key, m.task_id),
-                m.message_id, m.task_id, NULL, m.sender, m.sender_key)
-            LIMIT 2);
-        route := CASE cardinality(v_routes) WHEN 1 THEN v_routes[1] END;
-    ELSE
-        SELECT name, per, NULL, true INTO route FROM postbus._agents
-        WHERE name = m.recipient AND (m.type = ANY (types) OR '*' = ANY (types));
-    END IF;
-    IF (route.counts AND route.agent = ANY (p_agents) AND p_handles -> route.agent ?| ARRAY[m.type, '*']) IS NOT TRUE THEN
+    IF m.delay IS NOT NULL OR m.priority <> 0 OR postbus._opens_task(m.message_id, m.task_id, m.sender) THEN
         RETURN NULL;
     END IF;
-    v_key := postbus._instance(route.per, route.instance, m.key, m.task_id);
-    v_mailbox := CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, v_key) END;
-    IF NOT pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), v_mailbox) THEN
+    v_recipients := postbus._simple_recipients(m);
+    r := v_recipients[1];
+    IF (cardinality(v_recipients) = 1 AND r.agent = ANY (p_agents) AND p_handles -> r.agent ?| ARRAY[m.type, '*'])
+        IS NOT TRUE
+    THEN
+        RETURN NULL;
+    ELSIF NOT pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), r.mailbox) THEN
         RETURN NULL;
     END IF;
 
@@ -1193,43 +1006,74 @@ BEGIN
         OR EXISTS (
             SELECT FROM postbus._deliveries WHERE agent = ANY (p_agents) AND priority = 0
                 AND state IN ('ready', 'waiting') AND run_at < v_now + interval '2s')
-        OR EXISTS (SELECT FROM postbus._deliveries WHERE agent = route.agent AND key = v_key AND held)
+        OR EXISTS (SELECT FROM postbus._deliveries WHERE agent = r.agent AND key = r.key AND held)
         OR EXISTS (
-            SELECT FROM postbus._deliveries WHERE agent = route.agent AND key = v_key
+            SELECT FROM postbus._deliveries WHERE agent = r.agent AND key = r.key
                 AND mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked'))
-    INTO v_is_busy;
-    IF v_is_busy THEN
-        RETURN NULL;
-    ELSIF m.task_id IS NOT NULL THEN
-        SELECT true INTO v_is_busy FROM postbus._tasks t WHERE task_id = m.task_id AND postbus._bars_claims(t, v_now);
-        IF FOUND THEN
-            RETURN NULL;
-        END IF;
+    INTO v_is_barred;
+    IF m.task_id IS NOT NULL AND NOT v_is_barred THEN
+        SELECT postbus._bars_claims(t, v_now) INTO v_is_barred FROM postbus._tasks t WHERE task_id = m.task_id;
     END IF;
+    IF v_is_barred THEN
+        RETURN NULL;
+    END IF;
+    d := (postbus._relay_one(m, v_recipients, false, p_worker, p_token)).last;
+    SELECT * INTO c FROM postbus._claim_row(d);
+    RETURN c;
+END $$;
 
-    INSERT INTO postbus.outbox (
-        message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
-        caused_by, depth, after_timeout, wants_reply, trace, published_at)
-    VALUES (m.message_id, m.task_id, m.topic, m.key, m.type, m.payload, m.recipient, 0, m.sender, m.sender_key,
-        m.caused_by, coalesce(m.depth, 0), m.after_timeout IS TRUE, m.wants_reply IS TRUE, m.trace, v_now)
-    ON CONFLICT DO NOTHING;
-    IF NOT FOUND THEN
-        RETURN NULL;
+CREATE OR REPLACE FUNCTION postbus._claim_simple(
+    p_handles jsonb, p_want integer, p_agents text[], p_since timestamptz[], p_after bigint[], p_limited text[],
+    p_now timestamptz, OUT ids bigint[], OUT is_all boolean
+) LANGUAGE plpgsql AS $$
+DECLARE
+    v_due bigint[];                         -- null for a row whose mailbox is locked
+    v_plain bigint[];                       -- with no mailbox, task or crash to ask about
+BEGIN
+    SELECT false INTO is_all FROM postbus._deliveries
+    WHERE priority <> 0 AND state IN ('ready', 'waiting') ORDER BY priority;
+    IF FOUND OR p_limited IS NOT NULL THEN
+        is_all := false;
+        RETURN;
     END IF;
-    INSERT INTO postbus._deliveries (
-        message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
-        queued_at, run_at, started_at, state, worker, token, held, runs)
-    VALUES (m.message_id, m.task_id, route.agent, v_key, m.type, v_mailbox, 0, m.after_timeout IS TRUE, m.wants_reply IS TRUE,
-        v_now, v_now, v_now, 'running', p_worker, p_token, v_mailbox IS NOT NULL, 1)
-    RETURNING id INTO v_id;
-    IF v_mailbox IS NOT NULL THEN
-        SELECT ordinal, CASE WHEN octet_length(state) <= 4096 THEN state END, octet_length(state) > 4096
-        INTO v_ordinal, v_state, v_is_large FROM postbus._states WHERE agent = route.agent AND key = v_key;
+    SELECT array_agg(CASE WHEN mailbox IS NULL OR pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), mailbox)
+            THEN id END),
+        array_agg(id) FILTER (WHERE mailbox IS NULL AND task_id IS NULL AND crashes < 3)
+    INTO v_due, v_plain FROM (
+        SELECT due.* FROM unnest(p_agents) WITH ORDINALITY a (name, place), LATERAL (
+            SELECT id, mailbox, task_id, crashes FROM postbus._deliveries
+            WHERE agent = a.name AND priority = 0 AND state IN ('ready', 'waiting') AND run_at <= p_now
+                AND (run_at, id) > (coalesce(p_since[place], '-infinity'), coalesce(p_after[place], 0))
+                AND (p_handles -> a.name ? type OR p_handles -> a.name ? '*')
+            ORDER BY run_at, id LIMIT p_want FOR UPDATE SKIP LOCKED) due
+        LIMIT p_want) locked;
+    IF v_due IS NOT DISTINCT FROM v_plain THEN
+        ids := v_plain;
+    ELSE
+        -- A new statement has a new snapshot, taken with the mailbox locks held.
+        SELECT array_agg(id) INTO ids FROM postbus._deliveries d
+        WHERE id = ANY (v_due) AND crashes < 3
+            AND (task_id IS NULL OR NOT EXISTS (
+                SELECT FROM postbus._tasks t WHERE t.task_id = d.task_id AND postbus._bars_claims(t, p_now) OFFSET 0))
+            AND (mailbox IS NULL OR held OR NOT EXISTS (
+                SELECT FROM postbus._deliveries h WHERE h.agent = d.agent AND h.key = d.key AND h.held OFFSET 0
+            ) AND (
+                SELECT other.id > d.id AND postbus._is_head(d.id, d.agent, d.key, p_now)
+                FROM postbus._deliveries other
+                WHERE other.agent = d.agent AND other.key = d.key AND other.id <> d.id
+                    AND other.mailbox IS NOT NULL AND NOT other.held AND other.state IN ('ready', 'parked')
+                ORDER BY other.due_at NULLS FIRST, other.id LIMIT 1
+            ) IS NOT FALSE);
     END IF;
-    RETURN (v_id, p_token, v_mailbox, route.agent, v_key, m.type, m.message_id, m.task_id, 0, 1, 0, 0,
-        m.wants_reply IS TRUE, m.after_timeout IS TRUE, m.topic, m.key, m.sender, coalesce(m.depth, 0),
-        CASE WHEN octet_length(m.payload) <= 4096 THEN m.payload END, v_ordinal, v_state, v_is_large, v_now, m.trace,
-        NULL)::postbus._turn_row;
+    is_all := cardinality(ids) IS NOT DISTINCT FROM cardinality(v_due);
+    IF is_all AND coalesce(cardinality(ids), 0) < p_want THEN
+        -- A worker looks again within a second, so a later timer need not be found yet.
+        PERFORM FROM postbus._deliveries
+        WHERE agent = ANY (p_agents) AND priority = 0 AND state IN ('ready', 'waiting')
+            AND run_at > p_now AND run_at < p_now + interval '2s'
+        ORDER BY agent, priority, run_at LIMIT 1;
+        is_all := NOT FOUND;
+    END IF;
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._end_unfinished(
@@ -1241,7 +1085,7 @@ DECLARE
     v_run_at timestamptz := v_now + make_interval(secs => coalesce(p_delay, 0));
 BEGIN
     IF p_kind = 'drop' THEN
-        UPDATE postbus._deliveries SET worker = NULL WHERE id = d.id;   -- it needs no recall
+        UPDATE postbus._deliveries SET worker = NULL WHERE id = d.id;   -- so that the worker is asked for no recheck
         PERFORM postbus._withdraw_deliveries(ARRAY[d.id], p_error);
         RETURN NULL;
     END IF;
@@ -1273,6 +1117,20 @@ BEGIN
         run_at = v_run_at, worker = NULL, token = NULL, attempts = d.attempts, crashes = d.crashes
     WHERE id = d.id;
     RETURN CASE WHEN isfinite(v_run_at) THEN ARRAY[d.id] END;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._commit_unfinished(
+    u postbus._unfinished, OUT accepted boolean, OUT fresh bigint[], OUT paused text[]
+) LANGUAGE plpgsql AS $$
+DECLARE
+    d postbus._deliveries;
+BEGIN
+    SELECT * INTO d FROM postbus._deliveries WHERE id = u.id AND token = u.token FOR UPDATE;
+    accepted := FOUND;
+    IF accepted THEN
+        fresh := postbus._end_unfinished(d, u.kind, u.delay, u.error, u.traceback);
+        paused := postbus._charge(ARRAY[d.task_id], ARRAY[d.agent], ARRAY[0], ARRAY[u.tokens], ARRAY[u.cost]);
+    END IF;
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._make_dead_letter(d postbus._deliveries, p_error text) RETURNS bigint[] LANGUAGE plpgsql
@@ -1588,7 +1446,8 @@ BEGIN
     PERFORM postbus._lock_mailboxes(array(
         SELECT mailbox FROM postbus._deliveries WHERE state = 'running' AND worker = p_worker AND crashes >= 4));
     FOR d IN SELECT * FROM postbus._deliveries WHERE state = 'running' AND worker = p_worker FOR UPDATE LOOP
-        PERFORM postbus._notify_unclaimed(postbus._end_unfinished(d, CASE WHEN p_beats IS NULL THEN 'release' ELSE 'crash' END, 0,
+        PERFORM postbus._notify_unclaimed(postbus._end_unfinished(
+            d, CASE WHEN p_beats IS NULL THEN 'release' ELSE 'crash' END, 0,
             format('Worker %s died or stopped answering', p_worker), NULL));
         v_count := v_count + 1;
     END LOOP;
@@ -1632,14 +1491,9 @@ BEGIN
             WHERE request = v_request AND ended || '' IS NULL AND l.expires_at > postbus._now()
             RETURNING delivery_id, token
         )
-        -- The payload and the state are left out, as large ones are.
-        SELECT array_agg(ROW(
-            d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs,
-            d.crashes, d.priority, d.wants_reply, d.after_timeout, m.topic, m.key, m.sender, m.depth, NULL,
-            NULL, NULL, true, d.run_at, m.trace)::postbus._claimed)
-        INTO claimed FROM renewed r,
-            LATERAL (SELECT * FROM postbus._deliveries WHERE id = r.delivery_id AND token = r.token LIMIT 1) d
-            LEFT JOIN LATERAL (SELECT * FROM postbus.outbox WHERE message_id = d.message_id LIMIT 1) m ON true;
+        SELECT array_agg(c) INTO claimed FROM renewed r,
+            LATERAL (SELECT d FROM postbus._deliveries d WHERE id = r.delivery_id AND token = r.token LIMIT 1) held,
+            postbus._claim_row(held.d) c;
         RETURN;
     END IF;
     SELECT c.claimed, c.next_in INTO claimed, next_in
@@ -1662,14 +1516,14 @@ BEGIN
     RETURN v_expires_at;
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._close_lease(p_id bigint, p_token bigint, p_finished postbus._finished[], p_unfinished postbus._unfinished[])
-RETURNS text LANGUAGE plpgsql SET lock_timeout = '200ms'
+CREATE OR REPLACE FUNCTION postbus._close_lease(
+    p_id bigint, p_token bigint, p_finished postbus._finished[], p_unfinished postbus._unfinished[]
+) RETURNS text LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    u postbus._unfinished := p_unfinished[1];
     l postbus._leases;
-    d postbus._deliveries;
     v record;
+    v_ended record;
 BEGIN
     PERFORM postbus._require_primary();
     PERFORM postbus._lock_mailboxes(array(
@@ -1678,17 +1532,14 @@ BEGIN
     IF NOT FOUND OR l.ended IS NOT NULL OR l.expires_at <= postbus._now() THEN
         RETURN l.ended;
     END IF;
-    SELECT * INTO d FROM postbus._deliveries WHERE id = p_id AND token = p_token FOR UPDATE;
-    IF FOUND AND p_finished IS NOT NULL THEN
-        SELECT * INTO v FROM postbus._finish(p_finished);
+    IF p_finished IS NOT NULL THEN
+        SELECT * INTO v FROM postbus._finish(p_finished, false);
         PERFORM postbus._notify_unclaimed(v.fresh);
         l.ended := CASE WHEN v.accepted IS NOT NULL THEN 'done' END;
-    ELSIF FOUND AND p_unfinished IS NOT NULL THEN
-        PERFORM postbus._notify_unclaimed(postbus._end_unfinished(d, u.kind, u.delay, u.error, u.traceback));
-        IF u.tokens IS NOT NULL OR u.cost IS NOT NULL THEN
-            PERFORM postbus._charge(ARRAY[d.task_id], ARRAY[d.agent], ARRAY[0], ARRAY[u.tokens], ARRAY[u.cost]);
-        END IF;
-        l.ended := u.kind;
+    ELSIF p_unfinished IS NOT NULL THEN
+        SELECT * INTO v_ended FROM postbus._commit_unfinished(p_unfinished[1]);
+        PERFORM postbus._notify_unclaimed(v_ended.fresh);
+        l.ended := CASE WHEN v_ended.accepted THEN p_unfinished[1].kind END;
     END IF;
     IF l.ended IS NULL THEN
         DELETE FROM postbus._leases WHERE delivery_id = p_id AND token = p_token;
@@ -1711,7 +1562,7 @@ DECLARE
 BEGIN
     PERFORM postbus._lock_mailboxes(array(SELECT mailbox FROM unnest(v_due) WHERE ended IS NULL));
     FOREACH l IN ARRAY v_due LOOP
-        -- It may have been extended or ended since.
+        -- The lease may have been extended or ended since.
         DELETE FROM postbus._leases
         WHERE delivery_id = l.delivery_id AND token = l.token AND expires_at + interval '0' <= v_now;
         CONTINUE WHEN NOT FOUND OR l.ended IS NOT NULL;
@@ -1838,18 +1689,21 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus.publish(
-    type text, payload text, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL, id text DEFAULT NULL
+    type text, payload text, topic text DEFAULT NULL, key text DEFAULT NULL,
+    task_id text DEFAULT NULL, id text DEFAULT NULL
 ) RETURNS text LANGUAGE sql
 AS $$ SELECT postbus._publish_from_sql(
     coalesce(postbus._checked('id', id, 1000), gen_random_uuid()::text), type, payload, topic, key, task_id) $$;
 
 CREATE OR REPLACE FUNCTION postbus.publish(
-    type text, payload json, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL, id text DEFAULT NULL
+    type text, payload json, topic text DEFAULT NULL, key text DEFAULT NULL,
+    task_id text DEFAULT NULL, id text DEFAULT NULL
 ) RETURNS text LANGUAGE sql
 AS $$ SELECT postbus.publish(type, payload::text, topic, key, task_id, id) $$;
 
 CREATE OR REPLACE FUNCTION postbus.publish(
-    type text, payload jsonb, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL, id text DEFAULT NULL
+    type text, payload jsonb, topic text DEFAULT NULL, key text DEFAULT NULL,
+    task_id text DEFAULT NULL, id text DEFAULT NULL
 ) RETURNS text LANGUAGE sql
 AS $$ SELECT postbus.publish(type, payload::text, topic, key, task_id, id) $$;
 
@@ -2078,7 +1932,8 @@ BEGIN
             GRANT SELECT (id, agent, state) ON postbus._deliveries TO %1$I;
             GRANT SELECT (%2$s) ON postbus.outbox TO %1$I$f$,
             role, (SELECT string_agg(quote_ident(attname), ', ') FROM pg_attribute
-                WHERE attrelid = 'postbus.outbox'::regclass AND attnum > 0 AND NOT attisdropped AND attname <> 'payload'));
+                WHERE attrelid = 'postbus.outbox'::regclass AND attnum > 0 AND NOT attisdropped
+                    AND attname <> 'payload'));
     ELSE
         EXECUTE format($f$
             GRANT %2$s ON ALL TABLES IN SCHEMA postbus TO %1$I;
@@ -2200,9 +2055,15 @@ CREATE OR REPLACE FUNCTION postbus._chat_entry_in_use(
     ) OR EXISTS (SELECT FROM postbus._chat_entry_awaited(p_id, p_prune_dead))
 $$;
 
+DROP FUNCTION postbus._finish_one(postbus._finished,boolean);
+
 DROP FUNCTION postbus._publish_plain_many(text,text,text[],text[],text[]);
 
 DROP FUNCTION postbus._publish_plain(text,text,text,text,text);
+
+DROP FUNCTION postbus._plain(text,text,text,text,text);
+
+DROP FUNCTION postbus._relay_one(postbus._message,boolean);
 
 DROP VIEW postbus._hosting;
 
@@ -2217,6 +2078,8 @@ DROP PROCEDURE postbus._say(uuid,text,text,text,text,text,text);
 DROP VIEW postbus._spoken;
 
 DROP FUNCTION postbus._clear_chunks(double precision);
+
+DROP FUNCTION postbus._finish(postbus._finished[]);
 
 DROP FUNCTION postbus._set_back(postbus._deliveries,text,double precision,text,text);
 

@@ -198,25 +198,20 @@ def after_setup(monkeypatch, statements):
 # The messages of a worker that has lost its delivery are stored all the same.
 NO_FENCING = rewritten(
     "_commit_and_claim",
-    "IF cardinality(p_done) = 1 AND",
-    """PERFORM postbus._relay_batch(array(SELECT unnest(messages) FROM unnest(p_done) p WHERE NOT EXISTS (
+    "IF cardinality(p_finished) = 1 AND",
+    """PERFORM postbus._relay_batch(array(SELECT unnest(messages) FROM unnest(p_finished) p WHERE NOT EXISTS (
         SELECT FROM postbus._deliveries g WHERE g.id = p.id AND g.token = p.token)), true);
-    IF cardinality(p_done) = 1 AND""",
+    IF cardinality(p_finished) = 1 AND""",
 )
 # A mailbox takes its newest message first.
 NO_ORDER = rewritten("_mailbox_head", "NULLS FIRST, id", "NULLS FIRST, id DESC")
-# A handler's messages go out in a later turn of its worker, and so not at all if that dies first.
+# A handler's messages go out in a later exchange of its worker, and so not at all if that dies first.
 NO_ATOMICITY = (
     "CREATE TABLE chaos.unsent (worker text, at timestamptz, messages postbus._message[]);"
     + rewritten(
         "_finish",
         "fresh := fresh || postbus._relay_batch(v_messages, false);",
         "INSERT INTO chaos.unsent SELECT worker, v_now, v_messages FROM postbus.inbox WHERE delivery_id = accepted[1];",
-    )
-    + rewritten(
-        "_finish_one",
-        "fresh := fresh || postbus._relay_batch(one.messages, false);",
-        "INSERT INTO chaos.unsent VALUES (ended.worker, v_now, one.messages);",
     )
     + rewritten("_commit_and_claim", "v_is_hop := ", "v_is_hop := false AND ")
     + rewritten(
@@ -229,10 +224,7 @@ NO_ATOMICITY = (
     )
 )
 # A later run finds no stored steps.
-NO_MEMORY = "".join(
-    rewritten(function, "d.attempts, d.runs,", "d.attempts, CASE d.agent WHEN 'Maker' THEN 1 ELSE d.runs END,")
-    for function in ("_commit_and_claim", "_claim")
-)
+NO_MEMORY = rewritten("_claim_row", "d.runs,", "CASE d.agent WHEN 'Maker' THEN 1 ELSE d.runs END,")
 
 
 @pytest.mark.slow

@@ -1,0 +1,258 @@
+"""Each short path does just what its general path does.
+
+Two databases go through the same seeded history on a clock that stands still. One has the short paths, and the other
+has them turned off. After every call both must have answered, notified and stored the same.
+"""
+
+import json
+from collections import Counter
+from contextlib import AsyncExitStack
+from random import Random
+
+import asyncpg
+import pytest
+
+from postbus._db.listener import MAIL, Mail
+from postbus._model.rows import Claimed, CommitNotes, Finished, MessageRow, Registration
+from tests.support import create_database, drop_database
+from tests.support.flaws import rewritten
+
+AGENTS = {"Plain": None, "Keyed": "key", "PerTask": "task", "Elsewhere": "key"}
+HOSTED = {"Plain": ["A", "B"], "Keyed": ["A"], "PerTask": ["*"]}
+TOPICS, KEYS, TASKS = ["news", "new", "other"], ["a", "b", "A"], [None, "t1", "t2"]
+
+_SETUP = """
+CREATE TABLE clock AS SELECT timestamptz '2030-01-01' AS now;
+CREATE OR REPLACE FUNCTION postbus._now() RETURNS timestamptz LANGUAGE sql AS $$ SELECT now FROM public.clock $$;
+SET synchronous_commit = off;
+"""
+_GENERAL_ONLY = (
+    rewritten("_simple_recipients", "IF m.dropped IS NOT NULL THEN", "IF true THEN")  # and with it _hand_off
+    + rewritten("_claim_simple", "IF FOUND OR p_limited IS NOT NULL THEN", "IF true THEN")
+    + rewritten("_publish_plain_messages", "IF v_is_plain IS NOT TRUE THEN", "IF true THEN")
+)
+_RESET = """
+DELETE FROM postbus.outbox; DELETE FROM postbus.inbox; DELETE FROM postbus._deliveries; DELETE FROM postbus._unrouted;
+DELETE FROM postbus._withdrawn; DELETE FROM postbus._states; DELETE FROM postbus._tasks; DELETE FROM postbus._wakeups;
+DELETE FROM postbus._stall_checks; DELETE FROM postbus._usage; DELETE FROM postbus._subscribers;
+"""
+# The paths may number different agents' rows in another order, and nothing goes by that.
+_STORED = """
+SELECT jsonb_build_object(
+    'outbox', array(SELECT to_jsonb(t) - 'position' FROM postbus.outbox t ORDER BY position),
+    'deliveries', array(
+        SELECT to_jsonb(t) - 'id' || jsonb_build_object('token', token IS NULL) FROM postbus._deliveries t
+        ORDER BY agent, key, id),
+    'inbox', array(
+        SELECT to_jsonb(t) - 'position' - 'delivery_id' FROM postbus.inbox t ORDER BY agent, key, ordinal, message_id),
+    'unrouted', array(SELECT to_jsonb(t) - 'position' FROM postbus._unrouted t ORDER BY position),
+    'withdrawn', array(SELECT to_jsonb(t) - 'delivery_id' FROM postbus._withdrawn t ORDER BY message_id, agent, key),
+    'states', array(SELECT to_jsonb(t) FROM postbus._states t ORDER BY agent, key),
+    'tasks', array(SELECT to_jsonb(t) FROM postbus._tasks t ORDER BY task_id),
+    'usage', array(SELECT to_jsonb(t) - 'id' FROM postbus._usage t ORDER BY 1),
+    'wakeups', array(SELECT awaits FROM postbus._wakeups ORDER BY 1),
+    'stall checks', array(SELECT DISTINCT task_id FROM postbus._stall_checks ORDER BY 1))
+"""
+_EXCHANGE = "SELECT * FROM postbus._commit_and_claim('w', 0, NULL, $1, NULL, $2, $3, $4, NULL, NULL, NULL, 100)"
+
+
+class Side:
+    """One of the two databases. Each call returns what must be the same on the other."""
+
+    def __init__(self, connection, has_short_paths):
+        self.connection, self.has_short_paths = connection, has_short_paths
+        self.claims, self.notified, self._tokens = {}, Counter(), Random(0)
+
+    def hear(self, *notice):
+        mail = Mail.read(notice[-1])
+        self.notified[mail.agent] += mail.deliveries
+
+    async def execute(self, statement, *args):
+        await self.connection.execute(statement, *args)
+
+    async def exchange(self, endings, want):
+        """`endings` has the fields of Finished, by the delivery's name. It goes on until a claim is at rest."""
+        finished, taken = [self._finished(name, fields) for name, fields in endings.items()] or None, []
+        for _ in range(20):
+            *rows, last = await self.connection.fetch(
+                _EXCHANGE, finished, self._tokens.getrandbits(62), want, [*HOSTED]
+            )
+            finished, next_in = None, CommitNotes.of(last).next_in
+            for claim in map(Claimed._make, rows):
+                self.claims[claim.message_id, claim.agent, claim.key] = claim
+                taken.append(claim._replace(id=0, token=0))
+            if next_in != 0:
+                return sorted(taken, key=repr)
+        raise AssertionError("the claims never come to rest")
+
+    async def finish_plain(self, names, is_ours):
+        claims = [self.claims.pop(name) for name in names]
+        ids, tokens = [claim.id for claim in claims], [claim.token + (not is_ours) for claim in claims]
+        if self.has_short_paths:
+            await self.execute("SELECT postbus._finish_plain('w', $1, $2)", ids, tokens)
+        else:
+            await self.connection.fetch(_EXCHANGE, list(map(Finished, ids, tokens)), None, 0, None)
+
+    def _finished(self, name, fields):
+        claim = self.claims.pop(name)
+        ordinal = None if claim.mailbox is None else (claim.ordinal or 0) + 1
+        return Finished(claim.id, claim.token, claim.mailbox, ordinal, **fields)
+
+
+class History:
+    def __init__(self, sides, seed):
+        self.sides, self.random, self.count = sides, Random(seed), 0
+        self.is_calm = seed % 2  # mostly plain sends, which the hand-off needs
+
+    async def both(self, method, *args):
+        outcomes = []
+        for side in self.sides:
+            side.notified.clear()
+            answer = await getattr(side, method)(*args)
+            stored = json.loads(await side.connection.fetchval(_STORED))
+            outcomes.append({"answer": answer, "notified": dict(side.notified), **stored})
+        for part, short in outcomes[0].items():
+            assert short == outcomes[1][part], f"the paths differ in {part}, after {method}{args}"
+
+    def sometimes(self, *values):
+        return self.random.choice(values) if self.random.random() < (0.03 if self.is_calm else 0.15) else None
+
+    def new_id(self):
+        self.count += 1
+        return f"m{self.count}"
+
+    def payload(self):
+        return self.sometimes(json.dumps("x" * 5000)) or f'{{"n": {self.count}}}'
+
+    def message(self, cause=None):
+        pick, task_id = self.random.choice, cause.task_id if cause else self.random.choice(TASKS)
+        row = MessageRow(
+            self.sometimes("m1", f"postbus.start:{task_id}") or self.new_id(),
+            *(
+                task_id,
+                pick(TOPICS),
+                pick(KEYS),
+                "A" if self.is_calm else pick("AB"),
+                self.payload(),
+                pick([*HOSTED] if self.is_calm else [None, None, *AGENTS]),
+            ),
+            delay=self.sometimes(1.0, 3600.0),
+            priority=self.sometimes(0, 0, 1),
+            wants_reply=self.sometimes(True),
+            after_timeout=self.sometimes(True),
+            task_settings=self.sometimes('{"messages": 4}', '{"deadline": 3}', '{"tokens": 5}'),
+            trace=self.sometimes("a trace"),
+            dropped=self.sometimes(None, "dropped by a hook"),
+        )
+        return (
+            row._replace(sender=cause.agent, sender_key=cause.key, caused_by=cause.message_id, depth=1)
+            if cause
+            else row
+        )
+
+    async def subscribe(self):
+        pick = self.random.choice
+        await self.both(
+            "execute",
+            "SELECT postbus._add_subscription($1, $2, $3)",
+            *(pick([*TOPICS, "ne*", "*"]), pick([*AGENTS]), self.sometimes("a", "fixed")),
+        )
+
+    async def publish_plain(self):
+        pick, size = self.random.choice, self.random.choice([1, 1, 4])
+        columns = [[make() for _ in range(size)] for make in (self.new_id, lambda: pick(KEYS), self.payload)]
+        statement = "SELECT postbus._publish_plain_messages($1, $2, $3, $4, $5)"
+        await self.both("execute", statement, pick("AAB"), pick(TOPICS), *columns)
+
+    async def publish(self):
+        await self.both("execute", "SELECT postbus._publish_batch($1)", [self.message()])
+
+    async def work(self):
+        claims = self.sides[0].claims
+        endings = {
+            name: {
+                "state": claims[name].mailbox and self.random.choice([None, self.payload()]),
+                "messages": [self.message(claims[name]) for _ in range(self.random.choice([0, 1, 1, 1, 2]))] or None,
+                "reply": '"yes"' if claims[name].wants_reply else None,
+                "outcome": claims[name].task_id and self.sometimes("completed", "failed"),
+                "tokens": self.sometimes(3),
+            }
+            for name in self.random.sample(sorted(claims), min(len(claims), self.random.choice([1, 1, 1, 3])))
+        }
+        await self.both("exchange", endings, self.random.choice([0, 100, 100, 100]))
+
+    async def finish_plain(self):
+        claims = self.sides[0].claims
+        if names := sorted(n for n, c in claims.items() if not (c.mailbox or c.task_id or c.wants_reply)):
+            await self.both("finish_plain", names, self.random.random() < 0.8)
+
+    async def disturb(self):
+        statements = [
+            "UPDATE clock SET now = now + interval '1.5s'",
+            "UPDATE postbus._tasks SET paused_by_hand = NOT paused_by_hand; SELECT postbus._apply_pause('t1')",
+            "SELECT postbus._set_outcome('t2', 'cancelled', NULL, NULL)",
+            "UPDATE postbus._deliveries SET crashes = 3 WHERE state = 'ready' AND key = 'b'",
+            "UPDATE postbus._deliveries SET stale = true WHERE state = 'running' AND mailbox IS NOT NULL AND key = 'b'",
+        ]
+        await self.both("execute", self.random.choice(statements))
+
+    async def play(self):
+        for side in self.sides:
+            side.claims.clear()
+            await side.execute(_RESET)
+        moves = {self.subscribe: 1, self.publish_plain: 2, self.publish: 3, self.work: 9, self.finish_plain: 1}
+        moves[self.disturb] = 3
+        for move in [self.subscribe] * 2 + self.random.choices([*moves], [*moves.values()], k=25):
+            await move()
+
+
+@pytest.fixture
+async def sides(dsn, template):
+    agents = [Registration(name, per, ["*"] if per == "task" else ["A", "B"], []) for name, per in AGENTS.items()]
+    name, other = await create_database(template)
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(drop_database, name)
+        sides = [Side(await asyncpg.connect(dsn), True), Side(await asyncpg.connect(other), False)]
+        for side in sides:
+            stack.callback(side.connection.terminate)
+            await side.execute(_SETUP + ("" if side.has_short_paths else _GENERAL_ONLY))
+            await side.execute("SELECT postbus._register_agents($1)", json.dumps([each._asdict() for each in agents]))
+            await side.execute(
+                "INSERT INTO postbus._workers (name, host, pid, handles) VALUES ('w', '', 0, $1)", json.dumps(HOSTED)
+            )
+            await side.connection.add_listener(MAIL, side.hear)
+        yield sides
+
+
+async def explore(sides, seeds):
+    for seed in seeds:
+        await History(sides, seed).play()
+
+
+async def test_the_short_paths_do_what_the_general_ones_do(sides):
+    await explore(sides, range(25))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+async def test_they_do_so_in_many_more_histories(sides):
+    await explore(sides, range(25, 400))
+
+
+FLAWS = {
+    "plain publish": ("_publish_plain_messages", "WHEN is_parked THEN", "WHEN false THEN"),
+    "one message": ("_relay_one", "IF p_notify THEN", "IF false THEN"),
+    "hand-off in a halted task": ("_hand_off", "m.task_id IS NOT NULL AND NOT v_is_barred", "false"),
+    "hand-off past other mail": ("_hand_off", "agent = ANY (p_agents) AND priority = 0", "false"),
+    "hand-off into a held mailbox": ("_hand_off", "key = r.key AND held", "false"),
+    "claim": ("_claim_simple", "WHERE h.agent = d.agent AND", "WHERE false AND"),
+    "plain finish": ("_finish_plain", "attempts + 1", "attempts"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", FLAWS)
+async def test_those_histories_show_a_flaw_in_each_short_path(sides, path):
+    await sides[0].execute(rewritten(*FLAWS[path]))
+    with pytest.raises((AssertionError, asyncpg.UniqueViolationError), match=r"the paths differ|deliveries_held"):
+        await explore(sides, range(25))
