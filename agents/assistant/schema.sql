@@ -4,8 +4,8 @@
 CREATE VIEW postbus.approvals AS
 SELECT w.task_id, w.signal, w.agent, r.result ->> 'tool' AS tool, r.result -> 'arguments' AS arguments,
     r.finished_at AS asked_at
-FROM postbus.signal_waits w CROSS JOIN LATERAL (
-    SELECT result, finished_at FROM postbus.delivery_steps
+FROM postbus._signal_waits w CROSS JOIN LATERAL (
+    SELECT result, finished_at FROM postbus._delivery_steps
     WHERE delivery_id = w.delivery_id AND name = w.signal AND kind = 'step' OFFSET 0
 ) r WHERE w.signal LIKE 'approve:%' AND NOT w.has_signal;
 

@@ -1,5 +1,5 @@
 -- name: history_end
-SELECT coalesce(max(seq), 0) AS seq FROM postbus._chat_histories WHERE agent = $1 AND key = $2;
+SELECT coalesce((SELECT max(seq) FROM postbus._chat_histories WHERE agent = $1 AND key = $2), 0) AS seq;
 
 -- name: history
 -- The latest $4 entries up to $3, the newest first. $5 says whether the instance's own count.

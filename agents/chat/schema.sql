@@ -60,7 +60,7 @@ CREATE VIEW postbus.transcripts AS
 SELECT task_id, conversation, position, coalesce(j ->> 'speaker', 'user') AS speaker, coalesce(j ->> 'text', '') AS text,
     nullif(j -> 'data', 'null') AS data, j ->> 'handoff' AS handoff,
     CASE jsonb_typeof(j -> 'tokens') WHEN 'number' THEN (j -> 'tokens')::bigint ELSE 0 END AS tokens, said_at
-FROM postbus._chat_texts, postbus.shown_json(body) j;
+FROM postbus._chat_texts, postbus._jsonb(body) j;
 
 -- Appends to a conversation, once for each id. p_body is the JSON as the handler has it; null takes the bus's.
 -- A procedure, because `postbus rebuild` skips a CALL that writes, and refuses a SELECT that does.
@@ -70,7 +70,7 @@ CREATE PROCEDURE postbus._chat_append(
 BEGIN
     PERFORM pg_advisory_xact_lock(hashtext('postbus.conversation'), hashtext(p_conversation));
     INSERT INTO postbus._chat_entries (id, said_at, position, conversation, task_id, message_id, replier, replier_key, body)
-    SELECT p_id, postbus._now(), coalesce(max(position), 0) + 1, p_conversation, p_task_id, p_message_id, p_replier,
+    SELECT p_id, postbus._clock(), coalesce(max(position), 0) + 1, p_conversation, p_task_id, p_message_id, p_replier,
         p_replier_key, CASE WHEN NOT EXISTS (
             SELECT FROM postbus.outbox WHERE message_id = p_message_id
                 AND CASE WHEN p_replier IS NULL THEN payload = p_body ELSE wants_reply END
@@ -92,7 +92,7 @@ END $$;
 -- What people are being asked now. A Person stores its prompt as a step, and then waits for its own name.
 CREATE VIEW postbus.questions AS
 SELECT w.task_id, w.agent AS person, w.key, p.result #>> '{}' AS prompt, w.started_at AS asked_at, w.message_id
-FROM postbus.signal_waits w JOIN postbus.delivery_steps p USING (delivery_id)
+FROM postbus._signal_waits w JOIN postbus._delivery_steps p USING (delivery_id)
 WHERE w.signal = w.agent AND p.name = 'postbus.question';
 
 -- The rules of pruning for conversations, in the form of those in bus/_sql/pruning.sql.

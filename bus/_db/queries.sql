@@ -13,7 +13,7 @@ SELECT * FROM postbus._record_commit();
 
 -- name: transaction_status
 -- Only the primary knows whether a transaction is still in progress.
-SELECT pg_xact_status($1) FROM postbus._require_primary();
+SELECT pg_xact_status($1) FROM postbus._check_primary();
 
 -- name: find_commit
 SELECT FROM postbus._commits WHERE marked_at = $1 AND xid = $2;

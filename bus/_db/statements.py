@@ -7,6 +7,8 @@
 A statement that reads or writes the schema is given a mention of the view `_revision_NNNN`. The mention is never run,
 but Postgres resolves and locks the view first. So a migration waits for the statements under way, and afterwards a
 process of the earlier version fails before it writes. `-- name: x (any revision)` leaves the mention out.
+
+The mention is a WITH clause, beside which Postgres answers no max() or min() from an index: put those in a subquery.
 """
 
 import re

@@ -89,7 +89,7 @@ SELECT name, kind, status, result, result_type, error, message_id FROM postbus._
 -- name: begin_session (any revision)
 -- The lock marks the transaction as that of the claim $1, so that a takeover can find and end it. A mention of the
 -- revision would make a migration wait for the whole handler; the commit has one.
-SELECT pg_advisory_xact_lock_shared($1), postbus._require_primary();
+SELECT pg_advisory_xact_lock_shared($1), postbus._check_primary();
 
 -- name: finish_in_session
 SELECT postbus._finish_in_session($1);
@@ -117,10 +117,10 @@ SELECT postbus._write_chunks($1, $2, $3, $4, $5);
 SELECT postbus._clear_old_chunks($1);
 
 -- name: store_schedules
-INSERT INTO postbus._schedules SELECT unnest($1::text[]), postbus._now() ORDER BY 1 ON CONFLICT DO NOTHING;
+INSERT INTO postbus._schedules SELECT unnest($1::text[]), postbus._clock() ORDER BY 1 ON CONFLICT DO NOTHING;
 
 -- name: last_ticks
-SELECT name, last_tick, postbus._now() FROM postbus._schedules WHERE name = ANY ($1);
+SELECT name, last_tick, postbus._clock() FROM postbus._schedules WHERE name = ANY ($1);
 
 -- name: fire_schedule
 -- Of the workers that see a tick, the one that moves last_tick publishes.

@@ -9,11 +9,11 @@ CREATE FUNCTION postbus._skipped() RETURNS interval LANGUAGE sql STABLE PARALLEL
 AS $$ SELECT interval '0' $$;
 
 -- The bus's clock. Every instant is computed here, never on a client.
-CREATE FUNCTION postbus._now() RETURNS timestamptz LANGUAGE sql VOLATILE
+CREATE FUNCTION postbus._clock() RETURNS timestamptz LANGUAGE sql VOLATILE
 AS $$ SELECT clock_timestamp() + postbus._skipped() $$;
 
 -- For calls that may write nothing, and so would never notice that a failover left them on a standby.
-CREATE FUNCTION postbus._require_primary() RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION postbus._check_primary() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF current_setting('transaction_read_only')::boolean THEN
         RAISE read_only_sql_transaction USING MESSAGE = 'the server is read-only';

@@ -28,7 +28,7 @@ BEGIN
             RETURN (postbus._relay_one(p_messages[1], v_recipients, p_notify, NULL, NULL)).ids;
         END IF;
     END IF;
-    v_now := postbus._now();
+    v_now := postbus._clock();
     WITH stored AS (
         INSERT INTO postbus.outbox (
             message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
@@ -105,7 +105,7 @@ CREATE FUNCTION postbus._claim(
 ) LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v_next timestamptz;
     v_budget integer := p_want + 2000;      -- rows to look at, which bounds the locks taken
     v_types jsonb;
@@ -234,7 +234,7 @@ BEGIN
             END IF;
 
             IF cardinality(v_ids) > 0 THEN
-                claimed := claimed || array(SELECT c FROM postbus._start_runs(v_ids, p_worker, p_token, v_now) c);
+                claimed := claimed || array(SELECT c FROM postbus._start_runs(v_ids, true, p_worker, p_token, v_now) c);
                 v_room := v_room - cardinality(v_ids);
                 p_want := p_want - cardinality(v_ids);
                 IF target.agent = ANY (p_limited) THEN
@@ -248,46 +248,55 @@ BEGIN
             v_look := least(v_look * 4, greatest(v_budget, 100));
         END LOOP;
     END LOOP;
-    next_in := extract(epoch FROM v_next - postbus._now());
+    next_in := extract(epoch FROM v_next - postbus._clock());
 END $$;
 
--- Makes deliveries a worker's own. The caller has locked their rows and mailboxes, and found that they may start.
-CREATE FUNCTION postbus._start_runs(p_ids bigint[], p_worker text, p_token bigint, p_now timestamptz)
-RETURNS SETOF postbus._claimed LANGUAGE plpgsql AS $$
+-- Makes deliveries a worker's own. The caller has locked their rows and mailboxes. Unless it has checked that they may
+-- start, only those are taken that _may_start passes.
+CREATE FUNCTION postbus._start_runs(
+    p_ids bigint[], p_are_checked boolean, p_worker text, p_token bigint, p_now timestamptz
+) RETURNS SETOF postbus._claimed LANGUAGE plpgsql AS $$
 BEGIN
     RETURN QUERY WITH taken AS (
-        UPDATE postbus._deliveries SET state = 'running', worker = p_worker, token = p_token # id,
+        UPDATE postbus._deliveries d SET state = 'running', worker = p_worker, token = p_token # id,
             held = mailbox IS NOT NULL, stale = false, runs = runs + 1, started_at = p_now
-        WHERE id = ANY (p_ids) RETURNING *
+        WHERE id = ANY (p_ids)
+            AND (p_are_checked OR EXISTS (SELECT FROM postbus._may_start(ROW(d.*)::postbus._deliveries, p_now)))
+        RETURNING *
     )
     SELECT c.* FROM taken d, postbus._claim_row(ROW(d.*)::postbus._deliveries) c;
 END $$;
 
--- What a worker is told of a delivery that it has claimed. It is inlined in its callers' statements.
-CREATE FUNCTION postbus._claim_row(d postbus._deliveries) RETURNS SETOF postbus._claimed LANGUAGE sql STABLE AS $$
+-- What a worker is told of a delivery that it has claimed, given its message and its mailbox's state.
+CREATE FUNCTION postbus._as_claimed(
+    d postbus._deliveries, topic text, key text, sender text, depth integer, trace text, payload text,
+    ordinal bigint, state text
+) RETURNS SETOF postbus._claimed LANGUAGE sql IMMUTABLE AS $$
     SELECT d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs, d.crashes,
-        d.priority, d.wants_reply, d.after_timeout, m.topic, coalesce(m.key, d.key), m.sender, coalesce(m.depth, 0),
-        CASE WHEN octet_length(m.payload) <= 4096 THEN m.payload END,
-        s.ordinal, CASE WHEN octet_length(s.state) <= 4096 THEN s.state END, octet_length(s.state) > 4096,
-        d.run_at, m.trace, NULL::postbus._commit_notes
-    FROM (SELECT) one LEFT JOIN LATERAL (
+        d.priority, d.wants_reply, d.after_timeout, topic, coalesce(key, d.key), sender, coalesce(depth, 0),
+        CASE WHEN octet_length(payload) <= 4096 THEN payload END,
+        ordinal, CASE WHEN octet_length(state) <= 4096 THEN state END, octet_length(state) > 4096,
+        d.run_at, trace, NULL::postbus._commit_notes
+$$;
+
+-- Looks up what _as_claimed needs. The planner inlines both in their callers' statements.
+CREATE FUNCTION postbus._claim_row(d postbus._deliveries) RETURNS SETOF postbus._claimed LANGUAGE sql STABLE AS $$
+    SELECT c.* FROM (SELECT) one LEFT JOIN LATERAL (
         SELECT topic, key, sender, depth, trace, payload FROM postbus.outbox WHERE message_id = d.message_id OFFSET 0
     ) m ON true LEFT JOIN LATERAL (
         SELECT ordinal, state FROM postbus._states
         WHERE d.mailbox IS NOT NULL AND agent = d.agent AND key = d.key OFFSET 0
-    ) s ON true
+    ) s ON true, postbus._as_claimed(d, m.topic, m.key, m.sender, m.depth, m.trace, m.payload, s.ordinal, s.state) c
 $$;
 
 -- 4. Finishing. Commits handlers' inbox rows, states, outgoing messages and task outcomes together. The caller holds the
 -- mailboxes' locks. Every write is fenced by the claim's random token, so a worker that lost a delivery writes nothing
 -- for it, and a repeated call finds nothing left to do.
--- With p_keeps_messages the messages are only counted, and the caller must relay those of the accepted runs.
 CREATE FUNCTION postbus._finish(
-    p_finished postbus._finished[], p_keeps_messages boolean,
-    OUT accepted bigint[], OUT fresh bigint[], OUT paused text[]
+    p_finished postbus._finished[], OUT accepted bigint[], OUT fresh bigint[], OUT paused text[]
 ) LANGUAGE plpgsql SET enable_nestloop = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v_ids bigint[];
     v_tokens bigint[];
     v_messages postbus._message[];
@@ -295,14 +304,10 @@ DECLARE
     v_keys text[];
     v_requests text[];
     v_effects postbus._task_effect[];
-    one postbus._finished;
     d postbus._deliveries;
 BEGIN
     -- "= ANY", not a join: with statistics from an empty table, a join reads the whole backlog.
-    FOREACH one IN ARRAY p_finished LOOP
-        v_ids := array_append(v_ids, one.id);
-        v_tokens := array_append(v_tokens, one.token);
-    END LOOP;
+    SELECT array_agg(id), array_agg(token) INTO v_ids, v_tokens FROM unnest(p_finished);
     WITH done AS (
         DELETE FROM postbus._deliveries g USING unnest(p_finished) p
         WHERE g.id = ANY (v_ids) AND g.token = p.token AND NOT stale
@@ -319,7 +324,8 @@ BEGIN
     ), saved AS (
         INSERT INTO postbus._states AS old (updated_at, ordinal, agent, key, state)
         SELECT v_now, ordinal, agent, key, state FROM done WHERE ordinal IS NOT NULL
-        ON CONFLICT (agent, key) DO UPDATE SET ordinal = excluded.ordinal, state = coalesce(excluded.state, old.state),
+        ON CONFLICT (agent, key) DO UPDATE SET
+            ordinal = excluded.ordinal, state = coalesce(excluded.state, old.state),
             updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END
     )
     SELECT array_agg(id), array(SELECT unnest(messages) FROM done WHERE messages IS NOT NULL),
@@ -333,7 +339,7 @@ BEGIN
     IF v_agents IS NOT NULL THEN
         fresh := postbus._wake_heads(v_agents, v_keys);
     END IF;
-    IF cardinality(v_messages) > 0 AND NOT p_keeps_messages THEN
+    IF cardinality(v_messages) > 0 THEN
         fresh := fresh || postbus._relay_batch(v_messages, false);
     END IF;
     IF v_requests IS NOT NULL THEN
@@ -360,7 +366,7 @@ BEGIN
     -- The locks last until the client sends COMMIT, which a frozen client never does.
     PERFORM set_config('idle_in_transaction_session_timeout', '10s', true);
     PERFORM postbus._lock_mailboxes(ARRAY[p_finished[1].mailbox]);
-    SELECT * INTO v FROM postbus._finish(p_finished, false);
+    SELECT * INTO v FROM postbus._finish(p_finished);
     PERFORM postbus._notify_unclaimed(v.fresh);
     RETURN v.accepted IS NOT NULL;
 END $$;
@@ -368,7 +374,7 @@ END $$;
 -- A worker's one call, the exchange: it stores steps, ends runs, and claims new work. It returns a row for each claim,
 -- and a last one with nothing but notes. It gives up on a lock early. The worker then commits each item alone, so that
 -- one that is blocked, say by a caller's open transaction, holds up no other.
--- The arguments from p_token on are those of _claim and _claim_simple.
+-- The arguments from p_token on are those of _claim and _lock_due.
 CREATE FUNCTION postbus._commit_and_claim(
     p_worker text, p_epoch integer,
     p_steps postbus._step_write[], p_finished postbus._finished[], p_unfinished postbus._unfinished[],
@@ -385,7 +391,8 @@ DECLARE
     v_stored record;
     v_ended record;
     v_finished record;
-    v_simple record;
+    v_due bigint[];
+    v_taken integer := 0;
     v_claim record;
     notes postbus._commit_notes;
     c postbus._claimed;
@@ -395,7 +402,7 @@ BEGIN
         RAISE EXCEPTION USING ERRCODE = 'PB003', MESSAGE = 'Postbus needs READ COMMITTED. Run: '
             'ALTER ROLE CURRENT_USER SET default_transaction_isolation = ''read committed''';
     ELSIF current_setting('transaction_read_only') = 'on' THEN
-        PERFORM postbus._require_primary();
+        PERFORM postbus._check_primary();
     END IF;
     -- Eviction and _reconnect_worker take this lock alone. An advisory lock writes nothing, so an idle call is free.
     v_called := pg_advisory_xact_lock_shared(hashtext('postbus.worker'), hashtext(p_worker)) IS NULL;
@@ -423,7 +430,11 @@ BEGIN
         notes.paused := notes.paused || v_ended.paused;
     END LOOP;
     IF p_finished IS NOT NULL THEN
-        v_finished := postbus._finish(p_finished, v_is_hop IS TRUE);
+        IF cardinality(p_finished) = 1 THEN
+            v_finished := postbus._finish_one(p_finished[1], v_is_hop IS TRUE);
+        ELSE
+            v_finished := postbus._finish(p_finished);
+        END IF;
         v_fresh := v_fresh || v_finished.fresh;
         notes.paused := notes.paused || v_finished.paused;
         IF v_is_hop AND v_finished.accepted IS NOT NULL THEN
@@ -438,22 +449,24 @@ BEGIN
     END IF;
 
     IF p_want > 0 THEN
-        v_now := postbus._now();
-        v_simple := postbus._claim_simple(v_handles, p_want, p_agents, p_since, p_after, p_limited, v_now);
-        IF v_simple.ids IS NOT NULL THEN
-            RETURN QUERY SELECT * FROM postbus._start_runs(v_simple.ids, p_worker, p_token, v_now);
-            p_want := p_want - cardinality(v_simple.ids);
+        v_now := postbus._clock();
+        IF p_limited IS NULL THEN
+            v_due := postbus._lock_due(v_handles, p_want, p_agents, p_since, p_after, v_now);
+        END IF;
+        IF cardinality(v_due) > 0 THEN
+            RETURN QUERY SELECT * FROM postbus._start_runs(v_due, false, p_worker, p_token, v_now);
+            GET DIAGNOSTICS v_taken = ROW_COUNT;
+            p_want := p_want - v_taken;
         END IF;
         IF p_want = 0 THEN
             notes.swept_at := v_now;
-        ELSIF NOT v_simple.is_all THEN
+        ELSIF v_taken IS DISTINCT FROM cardinality(v_due) OR postbus._has_timer(p_agents, v_now) THEN
             v_claim := postbus._claim(p_worker, v_handles, p_token, p_want, p_agents, p_since, p_limited, p_suspects);
             notes.next_in := v_claim.next_in;
             RETURN QUERY SELECT * FROM unnest(v_claim.claimed);
         END IF;
-        v_fresh := nullif(v_fresh, v_simple.ids);   -- what this worker took itself needs no other
     END IF;
-    IF v_fresh IS NOT NULL THEN
+    IF v_fresh IS NOT NULL AND (v_fresh = v_due AND v_taken = cardinality(v_due)) IS NOT TRUE THEN
         PERFORM postbus._notify_unclaimed(v_fresh);
     END IF;
     c := NULL;

@@ -7,7 +7,7 @@ CREATE FUNCTION postbus._end_unfinished(
 ) RETURNS bigint[] LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v_run_at timestamptz := v_now + make_interval(secs => coalesce(p_delay, 0));
 BEGIN
     IF p_kind = 'drop' THEN
@@ -100,7 +100,7 @@ BEGIN
         DELETE FROM postbus._deliveries WHERE id = ANY (p_ids) RETURNING *
     ), kept AS (
         INSERT INTO postbus._withdrawn (delivery_id, withdrawn_at, attempts, message_id, agent, key, task_id, reason)
-        SELECT id, postbus._now(), attempts, message_id, agent, key, task_id, p_reason FROM gone
+        SELECT id, postbus._clock(), attempts, message_id, agent, key, task_id, p_reason FROM gone
         ON CONFLICT DO NOTHING
     ), checks AS (
         INSERT INTO postbus._stall_checks (task_id) SELECT DISTINCT task_id FROM gone WHERE task_id IS NOT NULL

@@ -18,7 +18,7 @@ CREATE FUNCTION postbus._publish_plain_messages(
 ) RETURNS void LANGUAGE plpgsql SET lock_timeout = '50ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v_routes postbus._route[] := array(SELECT r::postbus._route FROM postbus._routes(p_type, p_topic, NULL) r);
     route postbus._route;
     v_is_plain boolean;
@@ -100,7 +100,7 @@ CREATE FUNCTION postbus._relay_one(
     OUT ids bigint[], OUT last postbus._deliveries
 ) LANGUAGE plpgsql AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v_due_at timestamptz := v_now + make_interval(secs => m.delay);
     r postbus._recipient;
     v_called boolean;
@@ -135,17 +135,73 @@ BEGIN
     END IF;
 END $$;
 
+-- As _finish, for a run that is alone in its exchange. With p_keeps_messages its messages are only counted, and the
+-- caller must store them if the run is accepted.
+CREATE FUNCTION postbus._finish_one(
+    one postbus._finished, p_keeps_messages boolean, OUT accepted bigint[], OUT fresh bigint[], OUT paused text[]
+) LANGUAGE plpgsql AS $$
+DECLARE
+    v_now timestamptz := postbus._clock();
+    v_dead_end boolean;
+    m postbus._message;
+    ended record;
+BEGIN
+    DELETE FROM postbus._deliveries g WHERE id = one.id AND token = one.token AND NOT stale
+        AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.after_timeout)))
+    RETURNING message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
+        mailbox IS NOT NULL AND EXISTS (
+            SELECT FROM postbus._deliveries WHERE mailbox = g.mailbox AND state = 'parked' OFFSET 0) AS has_parked
+    INTO ended;
+    IF NOT FOUND THEN
+        fresh := (postbus._finish(ARRAY[one])).fresh;   -- which refuses the run too, and hands it back
+        RETURN;
+    END IF;
+    accepted := ARRAY[one.id];
+    INSERT INTO postbus.inbox (
+        delivery_id, started_at, handled_at, ordinal, attempts, message_id, agent, key, task_id, worker,
+        reply, reply_type, reply_dropped)
+    VALUES (one.id, ended.started_at, v_now, one.ordinal, ended.attempts + 1, ended.message_id, ended.agent,
+        ended.key, ended.task_id, ended.worker, one.reply, one.reply_type, one.reply_dropped);
+    IF one.ordinal IS NOT NULL THEN
+        INSERT INTO postbus._states AS old (updated_at, ordinal, agent, key, state)
+        VALUES (v_now, one.ordinal, ended.agent, ended.key, one.state)
+        ON CONFLICT (agent, key) DO UPDATE SET
+            ordinal = excluded.ordinal, state = coalesce(excluded.state, old.state),
+            updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END;
+    END IF;
+    IF ended.has_parked THEN
+        fresh := postbus._wake_heads(ARRAY[ended.agent], ARRAY[ended.key]);
+    END IF;
+    IF cardinality(one.messages) > 0 AND NOT p_keeps_messages THEN
+        fresh := fresh || postbus._relay_batch(one.messages, false);
+    END IF;
+    IF ended.wants_reply THEN
+        PERFORM postbus._announce_answers(ARRAY[ended.message_id]);
+    END IF;
+    IF ended.task_id IS NOT NULL OR one.tokens IS NOT NULL OR one.cost IS NOT NULL THEN
+        FOREACH m IN ARRAY coalesce(one.messages, '{}') LOOP
+            v_dead_end := (m.task_id = ended.task_id) IS NOT TRUE;
+            EXIT WHEN NOT v_dead_end;
+        END LOOP;
+        paused := postbus._apply_effects(ARRAY[(ended.task_id, ended.agent, one.outcome, one.result,
+            cardinality(one.messages), one.tokens, one.cost, v_dead_end IS NOT FALSE)::postbus._task_effect]);
+    END IF;
+END $$;
+
 -- Stores a handler's only message with its delivery already claimed, if a claim would have taken just that: it has one
 -- recipient, which the worker hosts, with an empty mailbox, and nothing else is due for the worker now or soon.
--- Otherwise it stores nothing, and returns null. The worker hosts no agent with limits.
+-- Otherwise it stores nothing, and the id that it returns is null.
+-- The worker hosts no agent with limits.
 CREATE FUNCTION postbus._hand_off(m postbus._message, p_worker text, p_handles jsonb, p_token bigint, p_agents text[])
 RETURNS postbus._claimed LANGUAGE plpgsql AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v_recipients postbus._recipient[];
     r postbus._recipient;
     v_is_barred boolean;
     d postbus._deliveries;
+    v_ordinal bigint;
+    v_state text;
     c postbus._claimed;
 BEGIN
     IF m.delay IS NOT NULL OR m.priority <> 0 OR postbus._opens_task(m.message_id, m.task_id, m.sender) THEN
@@ -178,65 +234,63 @@ BEGIN
         RETURN NULL;
     END IF;
     d := (postbus._relay_one(m, v_recipients, false, p_worker, p_token)).last;
-    SELECT * INTO c FROM postbus._claim_row(d);
+    IF d.mailbox IS NOT NULL THEN
+        SELECT ordinal, state INTO v_ordinal, v_state FROM postbus._states WHERE agent = d.agent AND key = d.key;
+    END IF;
+    SELECT * INTO c
+    FROM postbus._as_claimed(d, m.topic, m.key, m.sender, m.depth, m.trace, m.payload, v_ordinal, v_state);
     RETURN c;
 END $$;
 
--- Finds and locks the due deliveries that may simply start, which are most. Unless `is_all`, _claim must look too: for
+-- As _claim, in three parts, for the deliveries that may simply start, which are most. _claim deals with the rest:
 -- priorities, limits, timers, halted tasks, repeated crashes, and rows that are not the head of their mailbox.
+--
+-- Locks due rows, and returns their ids, with a null for each whose mailbox is locked. Null if priorities are in use.
 --   p_after  per agent, the last id already claimed among the rows that are due at p_since
-CREATE FUNCTION postbus._claim_simple(
-    p_handles jsonb, p_want integer, p_agents text[], p_since timestamptz[], p_after bigint[], p_limited text[],
-    p_now timestamptz, OUT ids bigint[], OUT is_all boolean
-) LANGUAGE plpgsql AS $$
-DECLARE
-    v_due bigint[];                         -- null for a row whose mailbox is locked
-    v_plain bigint[];                       -- with no mailbox, task or crash to ask about
+CREATE FUNCTION postbus._lock_due(
+    p_handles jsonb, p_want integer, p_agents text[], p_since timestamptz[], p_after bigint[], p_now timestamptz
+) RETURNS bigint[] LANGUAGE plpgsql AS $$
 BEGIN
-    SELECT false INTO is_all FROM postbus._deliveries
-    WHERE priority <> 0 AND state IN ('ready', 'waiting') ORDER BY priority;
-    IF FOUND OR p_limited IS NOT NULL THEN
-        is_all := false;
-        RETURN;
+    PERFORM FROM postbus._deliveries WHERE priority <> 0 AND state IN ('ready', 'waiting') ORDER BY priority LIMIT 1;
+    IF FOUND THEN
+        RETURN NULL;
     END IF;
-    SELECT array_agg(CASE WHEN mailbox IS NULL OR pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), mailbox)
-            THEN id END),
-        array_agg(id) FILTER (WHERE mailbox IS NULL AND task_id IS NULL AND crashes < 3)
-    INTO v_due, v_plain FROM (
-        SELECT due.* FROM unnest(p_agents) WITH ORDINALITY a (name, place), LATERAL (
-            SELECT id, mailbox, task_id, crashes FROM postbus._deliveries
+    RETURN array(
+        SELECT CASE WHEN mailbox IS NULL OR pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), mailbox) THEN id END
+        FROM unnest(p_agents) WITH ORDINALITY a (name, place), LATERAL (
+            SELECT id, mailbox FROM postbus._deliveries
             WHERE agent = a.name AND priority = 0 AND state IN ('ready', 'waiting') AND run_at <= p_now
                 AND (run_at, id) > (coalesce(p_since[place], '-infinity'), coalesce(p_after[place], 0))
                 AND (p_handles -> a.name ? type OR p_handles -> a.name ? '*')
             ORDER BY run_at, id LIMIT p_want FOR UPDATE SKIP LOCKED) due
-        LIMIT p_want) locked;
-    IF v_due IS NOT DISTINCT FROM v_plain THEN
-        ids := v_plain;
-    ELSE
-        -- A new statement has a new snapshot, taken with the mailbox locks held.
-        SELECT array_agg(id) INTO ids FROM postbus._deliveries d
-        WHERE id = ANY (v_due) AND crashes < 3
-            AND (task_id IS NULL OR NOT EXISTS (
-                SELECT FROM postbus._tasks t WHERE t.task_id = d.task_id AND postbus._bars_claims(t, p_now) OFFSET 0))
-            AND (mailbox IS NULL OR held OR NOT EXISTS (
-                SELECT FROM postbus._deliveries h WHERE h.agent = d.agent AND h.key = d.key AND h.held OFFSET 0
-            ) AND (
-                SELECT other.id > d.id AND postbus._is_head(d.id, d.agent, d.key, p_now)
-                FROM postbus._deliveries other
-                WHERE other.agent = d.agent AND other.key = d.key AND other.id <> d.id
-                    AND other.mailbox IS NOT NULL AND NOT other.held AND other.state IN ('ready', 'parked')
-                ORDER BY other.due_at NULLS FIRST, other.id LIMIT 1
-            ) IS NOT FALSE);
-    END IF;
-    is_all := cardinality(ids) IS NOT DISTINCT FROM cardinality(v_due);
-    IF is_all AND coalesce(cardinality(ids), 0) < p_want THEN
-        -- A worker looks again within a second, so a later timer need not be found yet.
-        PERFORM FROM postbus._deliveries
-        WHERE agent = ANY (p_agents) AND priority = 0 AND state IN ('ready', 'waiting')
-            AND run_at > p_now AND run_at < p_now + interval '2s'
-        ORDER BY agent, priority, run_at LIMIT 1;
-        is_all := NOT FOUND;
-    END IF;
+        LIMIT p_want);
+END $$;
+
+-- Has a row if the locked delivery may simply start. Call it in a later statement than _lock_due, whose snapshot is
+-- then taken with the mailbox's lock held.
+CREATE FUNCTION postbus._may_start(d postbus._deliveries, p_now timestamptz) RETURNS SETOF boolean
+LANGUAGE sql STABLE AS $$
+    SELECT true WHERE d.crashes < 3
+        AND (d.task_id IS NULL OR NOT EXISTS (
+            SELECT FROM postbus._tasks t WHERE t.task_id = d.task_id AND postbus._bars_claims(t, p_now) OFFSET 0))
+        AND (d.mailbox IS NULL OR d.held OR NOT EXISTS (
+            SELECT FROM postbus._deliveries h WHERE h.agent = d.agent AND h.key = d.key AND h.held OFFSET 0
+        ) AND (
+            SELECT other.id > d.id AND postbus._is_head(d.id, d.agent, d.key, p_now) FROM postbus._deliveries other
+            WHERE other.agent = d.agent AND other.key = d.key AND other.id <> d.id
+                AND other.mailbox IS NOT NULL AND NOT other.held AND other.state IN ('ready', 'parked')
+            ORDER BY other.due_at NULLS FIRST, other.id LIMIT 1
+        ) IS NOT FALSE)
+$$;
+
+-- Whether a delivery will be due soon. A worker looks again within a second, so a later one need not be found yet.
+CREATE FUNCTION postbus._has_timer(p_agents text[], p_now timestamptz) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    PERFORM FROM postbus._deliveries
+    WHERE agent = ANY (p_agents) AND priority = 0 AND state IN ('ready', 'waiting')
+        AND run_at > p_now AND run_at < p_now + interval '2s'
+    ORDER BY agent, priority, run_at LIMIT 1;
+    RETURN FOUND;
 END $$;
 
 -- As _finish, for runs that leave nothing but an inbox row: they have no mailbox, task, reply or messages. The ids and
@@ -245,7 +299,7 @@ CREATE FUNCTION postbus._finish_plain(p_worker text, p_ids bigint[], p_tokens bi
 LANGUAGE plpgsql SET lock_timeout = '200ms' SET enable_nestloop = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
 BEGIN
     -- By this lock an eviction finds the transaction, should it be left open.
     PERFORM pg_advisory_xact_lock_shared(hashtext('postbus.worker'), hashtext(p_worker));

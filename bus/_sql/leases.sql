@@ -65,12 +65,12 @@ BEGIN
     IF v_request IS NOT NULL THEN
         PERFORM pg_advisory_xact_lock(hashtext('postbus.request'), hashint8(v_request));
     END IF;
-    expires_at := postbus._now() + make_interval(secs => p_seconds);
+    expires_at := postbus._clock() + make_interval(secs => p_seconds);
     is_repeat := EXISTS (SELECT FROM postbus._leases WHERE request = v_request);
     IF is_repeat THEN
         WITH renewed AS (
             UPDATE postbus._leases l SET expires_at = _lease.expires_at
-            WHERE request = v_request AND ended || '' IS NULL AND l.expires_at > postbus._now()
+            WHERE request = v_request AND ended || '' IS NULL AND l.expires_at > postbus._clock()
             RETURNING delivery_id, token
         )
         SELECT array_agg(c) INTO claimed FROM renewed r,
@@ -92,8 +92,8 @@ SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bit
 DECLARE
     v_expires_at timestamptz;
 BEGIN
-    UPDATE postbus._leases SET expires_at = postbus._now() + make_interval(secs => coalesce(p_seconds, seconds))
-    WHERE delivery_id = p_id AND token = p_token AND ended || '' IS NULL AND expires_at > postbus._now()
+    UPDATE postbus._leases SET expires_at = postbus._clock() + make_interval(secs => coalesce(p_seconds, seconds))
+    WHERE delivery_id = p_id AND token = p_token AND ended || '' IS NULL AND expires_at > postbus._clock()
         AND EXISTS (SELECT FROM postbus._deliveries WHERE id = p_id AND token = p_token)
     RETURNING expires_at INTO v_expires_at;
     RETURN v_expires_at;
@@ -110,15 +110,15 @@ DECLARE
     v record;
     v_ended record;
 BEGIN
-    PERFORM postbus._require_primary();
+    PERFORM postbus._check_primary();
     PERFORM postbus._lock_mailboxes(array(
         SELECT mailbox FROM postbus._leases WHERE delivery_id = p_id AND token = p_token));
     SELECT * INTO l FROM postbus._leases WHERE delivery_id = p_id AND token = p_token FOR UPDATE;
-    IF NOT FOUND OR l.ended IS NOT NULL OR l.expires_at <= postbus._now() THEN
+    IF NOT FOUND OR l.ended IS NOT NULL OR l.expires_at <= postbus._clock() THEN
         RETURN l.ended;
     END IF;
     IF p_finished IS NOT NULL THEN
-        SELECT * INTO v FROM postbus._finish(p_finished, false);
+        SELECT * INTO v FROM postbus._finish(p_finished);
         PERFORM postbus._notify_unclaimed(v.fresh);
         l.ended := CASE WHEN v.accepted IS NOT NULL THEN 'done' END;
     ELSIF p_unfinished IS NOT NULL THEN
@@ -130,7 +130,7 @@ BEGIN
         DELETE FROM postbus._leases WHERE delivery_id = p_id AND token = p_token;
     ELSE
         -- To the minute, so that the sweeper forgets them in batches.
-        UPDATE postbus._leases SET ended = l.ended, expires_at = date_trunc('minute', postbus._now()) + interval '16m'
+        UPDATE postbus._leases SET ended = l.ended, expires_at = date_trunc('minute', postbus._clock()) + interval '16m'
         WHERE delivery_id = p_id AND token = p_token;
     END IF;
     RETURN l.ended;
@@ -140,7 +140,7 @@ END $$;
 CREATE FUNCTION postbus._expire_leases() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v_due postbus._leases[] := array(
         SELECT l FROM postbus._leases l WHERE expires_at <= v_now ORDER BY expires_at LIMIT 500);
     l postbus._leases;

@@ -23,7 +23,7 @@ CREATE FUNCTION postbus._write_chunks(p_ids bigint[], p_tokens bigint[], p_names
 RETURNS void LANGUAGE plpgsql SET enable_seqscan = off AS $$
 BEGIN
     INSERT INTO postbus._chunks (written_at, delivery_id, batch, run, name, task_id, message_id, agent, key, text)
-    SELECT postbus._now(), d.id, p_batch, d.runs, c.name, d.task_id, d.message_id, d.agent, d.key, c.text
+    SELECT postbus._clock(), d.id, p_batch, d.runs, c.name, d.task_id, d.message_id, d.agent, d.key, c.text
     FROM unnest(p_ids, p_tokens, p_names, p_texts) WITH ORDINALITY c (id, token, name, text, place),
         LATERAL (SELECT * FROM postbus._deliveries WHERE id = c.id AND token = c.token LIMIT 1) d
     ORDER BY c.place
@@ -36,7 +36,7 @@ BEGIN
     IF pg_try_advisory_xact_lock(hashtext('postbus.chunks'), 0) THEN
         DELETE FROM postbus._chunks WHERE delivery_id IN (
             SELECT delivery_id FROM postbus._chunks c GROUP BY delivery_id
-            HAVING max(written_at) < postbus._now() - make_interval(secs => p_age)
+            HAVING max(written_at) < postbus._clock() - make_interval(secs => p_age)
                 AND (SELECT d.state FROM postbus._deliveries d WHERE d.id = c.delivery_id) IS DISTINCT FROM 'running');
     END IF;
 END $$;

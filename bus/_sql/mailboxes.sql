@@ -62,7 +62,7 @@ $$;
 CREATE FUNCTION postbus._wake_heads(p_agents text[], p_keys text[]) RETURNS bigint[] LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v_heads bigint[];
 BEGIN
     SELECT array_agg(h.id) INTO v_heads

@@ -8,7 +8,7 @@ SELECT name, handles FROM postbus._live_http_workers;
 
 -- The status of every task with no outcome, as `tasks` gives it. That view asks task by task, which suits a few of
 -- them; this one takes one pass over the deliveries. It must follow `pending` and _open_status.
-CREATE VIEW postbus._open_tasks AS
+CREATE VIEW postbus._open_task_statuses AS
 SELECT t.task_id, t.created_at,
     CASE WHEN t.paused_by_hand OR t.over_budget THEN 'paused'
         ELSE coalesce((ARRAY['waiting', 'failed', 'waiting', 'running'])[d.rank], 'stalled') END AS status
@@ -61,7 +61,7 @@ CREATE VIEW postbus._open_waits AS
 SELECT w.position, w.delivery_id, w.name, w.task_id, w.agent, w.awaits
 FROM postbus._steps w JOIN postbus._deliveries d ON d.id = w.delivery_id AND d.state <> 'dead'
 WHERE w.status = 'waiting' AND w.awaits IS NOT NULL AND w.kind = 'signal' AND w.task_id IS NOT NULL
-    AND coalesce(w.wake_at, 'infinity') > (SELECT postbus._now())
+    AND coalesce(w.wake_at, 'infinity') > (SELECT postbus._clock())
     AND NOT EXISTS (
         SELECT FROM postbus._signals s WHERE s.task_id = w.task_id AND s.name = w.awaits AND s.taken_at IS NULL);
 
@@ -80,18 +80,18 @@ CREATE TABLE postbus._samples (
 -- identity counter.
 CREATE FUNCTION postbus._reading() RETURNS postbus._samples LANGUAGE sql
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET enable_seqscan = off AS $$
-    SELECT postbus._now(),
+    SELECT postbus._clock(),
         (SELECT last_value * is_called::integer FROM postbus.outbox_position_seq),
         (SELECT last_value * is_called::integer FROM postbus.inbox_position_seq),
         (SELECT last_value * is_called::integer FROM postbus._failures_id_seq),
-        count(*), greatest(extract(epoch FROM postbus._now() - min(run_at)), 0)::float8
+        count(*), greatest(extract(epoch FROM postbus._clock() - min(run_at)), 0)::float8
     FROM postbus._backlog
 $$;
 
 -- Stores a sample. Any number of processes may call it: the first in each period takes the reading.
 CREATE FUNCTION postbus._record_sample() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
 BEGIN
     IF NOT EXISTS (SELECT FROM postbus._samples WHERE at > v_now - interval '9 seconds' AND at <= v_now)
         AND pg_try_advisory_xact_lock(hashtext('postbus.sample'), 0)

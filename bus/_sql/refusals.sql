@@ -29,3 +29,5 @@ CREATE FUNCTION postbus._end_lease(bigint, bigint, postbus._finished[], postbus.
 CREATE FUNCTION postbus._number_events(text) RETURNS text RETURN postbus._refuse();
 CREATE VIEW postbus._subscriptions AS SELECT topic, type, agent, key, created_at FROM postbus._subscribers
 WHERE postbus._refuse() IS NULL;
+CREATE FUNCTION postbus._now() RETURNS timestamptz RETURN postbus._refuse()::timestamptz;
+CREATE FUNCTION postbus._require_primary() RETURNS void LANGUAGE sql AS 'SELECT postbus._refuse()';

@@ -83,7 +83,7 @@ CREATE FUNCTION postbus._deliver_late(
 ) LANGUAGE plpgsql SET enable_nestloop = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
 BEGIN
     WITH routed AS (
         SELECT m.position, m.message_id, m.task_id, m.type, m.priority, m.after_timeout, m.wants_reply, m.due_at, r.*

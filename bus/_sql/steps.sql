@@ -64,7 +64,7 @@ END $$;
 CREATE FUNCTION postbus._resolve_wait(s postbus._steps) RETURNS postbus._steps LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v record;
     v_cycle text;
 BEGIN
@@ -116,7 +116,7 @@ CREATE FUNCTION postbus._store_steps(
 ) LANGUAGE plpgsql SET enable_nestloop = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v_ids bigint[];
     v_tokens bigint[];
     v_has_records boolean;
@@ -183,7 +183,7 @@ BEGIN
             s := postbus._resolve_wait(s);
         END IF;
         waits := waits || ROW(w.token, s.name, s.status, s.result, s.result_type, s.error, s.awaits,
-            extract(epoch FROM s.wake_at - postbus._now()))::postbus._step_state;
+            extract(epoch FROM s.wake_at - postbus._clock()))::postbus._step_state;
     END LOOP;
 END $$;
 
@@ -197,7 +197,7 @@ BEGIN
         RETURN false;
     END IF;
     INSERT INTO postbus._signals (sent_at, task_id, name, signal_id, value)
-    VALUES (postbus._now(), p_task_id, p_name, p_id, p_value) ON CONFLICT DO NOTHING;
+    VALUES (postbus._clock(), p_task_id, p_name, p_id, p_value) ON CONFLICT DO NOTHING;
     IF FOUND THEN
         INSERT INTO postbus._wakeups (task_id, awaits) VALUES (p_task_id, p_name);
         PERFORM pg_notify('postbus_answers', '');

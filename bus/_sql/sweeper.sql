@@ -5,9 +5,9 @@
 CREATE FUNCTION postbus._due_chores() RETURNS text[] LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
 BEGIN
-    PERFORM postbus._require_primary();
+    PERFORM postbus._check_primary();
     RETURN array_remove(ARRAY[
         (SELECT 'wake_waiters' FROM postbus._wakeups ORDER BY id LIMIT 1),
         (SELECT 'route_unrouted' FROM postbus._unrouted WHERE NOT checked LIMIT 1),
@@ -21,7 +21,7 @@ END $$;
 CREATE FUNCTION postbus._wake_waiters() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v_count integer;
     v_ids bigint[];
 BEGIN
@@ -64,7 +64,7 @@ END $$;
 CREATE FUNCTION postbus._time_out_tasks() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v_events postbus._message[] := '{}';
     t postbus._tasks;
 BEGIN

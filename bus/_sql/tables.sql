@@ -163,7 +163,7 @@ CREATE TABLE postbus._subscribers (
     type text COLLATE "C",                  -- null: made at run time, for every type the agent handles
     agent text COLLATE "C" NOT NULL,
     key text COLLATE "C",                   -- names one instance
-    created_at timestamptz NOT NULL DEFAULT postbus._now(),
+    created_at timestamptz NOT NULL DEFAULT postbus._clock(),
     CONSTRAINT subscriptions_once UNIQUE NULLS NOT DISTINCT (topic, type, agent, key)
 );
 
@@ -226,7 +226,7 @@ CREATE INDEX usage_without_task ON postbus._usage (at) WHERE task_id IS NULL;
 CREATE TABLE postbus._task_log (
     task_id text COLLATE "C",
     id bigint GENERATED ALWAYS AS IDENTITY,
-    at timestamptz NOT NULL DEFAULT postbus._now(),
+    at timestamptz NOT NULL DEFAULT postbus._clock(),
     event text NOT NULL,
     detail text,
     PRIMARY KEY (task_id, id)

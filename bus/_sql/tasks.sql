@@ -70,7 +70,7 @@ $$;
 CREATE FUNCTION postbus._apply_pause(p_task_id text) RETURNS boolean LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v_ids bigint[];
 BEGIN
     IF (SELECT postbus._is_paused(t) FROM postbus._tasks t WHERE task_id = p_task_id) THEN
@@ -99,7 +99,7 @@ DECLARE
 BEGIN
     IF 0 < ANY (p_tokens) OR 0 < ANY (p_costs) THEN
         INSERT INTO postbus._usage (at, task_id, agent, tokens, cost)
-        SELECT postbus._now(), task_id, agent, coalesce(tokens, 0), coalesce(cost, 0)
+        SELECT postbus._clock(), task_id, agent, coalesce(tokens, 0), coalesce(cost, 0)
         FROM unnest(p_task_ids, p_agents, p_tokens, p_costs) u (task_id, agent, tokens, cost)
         WHERE tokens > 0 OR cost > 0;
     ELSIF (0 < ANY (p_messages)) IS NOT TRUE THEN
@@ -133,7 +133,7 @@ DECLARE
     v_was_paused boolean;
 BEGIN
     UPDATE postbus._tasks SET outcome = p_outcome, result = p_result, error = p_error,
-        finished_at = postbus._now(), withdrawing = p_outcome IN ('cancelled', 'timed_out')
+        finished_at = postbus._clock(), withdrawing = p_outcome IN ('cancelled', 'timed_out')
     WHERE task_id = p_task_id AND outcome IS NULL RETURNING paused_by_hand OR over_budget INTO v_was_paused;
     IF v_was_paused THEN
         PERFORM postbus._apply_pause(p_task_id);

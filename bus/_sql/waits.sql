@@ -1,16 +1,12 @@
 -- What the schemas in agents/ read of waits and steps, so that they name no private table.
 
 -- The open waits for a signal, but those of dead letters. has_signal: the signal has come, and is not taken yet.
-CREATE VIEW postbus.signal_waits AS
+CREATE VIEW postbus._signal_waits AS
 SELECT w.task_id, w.message_id, w.agent, w.key, w.awaits AS signal, w.started_at, w.delivery_id,
     EXISTS (SELECT FROM postbus._signals_for(w)) AS has_signal
 FROM postbus._steps w JOIN postbus._deliveries d ON d.id = w.delivery_id AND d.state <> 'dead'
 WHERE w.status = 'waiting' AND w.kind = 'signal';
 
 -- Finds one step of a waiting handler by its primary key. Through `steps`, that would read all the task's steps.
-CREATE VIEW postbus.delivery_steps AS
+CREATE VIEW postbus._delivery_steps AS
 SELECT delivery_id, name, kind, postbus._jsonb(result) AS result, finished_at FROM postbus._steps;
-
--- Stored JSON as the public views show it. Unlike a cast, it refuses nothing that a message may hold.
-CREATE FUNCTION postbus.shown_json(stored text) RETURNS jsonb LANGUAGE sql IMMUTABLE
-AS $$ SELECT postbus._jsonb(stored) $$;

@@ -54,7 +54,7 @@ SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bit
 DECLARE
     d postbus._deliveries;
 BEGIN
-    PERFORM postbus._require_primary();
+    PERFORM postbus._check_primary();
     IF NOT EXISTS (SELECT FROM postbus._workers WHERE name = p_worker AND epoch < p_epoch) THEN
         RETURN false;
     END IF;
@@ -114,7 +114,7 @@ CREATE TABLE postbus._versions (
 CREATE FUNCTION postbus._note_versions() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO postbus._versions
-    SELECT key, sha256(convert_to(value::text, 'UTF8')), postbus._now(), value FROM jsonb_each(NEW.declares)
+    SELECT key, sha256(convert_to(value::text, 'UTF8')), postbus._clock(), value FROM jsonb_each(NEW.declares)
     ORDER BY key ON CONFLICT DO NOTHING;
     RETURN NULL;
 END $$;

@@ -23,7 +23,7 @@ FROM postbus.dead_letters ORDER BY failed_at;
 -- When something is next due. $1 maps the bus's agents to the types that they handle, and $2 names its schedules.
 -- A backoff is the time that a delivery waits for a retry or for its agent's rate.
 WITH clock AS (
-    SELECT postbus._now() AS now
+    SELECT postbus._clock() AS now
 ), throttled AS (
     SELECT agent, min(at) + rate_period AS frees_at FROM postbus._starts JOIN postbus._agents ON name = agent, clock
     WHERE at > now - rate_period GROUP BY agent, rate_period, rate_count HAVING sum(count) >= rate_count

@@ -50,7 +50,7 @@ FROM pg_stat_user_tables s JOIN pg_class c ON c.oid = relid WHERE schemaname = '
 SELECT agent, type, count, is_due,
     EXISTS (SELECT FROM postbus._live_workers h WHERE h.handles ? d.agent) AS is_hosted
 FROM (
-    SELECT agent, type, count(*), min(run_at) <= postbus._now() AS is_due FROM postbus._deliveries
+    SELECT agent, type, count(*), min(run_at) <= postbus._clock() AS is_due FROM postbus._deliveries
     WHERE state NOT IN ('dead', 'paused') GROUP BY agent, type
 ) d
 WHERE NOT EXISTS (SELECT FROM postbus._live_workers h WHERE h.handles -> d.agent ?| ARRAY[d.type, '*'])

@@ -4,7 +4,7 @@
 SELECT task_id, v.status, t.outcome, t.error, t.deadline, t.finished_at, t.paused_by_hand, t.over_budget,
     t.max_messages, t.max_tokens, t.max_cost, t.spent_messages, t.spent_tokens, t.spent_cost,
     now, t.deadline <= now AS is_overdue, postbus._is_paused(t) AS is_paused
-FROM postbus._tasks t JOIN postbus.tasks v USING (task_id), postbus._now() now WHERE task_id = $1;
+FROM postbus._tasks t JOIN postbus.tasks v USING (task_id), postbus._clock() now WHERE task_id = $1;
 
 -- name: first_message
 SELECT type, topic, key, recipient, postbus._payload_argument(payload) AS payload FROM postbus.outbox
@@ -133,7 +133,7 @@ SELECT at, event, detail FROM postbus._task_log WHERE task_id = $1 ORDER BY id;
 -- Following the outbox. Where a statement filters, $1 to $5 are the fields of a Filter.
 
 -- name: last_position
-SELECT coalesce(max(position), 0), pg_is_in_recovery() FROM postbus.outbox;
+SELECT coalesce((SELECT max(position) FROM postbus.outbox), 0), pg_is_in_recovery();
 
 -- name: gaps_after
 SELECT previous + 1, position - 1 FROM (

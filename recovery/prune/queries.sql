@@ -1,5 +1,5 @@
 -- name: now
-SELECT postbus._now();
+SELECT postbus._clock();
 
 -- name: yield_locks_and_use_indexes
 -- Where prune and a worker want one lock, prune gives way, and tries its batch again.

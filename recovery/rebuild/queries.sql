@@ -37,7 +37,7 @@ SELECT types FROM postbus._agents WHERE name = $1;
 -- backfill: it is delivered when its subscription appears.
 SELECT message_id FROM postbus.outbox m
 WHERE type = ANY ($1) AND recipient IS NULL
-    AND published_at >= coalesce($2, (SELECT postbus._now() - make_interval(secs => $3)), '-infinity')
+    AND published_at >= coalesce($2, (SELECT postbus._clock() - make_interval(secs => $3)), '-infinity')
     AND NOT EXISTS (SELECT FROM postbus._unrouted u WHERE u.message_id = m.message_id)
     AND NOT EXISTS (SELECT FROM postbus._tasks t WHERE t.task_id = m.task_id AND outcome IN ('cancelled', 'timed_out'))
 ORDER BY position;

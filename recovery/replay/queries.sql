@@ -1,5 +1,5 @@
 -- name: now
-SELECT postbus._now();
+SELECT postbus._clock();
 
 -- name: savepoint
 SAVEPOINT replay;
@@ -35,9 +35,9 @@ WHERE CASE WHEN $1 THEN state NOT IN ('dead', 'running') ELSE state = 'dead' END
     AND ($4::bigint[] IS NULL OR id = ANY ($4)) AND ($5::text IS NULL OR agent = $5) AND ($6::text IS NULL OR key = $6)
     AND ($7::text IS NULL OR strpos((SELECT error FROM postbus._last_failure(d.id)), $7) > 0)
     AND ($8::timestamptz IS NULL AND $9::interval IS NULL
-        OR (SELECT failed_at FROM postbus._last_failure(d.id)) >= coalesce($8, (SELECT postbus._now() - $9)))
+        OR (SELECT failed_at FROM postbus._last_failure(d.id)) >= coalesce($8, (SELECT postbus._clock() - $9)))
     AND ($10::timestamptz IS NULL AND $11::interval IS NULL
-        OR (SELECT failed_at FROM postbus._last_failure(d.id)) <= coalesce($10, (SELECT postbus._now() - $11)))
+        OR (SELECT failed_at FROM postbus._last_failure(d.id)) <= coalesce($10, (SELECT postbus._clock() - $11)))
     AND NOT EXISTS (
         SELECT FROM postbus._tasks t WHERE $12 AND t.task_id = d.task_id AND t.outcome IN ('cancelled', 'timed_out'))
 ORDER BY id;
@@ -115,7 +115,7 @@ INSERT INTO postbus._deliveries (
     runs, state)
 SELECT delivery_id, message_id, task_id, agent, key, type, priority, wants_reply, after_timeout, now, due_at, now,
     CASE WHEN due_at > now THEN 0 ELSE 1 END, 'dead'
-FROM back, postbus._now() now RETURNING id;
+FROM back, postbus._clock() now RETURNING id;
 
 -- name: clear_outcomes
 UPDATE postbus._tasks SET outcome = NULL, error = NULL, finished_at = NULL, withdrawing = false,
@@ -136,14 +136,14 @@ WHERE id = ANY ($1) AND message_id = $2 AND agent = coalesce($3, agent) GROUP BY
 INSERT INTO postbus.outbox (
     message_id, payload, recipient, caused_by, published_at,
     task_id, topic, key, type, sender, sender_key, depth, priority, wants_reply, after_timeout, trace)
-SELECT $2, $3, $4, message_id, postbus._now(),
+SELECT $2, $3, $4, message_id, postbus._clock(),
     task_id, topic, key, type, sender, sender_key, depth, priority, wants_reply, after_timeout, trace
 FROM postbus.outbox WHERE message_id = $1 RETURNING wants_reply, task_id;
 
 -- name: repoint_deliveries
 WITH replaced AS (
     INSERT INTO postbus._withdrawn (delivery_id, withdrawn_at, attempts, message_id, agent, key, task_id, reason)
-    SELECT id, postbus._now(), attempts, message_id, agent, key, task_id, 'replaced by ' || $2
+    SELECT id, postbus._clock(), attempts, message_id, agent, key, task_id, 'replaced by ' || $2
     FROM postbus._deliveries WHERE id = ANY ($1)
 )
 UPDATE postbus._deliveries SET message_id = $2 WHERE id = ANY ($1);
@@ -245,7 +245,7 @@ SELECT name FROM postbus._steps WHERE delivery_id = $1 AND status = 'started' OR
 SELECT state, worker FROM postbus._deliveries WHERE id = $1 FOR UPDATE;
 
 -- name: store_started_step
-UPDATE postbus._steps SET status = 'done', result = $3, finished_at = postbus._now()
+UPDATE postbus._steps SET status = 'done', result = $3, finished_at = postbus._clock()
 WHERE delivery_id = $1 AND name = $2 AND status = 'started' RETURNING 1;
 
 -- name: delete_started_step

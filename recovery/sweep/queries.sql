@@ -25,7 +25,7 @@ SELECT postbus._record_sample();
 -- Returns a row if no pass has ended within $1, and none has been active within $2. So a pass whose sweeper died or
 -- stopped is taken up soon. Should two passes overlap, they only share the work.
 INSERT INTO postbus._prune_progress AS last (active_at, finished_at)
-SELECT now, '-infinity' FROM postbus._now() now
+SELECT now, '-infinity' FROM postbus._clock() now
 WHERE NOT EXISTS (
     SELECT FROM postbus._prune_progress WHERE finished_at > now - $1::interval OR active_at > now - $2::interval)
 ON CONFLICT (only_row) DO UPDATE SET active_at = excluded.active_at
@@ -33,7 +33,7 @@ WHERE last.active_at <= excluded.active_at - $2::interval
 RETURNING true;
 
 -- name: continue_retention_pass
-UPDATE postbus._prune_progress SET active_at = postbus._now();
+UPDATE postbus._prune_progress SET active_at = postbus._clock();
 
 -- name: end_retention_pass
-UPDATE postbus._prune_progress SET finished_at = postbus._now();
+UPDATE postbus._prune_progress SET finished_at = postbus._clock();

@@ -60,7 +60,7 @@ async def test_a_publishers_clock_does_not_decide_the_order(scene, monkeypatch):
     assert ids == sorted(ids, reverse=True)
 
     await scene.worker()
-    await scene.settled()
+    await scene.at_rest()
     assert await scene.book("k") == list("abc")
 
 
@@ -85,9 +85,9 @@ async def test_an_open_transaction_holds_up_no_deploy_takeover_or_cancel(scene):
         async with running(Bus(scene.dsn, agents=[Newcomer])):
             await scene.errand("news")
             scene.release("held")
-            await scene.settled()
+            await scene.at_rest()
         assert await scene.sql.count("handled WHERE message_id = 'news'") == 2
-    await scene.settled()
+    await scene.at_rest()
 
     assert await scene.book("k") == ["held", "late"]
     assert scene.noted("ended", "doomed") == scene.noted("began", "moot") == []

@@ -34,7 +34,7 @@ async def test_a_claim_whose_answer_is_lost_is_not_orphaned(scene, proxy):
     await lost
     await scene.sql.until_count("handled", 1)
     scene.release()
-    await scene.settled()
+    await scene.at_rest()
 
     assert scene.noted("began", "marked") == scene.noted("began", "bystander") == [worker.pid]
     assert await scene.failures() == []
@@ -58,7 +58,7 @@ async def test_a_write_whose_answer_is_lost_takes_effect_once(scene, proxy, scri
     lost = proxy.lose_answer(to=statement)
     scene.release()
     await lost
-    await scene.settled()
+    await scene.at_rest()
 
     assert scene.noted("began", "a") == scene.noted("began", "behind") == [worker.pid]
     assert len(scene.noted("paid")) == script.count("step")
@@ -75,7 +75,7 @@ async def test_a_failure_whose_answer_is_lost_is_recorded_once(scene, proxy):
     await scene.errand("a", "fail", key="k")
     await lost
     await scene.errand("behind", key="k")
-    await scene.settled()
+    await scene.at_rest()
 
     assert len(await scene.failures()) == 1
     assert await scene.sql.count("messages WHERE type = 'DeliveryFailed'") == 1

@@ -63,7 +63,7 @@ async def test_a_postgres_crash_under_load_loses_nothing_and_charges_nothing(tmp
         finished.set()
         await publishing
         scene.release()
-        await scene.settled()
+        await scene.at_rest()
 
         assert [await scene.book(f"k{n}") for n in range(5)] == [published[n::5] for n in range(5)]
         assert [name for name, _ in await scene.receipts()] == published
@@ -83,7 +83,7 @@ async def test_terminated_connections_charge_nothing(scene):
     scene.release("sql")
     await scene.sql.until_count("handled", 1)
     scene.release()
-    await scene.settled()
+    await scene.at_rest()
 
     assert scene.noted("began", "plain") == [worker.pid]
     assert await scene.ledger() == [("sql", worker.pid)]
@@ -101,7 +101,7 @@ async def test_an_outage_longer_than_a_handlers_timeout_costs_no_attempt(scene):
         scene.release()
         await lasting(3.5)
         proxy.accept()
-        await scene.settled()
+        await scene.at_rest()
 
     assert await scene.failures() == []
     assert await scene.attempts() == {"step": 1, "sql": 1}
@@ -120,7 +120,7 @@ async def test_a_worker_listens_again_after_its_listening_connection_is_terminat
     await scene.terminate_connections(f"pid = {first}")
     await scene.errand("meanwhile")
     await until(listens_anew)
-    await scene.settled()
+    await scene.at_rest()
 
     assert await scene.attempts() == {"meanwhile": 1}
 
@@ -132,7 +132,7 @@ async def test_polling_alone_finds_mail_that_no_notification_announces(scene):
     await scene.sql.until_count("handled", 1)
 
     await scene.sql.skip(3601)
-    await scene.settled()
+    await scene.at_rest()
 
     assert await scene.attempts() == {"first": 1, "a": 1}
 
@@ -151,7 +151,7 @@ async def test_after_a_failover_a_worker_leaves_the_read_only_primary_and_charge
             await old.errand(f"before{n}", "insert pause")
         await old.until_noted("paused", times=8)
         old.release()
-        await old.settled()
+        await old.at_rest()
         # The new primary has the worker's row, as a promoted standby would.
         row = await old.sql.value("SELECT to_jsonb(w) FROM postbus._workers w")
         await set_read_only(new, "off")
@@ -162,7 +162,7 @@ async def test_after_a_failover_a_worker_leaves_the_read_only_primary_and_charge
         async with Bus(both) as publisher:
             await set_read_only(old, "on")
             await publisher.publish(Errand(name="after", script="insert"), id="after")
-        await new.settled()
+        await new.at_rest()
 
         assert await new.failures() == []
         assert await new.ledger() == [("after", worker.pid)]
@@ -180,7 +180,7 @@ async def test_a_read_only_spell_charges_nothing_and_evicts_nobody(tmp_path):
         scene.release()
         await lasting(3)  # past the time that evicts a killed worker
         await set_read_only(scene, "off")
-        await scene.settled()
+        await scene.at_rest()
 
         assert await scene.failures() == []
         assert await scene.attempts() == {"plain": 1, "sql": 1}

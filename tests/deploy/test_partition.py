@@ -96,5 +96,5 @@ async def test_a_worker_that_is_cut_off_commits_nothing_and_comes_back(tmp_path)
             other.terminate()
             await until(lambda: other.poll() is not None)
             await scene.errand("probe")
-            await scene.settled()
+            await scene.at_rest()
             assert scene.noted("ended", "probe") == [cut_off.pid]

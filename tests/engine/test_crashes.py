@@ -17,7 +17,7 @@ async def test_a_killed_workers_deliveries_run_elsewhere_and_commit_once(scene):
     scene.release(process=second)
 
     first.kill()
-    await scene.settled(timeout=15)  # sooner than a frozen worker would be evicted
+    await scene.at_rest(timeout=15)  # sooner than a frozen worker would be evicted
 
     assert scene.noted("began", "held") == [first.pid, second.pid]
     assert scene.noted("paid") == [first.pid]
@@ -45,7 +45,7 @@ async def test_a_kill_between_the_users_sql_and_the_commit_leaves_neither(scene)
     assert await scene.ledger() == await scene.receipts() == []
     assert await scene.attempts() == {}
     second = await scene.worker()
-    await scene.settled()
+    await scene.at_rest()
     assert await scene.ledger() == await scene.receipts() == [("a", second.pid)]
 
 
@@ -89,7 +89,7 @@ async def test_a_handler_that_kills_its_process_is_a_dead_letter_and_its_neighbo
         try:
             await scene.sql.until_count("failures WHERE message_id = 'killer'", 3, timeout=60)
             scene.release()
-            await scene.settled(timeout=60)
+            await scene.at_rest(timeout=60)
         finally:
             restarts.cancel()
 
@@ -105,7 +105,7 @@ async def test_sys_exit_in_a_handlers_child_task_fails_the_handler_and_spares_th
     worker = await scene.worker()
     await scene.errand("quitter", "exit_in_child", key="k")
     await scene.errand("behind", key="k")
-    await scene.settled()
+    await scene.at_rest()
 
     assert await scene.failures() == [("quitter", "SystemExit: 3")]
     assert scene.noted("ended", "behind") == [worker.pid]
@@ -125,7 +125,7 @@ async def test_any_worker_finishes_an_eviction_whose_sweeper_died_in_mid_pass(sc
         await scene.terminate_connections("wait_event_type = 'Lock'")
     scene.release()
     third = await scene.worker()
-    await scene.settled()
+    await scene.at_rest()
 
     assert await scene.receipts() == [("a", third.pid)]
     assert len(await scene.failures()) == 1

@@ -46,7 +46,7 @@ async def test_three_deploys_during_one_handler_use_no_attempt_and_repeat_no_ste
 
     scene.release()
     last = await scene.worker()
-    await scene.settled()
+    await scene.at_rest()
 
     assert len(scene.noted("paid")) == 1
     assert await scene.book("k") == ["long", "behind"]

@@ -77,7 +77,7 @@ def test_the_source_equals_alembics_head(dsn, empty_dsn):
         ("ALTER TABLE postbus.outbox ADD CHECK (depth >= 0)", "TABLE postbus.outbox"),
         ("GRANT SELECT ON postbus.tasks TO PUBLIC", "VIEW postbus.tasks"),
         ("GRANT SELECT (payload) ON postbus.outbox TO PUBLIC", "TABLE postbus.outbox"),
-        ("REVOKE ALL ON FUNCTION postbus._now FROM PUBLIC", "FUNCTION postbus._now()"),
+        ("REVOKE ALL ON FUNCTION postbus._clock FROM PUBLIC", "FUNCTION postbus._clock()"),
         ("ALTER DEFAULT PRIVILEGES IN SCHEMA postbus GRANT SELECT ON TABLES TO PUBLIC", "GRANTS r"),
         ("ALTER FUNCTION postbus._due_chores RESET enable_seqscan", "FUNCTION postbus._due_chores()"),
         ("ALTER TABLE postbus._states RESET (fillfactor)", "TABLE postbus._states"),

@@ -50,7 +50,7 @@ async def a_frozen_worker_is_replaced_and_can_write_nothing(scene):
     assert await scene.sql.column("SELECT DISTINCT worker FROM postbus.pending") == [await scene.name_of(second)]
 
     scene.release()
-    await scene.settled()
+    await scene.at_rest()
     assert await scene.receipts() == [("ack", second.pid), ("flush", second.pid)]
     assert await scene.ledger() == [("sql", second.pid)]
     assert await scene.sql.value("SELECT balance FROM account") == 1
@@ -68,12 +68,12 @@ async def a_worker_that_is_cut_off_is_replaced_and_joins_again(scene):
 
         proxy.freeze()
         scene.release()
-        await scene.settled(timeout=60)
+        await scene.at_rest(timeout=60)
         second.terminate()
         await second.wait()
         proxy.thaw()
         await scene.errand("probe")
-        await scene.settled()
+        await scene.at_rest()
 
     assert scene.noted("ended", "plain") == [first.pid, second.pid]
     assert scene.noted("ended", "probe") == [first.pid]
@@ -93,7 +93,7 @@ async def a_worker_whose_connections_fall_silent_reconnects_and_keeps_its_delive
         proxy.freeze(new_connections=False)
         scene.release()
         await publisher.publish(Errand(name="late"), id="late")
-        await scene.settled(timeout=60)
+        await scene.at_rest(timeout=60)
 
         assert await scene.name_of(worker) == name
     assert scene.noted("began", "plain") == scene.noted("paid") == [worker.pid]
@@ -113,7 +113,7 @@ async def a_slow_handler_keeps_its_delivery_even_if_it_blocks_the_event_loop(sce
     began = monotonic()
     await until(lambda: monotonic() - began > PAST_EVICTION or len(scene.noted("began")) > 2)
     scene.release()
-    await scene.settled()
+    await scene.at_rest()
 
     assert scene.noted("began") == [slow.pid, slow.pid]
     assert await scene.attempts() == {"patient": 1, "blocker": 1}

@@ -23,12 +23,13 @@ TOPICS, KEYS, TASKS = ["news", "new", "other"], ["a", "b", "A"], [None, "t1", "t
 
 _SETUP = """
 CREATE TABLE clock AS SELECT timestamptz '2030-01-01' AS now;
-CREATE OR REPLACE FUNCTION postbus._now() RETURNS timestamptz LANGUAGE sql AS $$ SELECT now FROM public.clock $$;
+CREATE OR REPLACE FUNCTION postbus._clock() RETURNS timestamptz LANGUAGE sql AS $$ SELECT now FROM public.clock $$;
 SET synchronous_commit = off;
 """
 _GENERAL_ONLY = (
-    rewritten("_simple_recipients", "IF m.dropped IS NOT NULL THEN", "IF true THEN")  # and with it _hand_off
-    + rewritten("_claim_simple", "IF FOUND OR p_limited IS NOT NULL THEN", "IF true THEN")
+    rewritten("_simple_recipients", "IF m.dropped IS NOT NULL THEN", "IF true THEN")
+    + rewritten("_commit_and_claim", "IF cardinality(p_finished) = 1 THEN", "v_is_hop := false; IF false THEN")
+    + rewritten("_lock_due", "IF FOUND THEN", "IF true THEN")
     + rewritten("_publish_plain_messages", "IF v_is_plain IS NOT TRUE THEN", "IF true THEN")
 )
 _RESET = """
@@ -189,7 +190,9 @@ class History:
     async def disturb(self):
         statements = [
             "UPDATE clock SET now = now + interval '1.5s'",
-            "UPDATE postbus._tasks SET paused_by_hand = NOT paused_by_hand; SELECT postbus._apply_pause('t1')",
+            "UPDATE postbus._tasks SET paused_by_hand = NOT paused_by_hand; "
+            "SELECT postbus._apply_pause(task_id) FROM postbus._tasks ORDER BY task_id",
+            "UPDATE postbus._tasks SET max_messages = spent_messages",
             "SELECT postbus._set_outcome('t2', 'cancelled', NULL, NULL)",
             "UPDATE postbus._deliveries SET crashes = 3 WHERE state = 'ready' AND key = 'b'",
             "UPDATE postbus._deliveries SET stale = true WHERE state = 'running' AND mailbox IS NOT NULL AND key = 'b'",
@@ -245,7 +248,8 @@ FLAWS = {
     "hand-off in a halted task": ("_hand_off", "m.task_id IS NOT NULL AND NOT v_is_barred", "false"),
     "hand-off past other mail": ("_hand_off", "agent = ANY (p_agents) AND priority = 0", "false"),
     "hand-off into a held mailbox": ("_hand_off", "key = r.key AND held", "false"),
-    "claim": ("_claim_simple", "WHERE h.agent = d.agent AND", "WHERE false AND"),
+    "one run": ("_finish_one", "IF ended.has_parked THEN", "IF false THEN"),
+    "claim": ("_may_start", "WHERE h.agent = d.agent AND", "WHERE false AND"),
     "plain finish": ("_finish_plain", "attempts + 1", "attempts"),
 }
 

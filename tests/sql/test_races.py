@@ -34,7 +34,7 @@ async def test_an_uncommitted_claim_keeps_other_workers_out_of_the_mailbox(scene
         await pass_a_probe(scene, "probe")
         assert scene.noted("began", "second") == []
         await rival.execute("ROLLBACK TO unclaimed")
-    await scene.settled()
+    await scene.at_rest()
 
     assert await scene.book("k") == ["first", "second"]
 
@@ -60,7 +60,7 @@ async def test_a_publish_that_commits_after_a_later_one_is_handled(scene):
         await scene.bus.publish_many([Errand(name="slow1"), Errand(name="slow2")], key="k", session=slow)
         await scene.errand("quick", key="k")
         await scene.sql.until_count("handled", 1)
-    await scene.settled()
+    await scene.at_rest()
 
     assert await scene.book("k") == ["quick", "slow1", "slow2"]
 
@@ -85,7 +85,7 @@ async def test_mail_that_arrives_while_its_mailbox_is_committing_is_not_stranded
         await scene.errand("new", key="k")
         await pass_a_probe(scene, "probe")
         assert scene.noted("began", "new") == []
-    await scene.settled()
+    await scene.at_rest()
 
     assert await scene.book("k") == ["head", "last", "new"]
 
@@ -98,9 +98,9 @@ async def test_open_transactions_that_publish_to_crossed_keys_hold_up_nobody(sce
             await scene.errand(name, key=name[0], task_id="job", session=session)
         for key in "xy":
             await scene.errand(key, "insert publish", task_id="job")
-        await scene.settled()
+        await scene.at_rest()
         assert [await scene.book(key) for key in "xy"] == [["x"], ["y"]]
-    await scene.settled()
+    await scene.at_rest()
 
     assert [sorted(await scene.book(key)) for key in "xy"] == [["x", "x1", "x2"], ["y", "y1", "y2"]]
 
@@ -129,7 +129,7 @@ async def test_a_commit_that_waits_for_a_lock_holds_up_no_other_in_its_batch(sce
         await scene.until_blocked()
         await until(lambda: scene.book("free"))
         await pass_a_probe(scene, "probe")
-    await scene.settled()
+    await scene.at_rest()
 
     assert await scene.book("blocked") == ["opener", "blocked"]
     assert len(scene.noted("began", "blocked")) == 1
@@ -163,7 +163,7 @@ async def test_a_row_that_cannot_be_decoded_stored_or_claimed_stops_no_other(sce
         await rival.execute("SELECT FROM postbus._deliveries WHERE message_id = 'locked' FOR UPDATE")
         await scene.worker()
         await scene.sql.until_count("pending", 1)
-    await scene.settled()
+    await scene.at_rest()
 
     assert await scene.attempts() == {"locked": 1, "fine": 1}
     errors = dict(await scene.sql.rows("SELECT message_id, error FROM postbus.dead_letters"))

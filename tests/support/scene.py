@@ -80,7 +80,7 @@ class Scene:
         """Returns how many there were."""
         return len(await self.sql.column(f"SELECT pg_terminate_backend(pid) {_OTHERS} AND {condition}"))
 
-    async def settled(self, timeout=30):
+    async def at_rest(self, timeout=30):
         await self.sql.until_count("pending", 0, timeout)
 
     async def book(self, key):

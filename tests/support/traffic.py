@@ -50,7 +50,7 @@ async def traffic(scene, dsn):
             await flow.task
         finally:
             flow.task.cancel()
-    await scene.settled(90)
+    await scene.at_rest(90)
 
     names = flow.published
     assert await scene.sql.rows("SELECT message_id, error FROM postbus.failures WHERE NOT crashed") == []

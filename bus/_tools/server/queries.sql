@@ -1,5 +1,5 @@
 -- name: require_primary
-SELECT postbus._require_primary();
+SELECT postbus._check_primary();
 
 -- name: skip_jit
 -- Compiling a plan would take longer than the reads for the metrics.
@@ -19,12 +19,12 @@ SELECT r.published, r.handled, r.failed,
 FROM postbus._reading() r;
 
 -- name: count_open_tasks
-SELECT status, count(*) FROM postbus._open_tasks GROUP BY status;
+SELECT status, count(*) FROM postbus._open_task_statuses GROUP BY status;
 
 -- name: agent_metrics
 -- Every declared agent has a row, so that an alert sees a zero and not a missing series. Those past 200 share one.
 SELECT CASE WHEN place <= 200 THEN agent ELSE '(others)' END AS agent,
     sum(pending) AS pending, sum(running) AS running, sum(dead) AS dead, sum(backlog) AS backlog,
-    greatest(extract(epoch FROM postbus._now() - min(since)), 0) AS oldest, sum(workers) AS workers
+    greatest(extract(epoch FROM postbus._clock() - min(since)), 0) AS oldest, sum(workers) AS workers
 FROM (SELECT *, row_number() OVER (ORDER BY agent) AS place FROM postbus._agent_counts WHERE is_declared) agents
 GROUP BY 1 ORDER BY 1;

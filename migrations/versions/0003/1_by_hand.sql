@@ -16,6 +16,9 @@ ALTER TYPE postbus._done RENAME ATTRIBUTE turn TO ordinal;
 ALTER TYPE postbus._done RENAME TO _finished;
 ALTER TYPE postbus._undone RENAME TO _unfinished;
 
+-- Renamed, not made anew, as views and a column's default use it.
+ALTER FUNCTION postbus._now RENAME TO _clock;
+
 ALTER TABLE postbus._subscriptions RENAME TO _subscribers;
 ALTER TABLE postbus._retention RENAME TO _prune_progress;
 ALTER TABLE postbus._said RENAME TO _chat_entries;

@@ -34,6 +34,8 @@ DROP TYPE postbus._claimed CASCADE;
 
 DROP FUNCTION postbus._finish_in_session(postbus._finished[]);
 
+DROP FUNCTION postbus._finish(postbus._finished[]);
+
 DROP FUNCTION postbus._halted(text,boolean);
 
 DROP FUNCTION postbus._signal(text,text,text,text);
@@ -51,6 +53,13 @@ DROP FUNCTION postbus._publish(postbus._message[]);
 DROP FUNCTION postbus._relay(postbus._message[],boolean);
 
 CREATE OR REPLACE VIEW postbus._revision_0003 AS SELECT;
+
+CREATE OR REPLACE FUNCTION postbus._check_primary() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF current_setting('transaction_read_only')::boolean THEN
+        RAISE read_only_sql_transaction USING MESSAGE = 'the server is read-only';
+    END IF;
+END $$;
 
 CREATE OR REPLACE FUNCTION postbus._record_commit() RETURNS SETOF postbus._commits LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
@@ -125,7 +134,7 @@ CREATE OR REPLACE FUNCTION postbus._deliver_late(
 ) LANGUAGE plpgsql SET enable_nestloop = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
 BEGIN
     WITH routed AS (
         SELECT m.position, m.message_id, m.task_id, m.type, m.priority, m.after_timeout, m.wants_reply, m.due_at, r.*
@@ -246,7 +255,7 @@ $$;
 CREATE OR REPLACE FUNCTION postbus._wake_heads(p_agents text[], p_keys text[]) RETURNS bigint[] LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v_heads bigint[];
 BEGIN
     SELECT array_agg(h.id) INTO v_heads
@@ -321,7 +330,7 @@ $$;
 CREATE OR REPLACE FUNCTION postbus._apply_pause(p_task_id text) RETURNS boolean LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v_ids bigint[];
 BEGIN
     IF (SELECT postbus._is_paused(t) FROM postbus._tasks t WHERE task_id = p_task_id) THEN
@@ -338,6 +347,43 @@ BEGIN
     RETURN false;
 END $$;
 
+CREATE OR REPLACE FUNCTION postbus._charge(
+    p_task_ids text[], p_agents text[], p_messages integer[], p_tokens bigint[], p_costs numeric[]
+) RETURNS text[] LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    c record;
+    v_over boolean;
+    v_paused text[];
+BEGIN
+    IF 0 < ANY (p_tokens) OR 0 < ANY (p_costs) THEN
+        INSERT INTO postbus._usage (at, task_id, agent, tokens, cost)
+        SELECT postbus._clock(), task_id, agent, coalesce(tokens, 0), coalesce(cost, 0)
+        FROM unnest(p_task_ids, p_agents, p_tokens, p_costs) u (task_id, agent, tokens, cost)
+        WHERE tokens > 0 OR cost > 0;
+    ELSIF (0 < ANY (p_messages)) IS NOT TRUE THEN
+        RETURN NULL;
+    ELSIF NOT EXISTS (SELECT FROM postbus._tasks WHERE task_id = ANY (p_task_ids) AND max_messages IS NOT NULL) THEN
+        RETURN NULL;
+    END IF;
+    FOR c IN
+        SELECT task_id, coalesce(sum(messages), 0) AS messages, coalesce(sum(tokens), 0) AS tokens,
+            coalesce(sum(cost), 0) AS cost
+        FROM unnest(p_task_ids, p_messages, p_tokens, p_costs) u (task_id, messages, tokens, cost)
+        WHERE task_id IS NOT NULL AND (tokens > 0 OR cost > 0 OR messages > 0
+            AND (SELECT t.max_messages FROM postbus._tasks t WHERE t.task_id = u.task_id) IS NOT NULL)
+        GROUP BY task_id ORDER BY task_id
+    LOOP
+        UPDATE postbus._tasks SET spent_messages = spent_messages + c.messages,
+            spent_tokens = spent_tokens + c.tokens, spent_cost = spent_cost + c.cost
+        WHERE task_id = c.task_id RETURNING over_budget AND outcome IS NULL INTO v_over;
+        IF v_over AND postbus._apply_pause(c.task_id) THEN
+            v_paused := v_paused || c.task_id;
+        END IF;
+    END LOOP;
+    RETURN v_paused;
+END $$;
+
 CREATE OR REPLACE FUNCTION postbus._set_outcome(p_task_id text, p_outcome text, p_result text, p_error text) RETURNS boolean
 LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
@@ -345,7 +391,7 @@ DECLARE
     v_was_paused boolean;
 BEGIN
     UPDATE postbus._tasks SET outcome = p_outcome, result = p_result, error = p_error,
-        finished_at = postbus._now(), withdrawing = p_outcome IN ('cancelled', 'timed_out')
+        finished_at = postbus._clock(), withdrawing = p_outcome IN ('cancelled', 'timed_out')
     WHERE task_id = p_task_id AND outcome IS NULL RETURNING paused_by_hand OR over_budget INTO v_was_paused;
     IF v_was_paused THEN
         PERFORM postbus._apply_pause(p_task_id);
@@ -438,7 +484,7 @@ BEGIN
             RETURN (postbus._relay_one(p_messages[1], v_recipients, p_notify, NULL, NULL)).ids;
         END IF;
     END IF;
-    v_now := postbus._now();
+    v_now := postbus._clock();
     WITH stored AS (
         INSERT INTO postbus.outbox (
             message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
@@ -509,7 +555,7 @@ CREATE OR REPLACE FUNCTION postbus._claim(
 ) LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v_next timestamptz;
     v_budget integer := p_want + 2000;      -- rows to look at, which bounds the locks taken
     v_types jsonb;
@@ -638,7 +684,7 @@ BEGIN
             END IF;
 
             IF cardinality(v_ids) > 0 THEN
-                claimed := claimed || array(SELECT c FROM postbus._start_runs(v_ids, p_worker, p_token, v_now) c);
+                claimed := claimed || array(SELECT c FROM postbus._start_runs(v_ids, true, p_worker, p_token, v_now) c);
                 v_room := v_room - cardinality(v_ids);
                 p_want := p_want - cardinality(v_ids);
                 IF target.agent = ANY (p_limited) THEN
@@ -652,40 +698,48 @@ BEGIN
             v_look := least(v_look * 4, greatest(v_budget, 100));
         END LOOP;
     END LOOP;
-    next_in := extract(epoch FROM v_next - postbus._now());
+    next_in := extract(epoch FROM v_next - postbus._clock());
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._start_runs(p_ids bigint[], p_worker text, p_token bigint, p_now timestamptz)
-RETURNS SETOF postbus._claimed LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION postbus._start_runs(
+    p_ids bigint[], p_are_checked boolean, p_worker text, p_token bigint, p_now timestamptz
+) RETURNS SETOF postbus._claimed LANGUAGE plpgsql AS $$
 BEGIN
     RETURN QUERY WITH taken AS (
-        UPDATE postbus._deliveries SET state = 'running', worker = p_worker, token = p_token # id,
+        UPDATE postbus._deliveries d SET state = 'running', worker = p_worker, token = p_token # id,
             held = mailbox IS NOT NULL, stale = false, runs = runs + 1, started_at = p_now
-        WHERE id = ANY (p_ids) RETURNING *
+        WHERE id = ANY (p_ids)
+            AND (p_are_checked OR EXISTS (SELECT FROM postbus._may_start(ROW(d.*)::postbus._deliveries, p_now)))
+        RETURNING *
     )
     SELECT c.* FROM taken d, postbus._claim_row(ROW(d.*)::postbus._deliveries) c;
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._claim_row(d postbus._deliveries) RETURNS SETOF postbus._claimed LANGUAGE sql STABLE AS $$
+CREATE OR REPLACE FUNCTION postbus._as_claimed(
+    d postbus._deliveries, topic text, key text, sender text, depth integer, trace text, payload text,
+    ordinal bigint, state text
+) RETURNS SETOF postbus._claimed LANGUAGE sql IMMUTABLE AS $$
     SELECT d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs, d.crashes,
-        d.priority, d.wants_reply, d.after_timeout, m.topic, coalesce(m.key, d.key), m.sender, coalesce(m.depth, 0),
-        CASE WHEN octet_length(m.payload) <= 4096 THEN m.payload END,
-        s.ordinal, CASE WHEN octet_length(s.state) <= 4096 THEN s.state END, octet_length(s.state) > 4096,
-        d.run_at, m.trace, NULL::postbus._commit_notes
-    FROM (SELECT) one LEFT JOIN LATERAL (
+        d.priority, d.wants_reply, d.after_timeout, topic, coalesce(key, d.key), sender, coalesce(depth, 0),
+        CASE WHEN octet_length(payload) <= 4096 THEN payload END,
+        ordinal, CASE WHEN octet_length(state) <= 4096 THEN state END, octet_length(state) > 4096,
+        d.run_at, trace, NULL::postbus._commit_notes
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._claim_row(d postbus._deliveries) RETURNS SETOF postbus._claimed LANGUAGE sql STABLE AS $$
+    SELECT c.* FROM (SELECT) one LEFT JOIN LATERAL (
         SELECT topic, key, sender, depth, trace, payload FROM postbus.outbox WHERE message_id = d.message_id OFFSET 0
     ) m ON true LEFT JOIN LATERAL (
         SELECT ordinal, state FROM postbus._states
         WHERE d.mailbox IS NOT NULL AND agent = d.agent AND key = d.key OFFSET 0
-    ) s ON true
+    ) s ON true, postbus._as_claimed(d, m.topic, m.key, m.sender, m.depth, m.trace, m.payload, s.ordinal, s.state) c
 $$;
 
 CREATE OR REPLACE FUNCTION postbus._finish(
-    p_finished postbus._finished[], p_keeps_messages boolean,
-    OUT accepted bigint[], OUT fresh bigint[], OUT paused text[]
+    p_finished postbus._finished[], OUT accepted bigint[], OUT fresh bigint[], OUT paused text[]
 ) LANGUAGE plpgsql SET enable_nestloop = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v_ids bigint[];
     v_tokens bigint[];
     v_messages postbus._message[];
@@ -693,14 +747,10 @@ DECLARE
     v_keys text[];
     v_requests text[];
     v_effects postbus._task_effect[];
-    one postbus._finished;
     d postbus._deliveries;
 BEGIN
     -- "= ANY", not a join: with statistics from an empty table, a join reads the whole backlog.
-    FOREACH one IN ARRAY p_finished LOOP
-        v_ids := array_append(v_ids, one.id);
-        v_tokens := array_append(v_tokens, one.token);
-    END LOOP;
+    SELECT array_agg(id), array_agg(token) INTO v_ids, v_tokens FROM unnest(p_finished);
     WITH done AS (
         DELETE FROM postbus._deliveries g USING unnest(p_finished) p
         WHERE g.id = ANY (v_ids) AND g.token = p.token AND NOT stale
@@ -717,7 +767,8 @@ BEGIN
     ), saved AS (
         INSERT INTO postbus._states AS old (updated_at, ordinal, agent, key, state)
         SELECT v_now, ordinal, agent, key, state FROM done WHERE ordinal IS NOT NULL
-        ON CONFLICT (agent, key) DO UPDATE SET ordinal = excluded.ordinal, state = coalesce(excluded.state, old.state),
+        ON CONFLICT (agent, key) DO UPDATE SET
+            ordinal = excluded.ordinal, state = coalesce(excluded.state, old.state),
             updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END
     )
     SELECT array_agg(id), array(SELECT unnest(messages) FROM done WHERE messages IS NOT NULL),
@@ -731,7 +782,7 @@ BEGIN
     IF v_agents IS NOT NULL THEN
         fresh := postbus._wake_heads(v_agents, v_keys);
     END IF;
-    IF cardinality(v_messages) > 0 AND NOT p_keeps_messages THEN
+    IF cardinality(v_messages) > 0 THEN
         fresh := fresh || postbus._relay_batch(v_messages, false);
     END IF;
     IF v_requests IS NOT NULL THEN
@@ -756,7 +807,7 @@ BEGIN
     -- The locks last until the client sends COMMIT, which a frozen client never does.
     PERFORM set_config('idle_in_transaction_session_timeout', '10s', true);
     PERFORM postbus._lock_mailboxes(ARRAY[p_finished[1].mailbox]);
-    SELECT * INTO v FROM postbus._finish(p_finished, false);
+    SELECT * INTO v FROM postbus._finish(p_finished);
     PERFORM postbus._notify_unclaimed(v.fresh);
     RETURN v.accepted IS NOT NULL;
 END $$;
@@ -777,7 +828,8 @@ DECLARE
     v_stored record;
     v_ended record;
     v_finished record;
-    v_simple record;
+    v_due bigint[];
+    v_taken integer := 0;
     v_claim record;
     notes postbus._commit_notes;
     c postbus._claimed;
@@ -787,7 +839,7 @@ BEGIN
         RAISE EXCEPTION USING ERRCODE = 'PB003', MESSAGE = 'Postbus needs READ COMMITTED. Run: '
             'ALTER ROLE CURRENT_USER SET default_transaction_isolation = ''read committed''';
     ELSIF current_setting('transaction_read_only') = 'on' THEN
-        PERFORM postbus._require_primary();
+        PERFORM postbus._check_primary();
     END IF;
     -- Eviction and _reconnect_worker take this lock alone. An advisory lock writes nothing, so an idle call is free.
     v_called := pg_advisory_xact_lock_shared(hashtext('postbus.worker'), hashtext(p_worker)) IS NULL;
@@ -815,7 +867,11 @@ BEGIN
         notes.paused := notes.paused || v_ended.paused;
     END LOOP;
     IF p_finished IS NOT NULL THEN
-        v_finished := postbus._finish(p_finished, v_is_hop IS TRUE);
+        IF cardinality(p_finished) = 1 THEN
+            v_finished := postbus._finish_one(p_finished[1], v_is_hop IS TRUE);
+        ELSE
+            v_finished := postbus._finish(p_finished);
+        END IF;
         v_fresh := v_fresh || v_finished.fresh;
         notes.paused := notes.paused || v_finished.paused;
         IF v_is_hop AND v_finished.accepted IS NOT NULL THEN
@@ -830,22 +886,24 @@ BEGIN
     END IF;
 
     IF p_want > 0 THEN
-        v_now := postbus._now();
-        v_simple := postbus._claim_simple(v_handles, p_want, p_agents, p_since, p_after, p_limited, v_now);
-        IF v_simple.ids IS NOT NULL THEN
-            RETURN QUERY SELECT * FROM postbus._start_runs(v_simple.ids, p_worker, p_token, v_now);
-            p_want := p_want - cardinality(v_simple.ids);
+        v_now := postbus._clock();
+        IF p_limited IS NULL THEN
+            v_due := postbus._lock_due(v_handles, p_want, p_agents, p_since, p_after, v_now);
+        END IF;
+        IF cardinality(v_due) > 0 THEN
+            RETURN QUERY SELECT * FROM postbus._start_runs(v_due, false, p_worker, p_token, v_now);
+            GET DIAGNOSTICS v_taken = ROW_COUNT;
+            p_want := p_want - v_taken;
         END IF;
         IF p_want = 0 THEN
             notes.swept_at := v_now;
-        ELSIF NOT v_simple.is_all THEN
+        ELSIF v_taken IS DISTINCT FROM cardinality(v_due) OR postbus._has_timer(p_agents, v_now) THEN
             v_claim := postbus._claim(p_worker, v_handles, p_token, p_want, p_agents, p_since, p_limited, p_suspects);
             notes.next_in := v_claim.next_in;
             RETURN QUERY SELECT * FROM unnest(v_claim.claimed);
         END IF;
-        v_fresh := nullif(v_fresh, v_simple.ids);   -- what this worker took itself needs no other
     END IF;
-    IF v_fresh IS NOT NULL THEN
+    IF v_fresh IS NOT NULL AND (v_fresh = v_due AND v_taken = cardinality(v_due)) IS NOT TRUE THEN
         PERFORM postbus._notify_unclaimed(v_fresh);
     END IF;
     c := NULL;
@@ -865,7 +923,7 @@ CREATE OR REPLACE FUNCTION postbus._publish_plain_messages(
 ) RETURNS void LANGUAGE plpgsql SET lock_timeout = '50ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v_routes postbus._route[] := array(SELECT r::postbus._route FROM postbus._routes(p_type, p_topic, NULL) r);
     route postbus._route;
     v_is_plain boolean;
@@ -943,7 +1001,7 @@ CREATE OR REPLACE FUNCTION postbus._relay_one(
     OUT ids bigint[], OUT last postbus._deliveries
 ) LANGUAGE plpgsql AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v_due_at timestamptz := v_now + make_interval(secs => m.delay);
     r postbus._recipient;
     v_called boolean;
@@ -978,14 +1036,67 @@ BEGIN
     END IF;
 END $$;
 
+CREATE OR REPLACE FUNCTION postbus._finish_one(
+    one postbus._finished, p_keeps_messages boolean, OUT accepted bigint[], OUT fresh bigint[], OUT paused text[]
+) LANGUAGE plpgsql AS $$
+DECLARE
+    v_now timestamptz := postbus._clock();
+    v_dead_end boolean;
+    m postbus._message;
+    ended record;
+BEGIN
+    DELETE FROM postbus._deliveries g WHERE id = one.id AND token = one.token AND NOT stale
+        AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.after_timeout)))
+    RETURNING message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
+        mailbox IS NOT NULL AND EXISTS (
+            SELECT FROM postbus._deliveries WHERE mailbox = g.mailbox AND state = 'parked' OFFSET 0) AS has_parked
+    INTO ended;
+    IF NOT FOUND THEN
+        fresh := (postbus._finish(ARRAY[one])).fresh;   -- which refuses the run too, and hands it back
+        RETURN;
+    END IF;
+    accepted := ARRAY[one.id];
+    INSERT INTO postbus.inbox (
+        delivery_id, started_at, handled_at, ordinal, attempts, message_id, agent, key, task_id, worker,
+        reply, reply_type, reply_dropped)
+    VALUES (one.id, ended.started_at, v_now, one.ordinal, ended.attempts + 1, ended.message_id, ended.agent,
+        ended.key, ended.task_id, ended.worker, one.reply, one.reply_type, one.reply_dropped);
+    IF one.ordinal IS NOT NULL THEN
+        INSERT INTO postbus._states AS old (updated_at, ordinal, agent, key, state)
+        VALUES (v_now, one.ordinal, ended.agent, ended.key, one.state)
+        ON CONFLICT (agent, key) DO UPDATE SET
+            ordinal = excluded.ordinal, state = coalesce(excluded.state, old.state),
+            updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END;
+    END IF;
+    IF ended.has_parked THEN
+        fresh := postbus._wake_heads(ARRAY[ended.agent], ARRAY[ended.key]);
+    END IF;
+    IF cardinality(one.messages) > 0 AND NOT p_keeps_messages THEN
+        fresh := fresh || postbus._relay_batch(one.messages, false);
+    END IF;
+    IF ended.wants_reply THEN
+        PERFORM postbus._announce_answers(ARRAY[ended.message_id]);
+    END IF;
+    IF ended.task_id IS NOT NULL OR one.tokens IS NOT NULL OR one.cost IS NOT NULL THEN
+        FOREACH m IN ARRAY coalesce(one.messages, '{}') LOOP
+            v_dead_end := (m.task_id = ended.task_id) IS NOT TRUE;
+            EXIT WHEN NOT v_dead_end;
+        END LOOP;
+        paused := postbus._apply_effects(ARRAY[(ended.task_id, ended.agent, one.outcome, one.result,
+            cardinality(one.messages), one.tokens, one.cost, v_dead_end IS NOT FALSE)::postbus._task_effect]);
+    END IF;
+END $$;
+
 CREATE OR REPLACE FUNCTION postbus._hand_off(m postbus._message, p_worker text, p_handles jsonb, p_token bigint, p_agents text[])
 RETURNS postbus._claimed LANGUAGE plpgsql AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v_recipients postbus._recipient[];
     r postbus._recipient;
     v_is_barred boolean;
     d postbus._deliveries;
+    v_ordinal bigint;
+    v_state text;
     c postbus._claimed;
 BEGIN
     IF m.delay IS NOT NULL OR m.priority <> 0 OR postbus._opens_task(m.message_id, m.task_id, m.sender) THEN
@@ -1018,62 +1129,71 @@ BEGIN
         RETURN NULL;
     END IF;
     d := (postbus._relay_one(m, v_recipients, false, p_worker, p_token)).last;
-    SELECT * INTO c FROM postbus._claim_row(d);
+    IF d.mailbox IS NOT NULL THEN
+        SELECT ordinal, state INTO v_ordinal, v_state FROM postbus._states WHERE agent = d.agent AND key = d.key;
+    END IF;
+    SELECT * INTO c
+    FROM postbus._as_claimed(d, m.topic, m.key, m.sender, m.depth, m.trace, m.payload, v_ordinal, v_state);
     RETURN c;
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._claim_simple(
-    p_handles jsonb, p_want integer, p_agents text[], p_since timestamptz[], p_after bigint[], p_limited text[],
-    p_now timestamptz, OUT ids bigint[], OUT is_all boolean
-) LANGUAGE plpgsql AS $$
-DECLARE
-    v_due bigint[];                         -- null for a row whose mailbox is locked
-    v_plain bigint[];                       -- with no mailbox, task or crash to ask about
+CREATE OR REPLACE FUNCTION postbus._lock_due(
+    p_handles jsonb, p_want integer, p_agents text[], p_since timestamptz[], p_after bigint[], p_now timestamptz
+) RETURNS bigint[] LANGUAGE plpgsql AS $$
 BEGIN
-    SELECT false INTO is_all FROM postbus._deliveries
-    WHERE priority <> 0 AND state IN ('ready', 'waiting') ORDER BY priority;
-    IF FOUND OR p_limited IS NOT NULL THEN
-        is_all := false;
-        RETURN;
+    PERFORM FROM postbus._deliveries WHERE priority <> 0 AND state IN ('ready', 'waiting') ORDER BY priority LIMIT 1;
+    IF FOUND THEN
+        RETURN NULL;
     END IF;
-    SELECT array_agg(CASE WHEN mailbox IS NULL OR pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), mailbox)
-            THEN id END),
-        array_agg(id) FILTER (WHERE mailbox IS NULL AND task_id IS NULL AND crashes < 3)
-    INTO v_due, v_plain FROM (
-        SELECT due.* FROM unnest(p_agents) WITH ORDINALITY a (name, place), LATERAL (
-            SELECT id, mailbox, task_id, crashes FROM postbus._deliveries
+    RETURN array(
+        SELECT CASE WHEN mailbox IS NULL OR pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), mailbox) THEN id END
+        FROM unnest(p_agents) WITH ORDINALITY a (name, place), LATERAL (
+            SELECT id, mailbox FROM postbus._deliveries
             WHERE agent = a.name AND priority = 0 AND state IN ('ready', 'waiting') AND run_at <= p_now
                 AND (run_at, id) > (coalesce(p_since[place], '-infinity'), coalesce(p_after[place], 0))
                 AND (p_handles -> a.name ? type OR p_handles -> a.name ? '*')
             ORDER BY run_at, id LIMIT p_want FOR UPDATE SKIP LOCKED) due
-        LIMIT p_want) locked;
-    IF v_due IS NOT DISTINCT FROM v_plain THEN
-        ids := v_plain;
-    ELSE
-        -- A new statement has a new snapshot, taken with the mailbox locks held.
-        SELECT array_agg(id) INTO ids FROM postbus._deliveries d
-        WHERE id = ANY (v_due) AND crashes < 3
-            AND (task_id IS NULL OR NOT EXISTS (
-                SELECT FROM postbus._tasks t WHERE t.task_id = d.task_id AND postbus._bars_claims(t, p_now) OFFSET 0))
-            AND (mailbox IS NULL OR held OR NOT EXISTS (
-                SELECT FROM postbus._deliveries h WHERE h.agent = d.agent AND h.key = d.key AND h.held OFFSET 0
-            ) AND (
-                SELECT other.id > d.id AND postbus._is_head(d.id, d.agent, d.key, p_now)
-                FROM postbus._deliveries other
-                WHERE other.agent = d.agent AND other.key = d.key AND other.id <> d.id
-                    AND other.mailbox IS NOT NULL AND NOT other.held AND other.state IN ('ready', 'parked')
-                ORDER BY other.due_at NULLS FIRST, other.id LIMIT 1
-            ) IS NOT FALSE);
-    END IF;
-    is_all := cardinality(ids) IS NOT DISTINCT FROM cardinality(v_due);
-    IF is_all AND coalesce(cardinality(ids), 0) < p_want THEN
-        -- A worker looks again within a second, so a later timer need not be found yet.
-        PERFORM FROM postbus._deliveries
-        WHERE agent = ANY (p_agents) AND priority = 0 AND state IN ('ready', 'waiting')
-            AND run_at > p_now AND run_at < p_now + interval '2s'
-        ORDER BY agent, priority, run_at LIMIT 1;
-        is_all := NOT FOUND;
-    END IF;
+        LIMIT p_want);
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._may_start(d postbus._deliveries, p_now timestamptz) RETURNS SETOF boolean
+LANGUAGE sql STABLE AS $$
+    SELECT true WHERE d.crashes < 3
+        AND (d.task_id IS NULL OR NOT EXISTS (
+            SELECT FROM postbus._tasks t WHERE t.task_id = d.task_id AND postbus._bars_claims(t, p_now) OFFSET 0))
+        AND (d.mailbox IS NULL OR d.held OR NOT EXISTS (
+            SELECT FROM postbus._deliveries h WHERE h.agent = d.agent AND h.key = d.key AND h.held OFFSET 0
+        ) AND (
+            SELECT other.id > d.id AND postbus._is_head(d.id, d.agent, d.key, p_now) FROM postbus._deliveries other
+            WHERE other.agent = d.agent AND other.key = d.key AND other.id <> d.id
+                AND other.mailbox IS NOT NULL AND NOT other.held AND other.state IN ('ready', 'parked')
+            ORDER BY other.due_at NULLS FIRST, other.id LIMIT 1
+        ) IS NOT FALSE)
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._has_timer(p_agents text[], p_now timestamptz) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    PERFORM FROM postbus._deliveries
+    WHERE agent = ANY (p_agents) AND priority = 0 AND state IN ('ready', 'waiting')
+        AND run_at > p_now AND run_at < p_now + interval '2s'
+    ORDER BY agent, priority, run_at LIMIT 1;
+    RETURN FOUND;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._finish_plain(p_worker text, p_ids bigint[], p_tokens bigint[]) RETURNS void
+LANGUAGE plpgsql SET lock_timeout = '200ms' SET enable_nestloop = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._clock();
+BEGIN
+    -- By this lock an eviction finds the transaction, should it be left open.
+    PERFORM pg_advisory_xact_lock_shared(hashtext('postbus.worker'), hashtext(p_worker));
+    WITH done AS (
+        DELETE FROM postbus._deliveries USING unnest(p_tokens) p (ours) WHERE id = ANY (p_ids) AND token = ours
+        RETURNING id, started_at, attempts, message_id, agent, key, worker
+    )
+    INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, attempts, message_id, agent, key, worker)
+    SELECT id, started_at, v_now, attempts + 1, message_id, agent, key, worker FROM done;
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._end_unfinished(
@@ -1081,7 +1201,7 @@ CREATE OR REPLACE FUNCTION postbus._end_unfinished(
 ) RETURNS bigint[] LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v_run_at timestamptz := v_now + make_interval(secs => coalesce(p_delay, 0));
 BEGIN
     IF p_kind = 'drop' THEN
@@ -1169,7 +1289,7 @@ BEGIN
         DELETE FROM postbus._deliveries WHERE id = ANY (p_ids) RETURNING *
     ), kept AS (
         INSERT INTO postbus._withdrawn (delivery_id, withdrawn_at, attempts, message_id, agent, key, task_id, reason)
-        SELECT id, postbus._now(), attempts, message_id, agent, key, task_id, p_reason FROM gone
+        SELECT id, postbus._clock(), attempts, message_id, agent, key, task_id, p_reason FROM gone
         ON CONFLICT DO NOTHING
     ), checks AS (
         INSERT INTO postbus._stall_checks (task_id) SELECT DISTINCT task_id FROM gone WHERE task_id IS NOT NULL
@@ -1200,7 +1320,7 @@ END $$;
 CREATE OR REPLACE FUNCTION postbus._resolve_wait(s postbus._steps) RETURNS postbus._steps LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v record;
     v_cycle text;
 BEGIN
@@ -1249,7 +1369,7 @@ CREATE OR REPLACE FUNCTION postbus._store_steps(
 ) LANGUAGE plpgsql SET enable_nestloop = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v_ids bigint[];
     v_tokens bigint[];
     v_has_records boolean;
@@ -1316,7 +1436,7 @@ BEGIN
             s := postbus._resolve_wait(s);
         END IF;
         waits := waits || ROW(w.token, s.name, s.status, s.result, s.result_type, s.error, s.awaits,
-            extract(epoch FROM s.wake_at - postbus._now()))::postbus._step_state;
+            extract(epoch FROM s.wake_at - postbus._clock()))::postbus._step_state;
     END LOOP;
 END $$;
 
@@ -1328,7 +1448,7 @@ BEGIN
         RETURN false;
     END IF;
     INSERT INTO postbus._signals (sent_at, task_id, name, signal_id, value)
-    VALUES (postbus._now(), p_task_id, p_name, p_id, p_value) ON CONFLICT DO NOTHING;
+    VALUES (postbus._clock(), p_task_id, p_name, p_id, p_value) ON CONFLICT DO NOTHING;
     IF FOUND THEN
         INSERT INTO postbus._wakeups (task_id, awaits) VALUES (p_task_id, p_name);
         PERFORM pg_notify('postbus_answers', '');
@@ -1393,7 +1513,7 @@ LANGUAGE sql AS $$
     SELECT postbus._lock_mailboxes(array(SELECT postbus._mailbox(p_agent, key) FROM unnest(p_keys) key));
     UPDATE postbus._deliveries SET stale = true WHERE agent = p_agent AND key = ANY (p_keys) AND held;
     INSERT INTO postbus._states AS old (updated_at, ordinal, agent, key, state)
-    SELECT postbus._now(), coalesce(p_ordinal, 0), p_agent, * FROM unnest(p_keys, p_states)
+    SELECT postbus._clock(), coalesce(p_ordinal, 0), p_agent, * FROM unnest(p_keys, p_states)
     ON CONFLICT (agent, key) DO UPDATE SET state = excluded.state, updated_at = excluded.updated_at,
         ordinal = coalesce(p_ordinal, old.ordinal);
 $$;
@@ -1410,7 +1530,7 @@ SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bit
 DECLARE
     d postbus._deliveries;
 BEGIN
-    PERFORM postbus._require_primary();
+    PERFORM postbus._check_primary();
     IF NOT EXISTS (SELECT FROM postbus._workers WHERE name = p_worker AND epoch < p_epoch) THEN
         RETURN false;
     END IF;
@@ -1454,6 +1574,14 @@ BEGIN
     RETURN v_count;
 END $$;
 
+CREATE OR REPLACE FUNCTION postbus._note_versions() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO postbus._versions
+    SELECT key, sha256(convert_to(value::text, 'UTF8')), postbus._clock(), value FROM jsonb_each(NEW.declares)
+    ORDER BY key ON CONFLICT DO NOTHING;
+    RETURN NULL;
+END $$;
+
 CREATE OR REPLACE FUNCTION postbus._record_http_worker(p_worker text, p_host text, p_handles jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -1483,12 +1611,12 @@ BEGIN
     IF v_request IS NOT NULL THEN
         PERFORM pg_advisory_xact_lock(hashtext('postbus.request'), hashint8(v_request));
     END IF;
-    expires_at := postbus._now() + make_interval(secs => p_seconds);
+    expires_at := postbus._clock() + make_interval(secs => p_seconds);
     is_repeat := EXISTS (SELECT FROM postbus._leases WHERE request = v_request);
     IF is_repeat THEN
         WITH renewed AS (
             UPDATE postbus._leases l SET expires_at = _lease.expires_at
-            WHERE request = v_request AND ended || '' IS NULL AND l.expires_at > postbus._now()
+            WHERE request = v_request AND ended || '' IS NULL AND l.expires_at > postbus._clock()
             RETURNING delivery_id, token
         )
         SELECT array_agg(c) INTO claimed FROM renewed r,
@@ -1509,8 +1637,8 @@ SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bit
 DECLARE
     v_expires_at timestamptz;
 BEGIN
-    UPDATE postbus._leases SET expires_at = postbus._now() + make_interval(secs => coalesce(p_seconds, seconds))
-    WHERE delivery_id = p_id AND token = p_token AND ended || '' IS NULL AND expires_at > postbus._now()
+    UPDATE postbus._leases SET expires_at = postbus._clock() + make_interval(secs => coalesce(p_seconds, seconds))
+    WHERE delivery_id = p_id AND token = p_token AND ended || '' IS NULL AND expires_at > postbus._clock()
         AND EXISTS (SELECT FROM postbus._deliveries WHERE id = p_id AND token = p_token)
     RETURNING expires_at INTO v_expires_at;
     RETURN v_expires_at;
@@ -1525,15 +1653,15 @@ DECLARE
     v record;
     v_ended record;
 BEGIN
-    PERFORM postbus._require_primary();
+    PERFORM postbus._check_primary();
     PERFORM postbus._lock_mailboxes(array(
         SELECT mailbox FROM postbus._leases WHERE delivery_id = p_id AND token = p_token));
     SELECT * INTO l FROM postbus._leases WHERE delivery_id = p_id AND token = p_token FOR UPDATE;
-    IF NOT FOUND OR l.ended IS NOT NULL OR l.expires_at <= postbus._now() THEN
+    IF NOT FOUND OR l.ended IS NOT NULL OR l.expires_at <= postbus._clock() THEN
         RETURN l.ended;
     END IF;
     IF p_finished IS NOT NULL THEN
-        SELECT * INTO v FROM postbus._finish(p_finished, false);
+        SELECT * INTO v FROM postbus._finish(p_finished);
         PERFORM postbus._notify_unclaimed(v.fresh);
         l.ended := CASE WHEN v.accepted IS NOT NULL THEN 'done' END;
     ELSIF p_unfinished IS NOT NULL THEN
@@ -1545,7 +1673,7 @@ BEGIN
         DELETE FROM postbus._leases WHERE delivery_id = p_id AND token = p_token;
     ELSE
         -- To the minute, so that the sweeper forgets them in batches.
-        UPDATE postbus._leases SET ended = l.ended, expires_at = date_trunc('minute', postbus._now()) + interval '16m'
+        UPDATE postbus._leases SET ended = l.ended, expires_at = date_trunc('minute', postbus._clock()) + interval '16m'
         WHERE delivery_id = p_id AND token = p_token;
     END IF;
     RETURN l.ended;
@@ -1554,7 +1682,7 @@ END $$;
 CREATE OR REPLACE FUNCTION postbus._expire_leases() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v_due postbus._leases[] := array(
         SELECT l FROM postbus._leases l WHERE expires_at <= v_now ORDER BY expires_at LIMIT 500);
     l postbus._leases;
@@ -1577,9 +1705,9 @@ END $$;
 CREATE OR REPLACE FUNCTION postbus._due_chores() RETURNS text[] LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
 BEGIN
-    PERFORM postbus._require_primary();
+    PERFORM postbus._check_primary();
     RETURN array_remove(ARRAY[
         (SELECT 'wake_waiters' FROM postbus._wakeups ORDER BY id LIMIT 1),
         (SELECT 'route_unrouted' FROM postbus._unrouted WHERE NOT checked LIMIT 1),
@@ -1592,7 +1720,7 @@ END $$;
 CREATE OR REPLACE FUNCTION postbus._wake_waiters() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v_count integer;
     v_ids bigint[];
 BEGIN
@@ -1618,7 +1746,7 @@ END $$;
 CREATE OR REPLACE FUNCTION postbus._time_out_tasks() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
     v_events postbus._message[] := '{}';
     t postbus._tasks;
 BEGIN
@@ -1724,24 +1852,32 @@ CREATE OR REPLACE FUNCTION postbus.start(
     type text, payload jsonb, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL
 ) RETURNS text LANGUAGE sql AS $$ SELECT postbus.start(type, payload::text, topic, key, task_id) $$;
 
-CREATE OR REPLACE VIEW postbus.signal_waits AS
+CREATE OR REPLACE VIEW postbus._signal_waits AS
 SELECT w.task_id, w.message_id, w.agent, w.key, w.awaits AS signal, w.started_at, w.delivery_id,
     EXISTS (SELECT FROM postbus._signals_for(w)) AS has_signal
 FROM postbus._steps w JOIN postbus._deliveries d ON d.id = w.delivery_id AND d.state <> 'dead'
 WHERE w.status = 'waiting' AND w.kind = 'signal';
 
-CREATE OR REPLACE VIEW postbus.delivery_steps AS
+CREATE OR REPLACE VIEW postbus._delivery_steps AS
 SELECT delivery_id, name, kind, postbus._jsonb(result) AS result, finished_at FROM postbus._steps;
 
-CREATE OR REPLACE FUNCTION postbus.shown_json(stored text) RETURNS jsonb LANGUAGE sql IMMUTABLE
-AS $$ SELECT postbus._jsonb(stored) $$;
+CREATE OR REPLACE FUNCTION postbus._write_chunks(p_ids bigint[], p_tokens bigint[], p_names text[], p_texts text[], p_batch bigint)
+RETURNS void LANGUAGE plpgsql SET enable_seqscan = off AS $$
+BEGIN
+    INSERT INTO postbus._chunks (written_at, delivery_id, batch, run, name, task_id, message_id, agent, key, text)
+    SELECT postbus._clock(), d.id, p_batch, d.runs, c.name, d.task_id, d.message_id, d.agent, d.key, c.text
+    FROM unnest(p_ids, p_tokens, p_names, p_texts) WITH ORDINALITY c (id, token, name, text, place),
+        LATERAL (SELECT * FROM postbus._deliveries WHERE id = c.id AND token = c.token LIMIT 1) d
+    ORDER BY c.place
+    ON CONFLICT DO NOTHING;
+END $$;
 
 CREATE OR REPLACE FUNCTION postbus._clear_old_chunks(p_age float8) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF pg_try_advisory_xact_lock(hashtext('postbus.chunks'), 0) THEN
         DELETE FROM postbus._chunks WHERE delivery_id IN (
             SELECT delivery_id FROM postbus._chunks c GROUP BY delivery_id
-            HAVING max(written_at) < postbus._now() - make_interval(secs => p_age)
+            HAVING max(written_at) < postbus._clock() - make_interval(secs => p_age)
                 AND (SELECT d.state FROM postbus._deliveries d WHERE d.id = c.delivery_id) IS DISTINCT FROM 'running');
     END IF;
 END $$;
@@ -1803,6 +1939,28 @@ SELECT name AS worker, handles FROM postbus._workers WHERE name IN (SELECT worke
 UNION ALL
 SELECT name, handles FROM postbus._live_http_workers;
 
+CREATE OR REPLACE VIEW postbus._open_task_statuses AS
+SELECT t.task_id, t.created_at,
+    CASE WHEN t.paused_by_hand OR t.over_budget THEN 'paused'
+        ELSE coalesce((ARRAY['waiting', 'failed', 'waiting', 'running'])[d.rank], 'stalled') END AS status
+FROM postbus._tasks t LEFT JOIN (
+    SELECT d.task_id, max(CASE
+        WHEN d.state = 'dead' THEN 2
+        WHEN d.state = 'running' THEN CASE
+            WHEN EXISTS (SELECT FROM postbus._steps s WHERE s.delivery_id = d.id AND s.status = 'waiting' OFFSET 0)
+            THEN 3 ELSE 4 END
+        WHEN d.run_at > (SELECT statement_timestamp() + postbus._skipped()) THEN CASE
+            WHEN d.state <> 'waiting' AND d.runs > 0 THEN 4 ELSE 3 END
+        WHEN d.mailbox IS NULL OR d.held THEN 4
+        ELSE coalesce(
+            (SELECT CASE WHEN h.state IN ('dead', 'waiting', 'paused') THEN 1 ELSE 4 END
+             FROM postbus._deliveries h WHERE h.agent = d.agent AND h.key = d.key AND h.held),
+            CASE WHEN d.state IN ('ready', 'parked') THEN 4 ELSE 3 END)
+        END) AS rank
+    FROM postbus._deliveries d GROUP BY d.task_id
+) d USING (task_id)
+WHERE t.outcome IS NULL;
+
 CREATE OR REPLACE VIEW postbus._unserved AS
 SELECT * FROM (SELECT agent, type, count(*), min(run_at) AS since FROM postbus._backlog GROUP BY agent, type OFFSET 0) b
 WHERE NOT EXISTS (SELECT FROM postbus._live_workers h WHERE h.handles -> b.agent ?| ARRAY[b.type, '*']);
@@ -1824,13 +1982,23 @@ CREATE OR REPLACE VIEW postbus._open_waits AS
 SELECT w.position, w.delivery_id, w.name, w.task_id, w.agent, w.awaits
 FROM postbus._steps w JOIN postbus._deliveries d ON d.id = w.delivery_id AND d.state <> 'dead'
 WHERE w.status = 'waiting' AND w.awaits IS NOT NULL AND w.kind = 'signal' AND w.task_id IS NOT NULL
-    AND coalesce(w.wake_at, 'infinity') > (SELECT postbus._now())
+    AND coalesce(w.wake_at, 'infinity') > (SELECT postbus._clock())
     AND NOT EXISTS (
         SELECT FROM postbus._signals s WHERE s.task_id = w.task_id AND s.name = w.awaits AND s.taken_at IS NULL);
 
+CREATE OR REPLACE FUNCTION postbus._reading() RETURNS postbus._samples LANGUAGE sql
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET enable_seqscan = off AS $$
+    SELECT postbus._clock(),
+        (SELECT last_value * is_called::integer FROM postbus.outbox_position_seq),
+        (SELECT last_value * is_called::integer FROM postbus.inbox_position_seq),
+        (SELECT last_value * is_called::integer FROM postbus._failures_id_seq),
+        count(*), greatest(extract(epoch FROM postbus._clock() - min(run_at)), 0)::float8
+    FROM postbus._backlog
+$$;
+
 CREATE OR REPLACE FUNCTION postbus._record_sample() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    v_now timestamptz := postbus._now();
+    v_now timestamptz := postbus._clock();
 BEGIN
     IF NOT EXISTS (SELECT FROM postbus._samples WHERE at > v_now - interval '9 seconds' AND at <= v_now)
         AND pg_try_advisory_xact_lock(hashtext('postbus.sample'), 0)
@@ -1986,11 +2154,15 @@ CREATE OR REPLACE FUNCTION postbus._number_events(text) RETURNS text RETURN post
 CREATE OR REPLACE VIEW postbus._subscriptions AS SELECT topic, type, agent, key, created_at FROM postbus._subscribers
 WHERE postbus._refuse() IS NULL;
 
+CREATE OR REPLACE FUNCTION postbus._now() RETURNS timestamptz RETURN postbus._refuse()::timestamptz;
+
+CREATE OR REPLACE FUNCTION postbus._require_primary() RETURNS void LANGUAGE sql AS 'SELECT postbus._refuse()';
+
 CREATE OR REPLACE VIEW postbus.approvals AS
 SELECT w.task_id, w.signal, w.agent, r.result ->> 'tool' AS tool, r.result -> 'arguments' AS arguments,
     r.finished_at AS asked_at
-FROM postbus.signal_waits w CROSS JOIN LATERAL (
-    SELECT result, finished_at FROM postbus.delivery_steps
+FROM postbus._signal_waits w CROSS JOIN LATERAL (
+    SELECT result, finished_at FROM postbus._delivery_steps
     WHERE delivery_id = w.delivery_id AND name = w.signal AND kind = 'step' OFFSET 0
 ) r WHERE w.signal LIKE 'approve:%' AND NOT w.has_signal;
 
@@ -2009,7 +2181,7 @@ CREATE OR REPLACE VIEW postbus.transcripts AS
 SELECT task_id, conversation, position, coalesce(j ->> 'speaker', 'user') AS speaker, coalesce(j ->> 'text', '') AS text,
     nullif(j -> 'data', 'null') AS data, j ->> 'handoff' AS handoff,
     CASE jsonb_typeof(j -> 'tokens') WHEN 'number' THEN (j -> 'tokens')::bigint ELSE 0 END AS tokens, said_at
-FROM postbus._chat_texts, postbus.shown_json(body) j;
+FROM postbus._chat_texts, postbus._jsonb(body) j;
 
 CREATE OR REPLACE PROCEDURE postbus._chat_append(
     p_id uuid, p_conversation text, p_task_id text, p_message_id text, p_replier text, p_replier_key text, p_body text
@@ -2017,7 +2189,7 @@ CREATE OR REPLACE PROCEDURE postbus._chat_append(
 BEGIN
     PERFORM pg_advisory_xact_lock(hashtext('postbus.conversation'), hashtext(p_conversation));
     INSERT INTO postbus._chat_entries (id, said_at, position, conversation, task_id, message_id, replier, replier_key, body)
-    SELECT p_id, postbus._now(), coalesce(max(position), 0) + 1, p_conversation, p_task_id, p_message_id, p_replier,
+    SELECT p_id, postbus._clock(), coalesce(max(position), 0) + 1, p_conversation, p_task_id, p_message_id, p_replier,
         p_replier_key, CASE WHEN NOT EXISTS (
             SELECT FROM postbus.outbox WHERE message_id = p_message_id
                 AND CASE WHEN p_replier IS NULL THEN payload = p_body ELSE wants_reply END
@@ -2037,7 +2209,7 @@ END $$;
 
 CREATE OR REPLACE VIEW postbus.questions AS
 SELECT w.task_id, w.agent AS person, w.key, p.result #>> '{}' AS prompt, w.started_at AS asked_at, w.message_id
-FROM postbus.signal_waits w JOIN postbus.delivery_steps p USING (delivery_id)
+FROM postbus._signal_waits w JOIN postbus._delivery_steps p USING (delivery_id)
 WHERE w.signal = w.agent AND p.name = 'postbus.question';
 
 CREATE OR REPLACE FUNCTION postbus._chat_entry_awaited(p_id uuid, p_prune_dead boolean)
@@ -2055,8 +2227,6 @@ CREATE OR REPLACE FUNCTION postbus._chat_entry_in_use(
     ) OR EXISTS (SELECT FROM postbus._chat_entry_awaited(p_id, p_prune_dead))
 $$;
 
-DROP FUNCTION postbus._finish_one(postbus._finished,boolean);
-
 DROP FUNCTION postbus._publish_plain_many(text,text,text[],text[],text[]);
 
 DROP FUNCTION postbus._publish_plain(text,text,text,text,text);
@@ -2064,6 +2234,8 @@ DROP FUNCTION postbus._publish_plain(text,text,text,text,text);
 DROP FUNCTION postbus._plain(text,text,text,text,text);
 
 DROP FUNCTION postbus._relay_one(postbus._message,boolean);
+
+DROP VIEW postbus._open_tasks;
 
 DROP VIEW postbus._hosting;
 
@@ -2078,8 +2250,6 @@ DROP PROCEDURE postbus._say(uuid,text,text,text,text,text,text);
 DROP VIEW postbus._spoken;
 
 DROP FUNCTION postbus._clear_chunks(double precision);
-
-DROP FUNCTION postbus._finish(postbus._finished[]);
 
 DROP FUNCTION postbus._set_back(postbus._deliveries,text,double precision,text,text);
 

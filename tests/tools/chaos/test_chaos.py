@@ -213,7 +213,7 @@ NO_ATOMICITY = (
         "fresh := fresh || postbus._relay_batch(v_messages, false);",
         "INSERT INTO chaos.unsent SELECT worker, v_now, v_messages FROM postbus.inbox WHERE delivery_id = accepted[1];",
     )
-    + rewritten("_commit_and_claim", "v_is_hop := ", "v_is_hop := false AND ")
+    + rewritten("_commit_and_claim", "IF cardinality(p_finished) = 1 THEN", "v_is_hop := false; IF false THEN")
     + rewritten(
         "_commit_and_claim",
         "IF p_want > 0 THEN",
@@ -224,7 +224,7 @@ NO_ATOMICITY = (
     )
 )
 # A later run finds no stored steps.
-NO_MEMORY = rewritten("_claim_row", "d.runs,", "CASE d.agent WHEN 'Maker' THEN 1 ELSE d.runs END,")
+NO_MEMORY = rewritten("_as_claimed", "d.runs,", "CASE d.agent WHEN 'Maker' THEN 1 ELSE d.runs END,")
 
 
 @pytest.mark.slow

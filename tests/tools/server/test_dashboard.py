@@ -121,7 +121,7 @@ async def test_the_quick_statuses_agree_with_the_tasks_view(sql):
         FROM pairs, unnest(ARRAY[a, b]) WITH ORDINALITY u (n, place) JOIN kinds USING (n);
         ANALYZE postbus._tasks, postbus._deliveries
     """)
-    quick = dict(await sql.rows("SELECT task_id, status FROM postbus._open_tasks"))
+    quick = dict(await sql.rows("SELECT task_id, status FROM postbus._open_task_statuses"))
     assert quick == dict(await sql.rows("SELECT task_id, status FROM postbus.tasks"))
     assert set(quick.values()) == {"running", "waiting", "failed"}
 

@@ -1,11 +1,11 @@
 -- name: bus_counts
-SELECT postbus._now() AS now, (SELECT count(*) FROM postbus._deliveries WHERE state = 'dead') AS dead_letters,
+SELECT postbus._clock() AS now, (SELECT count(*) FROM postbus._deliveries WHERE state = 'dead') AS dead_letters,
     (SELECT count(*) FROM postbus._open_waits) AS approvals, (SELECT count(*) FROM postbus.workers) AS workers;
 
 -- name: overview_counts
 -- A task that ctx.fail or its deadline ended stays so for ever, and needs attention only while that is news.
 -- A task whose deliveries have no worker counts as running, yet gets nowhere.
-WITH open AS MATERIALIZED (SELECT * FROM postbus._open_tasks),
+WITH open AS MATERIALIZED (SELECT * FROM postbus._open_task_statuses),
 stuck AS MATERIALIZED (
     SELECT task_id, created_at, status = 'paused' AS is_mild FROM open WHERE status IN ('failed', 'stalled', 'paused')
     UNION ALL
@@ -13,7 +13,7 @@ stuck AS MATERIALIZED (
         SELECT task_id FROM postbus._backlog JOIN postbus._unserved USING (agent, type))
     UNION ALL
     SELECT task_id, created_at, false FROM postbus._tasks
-    WHERE outcome IN ('failed', 'timed_out') AND finished_at > (SELECT postbus._now() - interval '1 day')
+    WHERE outcome IN ('failed', 'timed_out') AND finished_at > (SELECT postbus._clock() - interval '1 day')
 )
 SELECT array(SELECT task_id FROM stuck ORDER BY is_mild, created_at DESC, task_id DESC LIMIT 8) AS newest_stuck,
     (SELECT count(*) FROM stuck) AS stuck_count,
@@ -107,7 +107,7 @@ FROM (
 ORDER BY f.failed_at DESC, d.id DESC;
 
 -- name: count_dead_letters
-SELECT count(*) AS total, postbus._now() AS until FROM postbus._deliveries WHERE state = 'dead';
+SELECT count(*) AS total, postbus._clock() AS until FROM postbus._deliveries WHERE state = 'dead';
 
 -- name: search_waits
 -- How many open waits match the search $1, and a page of them.
@@ -144,7 +144,7 @@ ORDER BY w.position;
 
 -- name: task_standing
 SELECT outcome IS NOT NULL AS has_ended,
-    (outcome IS DISTINCT FROM 'completed' AND deadline <= postbus._now()) IS TRUE AS is_late
+    (outcome IS DISTINCT FROM 'completed' AND deadline <= postbus._clock()) IS TRUE AS is_late
 FROM postbus._tasks WHERE task_id = $1;
 
 -- name: usage_of_task
