@@ -93,7 +93,7 @@ class Assistant(Participant[StateT]):
         start = _history.window_start(history, self.history_tokens, self.count_tokens)
         given = _history.model_input(history, start, ctx.agent)
         prompt, memory = given.prompt, self._memory(ctx)
-        own_tools = [_settings.tool_name(tool) for tool in self.tools]
+        own_tools = [tool.name if isinstance(tool, Tool) else getattr(tool, "__name__", "") for tool in self.tools]
         rules = ToolRules(self.once, self.approval, self.max_tool_rounds, self.reflect, own_tools)
         # Branches of a gather begin in no fixed order, so there a reply is known by what it answers.
         in_order = asyncio.current_task() is self._handler_task

@@ -66,9 +66,9 @@ class StepBackend(JournalCallableOperationBackend[None]):
             return None
         scope, (params,) = current(), cache_key
         run_context: RunContext[Any] = params.ctx if hasattr(params, "ctx") else params.run_context
-        run = scope.agent_run(self._agent, run_context)
-        call = scope.call if scope.call and scope.call.run is run else None
-        place = call.path if call else f"{run.name}/{run_context.run_step}"
+        agent_run = scope.agent_run(self._agent, run_context)
+        call = scope.call if scope.call and scope.call.agent_run is agent_run else None
+        place = call.path if call else f"{agent_run.name}/{run_context.run_step}"
         has_run = False
 
         async def perform(step: str) -> object:
@@ -78,7 +78,7 @@ class StepBackend(JournalCallableOperationBackend[None]):
                 return await body()
 
         if isinstance(operation_id, ModelRequestId):
-            result = await _request(scope, run, f"{place}/model", perform)
+            result = await _request(scope, agent_run, f"{place}/model", perform)
         elif isinstance(operation_id, ToolsetCallToolId) and call:
             # A wrapper may rename the tool, or call others in its place.
             step = scope.unique("step", place if params.name == call.tool else f"{place}/{name_part(params.name)}")
@@ -110,10 +110,10 @@ def _accept(ctx: Context, result: object) -> None:
             )
 
 
-async def _request(scope: Scope, run: AgentRun, name: str, perform: Callable[[str], Awaitable[object]]) -> object:
-    if not (run.requests and run.requests[-1].has_failed):
-        run.requests.append(OpenStep(scope.ctx, scope.unique("step", name)))
-    step = run.requests[-1]
+async def _request(scope: Scope, agent_run: AgentRun, name: str, perform: Callable[[str], Awaitable[object]]) -> object:
+    if not (agent_run.requests and agent_run.requests[-1].has_failed):
+        agent_run.requests.append(OpenStep(scope.ctx, scope.unique("step", name)))
+    step = agent_run.requests[-1]
     return await step.attempt(lambda: perform(step.name))
 
 
@@ -121,7 +121,7 @@ async def _tool_call(scope: Scope, call: Call, step: str, perform: Callable[[str
     async def plainly() -> Any:
         return _plain(await perform(step))
 
-    under_way, ended = call.run.tools, asyncio.get_running_loop().create_future()
+    under_way, ended = call.agent_run.tools, asyncio.get_running_loop().create_future()
     under_way.add(ended)
     try:
         try:

@@ -1,6 +1,7 @@
 """The capability that makes a pydantic-ai agent durable."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from dataclasses import replace
 from datetime import timedelta
@@ -20,6 +21,7 @@ from pydantic_ai import (
     TextPartDelta,
     ToolCallPart,
     ToolDefinition,
+    ToolDenied,
 )
 from pydantic_ai.agent import EventStreamHandler
 from pydantic_ai.capabilities import (
@@ -39,9 +41,10 @@ from pydantic_ai.models import Model
 from pydantic_ai.tools import AgentDepsT
 
 from postbus import InvalidInput, Reject
-from postbus.agents.assistant._approval import decision
 from postbus.agents.assistant._backend import StepBackend
 from postbus.agents.assistant._scope import Call, active, current, digest, entered, name_part
+
+log = logging.getLogger("postbus")
 
 
 def _unstorable(error: Exception) -> Reject:
@@ -126,14 +129,14 @@ class Durability(BaseDurabilityCapability[AgentDepsT]):
     ) -> Any:
         if (scope := active.get()) is None:
             return await handler(args)
-        run, once = scope.agent_run(self.name, ctx), bool((tool_def.metadata or {}).get("once"))
+        agent_run, once = scope.agent_run(self.name, ctx), bool((tool_def.metadata or {}).get("once"))
         if once and tool_def.durable is False:
             raise Reject(f"Tool {call.tool_name} is unsafe to repeat, so it cannot have durable=False.")
         # `replay --from-step` keeps a step that is unsafe to repeat, and the model then picks new ids, or the
         # old ones for other calls. Known by its arguments, the step is neither repeated nor taken for another.
         which = f"@{digest(sorted(call.args_as_dict().items()))}" if once else f":{name_part(call.tool_call_id)}"
-        path = scope.unique("call", f"{run.name}/{ctx.run_step}/{name_part(call.tool_name)}{which}")
-        with entered(replace(scope, name=None, step=None, call=Call(run, path, call.tool_name, once))):
+        path = scope.unique("call", f"{agent_run.name}/{ctx.run_step}/{name_part(call.tool_name)}{which}")
+        with entered(replace(scope, name=None, step=None, call=Call(agent_run, path, call.tool_name, once))):
             return await super().wrap_tool_execute(ctx, call=call, tool_def=tool_def, args=args, handler=handler)
 
     async def handle_deferred_tool_calls(
@@ -141,10 +144,34 @@ class Durability(BaseDurabilityCapability[AgentDepsT]):
     ) -> DeferredToolResults | None:
         if not (self.in_durable_context and requests.approvals):
             return None
-        scope, calls = current(), requests.approvals
-        place = f"{scope.agent_run(self.name, ctx).name}/{ctx.run_step}"
-        decisions = await asyncio.gather(*(decision(scope, place, call, self._approval_timeout) for call in calls))
+        calls = requests.approvals
+        place = f"{current().agent_run(self.name, ctx).name}/{ctx.run_step}"
+        decisions = await asyncio.gather(*(self._decision(place, call) for call in calls))
         return requests.build_results(approvals={c.tool_call_id: d for c, d in zip(calls, decisions, strict=True)})
+
+    async def _decision(self, place: str, call: ToolCallPart) -> bool | ToolDenied:
+        """Asks a person whether a tool call may go ahead."""
+        ctx, tool, arguments = current().ctx, name_part(call.tool_name), call.args_as_dict()
+        # With the arguments in the name, an answer to one call can never release another.
+        asked = current().unique("approval", f"{place}/{tool}:{name_part(call.tool_call_id)}@{digest(arguments)}")
+        signal = f"approve:{tool}:{ctx.idempotency_key(asked)[:12]}"
+
+        async def request() -> dict[str, Any]:
+            return {"tool": call.tool_name, "arguments": arguments}
+
+        await ctx.step(signal, request)  # the view postbus.approvals finds it by this name
+        while True:
+            try:
+                answer = await ctx.wait_for(signal, timeout=self._approval_timeout)
+            except TimeoutError:
+                return ToolDenied("Nobody approved this call in time, so it was not made.")
+            fields = answer if isinstance(answer, dict) else {"approved": answer}
+            approved, reason = fields.get("approved"), fields.get("reason")
+            if approved is True:
+                return True
+            if approved is False:
+                return ToolDenied("A person refused this call" + (f": {reason}" if reason else "."))
+            log.warning('%s still waits: its answer must be true, false or {"approved": ..., "reason": ...}.', signal)
 
 
 def _streaming(handler: EventStreamHandler[AgentDepsT] | None) -> EventStreamHandler[AgentDepsT]:

@@ -16,9 +16,8 @@ def resolved(model: Model | str) -> Model:
     if isinstance(model, Model):
         return model
     loop = asyncio.get_running_loop()
-    if loop not in _models:
-        for closed in [other for other in list(_models) if other.is_closed()]:
-            _models.pop(closed, None)
+    for closed in [other for other in list(_models) if other.is_closed()]:
+        _models.pop(closed, None)
     known = _models.setdefault(loop, {})
     if model not in known:
         known[model] = by_name(model)

@@ -37,7 +37,7 @@ class AgentRun:
 
 
 class Call(NamedTuple):
-    run: AgentRun
+    agent_run: AgentRun
     path: str
     tool: str
     once: bool
@@ -48,7 +48,7 @@ class _Names:
     """The names given out in one run of a handler."""
 
     counts: Counter[tuple[str, str]] = field(default_factory=Counter)
-    runs: dict[str | None, AgentRun] = field(default_factory=dict)
+    agent_runs: dict[str | None, AgentRun] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,11 @@ class Scope:
 
     def agent_run(self, agent: str, run_context: RunContext[Any]) -> AgentRun:
         """Concurrent agent runs begin in no fixed order, so each is known by what it is asked, and then by order."""
-        if run_context.run_id not in self.names.runs:
+        if run_context.run_id not in self.names.agent_runs:
             label = digest(_question(run_context)) if self.name is None else self.name
             name = f"{self.prefix}{agent}@{label}" if label else f"{self.prefix}{agent}"
-            self.names.runs[run_context.run_id] = AgentRun(self.unique("run", name))
-        return self.names.runs[run_context.run_id]
+            self.names.agent_runs[run_context.run_id] = AgentRun(self.unique("run", name))
+        return self.names.agent_runs[run_context.run_id]
 
     @property
     def prefix(self) -> str:

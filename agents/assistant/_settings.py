@@ -67,10 +67,6 @@ def check(name: str, assistant: Any) -> None:
         raise DeclarationError(f"Assistant {name} has an output type, which only the model can fill. Drop reflect.")
 
 
-def tool_name(tool: Any) -> str:
-    return str(tool.name if isinstance(tool, Tool) else getattr(tool, "__name__", ""))
-
-
 def from_data(name: str, data: Mapping[str, Any]) -> dict[str, Any]:
     if unknown := data.keys() - _KEYS:
         raise DeclarationError(f"Assistant {name} has the unknown setting {min(unknown)!r}. Use: {', '.join(_KEYS)}.")

@@ -23,6 +23,7 @@ from autogen_core.logging import AgentConstructionExceptionEvent
 
 from postbus._engine.hosting import new_id
 from postbus.agents.autogen._envelope import MessageEnvelope
+from postbus.agents.autogen._loss import LossCheck
 from postbus.agents.autogen._outcomes import INTERRUPTIONS
 from postbus.agents.autogen._pipeline import Pipeline, events, log
 from postbus.agents.autogen._scope import current_scope, derived_id
@@ -32,9 +33,10 @@ T = TypeVar("T", bound=Agent)
 
 
 class BaseRuntime(AgentRuntime):
-    def __init__(self, codec: Codec, pipeline: Pipeline) -> None:
+    def __init__(self, codec: Codec, pipeline: Pipeline, loss: LossCheck) -> None:
         self._codec = codec
         self._pipeline = pipeline
+        self._loss = loss
         self._factories: dict[str, tuple[Callable[[], Any], type | None]] = {}
         self._instance_classes: dict[str, type] = {}  # of the types that were registered as instances
         self._agents: dict[AgentId, Agent] = {}
@@ -52,10 +54,10 @@ class BaseRuntime(AgentRuntime):
     async def _dropped(self, envelope: MessageEnvelope, reason: str) -> None: ...
 
     async def _registered(self, agent_type: str) -> None:
-        """Sees each registration of a factory or an instance."""
+        """A hook that is called for each registration of a factory or an instance."""
 
-    async def _adopt(self, agent: Agent) -> None:
-        """Sees each agent before its first message."""
+    async def _prepare(self, agent: Agent) -> None:
+        """A hook that is called for each agent before its first message."""
 
     async def _current(self, id: AgentId) -> Agent:
         return await self._agent(id)
@@ -136,7 +138,7 @@ class BaseRuntime(AgentRuntime):
         if self._instance_classes.get(agent_id.type, type(agent_instance)) is not type(agent_instance):
             raise ValueError("Agent instances must be the same object type.")
         await agent_instance.bind_id_and_runtime(id=agent_id, runtime=self)
-        await self._adopt(agent_instance)
+        await self._prepare(agent_instance)
         self._instance_classes[agent_id.type] = type(agent_instance)
         self._agents[agent_id] = agent_instance
         await self._registered(agent_id.type)
@@ -201,7 +203,7 @@ class BaseRuntime(AgentRuntime):
                 raise LookupError(f"Agent with name {id.type} not found.")
             async with self._building.setdefault(id, asyncio.Lock()):
                 if id not in self._agents:
-                    await self._adopt(agent := await self._build(id))
+                    await self._prepare(agent := await self._build(id))
                     self._agents[id] = agent
                     del self._building[id]
         return self._agents[id]

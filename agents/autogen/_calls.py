@@ -70,6 +70,7 @@ class Call:
     async def _call_back(self, caller: Caller) -> Outcome | None:
         """Returns None if the caller has ended without an answer, and so freed its mailbox."""
         run, id = self._run, self._request.message_id
+        # Stored signals have the envelope under the key "letter".
         call, reply = {"id": id, "letter": json.loads(self._request.payload)}, f"autogen.reply:{id}"
         await run.signal(f"autogen.call:{caller.request_id}", dumps(call), id=id)
         while True:

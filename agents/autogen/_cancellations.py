@@ -10,7 +10,7 @@ from autogen_core import CancellationToken
 from postbus import PostbusError
 from postbus._engine.hosting import Host, HostedRun, MessageRow
 
-_QUICK = 0.2  # a handler that ends sooner costs no look for a cancellation from another process
+_LISTEN_DELAY = 0.2  # a handler that ends sooner costs no look for a cancellation from another process
 
 
 class Cancellations:
@@ -19,18 +19,15 @@ class Cancellations:
         self._relays: WeakValueDictionary[str, CancellationToken] = WeakValueDictionary()
 
     def follow(self, token: CancellationToken, message: MessageRow, sender: HostedRun | None) -> None:
-        id, task_id, loop = message.message_id, str(message.task_id), asyncio.get_running_loop()
+        id, task_id, name = message.message_id, str(message.task_id), _signal_name(message.message_id)
+        host, loop = self._host, asyncio.get_running_loop()
         relay = self._relays[id] = CancellationToken()  # the relay lives for as long as `token` could be cancelled
-
-        def signal() -> None:
-            if self._host.is_open:
-                self._host.spawn(self._host.signal(task_id, _signal_name(id), "null", id="cancel"))
 
         def cancel() -> None:
             if not (sender and sender.is_interrupted):  # the sender's next run still wants the answer
                 relay.cancel()
                 with suppress(RuntimeError):  # the loop has closed
-                    loop.call_soon_threadsafe(signal)
+                    loop.call_soon_threadsafe(lambda: host.spawn(host.signal(task_id, name, "null", id="cancel")))
 
         token.add_callback(cancel)
 
@@ -42,7 +39,7 @@ class Cancellations:
         token = CancellationToken()
 
         async def listen() -> None:
-            await asyncio.sleep(_QUICK)
+            await asyncio.sleep(_LISTEN_DELAY)
             with suppress(PostbusError):
                 await run.signals(_signal_name(message_id), at_least=1)
                 token.cancel()

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,37 +12,27 @@ from autogen_core import Agent, AgentId, CancellationToken, TopicId
 
 from postbus import DatabaseUnavailable, InvalidInput
 from postbus._engine.hosting import Handled, Host, HostedRun, MessageRow, checks, new_id, opening_message
+from postbus.agents.autogen._base import BaseRuntime
 from postbus.agents.autogen._calls import Call, request_id
 from postbus.agents.autogen._cancellations import Cancellations
 from postbus.agents.autogen._envelope import BODY, MessageEnvelope
-from postbus.agents.autogen._loss import LossCheck
-from postbus.agents.autogen._outcomes import EXITS, Outcome, error_of, raised, result_of, returned
-from postbus.agents.autogen._pipeline import Pipeline
+from postbus.agents.autogen._outcomes import EXITS, Outcome, error_of, raised
 from postbus.agents.autogen._scope import Caller, Scope, current_scope, derived_id
 from postbus.agents.autogen._states import States
-from postbus.agents.autogen._values import Codec, dumps
+from postbus.agents.autogen._values import dumps
 
 log = logging.getLogger("postbus")
 
 
 class Mailboxes:
     def __init__(
-        self,
-        namespace: str,
-        host: Host,
-        codec: Codec,
-        pipeline: Pipeline,
-        loss: LossCheck,
-        agent: Callable[[AgentId], Awaitable[Agent]],
-        on_unhandled: Callable[[BaseException], None],
+        self, namespace: str, runtime: BaseRuntime, host: Host, on_unhandled: Callable[[BaseException], None]
     ) -> None:
         self.prefix = f"{namespace}."
-        self.states = States(codec)
+        self.states = States(runtime._codec)
+        self._runtime = runtime
         self._host = host
-        self._codec = codec
-        self._pipeline = pipeline
-        self._loss = loss
-        self._agent = agent
+        self._codec = runtime._codec
         self._on_unhandled = on_unhandled
         self._cancellations = Cancellations(host)
         self._errors: dict[str, BaseException | None] = {}  # by request, for callers in this process
@@ -94,9 +84,9 @@ class Mailboxes:
                 outcome = await self._call(scope, row, str(envelope.to))
         finally:
             error = self._errors.pop(row.message_id, None)
-        if error and "error" in outcome:
-            raise error
-        return result_of(self._codec, outcome)
+        if "error" in outcome:
+            raise error or error_of(self._codec, outcome)
+        return self._codec.decode(outcome["value"])
 
     def _row(self, scope: Scope | None, envelope: MessageEnvelope, key: str) -> MessageRow:
         stored, to = envelope.stored(self._codec), envelope.to
@@ -167,7 +157,7 @@ class Mailboxes:
                 raise error_of(self._codec, failure)
             run.replays = failure["replays"] + 1
         try:
-            agent = await self._agent(id)
+            agent = await self._runtime._agent(id)
         except Exception as error:
             if not run.wants_reply:
                 self._on_unhandled(error)
@@ -189,7 +179,7 @@ class Mailboxes:
     async def _reenter(self, outer: Scope, id: str, stored: dict[str, Any]) -> Outcome:
         assert outer.agent
         scope = self._scope(outer.run, outer.agent, id, stored, prefix=f"{derived_id(id)[:8]}/")
-        agent = await self._agent(outer.agent)
+        agent = await self._runtime._agent(outer.agent)
         return await self._handle(scope, agent, MessageEnvelope.read(self._codec, id, stored)) or {}
 
     def _scope(self, run: HostedRun, agent: AgentId, origin: str, stored: dict[str, Any], prefix: str = "") -> Scope:
@@ -199,8 +189,8 @@ class Mailboxes:
     async def _handle(self, scope: Scope, agent: Agent, envelope: MessageEnvelope) -> Outcome | None:
         with self._cancellations.token_for(scope.run, envelope.key) as token, scope.entered():
             try:
-                with self._loss.watching(agent):
-                    value = await self._pipeline.handle(agent, envelope, token)
+                with self._runtime._loss.watching(agent):
+                    value = await self._runtime._pipeline.handle(agent, envelope, token)
             except (DatabaseUnavailable, *EXITS):
                 raise
             except BaseException as error:
@@ -213,7 +203,10 @@ class Mailboxes:
                     return None
                 self._on_unhandled(error)
                 return raised(self._codec, error)
-        return returned(self._codec, value) if envelope.is_request else None
+        try:
+            return {"value": self._codec.encode(value, "The reply")} if envelope.is_request else None
+        except InvalidInput as error:
+            return raised(self._codec, error)
 
     def _raised(self, request: str, error: BaseException) -> Outcome:
         if request in self._errors:

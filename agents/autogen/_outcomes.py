@@ -19,13 +19,6 @@ class HandlerTraceback(Exception):
     """The cause of a rebuilt exception. It shows where the first was raised."""
 
 
-def returned(codec: Codec, value: Any) -> Outcome:
-    try:
-        return {"value": codec.encode(value, "The reply")}
-    except InvalidInput as error:
-        return raised(codec, error)
-
-
 def raised(codec: Codec, error: BaseException) -> Outcome:
     text = checks.storable(str(error), 64_000)
     args, attributes = [text], {}
@@ -37,19 +30,13 @@ def raised(codec: Codec, error: BaseException) -> Outcome:
     return {
         "error": {
             "summary": f"{type(error).__name__}: {text}",
-            "classes": [codec.classes.add(kind) for kind in type(error).__mro__ if issubclass(kind, BaseException)],
+            "classes": [codec.add_class(kind) for kind in type(error).__mro__ if issubclass(kind, BaseException)],
             "text": text,
             "args": args,
             "attributes": attributes,
             "traceback": checks.storable("".join(traceback.format_exception(error)), 64_000),
         }
     }
-
-
-def result_of(codec: Codec, outcome: Outcome) -> Any:
-    if "error" in outcome:
-        raise error_of(codec, outcome)
-    return codec.decode(outcome["value"])
 
 
 def error_of(codec: Codec, outcome: Outcome) -> BaseException:
@@ -61,7 +48,7 @@ def error_of(codec: Codec, outcome: Outcome) -> BaseException:
 def _rebuilt(codec: Codec, stored: dict[str, Any]) -> BaseException:
     """The nearest class that this process has, and that can be made to say the same."""
     for tag in stored["classes"]:
-        kind: Any = codec.classes.find(tag, lambda kind: issubclass(kind, BaseException))
+        kind: Any = codec.find_class(tag, lambda kind: issubclass(kind, BaseException))
         for args in (stored["args"], [stored["text"]]) if kind else ():
             with suppress(Exception):
                 values = codec.decode(args)

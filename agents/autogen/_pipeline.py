@@ -37,6 +37,8 @@ from postbus.agents.autogen._values import Codec, dumps
 log = logging.getLogger(ROOT_LOGGER_NAME)
 events = logging.getLogger(EVENT_LOGGER_NAME)
 
+_HOOKS = {MessageKind.DIRECT: "on_send", MessageKind.PUBLISH: "on_publish", MessageKind.RESPOND: "on_response"}
+
 
 class Pipeline:
     def __init__(self, codec: Codec, handlers: Sequence[InterventionHandler], tracers: TracerProvider | None) -> None:
@@ -45,7 +47,7 @@ class Pipeline:
         self._tracer = TraceHelper(tracers, MessageRuntimeTracingConfig("DurableRuntime"))
 
     def creating(self, envelope: MessageEnvelope) -> AbstractContextManager[Span]:
-        self._note(envelope.message, envelope.sender, envelope.to, _kind(envelope), DeliveryStage.SEND)
+        self._log(envelope.message, envelope.sender, envelope.to, _kind(envelope), DeliveryStage.SEND)
         return self._tracer.trace_block("create", envelope.to, None, extraAttributes={"message_type": envelope.type})
 
     async def intercept(self, envelope: MessageEnvelope, token: CancellationToken) -> None:
@@ -55,16 +57,15 @@ class Pipeline:
             with self._tracer.trace_block("intercept", type(handler).__name__, envelope.trace):
                 context = envelope.context(token)
                 if isinstance(envelope.to, AgentId):
-                    hook = "on_send"
-                    verdict = await handler.on_send(envelope.message, message_context=context, recipient=envelope.to)
+                    result = await handler.on_send(envelope.message, message_context=context, recipient=envelope.to)
                 else:
-                    hook, verdict = "on_publish", await handler.on_publish(envelope.message, message_context=context)
-            self._judge(verdict, hook, envelope.message, envelope.sender, envelope.to, _kind(envelope))
-            envelope.message = verdict
+                    result = await handler.on_publish(envelope.message, message_context=context)
+            self._check_result(result, envelope.message, envelope.sender, envelope.to, _kind(envelope))
+            envelope.message = result
 
     async def handle(self, agent: Agent, envelope: MessageEnvelope, token: CancellationToken) -> Any:
         receiver = agent.id if envelope.is_request else None
-        self._note(envelope.message, envelope.sender, receiver, _kind(envelope), DeliveryStage.DELIVER)
+        self._log(envelope.message, envelope.sender, receiver, _kind(envelope), DeliveryStage.DELIVER)
         parent = envelope.trace or None
         with (
             _within(envelope.trace),
@@ -86,27 +87,27 @@ class Pipeline:
                     events.info(MessageHandlerExceptionEvent(payload=payload, handling_agent=agent.id, exception=error))
                 raise
         if envelope.is_request:
-            self._note(value, agent.id, envelope.sender, MessageKind.RESPOND, DeliveryStage.SEND)
+            self._log(value, agent.id, envelope.sender, MessageKind.RESPOND, DeliveryStage.SEND)
         return value
 
     async def respond(self, value: Any, callee: AgentId, caller: AgentId | None) -> Any:
         for handler in self._handlers:
-            verdict = await handler.on_response(value, sender=callee, recipient=caller)
-            self._judge(verdict, "on_response", value, callee, caller, MessageKind.RESPOND)
-            value = verdict
+            result = await handler.on_response(value, sender=callee, recipient=caller)
+            self._check_result(result, value, callee, caller, MessageKind.RESPOND)
+            value = result
         with self._tracer.trace_block("ack", caller, None):
-            self._note(value, callee, caller, MessageKind.RESPOND, DeliveryStage.DELIVER)
+            self._log(value, callee, caller, MessageKind.RESPOND, DeliveryStage.DELIVER)
         return value
 
-    def _judge(self, verdict: Any, hook: str, message: Any, sender: AgentId | None, to: Any, kind: MessageKind) -> None:
-        if verdict is None and message is not None:
-            text = f"An intervention handler's {hook} returned None. Return the message, or DropMessage."
+    def _check_result(self, result: Any, message: Any, sender: AgentId | None, to: Any, kind: MessageKind) -> None:
+        if result is None and message is not None:
+            text = f"An intervention handler's {_HOOKS[kind]} returned None. Return the message, or DropMessage."
             warnings.warn(text, RuntimeWarning, stacklevel=2)
-        if verdict is DropMessage or isinstance(verdict, DropMessage):
+        if result is DropMessage or isinstance(result, DropMessage):
             events.info(MessageDroppedEvent(payload=self._payload(message), sender=sender, receiver=to, kind=kind))
             raise MessageDroppedException
 
-    def _note(self, message: Any, sender: AgentId | None, to: Any, kind: MessageKind, stage: DeliveryStage) -> None:
+    def _log(self, message: Any, sender: AgentId | None, to: Any, kind: MessageKind, stage: DeliveryStage) -> None:
         if events.isEnabledFor(logging.INFO):
             payload = self._payload(message)
             events.info(MessageEvent(payload=payload, sender=sender, receiver=to, kind=kind, delivery_stage=stage))

@@ -58,12 +58,11 @@ class DurableRuntime(BaseRuntime):
             raise InvalidInput(f"namespace is {namespace!r}; pass up to 40 letters, digits, hyphens and underscores.")
         _internals.check_installation()
         codec = Codec()
-        super().__init__(codec, Pipeline(codec, intervention_handlers or (), tracer_provider))
-        self._loss = loss = LossCheck(codec, strict)
+        super().__init__(codec, Pipeline(codec, intervention_handlers or (), tracer_provider), LossCheck(codec, strict))
         self._bus = bus = Bus(dsn, concurrency=concurrency, drain_timeout=0.1)  # `stop` does the draining
         self._host = host = Host(bus, self._wanted)
-        self._mailboxes = Mailboxes(namespace, host, codec, self._pipeline, loss, self._agent, self._note_unhandled)
-        self._teams = Teams(namespace, self, host, bus.task, loss)
+        self._mailboxes = Mailboxes(namespace, self, host, self._note_unhandled)
+        self._teams = Teams(namespace, self, host, bus.task)
         self._ignores_unhandled = ignore_unhandled_exceptions
         self._unhandled: BaseException | None = None
         self._halted = asyncio.Event()
@@ -260,17 +259,13 @@ class DurableRuntime(BaseRuntime):
             self._hosted.append(name)
             await self._host.update()
 
-    async def _adopt(self, agent: Agent) -> None:
+    async def _prepare(self, agent: Agent) -> None:
         self._loss.inspect(agent)
-        await self._mailboxes.states.adopt(agent)
+        await self._mailboxes.states.add(agent)
 
     async def _current(self, id: AgentId) -> Agent:
-        agent, states = await self._agent(id), self._mailboxes.states
-        if not states.is_busy(id):
-            before = states.version(id)
-            stored = await self._host.state(self._mailboxes.prefix + id.type, id.key)
-            if not states.is_busy(id) and states.version(id) == before:
-                await states.refresh(agent, stored)
+        agent = await self._agent(id)
+        await self._mailboxes.states.catch_up(agent, lambda: self._host.state(self._mailboxes.prefix + id.type, id.key))
         return agent
 
     async def _request(self, envelope: MessageEnvelope, token: CancellationToken) -> Any:

@@ -27,7 +27,7 @@ def current_scope() -> "Scope | None":
     scope = _current.get()
     if scope and scope.run.is_interrupted:
         raise asyncio.CancelledError  # another run has taken over the handler's work
-    return scope if scope and not scope.ended.is_set() else None
+    return scope if scope and not scope.has_ended else None
 
 
 class Caller(NamedTuple):
@@ -45,7 +45,7 @@ class Scope:
     prefix: str = ""  # begins its steps' names, where a delivery has several scopes
     agent: AgentId | None = None  # the core agent whose mailbox the delivery holds
     callers: dict[str, Caller] = field(default_factory=dict)  # the agents that wait for this one, by AgentId
-    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    has_ended: bool = False
     _counts: Counter[str] = field(default_factory=Counter)
     _task: asyncio.Task[Any] | None = None
 
@@ -56,7 +56,7 @@ class Scope:
         try:
             yield
         finally:
-            self.ended.set()
+            self.has_ended = True
             _current.reset(outer)
 
     def name(self, kind: str, content: Any, *, by_content: bool = False) -> str:
@@ -71,7 +71,7 @@ class Scope:
 
         async def call():  # type: ignore[no-untyped-def]  # an annotation would choose the step's decoder
             prefix = f"{derived_id(name)[:8]}/"
-            with replace(self, prefix=prefix, ended=asyncio.Event(), _counts=Counter()).entered():
+            with replace(self, prefix=prefix, has_ended=False, _counts=Counter()).entered():
                 return await function()
 
         return await self.run.ctx.step(name, call)

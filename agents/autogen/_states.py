@@ -1,7 +1,7 @@
 """Keeps the core agents in memory in step with their stored states, which other workers also write."""
 
 import json
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -25,17 +25,22 @@ class States:
         self._codec = codec
         self._copies: dict[AgentId, _Copy] = {}
 
-    async def adopt(self, agent: Agent) -> None:
+    async def add(self, agent: Agent) -> None:
         first = await self._saved(agent)
         self._copies[agent.id] = _Copy(first, first)
 
     def is_busy(self, id: AgentId) -> bool:
         return id in self._copies and self._copies[id].handlers > 0
 
-    def version(self, id: AgentId) -> str | None:
-        return self._copies[id].held
+    async def catch_up(self, agent: Agent, read: Callable[[], Awaitable[str | None]]) -> None:
+        """Loads the stored state, unless a handler in this process has the agent or changes it during the read."""
+        copy = self._copies[agent.id]
+        if not copy.handlers:
+            before, stored = copy.held, await read()
+            if not copy.handlers and copy.held == before:
+                await self._refresh(agent, stored)
 
-    async def refresh(self, agent: Agent, stored: str | None) -> None:
+    async def _refresh(self, agent: Agent, stored: str | None) -> None:
         copy = self._copies[agent.id]
         if (wanted := stored or copy.first) != copy.held:
             copy.held = None
@@ -49,7 +54,7 @@ class States:
         copy = self._copies[agent.id]
         copy.handlers += 1
         try:
-            await self.refresh(agent, stored)
+            await self._refresh(agent, stored)
             copy.held = None
             yield
         finally:

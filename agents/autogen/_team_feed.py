@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from typing import Any
 
 from autogen_agentchat.messages import ModelClientStreamingChunkEvent
@@ -15,27 +15,17 @@ _EVENT = "autogen.event"
 _POLL = 0.1
 
 
-class Broadcast:
-    """Shows what one run yields. Each event has a stream name of its own, which keeps texts and events in order."""
-
-    def __init__(self, ctx: Context, codec: Codec, listeners: Callable[[], list[Callable[[Any], None]]]) -> None:
-        self.events: list[Any] = []
-        self._ctx = ctx
-        self._codec = codec
-        self._listeners = listeners
-
-    def show(self, item: Any) -> None:
-        if isinstance(item, ModelClientStreamingChunkEvent):
-            self._ctx.stream(item.content, name=f"{item.source}#{len(self.events)}#{item.full_message_id or ''}")
-        else:
-            self._ctx.stream(dumps(self._codec.encode(item)), name=f"{_EVENT}#{len(self.events)}")
-            self.events.append(item)
-        for listener in self._listeners():
-            listener(item)
+def stream_item(ctx: Context, codec: Codec, events: list[Any], item: Any) -> None:
+    """Adds an event to the run's `events`. Each has a stream name of its own, which keeps texts and events in order."""
+    if isinstance(item, ModelClientStreamingChunkEvent):
+        ctx.stream(item.content, name=f"{item.source}#{len(events)}#{item.full_message_id or ''}")
+    else:
+        ctx.stream(dumps(codec.encode(item)), name=f"{_EVENT}#{len(events)}")
+        events.append(item)
 
 
-async def remote_items(host: Host, task: Task, codec: Codec, is_here: Callable[[], bool]) -> AsyncIterator[Any]:
-    """Yields only from a run whose worker it has seen alive, as a dead worker's last turn is about to run again."""
+async def relay(host: Host, task: Task, codec: Codec, is_here: Callable[[], bool], feed: asyncio.Queue[Any]) -> None:
+    """Relays only a run whose worker it has seen alive, as a dead worker's last turn is about to run again."""
 
     async def live_run() -> int:
         last = None
@@ -54,6 +44,7 @@ async def remote_items(host: Host, task: Task, codec: Codec, is_here: Callable[[
             number = await live_run()
         match chunk.name.rsplit("#", 2) if chunk.attempt >= number and not is_here() else None:
             case [source, _] if source == _EVENT:
-                yield codec.decode(json.loads(chunk.text))
+                feed.put_nowait(codec.decode(json.loads(chunk.text)))
             case [source, _, id]:
-                yield ModelClientStreamingChunkEvent(content=chunk.text, source=source, full_message_id=id or None)
+                text = ModelClientStreamingChunkEvent(content=chunk.text, source=source, full_message_id=id or None)
+                feed.put_nowait(text)

@@ -5,9 +5,10 @@ from contextvars import ContextVar
 from typing import Any
 
 from autogen_agentchat.messages import BaseChatMessage, ModelClientStreamingChunkEvent, StopMessage
+from autogen_agentchat.teams import BaseGroupChat
 from autogen_agentchat.teams._group_chat._events import GroupChatTermination, SerializableException
 
-_LINGER = 0.05  # how long a chat message waits for its turn to end, and so to be stored before it is seen
+_SHOW_DELAY = 0.05  # how long a chat message waits for its turn to end, and so to be stored before it is seen
 
 handler_output: ContextVar["HandlerOutput | None"] = ContextVar("postbus_autogen_output", default=None)
 
@@ -15,14 +16,14 @@ handler_output: ContextVar["HandlerOutput | None"] = ContextVar("postbus_autogen
 class Output(asyncio.Queue[Any]):
     """Stands in for a team's output queue."""
 
-    def __init__(self, team_id: str, manager_name: str) -> None:
+    def __init__(self, team: BaseGroupChat) -> None:
         super().__init__()
-        self.team_id = team_id
+        self.topic = team._output_topic_type
         self.has_begun = False
         self.has_ended = False
         self.unhandled = 0  # counts the messages that the team has yet to handle
         self.error: Exception | None = None
-        self._manager_name = manager_name
+        self._manager_name = team._group_chat_manager_name
 
     async def put(self, item: Any) -> None:
         if current := handler_output.get():
@@ -70,7 +71,7 @@ class HandlerOutput:
         elif not isinstance(item, BaseChatMessage):
             self.release()
         elif self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_LINGER, self.release)
+            self._timer = asyncio.get_running_loop().call_later(_SHOW_DELAY, self.release)
 
     def hold(self) -> None:
         """Shows nothing more until `release`."""

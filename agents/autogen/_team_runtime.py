@@ -27,7 +27,6 @@ from postbus.agents.autogen import _internals
 from postbus.agents.autogen._base import BaseRuntime
 from postbus.agents.autogen._changes import difference
 from postbus.agents.autogen._envelope import MessageEnvelope
-from postbus.agents.autogen._loss import LossCheck
 from postbus.agents.autogen._outcomes import EXITS
 from postbus.agents.autogen._scope import Scope, current_scope, derived_id
 from postbus.agents.autogen._snapshots import ManagerSnapshots, MemberSnapshots, omits_context
@@ -58,14 +57,12 @@ class TeamRuntime(BaseRuntime):
     _context: contextvars.Context
     _broken: asyncio.Future[None]
 
-    def __init__(self, outer: BaseRuntime, loss: LossCheck, prefix: str, run_id: str) -> None:
-        super().__init__(outer._codec, outer._pipeline)
+    def __init__(self, outer: BaseRuntime, prefix: str, run_id: str) -> None:
+        super().__init__(outer._codec, outer._pipeline, outer._loss)
         self._outer = outer
-        self._loss = loss
         self._prefix = prefix
         self._run_id = run_id
-        self._teams: dict[str, BaseGroupChat] = {}
-        self._outputs: dict[str, Output] = {}
+        self._outputs: dict[str, Output] = {}  # by team id
         self._labels: dict[str, str] = {}
         self._team_agents: dict[str, _TeamAgent] = {}
         self._replies: dict[str, Any] = {}
@@ -81,7 +78,7 @@ class TeamRuntime(BaseRuntime):
             raise DeclarationError(
                 f"make_team returned a {type(team).__name__}. Return a team, such as RoundRobinGroupChat([agent])."
             )
-        self._team = team
+        self.team = team
         await self._add_team(team, "")
         if state is not None:
             await team.load_state(state)
@@ -94,8 +91,7 @@ class TeamRuntime(BaseRuntime):
                 "make_team. To begin from a saved state, pass state= to run_team."
             )
         _internals.move_to(team, self, id := derived_id(self._run_id, path))
-        output = self._outputs[id] = team._output_message_queue = Output(id, team._group_chat_manager_name)
-        self._teams[id] = team
+        output = self._outputs[id] = team._output_message_queue = Output(team)
         await team._init(self)
         names = dict(zip(team._participant_topic_types, team._participant_names, strict=True))
         names[team._group_chat_manager_topic_type] = team._group_chat_manager_name
@@ -162,7 +158,7 @@ class TeamRuntime(BaseRuntime):
     async def _drive(self, show: Callable[[Any], None], options: dict[str, Any]) -> TaskResult:
         await self._restore()
         with Scope(run=self._run, codec=self._codec, origin=self._run_id).entered():
-            async for item in self._team.run_stream(cancellation_token=self._token, **options):
+            async for item in self.team.run_stream(cancellation_token=self._token, **options):
                 if isinstance(item, TaskResult):
                     result = item
                 else:
@@ -170,9 +166,6 @@ class TeamRuntime(BaseRuntime):
         while tasks := self._tasks():  # the members have yet to hear the last word
             await asyncio.wait(tasks)
         return result
-
-    async def final_state(self) -> Mapping[str, Any]:
-        return await self._team.save_state()
 
     def _tasks(self) -> list[asyncio.Task[None]]:
         return [each.task for each in self._team_agents.values() if each.task and not each.task.done()]
@@ -284,10 +277,7 @@ class TeamRuntime(BaseRuntime):
             return
         matches = dict.fromkeys(each.map_to_agent(topic) for each in self._subscriptions if each.is_match(topic))
         recipients = [id.type for id in matches if id != envelope.sender]
-        if (
-            isinstance(envelope.message, GroupChatMessage)
-            and topic.type == self._teams[topic.source]._output_topic_type
-        ):
+        if isinstance(envelope.message, GroupChatMessage) and topic.type == self._outputs[topic.source].topic:
             # The manager only passes this message on to the output, so it must not wait for the turn to end.
             for recipient in recipients:
                 manager: Any = self._team_agents[recipient].agent

@@ -22,10 +22,9 @@ from autogen_core import CancellationToken
 from postbus import DatabaseUnavailable, InvalidInput, NotFound, Task, TaskFailed
 from postbus._engine.hosting import Handled, Host, HostedRun, checks, opening_message
 from postbus.agents.autogen._base import BaseRuntime
-from postbus.agents.autogen._loss import LossCheck
 from postbus.agents.autogen._outcomes import error_of, raised
 from postbus.agents.autogen._scope import current_scope
-from postbus.agents.autogen._team_feed import Broadcast, remote_items
+from postbus.agents.autogen._team_feed import relay, stream_item
 from postbus.agents.autogen._team_runtime import TeamRuntime
 from postbus.agents.autogen._values import dumps
 
@@ -50,18 +49,15 @@ class _Caller:
 
 
 class Teams:
-    def __init__(
-        self, namespace: str, runtime: BaseRuntime, host: Host, task: Callable[[str], Task], loss: LossCheck
-    ) -> None:
+    def __init__(self, namespace: str, runtime: BaseRuntime, host: Host, task: Callable[[str], Task]) -> None:
         self.prefix = f"{namespace}:"
         self._runtime = runtime
         self._host = host
         self._task = task
         self._codec = runtime._codec
-        self._loss = loss
         self._factories: dict[str, TeamFactory] = {}  # by agent
         self._callers: list[_Caller] = []
-        self._held: dict[str, Broadcast] = {}
+        self._held: dict[str, list[Any]] = {}  # the events so far of each job that runs in this process
         self._serves_all = False
 
     @property
@@ -122,7 +118,7 @@ class Teams:
         seen: set[str] = set()
         tasks: list[asyncio.Task[Any]] = []  # not a TaskGroup, which must not surround a yield
         if feed := caller.feed:
-            for item in self._held[run_id].events if run_id in self._held else ():
+            for item in self._held.get(run_id, ()):
                 feed.put_nowait(item)
         self._callers.append(caller)
         try:
@@ -130,15 +126,16 @@ class Teams:
             await self._host.update()
             tasks.append(ending := asyncio.create_task(self._result(caller, token)))
             if feed:
-                tasks.append(relay := asyncio.create_task(self._relay(run_id, feed)))
+                remote = relay(self._host, self._task(run_id), self._codec, lambda: run_id in self._held, feed)
+                tasks.append(relaying := asyncio.create_task(remote))
                 for task in tasks:
                     task.add_done_callback(lambda _: feed.put_nowait(None))
                 while (item := await feed.get()) is not None:
                     if isinstance(item, ModelClientStreamingChunkEvent) or item.id not in seen:
                         seen.add(item.id)
                         yield item
-                if relay.done() and not ending.done():
-                    relay.result()
+                if relaying.done() and not ending.done():
+                    relaying.result()
             result = await ending
         finally:
             await self._leave(caller, tasks)
@@ -200,10 +197,6 @@ class Teams:
                 )
         return agent, self._factories.get(agent)
 
-    async def _relay(self, run_id: str, feed: asyncio.Queue[Any]) -> None:
-        async for item in remote_items(self._host, self._task(run_id), self._codec, lambda: run_id in self._held):
-            feed.put_nowait(item)
-
     async def _result(self, caller: _Caller, token: CancellationToken | None) -> TaskResult:
         task, token = self._task(caller.run_id), token or CancellationToken()
         scope = current_scope()
@@ -242,7 +235,7 @@ class Teams:
 
     async def _build(self, factory: TeamFactory, run_id: str, payload: dict[str, Any]) -> TeamRuntime:
         made = factory(self._runtime)
-        runtime = TeamRuntime(self._runtime, self._loss, f"{self.prefix}team", run_id)
+        runtime = TeamRuntime(self._runtime, f"{self.prefix}team", run_id)
         state = self._codec.decode(payload["$team"])["state"]
         await runtime.take_over(await made if inspect.isawaitable(made) else made, state)
         return runtime
@@ -255,18 +248,25 @@ class Teams:
             run.hand_back()  # the job's caller left during the claim
             raise asyncio.CancelledError
         callers = partial(filter, lambda caller: caller.run_id == run_id, self._callers)
-        broadcast = Broadcast(run.ctx, self._codec, lambda: [c.feed.put_nowait for c in callers() if c.feed])
+
+        def show(item: Any) -> None:
+            stream_item(run.ctx, self._codec, events, item)
+            for caller in callers():
+                if caller.feed:
+                    caller.feed.put_nowait(item)
+
         built = None
         for caller in callers():
             built, caller.built = built or caller.built, None
-        self._held[run_id] = broadcast
+        events = self._held[run_id] = []
         try:
             run.replays = await run.failures()
             runtime = built or await self._build(factory, run_id, payload)
             start = self._codec.decode(payload["$team"])
             options = {name: start[name] for name in ("task", "output_task_messages")}
-            result = self._codec.encode(await runtime.run(run, broadcast.show, **options), "The result")
-            await run.store_step("state", dumps(self._codec.encode(await runtime.final_state(), "The team's state")))
+            result = self._codec.encode(await runtime.run(run, show, **options), "The result")
+            state = self._codec.encode(await runtime.team.save_state(), "The team's state")
+            await run.store_step("state", dumps(state))
         except DatabaseUnavailable:
             raise
         except Exception as error:
@@ -276,7 +276,7 @@ class Teams:
             await run.store_step(name, dumps(outcome))
             raise
         finally:
-            if self._held.get(run_id) is broadcast:
+            if self._held.get(run_id) is events:
                 del self._held[run_id]
         run.complete(dumps(result))
         return Handled(None, None)

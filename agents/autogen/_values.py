@@ -10,7 +10,7 @@ import json
 import math
 from base64 import b64decode, b64encode
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -26,7 +26,6 @@ from google.protobuf.message import Message as Protobuf  # type: ignore[import-u
 from pydantic import AnyUrl, BaseModel
 
 from postbus import InvalidInput
-from postbus.agents.autogen._classes import Classes, tag_of
 
 
 def _text(data: bytes) -> str:
@@ -97,15 +96,29 @@ def dumps(tree: Any) -> str:
 
 class Codec:
     def __init__(self) -> None:
-        self.classes = Classes()
+        self._classes: dict[str, type] = {}  # by tag; a tag never imports anything, and finds only what is defined
         self._serializers: dict[str, MessageSerializer[Any]] = {}
 
     def add_serializer(self, serializer: MessageSerializer[Any] | Sequence[MessageSerializer[Any]]) -> None:
         for each in serializer if isinstance(serializer, Sequence) else [serializer]:
             if type(each).__module__.startswith("autogen_core."):
-                self.classes.add(each.cls)  # type: ignore[attr-defined]
+                self.add_class(each.cls)  # type: ignore[attr-defined]
             else:
                 self._serializers[each.type_name] = each
+
+    def add_class(self, kind: type) -> str:
+        self._classes[tag := _tag_of(kind)] = kind
+        return tag
+
+    def find_class(self, tag: str, fits: Callable[[type], bool]) -> type | None:
+        """A class may have moved, as one in a script does when a worker imports that script. Then its name decides."""
+        if tag not in self._classes:
+            name = tag.partition(":")[2]
+            alike = {_tag_of(kind): kind for kind in _defined_classes() if kind.__qualname__ == name and fits(kind)}
+            if tag not in alike and len(alike) != 1:
+                return None
+            self._classes[tag] = alike.get(tag) or alike.popitem()[1]
+        return self._classes[tag] if fits(self._classes[tag]) else None
 
     def encode(self, value: Any, subject: str = "The message") -> Any:
         try:
@@ -124,7 +137,7 @@ class Codec:
         try:
             text = dumps(self._encode(value, True))
         except (_NoForm, RecursionError):
-            text = tag_of(type(value))
+            text = _tag_of(type(value))
         return hashlib.sha256(text.encode()).hexdigest()[:12]
 
     def _encode(self, value: Any, stable: bool) -> Any:
@@ -145,7 +158,7 @@ class Codec:
             return {"$": "serialized", "type": name, "v": _text(self._serializers[name].serialize(value))}
         if not _is_storable(kind):
             raise _NoForm(kind)
-        return {"$": self.classes.add(kind)} | self._fields(_parts(value, stable), stable)
+        return {"$": self.add_class(kind)} | self._fields(_parts(value, stable), stable)
 
     def _fields(self, fields: Mapping[Any, Any], stable: bool) -> dict[Any, Any]:
         encoded = {}
@@ -171,9 +184,24 @@ class Codec:
             if fields["type"] not in self._serializers:
                 raise InvalidInput(f"A stored {fields['type']} needs its serializer. Call add_message_serializer.")
             return self._serializers[fields["type"]].deserialize(b64decode(fields["v"]))
-        if (kind := self.classes.find(tag, _is_storable)) is None:
+        if (kind := self.find_class(tag, _is_storable)) is None:
             raise InvalidInput(f"A stored value is a {tag}, which this process has not defined. Import that class.")
         return _rebuilt(kind, fields)
+
+
+def _tag_of(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def _defined_classes() -> Iterator[type]:
+    """Yields every class. Of two definitions of one class, the later comes later."""
+    found: list[type] = [object]
+    seen = {id(object)}
+    for kind in found:
+        yield kind
+        subclasses: list[type] = type.__subclasses__(kind)
+        found += [each for each in subclasses if id(each) not in seen]
+        seen.update(map(id, subclasses))
 
 
 def _is_unicode(text: str) -> bool:

@@ -15,7 +15,6 @@ Member: TypeAlias = str | Callable[[], Any]
 
 sql = Statements(__file__)
 
-MAX_KEY_BYTES = 1000  # the bus's limit
 _MAX_NAME_BYTES = 150  # under the bus's limit by enough for the prefixes of topics and wire names
 _START_TIMEOUT = 10.0  # seconds for an agent's first worker, which may be starting beside this program
 

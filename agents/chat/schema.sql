@@ -57,8 +57,8 @@ FROM postbus._chat_entries s CROSS JOIN LATERAL (
 
 -- Every conversation, without thinking and notes.
 CREATE VIEW postbus.transcripts AS
-SELECT task_id, conversation, position, coalesce(j ->> 'speaker', 'user') AS speaker, coalesce(j ->> 'text', '') AS text,
-    nullif(j -> 'data', 'null') AS data, j ->> 'handoff' AS handoff,
+SELECT task_id, conversation, position, coalesce(j ->> 'speaker', 'user') AS speaker,
+    coalesce(j ->> 'text', '') AS text, nullif(j -> 'data', 'null') AS data, j ->> 'handoff' AS handoff,
     CASE jsonb_typeof(j -> 'tokens') WHEN 'number' THEN (j -> 'tokens')::bigint ELSE 0 END AS tokens, said_at
 FROM postbus._chat_texts, postbus._jsonb(body) j;
 
@@ -69,13 +69,15 @@ CREATE PROCEDURE postbus._chat_append(
 ) LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pg_advisory_xact_lock(hashtext('postbus.conversation'), hashtext(p_conversation));
-    INSERT INTO postbus._chat_entries (id, said_at, position, conversation, task_id, message_id, replier, replier_key, body)
+    INSERT INTO postbus._chat_entries (
+        id, said_at, position, conversation, task_id, message_id, replier, replier_key, body)
     SELECT p_id, postbus._clock(), coalesce(max(position), 0) + 1, p_conversation, p_task_id, p_message_id, p_replier,
         p_replier_key, CASE WHEN NOT EXISTS (
             SELECT FROM postbus.outbox WHERE message_id = p_message_id
                 AND CASE WHEN p_replier IS NULL THEN payload = p_body ELSE wants_reply END
         ) THEN p_body END
-    FROM (SELECT position FROM postbus._chat_entries WHERE conversation = p_conversation ORDER BY position DESC LIMIT 1) latest
+    FROM (SELECT position FROM postbus._chat_entries WHERE conversation = p_conversation
+        ORDER BY position DESC LIMIT 1) latest
     ON CONFLICT (id) DO NOTHING;
 END $$;
 

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, Generic, TypeVar
 from postbus import Agent, Context, DeclarationError, DeliveryFailed, Message, Reject, handler
 from postbus._engine.hosting import Statements
 from postbus.agents._reflection import message_type
-from postbus.agents.coordinator import _names
 from postbus.agents.coordinator._join import Join, Policy, delivery_digest, failure_digest, opened
 
 M = TypeVar("M", bound=Message)
@@ -104,8 +103,8 @@ class Coordinator(Agent[Join], Generic[M], per="task"):
         if self.state.status != "unopened":
             raise Reject(f"{ctx.agent} joins once per task. For another round, use ctx.start or a second coordinator.")
         before, join = self.state, opened(parts, quorum, on_failure, retries, by)
-        places = await _names.load(ctx, join.names)
-        join.names = await _names.store(ctx, list(places))
+        places = await join.places(ctx)
+        await join.store_names(ctx)
         join.seen, join.others, self.state = before.seen, before.others, join
         messages = await ctx.history(Message) if before.has_early_mail else []
         for part in self._parts(messages):
@@ -130,7 +129,7 @@ class Coordinator(Agent[Join], Generic[M], per="task"):
         if join.status == "unopened":
             join.has_early_mail = True
         elif join.status != "joined":
-            places = await _names.load(ctx, join.names)
+            places = await join.places(ctx)
             if places and self._name(part) not in places:
                 raise Reject(
                     f"{ctx.agent} expects no part named {self._name(part)!r}, only {', '.join(list(places)[:10])}. "
@@ -219,7 +218,7 @@ class Coordinator(Agent[Join], Generic[M], per="task"):
         join = self.state
         join.status = "joined"
         messages = [*await ctx.history(Message), latest]
-        parts, names = self._parts(messages), await _names.load(ctx, join.names)
+        parts, names = self._parts(messages), await join.places(ctx)
         firsts = {self._name(part): part for part in reversed(parts)} if names else {}
         named = {name: firsts[name] for name in names if name in firsts}
         result = Joined(

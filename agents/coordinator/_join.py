@@ -1,17 +1,26 @@
 """What a coordinator waits for, and how far it has got. The parts themselves stay in the outbox."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from postbus import DeliveryFailed, Reject
+from postbus import Context, DeliveryFailed, Reject
+from postbus._engine.hosting import Statements
+
+sql = Statements(__file__)
 
 Policy = Literal["fail", "retry", "skip"]
 
 _SHOWN = 10
+_MAX_NAMES_IN_STATE = 10  # each part rewrites the state, so a longer list is stored once, as a step
+_MAX_KNOWN_LISTS = 64
+
+# The places of the names in the latest lists, by their step, whose name holds a digest of the list.
+_known: dict[str, dict[str, int]] = {}
 
 
 def delivery_digest(message_id: str, agent: str, key: str) -> str:
@@ -31,7 +40,7 @@ class Join(BaseModel):
     received: int = 0
     needed: int = 0
     total: int = 0
-    names: list[str] | str = []  # see _names.py
+    names: list[str] | str = []  # the names, or the name of the step that lists them
     came: str = "0"  # in hex, a bit for each name
     on_failure: Policy = "fail"
     retries: int = 0
@@ -54,6 +63,26 @@ class Join(BaseModel):
     @property
     def is_hopeless(self) -> bool:
         return self.total - len(self.lost) < self.needed
+
+    async def store_names(self, ctx: Context) -> None:
+        """Moves a long list of names to a step."""
+        if len(self.names) > _MAX_NAMES_IN_STATE:
+            text = json.dumps(self.names)
+            self.names = f"join:names:{hashlib.sha256(text.encode()).hexdigest()[:24]}"
+            await ctx.step(self.names, lambda: text)
+
+    async def places(self, ctx: Context) -> dict[str, int]:
+        """Each name's place in the list."""
+        if isinstance(step := self.names, list):
+            return {name: place for place, name in enumerate(self.names)}
+        if (places := _known.get(step)) is None:
+            rows = await ctx.fetch(sql.stored_names, ctx.task_id, ctx.agent, step)
+            if not rows:
+                raise Reject(f"The step {step!r}, which lists {ctx.agent}'s parts, is gone. Start the job again.")
+            places = _known[step] = {name: place for place, name in enumerate(json.loads(rows[0]["names"]))}
+            for old in list(_known)[:-_MAX_KNOWN_LISTS]:
+                _known.pop(old, None)
+        return places
 
     def add(self, name: str, places: Mapping[str, int]) -> None:
         """Of two parts with one name, the first counts."""

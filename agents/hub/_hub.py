@@ -9,10 +9,10 @@ from typing import Any, Self
 from uuid import uuid4
 
 from postbus import Bus, InvalidInput, PostbusError
-from postbus._engine.hosting import Statements
+from postbus._engine.hosting import Statements, checks
 from postbus.agents.chat._log import decoded
 from postbus.agents.chat._message import ChatMessage, as_message, for_others, with_thinking_apart
-from postbus.agents.chat._names import MAX_KEY_BYTES, Member, checked_name, name_of, require_known
+from postbus.agents.chat._names import Member, checked_name, name_of, require_known
 from postbus.agents.chat._protocol import CatchUp, Turn, conversation_of, hub_topic
 
 sql = Statements(__file__)
@@ -184,6 +184,6 @@ class Hub:
 def _checked_key(key: object) -> str:
     if not isinstance(key, str) or not key or "\0" in key or any("\ud800" <= char <= "\udfff" for char in key):
         raise InvalidInput(f"key is {key!r}; pass text that is not empty, without U+0000 or a lone surrogate.")
-    if len(key.encode()) > MAX_KEY_BYTES:
-        raise InvalidInput(f"key has over {MAX_KEY_BYTES:,} bytes; pass a shorter one or a hash.")
+    if len(key.encode()) > checks.MAX_ID_BYTES:
+        raise InvalidInput(f"key has over {checks.MAX_ID_BYTES:,} bytes; pass a shorter one or a hash.")
     return key

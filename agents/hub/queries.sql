@@ -1,6 +1,7 @@
 -- name: open_hub
 INSERT INTO postbus._chat_hubs AS old (key, name, task_id, session, auto_broadcast, members)
-VALUES ($1, $2, $3, $4, $5, '{}') ON CONFLICT (key, name) DO UPDATE SET session = old.session RETURNING task_id, session;
+VALUES ($1, $2, $3, $4, $5, '{}')
+ON CONFLICT (key, name) DO UPDATE SET session = old.session RETURNING task_id, session;
 
 -- name: find_hub
 SELECT members, $3 = ANY (changes) AS was_changed FROM postbus._chat_hubs WHERE key = $1 AND name = $2;

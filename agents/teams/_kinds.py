@@ -24,7 +24,7 @@ class RoundRobinTeam(Team):
 
 
 class HandoffTeam(Team):
-    """The first participant speaks until its `handoff` names the next. A handoff to a stranger stops the team."""
+    """The first participant speaks until its `handoff` names the next. A handoff out of the team stops it."""
 
     async def _next_speaker(self, progress: Progress, job: Job, ctx: Context) -> str:
         names = self._descriptions

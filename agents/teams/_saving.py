@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, JsonValue, NonNegativeInt, ValidationError
+from pydantic import BaseModel, JsonValue, NonNegativeInt, ValidationError
 
 from postbus import Bus, InvalidInput, NotFound
 from postbus._engine.hosting import Statements
@@ -15,28 +15,24 @@ from postbus.agents.chat._protocol import conversation_of
 sql = Statements(__file__)
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-class _Said(_Strict):
+class _Said(BaseModel, extra="forbid"):
     within: str = ""  # the path of an inner team, as in "/drafting"
     said_at: datetime
     message: ChatMessage
 
 
-class _Heard(_Strict):
+class _Heard(BaseModel, extra="forbid"):
     message: NonNegativeInt  # an index into the messages
     own: bool = False
     instead: ChatMessage | None = None
 
 
-class _Memory(_Strict):
+class _Memory(BaseModel, extra="forbid"):
     state: JsonValue = None
     history: list[_Heard] = []
 
 
-class _Saved(_Strict):
+class _Saved(BaseModel, extra="forbid"):
     version: Literal[1]
     team: _Memory
     participants: dict[str, _Memory]
@@ -112,9 +108,9 @@ def _checked(state: Mapping[str, Any], paths: list[str]) -> _Saved:
         fault = error.errors()[0]
         where = ".".join(map(str, fault["loc"])) or "the state"
         raise InvalidInput(f"This is not what save_state returned ({where}: {fault['msg']}).") from None
-    if strangers := saved.participants.keys() - paths:
+    if unknown := saved.participants.keys() - paths:
         raise InvalidInput(
-            f"The state has the participant {min(strangers)!r}, and the team has: {', '.join(paths)}. "
+            f"The state has the participant {min(unknown)!r}, and the team has: {', '.join(paths)}. "
             "Rename it in state['participants'], or remove it there."
         )
     memories = [saved.team, *saved.participants.values()]

@@ -6,9 +6,9 @@ from datetime import datetime, timedelta
 from typing import Any, TypedDict, Unpack
 
 from postbus import Budget, Bus, Chunk, DeclarationError, InvalidInput, NotFound, Task
-from postbus._engine.hosting import Statements
+from postbus._engine.hosting import Statements, checks
 from postbus.agents.chat._message import ChatMessage, as_message
-from postbus.agents.chat._names import MAX_KEY_BYTES, Member, checked_name, class_of, name_of, require_known
+from postbus.agents.chat._names import Member, checked_name, class_of, name_of, require_known
 from postbus.agents.chat._protocol import conversation_of
 from postbus.agents.teams import _saving
 from postbus.agents.teams._agent import Rules, Stop, agent_of
@@ -79,8 +79,8 @@ class Team(Rules):
         if not isinstance(self._stop, StopCondition):
             raise InvalidInput(f"stop is {self._stop!r}; pass a condition, such as MaxTurns(10) | TextMention('DONE').")
         speakers = {leaf._speaker for leaf in self._stop._leaves() if isinstance(leaf, TextMention) and leaf._speaker}
-        if strangers := speakers - self._descriptions.keys():
-            raise InvalidInput(f"stop names the speaker {min(strangers)!r}. Use: {', '.join(self._descriptions)}.")
+        if unknown := speakers - self._descriptions.keys():
+            raise InvalidInput(f"stop names the speaker {min(unknown)!r}. Use: {', '.join(self._descriptions)}.")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
@@ -181,7 +181,7 @@ class Team(Rules):
 
     def _check_key_length(self, key: str) -> None:
         """The participants' key is the conversation's name, which the bus would refuse only in mid-task."""
-        if any(len(instance.key.encode(errors="replace")) > MAX_KEY_BYTES for instance in self._instances(key)):
+        if any(len(instance.key.encode(errors="replace")) > checks.MAX_ID_BYTES for instance in self._instances(key)):
             raise InvalidInput(
-                f"The key or task id and the teams' names exceed {MAX_KEY_BYTES:,} bytes; pass a shorter one."
+                f"The key or task id and the teams' names exceed {checks.MAX_ID_BYTES:,} bytes; pass a shorter one."
             )

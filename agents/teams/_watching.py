@@ -115,16 +115,17 @@ class _Merger:
     def __init__(self, skip: int) -> None:
         self.arrived: list[Chunk] = []
         self.cursor = 0  # moved by the team's own conversation alone, whose rows commit in order
-        self.over: set[str] = set()
+        self.over: set[str] = set()  # the turns that have ended
         self._skip = skip
 
     def merged(self, chunks: list[Chunk], rows: list[Any]) -> Iterator[ChatMessage | Chunk]:
-        for seq, turn, body in rows:
+        for row in rows:
+            turn, body = row["turn"], row["body"]
             if turn not in self.over and self._skip <= 0:
                 yield from (chunk for chunk in chunks if chunk.message_id == turn)
             self.over.add(turn)
             if body is not None:
-                self.cursor, self._skip = seq, self._skip - 1
+                self.cursor, self._skip = row["seq"], self._skip - 1
                 if self._skip < 0:
                     yield decoded(body)
         yield from (chunk for chunk in chunks if chunk.message_id not in self.over)

@@ -55,10 +55,12 @@ SELECT FROM postbus._chat_entries WHERE conversation = $1 LIMIT 1;
 WITH said AS (
     INSERT INTO postbus._chat_entries (id, conversation, said_at, body, position)
     SELECT id, conversation, said_at, body, row_number() OVER (PARTITION BY conversation ORDER BY n)
-    FROM unnest($1::uuid[], $2::text[], $3::timestamptz[], $4::text[]) WITH ORDINALITY s (id, conversation, said_at, body, n)
+    FROM unnest($1::uuid[], $2::text[], $3::timestamptz[], $4::text[])
+        WITH ORDINALITY s (id, conversation, said_at, body, n)
     ORDER BY n ON CONFLICT (id) DO NOTHING RETURNING id
 )
 INSERT INTO postbus._chat_histories (said, agent, key, own, body)
 SELECT id, agent, key, own, body
-FROM unnest($5::uuid[], $6::text[], $7::text[], $8::boolean[], $9::text[]) WITH ORDINALITY h (id, agent, key, own, body, n)
+FROM unnest($5::uuid[], $6::text[], $7::text[], $8::boolean[], $9::text[])
+    WITH ORDINALITY h (id, agent, key, own, body, n)
 WHERE id IN (SELECT id FROM said) ORDER BY n;

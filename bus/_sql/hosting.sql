@@ -48,8 +48,10 @@ BEGIN
                 ON CONFLICT DO NOTHING
             )
             -- The id is negative so that the delivery's steps and failures do not show under these rows.
-            INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, attempts, message_id, agent, key, task_id, worker)
-            SELECT -d.id, p_now - make_interval(secs => h.elapsed), p_now, 1, h.message_id, h.agent, d.key, d.task_id, d.worker
+            INSERT INTO postbus.inbox (
+                delivery_id, started_at, handled_at, attempts, message_id, agent, key, task_id, worker)
+            SELECT -d.id, p_now - make_interval(secs => h.elapsed), p_now, 1, h.message_id, h.agent,
+                d.key, d.task_id, d.worker
             FROM d, json_to_recordset(w.awaits::json) h (message_id text, agent text, elapsed float8)
             ON CONFLICT DO NOTHING;
             w.status := 'done';

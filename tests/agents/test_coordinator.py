@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from postbus import Agent, Bus, Message, Reject, TaskFailed, handler
-from postbus.agents.coordinator import Coordinator, _names
+from postbus.agents.coordinator import Coordinator, _join
 from postbus.recovery.rebuild.instances import rebuild
 from tests.apps import joins
 from tests.support.kills import Kills
@@ -219,7 +219,7 @@ async def test_the_state_that_each_part_rewrites_holds_neither_all_names_nor_err
         task = await bus.brief(names[:-1], names, on_failure="skip")
         assert await sql.value("SELECT length(state) FROM postbus._states") < 1600
 
-        _names._known.clear()  # as in another worker
+        _join._known.clear()  # as in another worker
         await bus.publish_many([Make(kind=names[70]), Make(kind="stray")], task_id=task.id)
         await bus.run_until_idle()
         assert await sql.count("dead_letters WHERE error LIKE '%no part named ''stray''%'") == 1

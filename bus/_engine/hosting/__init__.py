@@ -5,8 +5,7 @@ results and signals pass as JSON whose form is the adapter's own.
 """
 
 from postbus._db.statements import Statements
-from postbus._engine.hosting.client import opening_message
-from postbus._engine.hosting.host import Handled, Host
+from postbus._engine.hosting.host import Handled, Host, opening_message
 from postbus._engine.hosting.run import HostedRun, RecordedHandling, RecordedMessage
 from postbus._model import checks
 from postbus._model.addressing import new_id

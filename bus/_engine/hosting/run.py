@@ -8,17 +8,19 @@ from contextlib import suppress
 from typing import Any, Literal, NamedTuple, cast
 
 from postbus._db.database import LONG_DEADLINE
+from postbus._db.statements import Statements
 from postbus._db.watcher import Watcher
 from postbus._engine import tracing
 from postbus._engine.context import Context
-from postbus._engine.hosting.client import sql
 from postbus._engine.run import Run
 from postbus._engine.worker import Worker
 from postbus._model import addressing, outcomes
 from postbus._model.errors import AskFailed
 from postbus._model.rows import MessageRow, StepState, StepWrite
 
-_LINGER = 0.1  # how long a handler's messages wait for it to end, and so to commit with its state
+sql = Statements(__file__)
+
+_FLUSH_DELAY = 0.1  # how long a handler's messages wait for it to end, and so to commit with its state
 
 
 class RecordedMessage(NamedTuple):
@@ -106,7 +108,7 @@ class HostedRun:
         self._size = addressing.grown(self._size, row)
         self._unsent.append(row)
         if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_LINGER, self._begin_flush)
+            self._timer = asyncio.get_running_loop().call_later(_FLUSH_DELAY, self._begin_flush)
 
     async def flush(self) -> None:
         """Commits what was sent. Give a message the same id in every run, and a repeat sends nothing twice."""
@@ -175,9 +177,8 @@ class HostedRun:
         """The results that earlier runs stored in steps of that kind, in order."""
         if not self.is_rerun:
             return []
-        return [
-            text for (text,) in await self._db.fetch(sql.step_results, self.delivery_id, kind, deadline=LONG_DEADLINE)
-        ]
+        rows = await self._db.fetch(sql.step_results, self.delivery_id, kind, deadline=LONG_DEADLINE)
+        return [row["result"] for row in rows]
 
     async def store_step(self, name: str, result: str) -> None:
         """A step that an earlier run stored keeps its result."""

@@ -1495,8 +1495,10 @@ BEGIN
                 ON CONFLICT DO NOTHING
             )
             -- The id is negative so that the delivery's steps and failures do not show under these rows.
-            INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, attempts, message_id, agent, key, task_id, worker)
-            SELECT -d.id, p_now - make_interval(secs => h.elapsed), p_now, 1, h.message_id, h.agent, d.key, d.task_id, d.worker
+            INSERT INTO postbus.inbox (
+                delivery_id, started_at, handled_at, attempts, message_id, agent, key, task_id, worker)
+            SELECT -d.id, p_now - make_interval(secs => h.elapsed), p_now, 1, h.message_id, h.agent,
+                d.key, d.task_id, d.worker
             FROM d, json_to_recordset(w.awaits::json) h (message_id text, agent text, elapsed float8)
             ON CONFLICT DO NOTHING;
             w.status := 'done';
@@ -2178,8 +2180,8 @@ FROM postbus._chat_entries s CROSS JOIN LATERAL (
 ) b WHERE b.body IS NOT NULL;
 
 CREATE OR REPLACE VIEW postbus.transcripts AS
-SELECT task_id, conversation, position, coalesce(j ->> 'speaker', 'user') AS speaker, coalesce(j ->> 'text', '') AS text,
-    nullif(j -> 'data', 'null') AS data, j ->> 'handoff' AS handoff,
+SELECT task_id, conversation, position, coalesce(j ->> 'speaker', 'user') AS speaker,
+    coalesce(j ->> 'text', '') AS text, nullif(j -> 'data', 'null') AS data, j ->> 'handoff' AS handoff,
     CASE jsonb_typeof(j -> 'tokens') WHEN 'number' THEN (j -> 'tokens')::bigint ELSE 0 END AS tokens, said_at
 FROM postbus._chat_texts, postbus._jsonb(body) j;
 
@@ -2188,13 +2190,15 @@ CREATE OR REPLACE PROCEDURE postbus._chat_append(
 ) LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pg_advisory_xact_lock(hashtext('postbus.conversation'), hashtext(p_conversation));
-    INSERT INTO postbus._chat_entries (id, said_at, position, conversation, task_id, message_id, replier, replier_key, body)
+    INSERT INTO postbus._chat_entries (
+        id, said_at, position, conversation, task_id, message_id, replier, replier_key, body)
     SELECT p_id, postbus._clock(), coalesce(max(position), 0) + 1, p_conversation, p_task_id, p_message_id, p_replier,
         p_replier_key, CASE WHEN NOT EXISTS (
             SELECT FROM postbus.outbox WHERE message_id = p_message_id
                 AND CASE WHEN p_replier IS NULL THEN payload = p_body ELSE wants_reply END
         ) THEN p_body END
-    FROM (SELECT position FROM postbus._chat_entries WHERE conversation = p_conversation ORDER BY position DESC LIMIT 1) latest
+    FROM (SELECT position FROM postbus._chat_entries WHERE conversation = p_conversation
+        ORDER BY position DESC LIMIT 1) latest
     ON CONFLICT (id) DO NOTHING;
 END $$;
 
