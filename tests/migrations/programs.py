@@ -13,9 +13,8 @@ from pathlib import Path
 import asyncpg
 import httpx
 
-from tests.support import ROOT, Sql, until
+from tests.support import ROOT, Sql, roles, until
 from tests.support.deployments import lacking, tool
-from tests.support.roles import CREATE_ROLES, GRANT_ACCESS, Site
 from tests.support.server import private_server
 
 RELEASE = "82674cf7533249b606f3e7c38174d6a626efcd45"
@@ -129,7 +128,7 @@ class Deployment:
     async def install(self, version):
         await version.postbus("migrate", role="bus_owner")
         async with self.sql_as("bus_owner") as owner:
-            await owner.execute(GRANT_ACCESS)
+            await owner.execute(roles.GRANT_ACCESS)
 
     async def until_disconnected(self, role):
         """A killed process's last statements may outlive it."""
@@ -148,12 +147,12 @@ class Deployment:
 async def deployed(release, folder):
     """Yields a `Deployment` with its roles, and no schema yet."""
     with private_server() as server:
-        site = Site(server)
+        site = roles.Deployment(server)
         connection = await asyncpg.connect(site.url("postgres", "postgres"))
         deployment = Deployment(site, sql := await Sql.on(connection), release, folder)
         try:
             await sql.execute("ALTER SYSTEM SET fsync = off")
-            await sql.execute(f"SELECT pg_reload_conf(); {CREATE_ROLES}")
+            await sql.execute(f"SELECT pg_reload_conf(); {roles.CREATE_ROLES}")
             # As on a hardened server, so that no right comes by way of PUBLIC.
             await sql.execute("ALTER DEFAULT PRIVILEGES FOR ROLE bus_owner REVOKE EXECUTE ON ROUTINES FROM PUBLIC")
             yield deployment
