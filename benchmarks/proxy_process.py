@@ -34,9 +34,9 @@ async def proxied(dsn: str, round_trip: float = 0) -> AsyncIterator[ProxyProcess
 
 async def serve(delay: float) -> None:
     """Prints the proxy's URL, then the count of calls for each line on stdin, until that closes."""
-    from postbus._tools.proxy import Proxy  # here, so that the other parts also run on a release that lacks it
+    from tcp_proxy import TcpProxy  # here, so that the other parts also run on a release that lacks it
 
-    async with Proxy(os.environ["POSTBUS_DSN"]) as proxy:
+    async with TcpProxy(os.environ["POSTBUS_DSN"]) as proxy:
         proxy.delay = delay
         print(proxy.url, flush=True)
         while await asyncio.to_thread(sys.stdin.readline):

@@ -1,17 +1,21 @@
-"""What replay and explain return. Their texts are for people, and may be reworded."""
+"""What replay, discard and explain return. Their texts are for people, and may be reworded."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rerun:
-    """A delivery that runs again. Its reused steps return their stored results; dropped ones run afresh."""
-
+class Delivery:
     message_id: str
     task_id: str | None
     agent: str
     key: str
     type: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rerun(Delivery):
+    """A delivery that runs again. Its reused steps return their stored results; dropped ones run afresh."""
+
     reused_steps: tuple[str, ...]
     dropped_steps: tuple[str, ...]
 

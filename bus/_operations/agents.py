@@ -1,7 +1,7 @@
 """Declares agents that have no Python class, changes subscriptions, and reads what is stored about an agent."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from postbus._db.database import LONG_DEADLINE, Database
 from postbus._db.statements import Statements
@@ -15,22 +15,26 @@ from postbus._operations.publishing import type_name
 sql = Statements(__file__)
 
 
+class Subscription(NamedTuple):
+    type: str
+    topic: str | None  # by default the type
+
+
 async def declare(
     db: Database,
     name: str,
-    subscriptions: Sequence[tuple[str, str | None]],
+    subscriptions: Sequence[Subscription],
     *,
     per: str | None,
     holds: bool,
     concurrency: int | None,
     rate: Rate | None,
 ) -> None:
-    """`subscriptions` are types, each with a topic or None."""
     if addressing.agent_name(name) == "postbus":
         raise InvalidInput("The name 'postbus' is the bus's own; choose another.")
     if holds and per is None:
         raise InvalidInput('An agent with no state has no mailbox to hold. Set "per", or leave on_dead_letter out.')
-    pairs = [(checks.topic_pattern(topic or type_name(kind)), type_name(kind)) for kind, topic in subscriptions]
+    pairs = [(checks.topic_pattern(s.topic or type_name(s.type)), type_name(s.type)) for s in subscriptions]
     types = sorted({kind for _, kind in pairs})
     limit = (rate.count, checks.seconds("per", rate.per)) if rate else (None, None)
     await register(db, [Registration(name, per, types, pairs, holds, concurrency, *limit)])

@@ -113,6 +113,19 @@ async def signal(db: Database, task_id: str, name: str, value: str, id: str | No
     return Signalled(checked.id, awaited or [])
 
 
+async def answer_wait(db: Database, delivery_id: int, step: str, value: str) -> None:
+    """Sends JSON to one wait. A wait that is over refuses it, where a plain signal would queue and answer the next."""
+    checks.text("The step", step, 8 * checks.MAX_ID_BYTES)
+    text = json_value("The value", value)
+
+    async def send(connection: Connection) -> None:
+        await connection.execute(sql.lock_answers, delivery_id)
+        if not await connection.fetchval(sql.signal_if_open, delivery_id, step, text, new_id()):
+            raise PostbusError("Nothing was sent: this wait has been answered, or has ended.")
+
+    await db.transact(send)
+
+
 async def _set_pause(db: Database, task_id: str, paused: bool) -> bool:
     async def change(connection: Connection) -> bool:
         if not await connection.fetchval(sql.set_pause, task_id, paused):

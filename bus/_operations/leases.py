@@ -100,7 +100,8 @@ async def complete(
     messages: Sequence[Draft],
     reply: str | None,
     reply_type: str | None,
-    outcome: tuple[str, str] | None,
+    outcome: str | None,
+    result: str | None,  # or the error, of a task that failed
     spent: Spent,
     max_depth: int | None,
 ) -> None:
@@ -122,8 +123,8 @@ async def complete(
             new_state=state,
             messages=rows,
             reply=Reply(reply or "null", reply_type),
-            outcome=outcome[0] if outcome else None,
-            result=outcome[1] if outcome else None,
+            outcome=outcome,
+            result=result,
             spent=spent,
         )
         size = weight(rows, state, reply, ending.result)

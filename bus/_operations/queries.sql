@@ -36,6 +36,13 @@ FROM postbus._tasks WHERE task_id = $1;
 -- name: send_signal
 SELECT postbus._send_signal($1, $2, $3, $4) AS value;
 
+-- name: lock_answers
+-- Of two people who answer at once, the second then sees the first one's signal.
+SELECT pg_advisory_xact_lock(hashtext('postbus.answer'), hashtext($1::bigint::text));
+
+-- name: signal_if_open
+SELECT postbus._send_signal(task_id, awaits, $3, $4) FROM postbus._open_waits WHERE delivery_id = $1 AND name = $2;
+
 -- name: awaited_signals
 SELECT array_agg(DISTINCT s.awaits) FROM postbus._steps s JOIN postbus._deliveries d ON d.id = s.delivery_id
 WHERE s.task_id = $1 AND s.kind = 'signal' AND s.status = 'waiting';

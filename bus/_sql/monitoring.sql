@@ -35,7 +35,8 @@ CREATE VIEW postbus._backlog AS
 SELECT agent, type, run_at, task_id FROM postbus._deliveries
 WHERE state IN ('ready', 'waiting') AND run_at <= (SELECT statement_timestamp() + postbus._skipped())
 UNION ALL
-SELECT agent, type, run_at, task_id FROM postbus._deliveries WHERE state = 'parked' AND mailbox IS NOT NULL AND NOT held;
+SELECT agent, type, run_at, task_id FROM postbus._deliveries
+WHERE state = 'parked' AND mailbox IS NOT NULL AND NOT held;
 
 -- The part of the backlog that no live worker has a handler for. OFFSET 0 has the workers asked once for each group.
 CREATE VIEW postbus._unserved AS
@@ -54,16 +55,15 @@ FULL JOIN (
     FROM postbus._deliveries GROUP BY agent) d USING (agent)
 LEFT JOIN (SELECT agent, count(*) AS backlog, min(run_at) AS since FROM postbus._backlog GROUP BY agent) b USING (agent)
 LEFT JOIN (
-    SELECT agent COLLATE "C", count(*) AS workers FROM postbus.workers, unnest(agents) agent GROUP BY 1) w USING (agent);
+    SELECT agent COLLATE "C", count(*) AS workers FROM postbus.workers, unnest(agents) agent GROUP BY 1
+) w USING (agent);
 
 -- The waits that a person may answer. A wait whose signal has come, or whose time is up, only needs a worker.
+-- Unlike NOT has_signal, NOT EXISTS lets the planner take one pass over the signals.
 CREATE VIEW postbus._open_waits AS
-SELECT w.position, w.delivery_id, w.name, w.task_id, w.agent, w.awaits
-FROM postbus._steps w JOIN postbus._deliveries d ON d.id = w.delivery_id AND d.state <> 'dead'
-WHERE w.status = 'waiting' AND w.awaits IS NOT NULL AND w.kind = 'signal' AND w.task_id IS NOT NULL
-    AND coalesce(w.wake_at, 'infinity') > (SELECT postbus._clock())
-    AND NOT EXISTS (
-        SELECT FROM postbus._signals s WHERE s.task_id = w.task_id AND s.name = w.awaits AND s.taken_at IS NULL);
+SELECT position, delivery_id, name, task_id, agent, signal AS awaits FROM postbus._signal_waits w
+WHERE signal IS NOT NULL AND task_id IS NOT NULL AND coalesce(wake_at, 'infinity') > (SELECT postbus._clock())
+    AND NOT EXISTS (SELECT FROM postbus._signals WHERE task_id = w.task_id AND name = w.signal AND taken_at IS NULL);
 
 -- A reading every ten seconds, kept for a week. The three totals are the tables' identity counters, which
 -- take no scan to read and outlast pruning. They also count duplicates, and writes that were rolled back.

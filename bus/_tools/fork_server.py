@@ -8,12 +8,11 @@ import gc
 import importlib
 import json
 import os
-import runpy
+import pkgutil
 import select
 import signal
 import socket
 import sys
-import tempfile
 from contextlib import suppress
 
 
@@ -23,9 +22,7 @@ def main(modules: list[str]) -> None:
         importlib.import_module(module)
     gc.freeze()  # or a child's first collection would copy every page
     gc.enable()
-    if sys.path[0] == os.getcwd():  # each child has a working folder of its own
-        del sys.path[0]
-    _run_python(_receive_request(_serve()))
+    _run_request(_serve())
 
 
 def _serve() -> socket.socket:
@@ -69,45 +66,18 @@ def _send(caller: socket.socket, number: int) -> None:
         caller.sendall(number.to_bytes(4, signed=True))
 
 
-def _receive_request(caller: socket.socket) -> list[str]:
-    """Takes on the standard streams, folder and environment that the caller sends, and returns its arguments."""
+def _run_request(caller: socket.socket) -> None:
+    """Takes on the standard streams that the caller sends, and calls the function that it names."""
     try:
         with caller, caller.makefile("rb") as lines:
             _, streams, _, _ = socket.recv_fds(caller, 1, 3)
-            request = json.loads(lines.readline())
+            function, *arguments = json.loads(lines.readline())
     except (OSError, ValueError):  # the caller was cancelled
         os._exit(1)
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
         os.close(stream)
-    os.chdir(request["cwd"])
-    os.environ.clear()
-    os.environ.update(request["env"])
-    tempfile.tempdir = None
-    return list(request["arguments"])
-
-
-def _run_python(arguments: list[str]) -> None:
-    """Does what `python ARGUMENTS...` would."""
-
-    def set_path(first: str) -> None:
-        sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-        if not os.environ.get("PYTHONSAFEPATH"):
-            sys.path.insert(0, first)
-
-    match arguments:
-        case ["-m", module, *rest]:
-            sys.argv = [module, *rest]
-            set_path(os.getcwd())
-            runpy.run_module(module, run_name="__main__", alter_sys=True)
-        case ["-c", code, *rest]:
-            sys.argv = ["-c", *rest]
-            set_path("")
-            exec(code, {"__name__": "__main__"})
-        case [script, *rest]:
-            sys.argv = [script, *rest]
-            set_path(os.path.dirname(os.path.abspath(script)))
-            runpy.run_path(script, run_name="__main__")
+    pkgutil.resolve_name(function)(*arguments)
 
 
 if __name__ == "__main__":

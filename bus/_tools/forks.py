@@ -7,11 +7,10 @@ outlive an owner that is killed.
 import asyncio
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -24,7 +23,6 @@ ENGINE = (
     "postbus.recovery.sweep.sweeper",
     "sqlalchemy.dialects.postgresql.asyncpg",
 )
-_MAIN = ("-m", "postbus._tools.fork_server")
 
 
 class ForkServerEnded(Exception):
@@ -32,7 +30,7 @@ class ForkServerEnded(Exception):
 
 
 class Process:
-    """A child of a fork server, in a process group of its own. Use it like an asyncio.subprocess.Process."""
+    """A child of a fork server, in a process group of its own."""
 
     def __init__(self, process: psutil.Process, connection: socket.socket) -> None:
         self.pid = process.pid
@@ -54,12 +52,6 @@ class Process:
         with suppress(psutil.NoSuchProcess):
             self._process.send_signal(number)
 
-    def terminate(self) -> None:
-        self.send_signal(signal.SIGTERM)
-
-    def kill(self) -> None:
-        self.send_signal(signal.SIGKILL)
-
 
 class ForkServer:
     """Any process may fork from the server at `address`, so that socket must be in a private folder.
@@ -76,14 +68,8 @@ class ForkServer:
     def start(self, modules: Sequence[str]) -> None:
         """The server gets a session of its own, which neither Ctrl-C nor a signal to the owner's group reaches."""
         with self._listen() as listener:
-            command = [sys.executable, "-P", *_MAIN, *modules]
+            command = [sys.executable, "-P", "-m", "postbus._tools.fork_server", *modules]
             self._server = subprocess.Popen(command, stdin=listener.fileno(), start_new_session=True)
-
-    async def start_from(self, base: "ForkServer", modules: Sequence[str], cwd: Path) -> None:
-        """Starts the server as a fork of `base`, whose imports it need not repeat."""
-        with self._listen() as listener:
-            _, connection = await base._request([*_MAIN, *modules], [listener.fileno(), 1, 2], {}, cwd)
-        connection.close()
 
     def stop(self) -> None:
         if self._owner_connection:
@@ -91,12 +77,10 @@ class ForkServer:
         if self._server:
             self._server.wait()
 
-    async def fork(
-        self, arguments: Sequence[object], stdout: int, stderr: int, env: Mapping[str, str], cwd: Path
-    ) -> Process:
-        """Runs `-m MODULE`, `-c CODE` or a script, with `env` added to this process's environment."""
+    async def fork(self, call: Sequence[object], stdout: int, stderr: int) -> Process:
+        """`call` is a function as "module:name", and then its arguments, which must be JSON."""
         with open(os.devnull) as stdin:
-            return Process(*await self._request(arguments, [stdin.fileno(), stdout, stderr], env, cwd))
+            return Process(*await self._request(call, [stdin.fileno(), stdout, stderr]))
 
     def _listen(self) -> socket.socket:
         listener = socket.create_server(self._address, family=socket.AF_UNIX)
@@ -104,10 +88,7 @@ class ForkServer:
         self._owner_connection.connect(self._address)
         return listener
 
-    async def _request(
-        self, arguments: Sequence[object], streams: list[int], env: Mapping[str, str], cwd: Path
-    ) -> tuple[psutil.Process, socket.socket]:
-        request = {"arguments": [str(word) for word in arguments], "env": {**os.environ, **env}, "cwd": str(cwd)}
+    async def _request(self, call: Sequence[object], streams: list[int]) -> tuple[psutil.Process, socket.socket]:
         with ExitStack() as on_failure:
             connection = on_failure.enter_context(socket.socket(socket.AF_UNIX))
             try:
@@ -115,7 +96,7 @@ class ForkServer:
                 connection.setblocking(False)
                 process = psutil.Process(await _receive_number(connection))  # alive, as it waits for the request
                 socket.send_fds(connection, [b"."], streams)
-                await asyncio.get_running_loop().sock_sendall(connection, json.dumps(request).encode() + b"\n")
+                await asyncio.get_running_loop().sock_sendall(connection, json.dumps(call).encode() + b"\n")
             except (OSError, psutil.NoSuchProcess) as error:
                 raise ForkServerEnded("If an import failed, see standard error.") from error
             on_failure.pop_all()

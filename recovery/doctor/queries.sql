@@ -76,12 +76,6 @@ SELECT name, handles, declares FROM postbus._workers
 UNION ALL
 SELECT worker, handles, '{}' FROM postbus._live_workers WHERE worker NOT IN (SELECT name FROM postbus._workers);
 
--- name: savepoint
-SAVEPOINT preview;
-
--- name: roll_back_to_savepoint
-ROLLBACK TO preview;
-
 -- name: lock_routing
 SELECT postbus._lock_routing();
 

@@ -118,7 +118,7 @@ async def unsubscribe(
     db: Database, code: Code, retired: Sequence[str], *, rolled_back: bool = False, dry_run: bool = False
 ) -> Unsubscribed:
     async def work(connection: Connection) -> Unsubscribed:
-        await connection.execute(sql.savepoint)
+        await (savepoint := connection.transaction()).start()
         await connection.execute(sql.lock_routing)
         known = [name for (name,) in await connection.fetch(sql.agent_names)]
         records = await SubscriptionRecords.read(connection.fetch)
@@ -137,7 +137,7 @@ async def unsubscribe(
             row["agent"]: row["count"] for row in await connection.fetch(sql.deliveries_of_trimmed_types, agents)
         }
         if dry_run:
-            await connection.execute(sql.roll_back_to_savepoint)
+            await savepoint.rollback()
         return Unsubscribed(removed, [each for each in stale if each.kept], left_behind)
 
     return await db.transact(work)

@@ -14,7 +14,6 @@ from postbus._model.errors import no_such_task
 from postbus.recovery._results import Explanation, Finding
 from postbus.recovery._wording import command, counted, excerpt, instant
 from postbus.recovery.explain.dead import dead_letters
-from postbus.recovery.explain.dropped import dropped_messages
 from postbus.recovery.explain.pending import pending_deliveries
 from postbus.recovery.explain.unrouted import unrouted_messages
 
@@ -41,7 +40,7 @@ async def _explain(connection: Connection, task_id: str) -> Explanation:
     if task["outcome"] != "cancelled":
         findings += await dead_letters(connection, task)
         findings += await unrouted_messages(connection, task)
-        findings += await dropped_messages(connection, task)
+        findings += [_dropped(row, task) for row in await connection.fetch(sql.drops, task_id)]
         findings += await pending_deliveries(connection, task)
     if task["outcome"]:
         has_dead = any(finding.kind in ("dead_letter", "outcome_unknown") for finding in findings)
@@ -124,3 +123,20 @@ async def _idle(connection: Connection, task_id: str) -> list[Finding]:
     return findings or [
         Finding(kind="idle", text=f"{text} Publish what it lacks, or end it:", commands=(publish, cancel))
     ]
+
+
+def _dropped(row: asyncpg.Record, task: asyncpg.Record) -> Finding:
+    """Explains the messages or replies that an intervention dropped."""
+    agents = ", ".join(agent for agent in row["agents"] if agent != "*")
+    subject = f"{row['type']} {row['message_id']!r}"
+    subject = (
+        f"The reply of {agents} to {subject}" if row["what"] == "reply" else subject + (agents and f" for {agents}")
+    )
+    alike = f"({row['count']:,} alike) " if row["count"] > 1 else ""
+    text = f"{alike}{subject} was dropped by an intervention:\n{excerpt(row['reason'].removeprefix('dropped by '))}\n"
+    show = command("show", task["task_id"])
+    if task["outcome"] or row["what"] == "reply":
+        return Finding(kind="dropped", text=f"{text}A drop is final. To see where it was:", commands=(show,))
+    publish = command("publish", row["type"], "JSON", task=task["task_id"])
+    text += "A drop is final. If the task needs it, publish one in its place:"
+    return Finding(kind="dropped", text=text, commands=(publish, show))

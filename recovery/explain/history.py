@@ -40,9 +40,7 @@ async def _history(connection: Connection, task_id: str) -> Row:
         if delivery["status"] is None:
             delivery |= pending[message_id, delivery["agent"], delivery["key"]]
         was_replaced = (delivery["reason"] or "").startswith("replaced by ")
-        delivery["steps"] = (
-            [] if was_replaced else [_with_public_status(delivery, step) for step in steps_of[delivery_id,]]
-        )
+        delivery["steps"] = [] if was_replaced else steps_of[delivery_id,]
         delivery["failures"] = failures_of[delivery_id, message_id]
     deliveries_of = _grouped(deliveries, "message_id")
     for message in messages:
@@ -55,13 +53,3 @@ def _grouped(rows: list[Row], *columns: str) -> dict[tuple[Any, ...], list[Row]]
     for row in rows:
         groups[tuple(row.pop(column) for column in columns)].append(row)
     return groups
-
-
-def _with_public_status(delivery: Row, step: Row) -> Row:
-    """Gives a step the status that the `steps` view shows."""
-    if step["status"] == "started":
-        is_running = delivery["worker"] and not delivery["ended_at"] and delivery["started_at"] <= step["started_at"]
-        step["status"] = "running" if is_running else "outcome unknown"
-    elif step["status"] == "waiting" and delivery["ended_at"]:
-        step["status"] = "abandoned"
-    return step

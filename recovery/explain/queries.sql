@@ -119,9 +119,9 @@ ORDER BY delivery_id;
 SELECT message_id, agent, key, status, run_at FROM postbus.pending WHERE task_id = $1;
 
 -- name: history_steps
-SELECT delivery_id, name, kind, status, postbus._shortened(result) AS result_preview, error, started_at, finished_at,
-    wake_at
-FROM postbus._steps WHERE task_id = $1 ORDER BY position;
+SELECT delivery_id, name, kind, shown_status AS status, postbus._shortened(result) AS result_preview, error, started_at,
+    finished_at, wake_at
+FROM postbus._step_statuses WHERE task_id = $1 ORDER BY position;
 
 -- name: history_failures
 SELECT delivery_id, message_id, attempt, crashed, error, traceback, worker, started_at, failed_at

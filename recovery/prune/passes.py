@@ -146,10 +146,8 @@ class _Batches:
         if not free:
             return verdicts, 0
         if self.dry_run:
-            return verdicts, await connection.fetchval(sql.count_messages_of_tasks, free) if kind is _TASKS else len(
-                free
-            )
-
+            count = await connection.fetchval(sql.count_messages_of_tasks, free) if kind is _TASKS else len(free)
+            return verdicts, count
         await connection.execute(sql.hold_off_routing)
         dead = await connection.fetch(kind.lock_dead_letters, free) if self.dead_letters else []
         locked = [id for (id,) in await connection.fetch(kind.lock, free)]

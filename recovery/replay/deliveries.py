@@ -1,7 +1,7 @@
 """Runs dead letters again. A replay is one transaction, and a preview is the same one, rolled back."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -12,16 +12,17 @@ from postbus._db.database import Database
 from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus._model import checks
+from postbus._model.addressing import new_id
 from postbus._model.checks import Duration
 from postbus._model.errors import InvalidInput, NotFound
 from postbus._model.json_text import json_object
 from postbus.recovery._results import Replay, Rerun
 from postbus.recovery._wording import command
-from postbus.recovery.replay import advice, reopening, steps
-from postbus.recovery.replay.correction import correct
+from postbus.recovery.replay import advice, reopening
 from postbus.recovery.replay.selection import Selection
 
 sql = Statements(__file__)
+_NAMES_SHOWN = 50
 
 
 async def replay(
@@ -45,10 +46,10 @@ async def replay(
         payload = json_object("The payload", payload)
 
     async def work(connection: Connection) -> Replay:
-        await connection.execute(sql.savepoint)
+        await (savepoint := connection.transaction()).start()
         result = await replay_in(connection, selection, from_step=from_step, payload=payload, deadline=deadline)
         if dry_run:
-            await connection.execute(sql.roll_back_to_savepoint)
+            await savepoint.rollback()
         return replace(result, dry_run=dry_run)
 
     return await db.transact(work)
@@ -58,13 +59,13 @@ async def replay_unless_ended(db: Database, message_id: str, agent: str, key: st
     """A handler's replay. Unlike a person's, it never undoes a task's outcome."""
 
     async def work(connection: Connection) -> None:
-        await connection.execute(sql.savepoint)
+        await (savepoint := connection.transaction()).start()
         try:
             done = await replay_in(connection, Selection(message_id=message_id, agent=agent, key=key))
         except (reopening.NeedsDeadline, NotFound):
             done = None
         if done is None or done.reopened or await connection.fetchval(sql.task_of_message_has_ended, message_id):
-            await connection.execute(sql.roll_back_to_savepoint)
+            await savepoint.rollback()
 
     await db.transact(work)
 
@@ -84,7 +85,8 @@ async def replay_in(
     if new_deadline:
         await reopening.hold_off_withdrawal(connection, named)
     dead = await selection.lock(connection, [row["id"] for row in await selection.find(connection)])
-    tasks = await reopening.lock_tasks(connection, [*named, *(row["task_id"] for row in dead)])
+    task_ids = list({*named, *(row["task_id"] for row in dead)})
+    tasks = {row["task_id"]: row for row in await connection.fetch(sql.lock_tasks, task_ids)}
 
     notes: list[str] = []
     ids = _admitted(dead, tasks, selection, now if new_deadline is None else None, notes)
@@ -95,12 +97,13 @@ async def replay_in(
         raise reopening.NeedsDeadline(tasks[timed_out[0]])
 
     if payload is not None and selection.message_id is not None:
-        await correct(connection, ids, selection.message_id, selection.agent, payload)
-    dropped = [] if from_step is None else await steps.drop_from(connection, ids, from_step)
+        await _correct(connection, ids, selection.message_id, selection.agent, payload)
+    dropped = [] if from_step is None else await _drop_from(connection, ids, from_step)
     rows = _unhandled(await connection.fetch(sql.addresses, ids), notes)
     ids = [row["id"] for row in rows]
     await connection.execute(sql.make_ready, ids, [row["key"] for row in rows], [row["has_state"] for row in rows], now)
-    dropped += await steps.renew_asks(connection, ids, now)
+    dropped += await connection.fetch(sql.drop_withdrawn_asks, ids)
+    await connection.execute(sql.renew_asks, ids, now)  # the deliveries must be ready first
     await connection.execute(sql.notify_workers, ids)
 
     counts = Counter({task_id: 0 for task_id in timed_out if new_deadline})
@@ -110,8 +113,8 @@ async def replay_in(
         notes += await advice.nothing_to_run(connection, selection, [t for t in named if t not in counts])
     notes += await advice.obstacles(connection, ids)
 
-    reused_by = await steps.reused(connection, ids)
-    dropped_by = steps.names_by_delivery(dropped)
+    reused_by = _names_by_delivery(await connection.fetch(sql.reused_steps, ids))
+    dropped_by = _names_by_delivery(dropped)
     reruns = (
         Rerun(
             **{name: row[name] for name in ("message_id", "task_id", "agent", "key", "type")},
@@ -160,3 +163,39 @@ def _unhandled(rows: Sequence[asyncpg.Record], notes: list[str]) -> list[asyncpg
                 f"letter stays. To remove it: {command('discard', message=row['message_id'], agent=row['agent'])}"
             )
     return list(fresh.values())
+
+
+async def _correct(connection: Connection, ids: list[int], message_id: str, agent: str | None, payload: str) -> None:
+    """Messages never change, so a new one with the corrected payload takes the old one's place.
+
+    Each agent gets a message addressed to it alone, so that no other subscriber ever sees it.
+    """
+    for recipient, own_ids in await connection.fetch(sql.deliveries_by_agent, ids, message_id, agent):
+        corrected_id = new_id()
+        copy = await connection.fetchrow(sql.copy_message, message_id, corrected_id, payload, recipient)
+        if copy is None:
+            raise NotFound(f"Message {message_id!r} is gone from postbus.outbox. Discard its dead letter.")
+        await connection.execute(sql.repoint_deliveries, own_ids, corrected_id)
+        if copy["wants_reply"]:
+            await connection.execute(sql.repoint_asks, message_id, corrected_id, copy["task_id"])
+
+
+async def _drop_from(connection: Connection, ids: list[int], step: str) -> list[asyncpg.Record]:
+    """Drops the step and the later ones, in those of the deliveries that have it."""
+    names = [row["name"] for row in await connection.fetch(sql.step_names, ids, step, _NAMES_SHOWN + 1)]
+    if ids and step not in names:
+        listed = ", ".join(map(repr, names[:_NAMES_SHOWN])) + (" and more" if len(names) > _NAMES_SHOWN else "")
+        has = f"Their steps are {listed}." if names else "They have no stored steps, so leave the step out."
+        raise InvalidInput(f"None of the deliveries to replay has a step {step!r}. {has}")
+    dropped = await connection.fetch(sql.drop_steps_from, ids, step)
+    # The caller will send these requests afresh, and the callee must not work twice.
+    if requests := [row["request"] for row in dropped if row["request"]]:
+        await connection.execute(sql.withdraw_requests, ids, requests)
+    return dropped
+
+
+def _names_by_delivery(steps: Iterable[asyncpg.Record]) -> dict[int, tuple[str, ...]]:
+    names = defaultdict(list)
+    for step in sorted(steps, key=lambda step: step["position"]):
+        names[step["delivery_id"]].append(step["name"])
+    return {delivery_id: tuple(own) for delivery_id, own in names.items()}

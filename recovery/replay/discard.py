@@ -1,7 +1,8 @@
 """Gives deliveries up. They move to the `withdrawn` view, and their messages stay."""
 
+from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import asyncpg
 
@@ -9,6 +10,7 @@ from postbus._db.database import Database
 from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus._model.errors import InvalidInput
+from postbus.recovery._results import Delivery
 from postbus.recovery.replay.selection import Selection
 
 sql = Statements(__file__)
@@ -16,15 +18,13 @@ sql = Statements(__file__)
 _BATCH = 1000  # each mailbox costs a lock
 
 
-class Discarded(NamedTuple):
-    message_id: str
-    task_id: str | None
-    agent: str
-    key: str
-    type: str
+@dataclass(frozen=True)
+class Discarded:
+    deliveries: list[Delivery]
+    dry_run: bool
 
 
-async def discard(db: Database, *, pending: bool = False, dry_run: bool = False, **selectors: Any) -> list[Discarded]:
+async def discard(db: Database, *, pending: bool = False, dry_run: bool = False, **selectors: Any) -> Discarded:
     """Discards dead letters or, with `pending`, unfinished deliveries that are not running.
 
     `selectors` are the fields of a Selection.
@@ -47,4 +47,5 @@ async def discard(db: Database, *, pending: bool = False, dry_run: bool = False,
         ids, found = [row["id"] for row in found], []
         for start in range(0, len(ids), _BATCH):
             found += await db.transact(partial(withdraw, ids[start : start + _BATCH]))
-    return [Discarded._make(row[name] for name in Discarded._fields) for row in found]
+    names = [field.name for field in fields(Delivery)]
+    return Discarded([Delivery(**{name: row[name] for name in names}) for row in found], dry_run)

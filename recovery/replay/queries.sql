@@ -1,12 +1,6 @@
 -- name: now
 SELECT postbus._clock();
 
--- name: savepoint
-SAVEPOINT replay;
-
--- name: roll_back_to_savepoint
-ROLLBACK TO replay;
-
 -- name: log_events
 -- Logs the event $2 in each of the tasks $1, with its detail from $3.
 INSERT INTO postbus._task_log (task_id, event, detail)

@@ -1,6 +1,6 @@
 """The part of a replay that undoes a task's outcome."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime, timedelta
 
 import asyncpg
@@ -38,10 +38,6 @@ async def hold_off_withdrawal(connection: Connection, task_ids: list[str]) -> No
     """Keeps postbus._withdraw_task_batch away from the tasks until commit. Call this before any other lock."""
     await connection.execute(sql.lock_out_withdrawal, task_ids)
     await connection.execute(sql.lock_mailboxes, await connection.fetchval(sql.time_out_notices, task_ids))
-
-
-async def lock_tasks(connection: Connection, task_ids: Sequence[str | None]) -> dict[str, asyncpg.Record]:
-    return {row["task_id"]: row for row in await connection.fetch(sql.lock_tasks, list(set(task_ids)))}
 
 
 async def restore_withdrawn(connection: Connection, task_ids: list[str]) -> list[int]:

@@ -13,8 +13,8 @@ import asyncpg
 from postbus._db.database import Database, is_transient
 from postbus._db.statements import Statements
 from postbus._model.errors import DatabaseUnavailable
+from postbus.recovery._wording import counted
 from postbus.recovery.prune.passes import Pruned, prune
-from postbus.recovery.sweep.retention import keep_pruning
 
 sql = Statements(__file__)
 log = logging.getLogger("postbus")
@@ -25,6 +25,9 @@ _FROZEN_AFTER = 20.0  # with its lock held: frozen, cut off, or behind a pooler
 _GRACE_AFTER_OUTAGE = 3.0  # the workers need a moment to reconnect too
 _CHORE_DEADLINE = 60.0
 _SAMPLE_PERIOD = 10.0  # _record_sample ignores a call that comes much sooner after anyone's last
+_RETENTION_POLL = 2.0
+_REST_AFTER_FAILED_PASS = 60.0
+_PASS_ABANDONED_AFTER = timedelta(seconds=30)
 
 
 @dataclass
@@ -63,7 +66,7 @@ class Sweeper:
         # The loops run apart, so that a long chore delays no takeover.
         loops = [self._watch_workers(), self._do_chores(), self._record_samples()]
         if self._retention is not None:
-            loops.append(keep_pruning(self._db, self._retention))
+            loops.append(self._keep_pruning(self._retention))
         tasks = [asyncio.create_task(loop) for loop in loops]
         try:
             await asyncio.gather(*tasks)
@@ -127,6 +130,28 @@ class Sweeper:
             except (DatabaseUnavailable, asyncpg.PostgresError) as error:
                 log.debug("No sample was taken: %s", error)
             await asyncio.sleep(_SAMPLE_PERIOD)
+
+    async def _keep_pruning(self, retention: timedelta) -> None:
+        """Prunes from time to time. One sweeper does each pass, so a hundred of them cost no more than one."""
+
+        async def note_progress(_: int) -> None:
+            await self._db.fetch(sql.continue_retention_pass)
+
+        every = min(max(retention / 24, timedelta(seconds=1)), timedelta(hours=1))
+        while True:
+            try:
+                if await self._db.fetch_once(sql.begin_retention_pass, every, min(every, _PASS_ABANDONED_AFTER)):
+                    pruned = await prune(self._db, retention, on_batch=note_progress)
+                    await self._db.fetch(sql.end_retention_pass)
+                    if pruned.tasks or pruned.messages:
+                        tasks, messages = counted(pruned.tasks, "task"), counted(pruned.messages, "message")
+                        log.info("Retention removed %s and %s.", tasks, messages)
+            except DatabaseUnavailable:
+                pass
+            except asyncpg.PostgresError:
+                log.exception("Retention failed. It will be tried again.")
+                await asyncio.sleep(_REST_AFTER_FAILED_PASS)
+            await asyncio.sleep(min(every.total_seconds(), _RETENTION_POLL))
 
     async def _watch_workers(self) -> None:
         while True:

@@ -9,6 +9,7 @@ PYTHONHASHSEED or -X options, needs a fresh interpreter.
 import asyncio
 import atexit
 import os
+import signal
 import subprocess
 import tempfile
 from contextlib import ExitStack
@@ -34,6 +35,12 @@ class PipedProcess:
     def __getattr__(self, name):
         return getattr(self._process, name)
 
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
     async def communicate(self):
         async def read(stream):
             return stream and await stream.read()
@@ -52,7 +59,22 @@ async def python(*arguments, env=None, cwd=ROOT, stdout=None, stderr=None, prelo
     with ExitStack() as ours:
         out, out_reader = await _stream(stdout, 1, ours)
         err, err_reader = (out, None) if stderr == subprocess.STDOUT else await _stream(stderr, 2, ours)
-        return PipedProcess(await server.fork(arguments, out, err, env or {}, cwd), out_reader, err_reader)
+        return PipedProcess(await server.fork(_as_python(arguments, env, cwd), out, err), out_reader, err_reader)
+
+
+def _as_python(arguments, env=None, cwd=ROOT):
+    request = [[str(word) for word in arguments], {**os.environ, **(env or {})}, str(cwd)]
+    return ["runpy:run_path", str(Path(__file__).with_name("as_python.py")), {"REQUEST": request}, "as_python"]
+
+
+class _Server(ForkServer):
+    async def start_from(self, base, modules):
+        """Starts the server as a fork of `base`, whose imports it need not repeat."""
+        # This folder leaves the path after the imports, as each child has a working folder of its own.
+        code = f"import sys, {', '.join(modules)}, postbus._tools.fork_server as s; sys.path.remove(''); s.main([])"
+        with self._listen() as listener:
+            _, connection = await base._request(_as_python(["-c", code]), [listener.fileno(), 1, 2])
+        connection.close()
 
 
 async def _stream(target, inherited, ours):
@@ -70,10 +92,10 @@ async def _server(preload):
     if preload not in _servers:
         base = await _server(()) if preload else None
         folder = _resources.enter_context(tempfile.TemporaryDirectory(prefix="postbus-forks-"))
-        server = _servers[preload] = ForkServer(Path(folder, "socket"))
+        server = _servers[preload] = _Server(Path(folder, "socket"))
         _resources.callback(server.stop)
         if base:
-            await server.start_from(base, preload, ROOT)
+            await server.start_from(base, preload)
         else:
             server.start([*ENGINE, "postbus._tools.cli", "postbus._tools.cli.serving", "postbus._engine.service"])
     return _servers[preload]

@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 
-from postbus._tools import proxy
+from benchmarks.tcp_proxy import TcpProxy
 
 _READY_AND_IDLE = b"Z\0\0\0\5I"  # ends the answer to a statement that has committed
 
@@ -16,7 +16,7 @@ class _Loss:
     answer: bytes = b""  # as far as it has come
 
 
-class Proxy(proxy.Proxy):
+class Proxy(TcpProxy):
     def __init__(self, dsn):
         super().__init__(dsn)
         self._next_loss = None
@@ -26,6 +26,10 @@ class Proxy(proxy.Proxy):
         await super().__aenter__()
         self.url = f"{self.url.partition('?')[0]}?sslmode=disable"  # so that the proxy can read the statements
         return self
+
+    def freeze(self, *, new_connections=True):
+        super().freeze()
+        self._freezes_new_links = new_connections
 
     def lose_answer(self, *, to=None, containing=None):
         """Lets the next such statement commit, then cuts its connection. The future says when it has."""

@@ -11,9 +11,19 @@ from postbus._db.database import Database
 from postbus._db.statements import Statements
 from postbus._model.errors import NotFound
 from postbus._operations.exact_json import raw
-from postbus._operations.reading import filters
-from postbus._operations.reading.filters import containing, deliveries, filter_text, outbox, start_of
-from postbus._operations.reading.paging import LISTED_BYTES, Page, bad_cursor, fetch, values_if_few
+from postbus._operations.reading import lists
+from postbus._operations.reading.lists import (
+    LISTED_BYTES,
+    Page,
+    bad_cursor,
+    containing,
+    deliveries,
+    fetch,
+    filter_text,
+    outbox,
+    start_of,
+    values_if_few,
+)
 
 sql = Statements(__file__)
 
@@ -26,8 +36,8 @@ _FEW = 5000  # with fewer messages of a status than this, they are looked up by 
 _WITH_STATUS = {
     "pending": select(deliveries.c.message_id).where(deliveries.c.state != "dead"),
     "dead": select(deliveries.c.message_id).where(deliveries.c.state == "dead"),
-    "withdrawn": select(filters.withdrawn.c.message_id),
-    "unrouted": select(filters.unrouted.c.message_id),
+    "withdrawn": select(lists.withdrawn.c.message_id),
+    "unrouted": select(lists.unrouted.c.message_id),
 }
 
 

@@ -22,7 +22,8 @@ SELECT agent, key, 'withdrawn', attempts, NULL, reason FROM postbus._withdrawn W
 UNION ALL
 SELECT agent, key, status, attempts, NULL, NULL FROM postbus.pending WHERE message_id = $1 AND task_id = $2
 UNION ALL
-SELECT agent, key, status, attempts, NULL, NULL FROM postbus.pending WHERE message_id = $1 AND task_id IS NULL AND $2 IS NULL
+SELECT agent, key, status, attempts, NULL, NULL FROM postbus.pending
+WHERE message_id = $1 AND task_id IS NULL AND $2 IS NULL
 ORDER BY agent, key;
 
 -- name: describe_tasks

@@ -10,9 +10,9 @@ from postbus._db.statements import Statements
 from postbus._model import checks
 from postbus._model.errors import no_such_task
 from postbus._operations.exact_json import raw
+from postbus._operations.reading.lists import LISTED_BYTES
 from postbus._operations.reading.live_text import Chunk, Follower
 from postbus._operations.reading.message_list import describe_messages
-from postbus._operations.reading.paging import LISTED_BYTES
 
 sql = Statements(__file__)
 

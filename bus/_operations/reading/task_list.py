@@ -13,9 +13,20 @@ from postbus._db.statements import Statements
 from postbus._model import checks
 from postbus._model.errors import no_such_task
 from postbus._operations.exact_json import raw
-from postbus._operations.reading import filters
-from postbus._operations.reading.filters import containing, deliveries, filter_text, outbox, start_of, tasks
-from postbus._operations.reading.paging import LISTED_BYTES, Page, bad_cursor, fetch_on, values_if_few
+from postbus._operations.reading import lists
+from postbus._operations.reading.lists import (
+    LISTED_BYTES,
+    Page,
+    bad_cursor,
+    containing,
+    deliveries,
+    fetch_on,
+    filter_text,
+    outbox,
+    start_of,
+    tasks,
+    values_if_few,
+)
 from postbus._operations.reading.statuses import OUTCOMES, TaskStatus
 
 sql = Statements(__file__)
@@ -66,7 +77,7 @@ async def list_tasks(
 
 def _with_status(status: TaskStatus) -> FromClause:
     # OFFSET 0 has the statuses worked out in one pass, however few rows are wanted.
-    open_ids = select(filters.open_tasks.c.task_id).where(filters.open_tasks.c.status == status).offset(0)
+    open_ids = select(lists.open_tasks.c.task_id).where(lists.open_tasks.c.status == status).offset(0)
     unended, ended = select(tasks).where(tasks.c.task_id.in_(open_ids)), select(tasks).where(tasks.c.outcome == status)
     if status == "failed":  # by ctx.fail, which is an outcome, or by a dead letter, which is none
         return union_all(ended, unended).subquery()
@@ -79,8 +90,8 @@ def _matches(source: FromClause, search: str) -> ColumnElement[bool]:
     pattern = containing(search)
     with_such_a_dead_letter = (
         select(deliveries.c.task_id)
-        .join(filters.failures, filters.failures.c.delivery_id == deliveries.c.id)
-        .where(deliveries.c.state == "dead", start_of(filters.failures.c.error).ilike(pattern))
+        .join(lists.failures, lists.failures.c.delivery_id == deliveries.c.id)
+        .where(deliveries.c.state == "dead", start_of(lists.failures.c.error).ilike(pattern))
     )
     return or_(
         source.c.task_id.ilike(pattern),

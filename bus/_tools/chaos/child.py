@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import signal
-import sys
 import threading
 import time
 import traceback
@@ -20,14 +19,13 @@ from postbus._tools.chaos.scratch import Scratch
 from postbus._tools.chaos.workload import worker_bus
 
 
-def main() -> NoReturn:
+def main(token: str, url: str, role: str, seed: str, proxy: str) -> NoReturn:
     """The process starts with SIGTERM and SIGHUP blocked: see `Scratch.create`."""
-    token, role, seed, proxy = sys.argv[1:]
     try:
         _exit_with_fork_server()
         logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s[%(process)d] %(message)s")
         divert_connections(proxy)
-        asyncio.run(_serve(Scratch(None, token), os.environ["POSTBUS_DSN"], role, seed))
+        asyncio.run(_serve(Scratch(None, token), url, role, seed))
     except BaseException:
         traceback.print_exc()
     finally:

@@ -10,7 +10,7 @@ from time import monotonic
 
 from postbus._db.database import Database
 from postbus._db.statements import Statements
-from postbus._tools.chaos.network import FaultyProxy
+from postbus._tools.chaos.network import Proxy
 from postbus._tools.chaos.processes import Processes, Slot
 from postbus._tools.chaos.scratch import Scratch
 from postbus._tools.chaos.supervisor import Supervisor
@@ -181,7 +181,7 @@ class Faults:
             slot.network_has_fault = False
 
     @asynccontextmanager
-    async def _proxy(self, chance: Random, among: list[Slot] | None = None) -> AsyncIterator[FaultyProxy]:
+    async def _proxy(self, chance: Random, among: list[Slot] | None = None) -> AsyncIterator[Proxy]:
         """Yields the proxy of a slot that `_connected` took, and ends the proxy's faults afterwards."""
         async with self._connected(chance, among) as slot:
             try:

@@ -3,9 +3,8 @@
 import asyncio
 import signal
 from dataclasses import dataclass
-from pathlib import Path
 
-from postbus._tools.chaos.network import FaultyProxy
+from postbus._tools.chaos.network import Proxy
 from postbus._tools.chaos.scratch import CHILD_MODULE, Scratch
 from postbus._tools.forks import Process
 from postbus._tools.urls import changed_url
@@ -20,7 +19,7 @@ class Slot:
     role: str
     name: str  # the application_name of its connections
     seed: str
-    proxy: FaultyProxy
+    proxy: Proxy
     process: Process | None = None  # None between two processes
     expected_exit: int | None = None
     is_wanted: bool = True
@@ -46,7 +45,7 @@ class Slot:
 class Processes:
     def __init__(self, scratch: Scratch, url: str, seed: int, workers: int, publishers: int) -> None:
         def slot(role: str, number: int, place: int) -> Slot:
-            proxy = FaultyProxy(scratch.sockets / f"proxy-{place}")
+            proxy = Proxy(str(scratch.sockets / f"proxy-{place}"))
             return Slot(role, f"postbus-chaos-{role}-{number}", f"{seed}-{place}", proxy)
 
         self.workers = [slot("worker", n, n) for n in range(workers)]
@@ -86,8 +85,7 @@ class Processes:
             await slot.end(signal.SIGKILL)
 
     async def _fork(self, slot: Slot, seed: str) -> Process:
-        code = f"import {CHILD_MODULE} as child; child.main()"
-        arguments = ["-c", code, self._scratch.token, slot.role, seed, slot.proxy.path]
-        env = {"POSTBUS_DSN": changed_url(self._url, application_name=slot.name), "PYTHONSAFEPATH": "1"}
+        url = changed_url(self._url, application_name=slot.name)
+        call = [f"{CHILD_MODULE}:main", self._scratch.token, url, slot.role, seed, slot.proxy.address]
         with self._scratch.log.open("ab") as log:
-            return await self._scratch.forks.fork(arguments, log.fileno(), log.fileno(), env, Path.cwd())
+            return await self._scratch.forks.fork(call, log.fileno(), log.fileno())

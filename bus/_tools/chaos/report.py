@@ -4,16 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from postbus._tools.chaos.checker import Verdict
+from postbus._tools.chaos.scratch import Scratch
 
 _EXAMPLES = 10
 _REQUIRED_WORK = ("publishes", "deliveries_handled", "tasks_completed", "steps_stored", "sql_rows")
-
-
-@dataclass(frozen=True)
-class Kept:
-    database: str
-    folder: str
-    how_to_look: str
 
 
 @dataclass
@@ -24,7 +18,7 @@ class Report:
     faults: dict[str, int]
     verdict: Verdict
     inconclusive: list[str] = field(default_factory=list)
-    kept: Kept | None = None
+    kept: Scratch | None = None  # left for a person to look at
 
     @property
     def passed(self) -> bool:
@@ -52,7 +46,7 @@ class Report:
             "postgres": self.postgres,
             "faults": self.faults,
             "work": self.verdict.work,
-            "kept": self.kept and {"database": self.kept.database, "folder": self.kept.folder},
+            "kept": self.kept and {"database": self.kept.database, "folder": str(self.kept.folder)},
         }
 
     def as_text(self) -> str:
@@ -72,7 +66,7 @@ class Report:
         else:
             lines += ["", " ".join(["Inconclusive.", *self.inconclusive, "Read the log, or try a longer --duration."])]
         if self.kept:
-            lines += [f"The log and the publishers' journals are kept in {self.kept.folder}.", self.kept.how_to_look]
+            lines += [f"The log and the publishers' journals are kept in {self.kept.folder}.", self.kept.how_to_look()]
         return "\n".join(lines)
 
 

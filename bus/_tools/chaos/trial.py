@@ -16,7 +16,7 @@ from postbus._db.statements import Statements
 from postbus._tools.chaos import checker
 from postbus._tools.chaos.faults import Fault, Faults
 from postbus._tools.chaos.processes import Processes
-from postbus._tools.chaos.report import Kept, Report
+from postbus._tools.chaos.report import Report
 from postbus._tools.chaos.scratch import Scratch
 from postbus._tools.chaos.supervisor import Supervisor, supervised
 
@@ -70,7 +70,7 @@ async def _run(scratch: Scratch, supervisor: Supervisor, plan: Plan, show: Show)
         report = await _Trial(scratch, supervisor, url, db, plan, show).run()
     if not report.passed:
         await supervisor.call(Scratch.keep)
-        report.kept = Kept(scratch.database, str(scratch.folder), scratch.how_to_look())
+        report.kept = scratch
     return report
 
 

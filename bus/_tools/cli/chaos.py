@@ -3,14 +3,14 @@
 import math
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from time import monotonic
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from postbus._tools.cli.options import JsonOption
-from postbus._tools.cli.output import note, print_json, say
+from postbus._tools.cli.output import note, print_result
 
 if TYPE_CHECKING:
     from postbus._tools.chaos.trial import Status
@@ -75,10 +75,7 @@ def chaos(
         note(f"Seed {plan.seed}, on a private embedded server (no --dsn or POSTBUS_DSN).")
     with _progress() as show:
         report = trial.run(dsn, plan, show)
-    if as_json:
-        print_json(report.as_json())
-    else:
-        say(report.as_text())
+    print_result(as_json, report.as_json(), report.as_text())
     raise typer.Exit(0 if report.passed else 1)
 
 
@@ -107,8 +104,5 @@ def _progress() -> Iterator[Callable[["Status"], None]]:
             stage, noted_at = status.stage, monotonic()
             note(f"{stage}: {status.share:.0%}, {counts}" if status.handled else stage)
 
-    if console.is_interactive:
-        with bar:
-            yield show
-    else:
+    with bar if console.is_interactive else nullcontext():
         yield show

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from postbus._tools.cli.options import DsnOption, JsonOption, TaskArgument, with_database
-from postbus._tools.cli.output import print_json, print_result, say
+from postbus._tools.cli.output import print_result
 
 
 def cancel(task: TaskArgument, dsn: DsnOption = None, as_json: JsonOption = False) -> None:
@@ -53,14 +53,12 @@ def budget(
 
     limits = Budget(messages=messages, tokens=tokens, cost=cost)
     funds = with_database(dsn, lambda db: control.budget(db, task, limits))
-    if as_json:
-        print_json(funds)
-        return
-    say(f"Task {task!r}: {funds['status']}")
+    lines = [f"Task {task!r}: {funds['status']}"]
     for part in control.BUDGET_PARTS:
         spent, limit = funds[part]["spent"], funds[part]["limit"]
         used = "not counted" if spent is None else f"{spent:,} spent"
-        say(f"  {part}: {used}, " + ("no limit" if limit is None else f"limit {limit:,}"))
+        lines.append(f"  {part}: {used}, " + ("no limit" if limit is None else f"limit {limit:,}"))
+    print_result(as_json, funds, "\n".join(lines))
 
 
 def signal(
@@ -78,10 +76,9 @@ def signal(
     from postbus._operations import control
 
     sent = with_database(dsn, lambda db: control.signal(db, task, name, value, id))
-    if as_json:
-        print_json({"task_id": task, "name": name, "id": sent.id, "awaited": name in sent.awaited})
-    elif name in sent.awaited:
-        say(f"Sent {name!r} to task {task!r}.")
+    if name in sent.awaited:
+        text = f"Sent {name!r} to task {task!r}."
     else:
         others = f" The task waits for {', '.join(map(repr, sent.awaited))}." if sent.awaited else ""
-        say(f"Nothing in task {task!r} waits for {name!r} now, so the signal is kept.{others}")
+        text = f"Nothing in task {task!r} waits for {name!r} now, so the signal is kept.{others}"
+    print_result(as_json, {"task_id": task, "name": name, "id": sent.id, "awaited": name in sent.awaited}, text)

@@ -1,11 +1,11 @@
-"""`postbus db`: manages the embedded database."""
+"""`postbus migrate`, and `postbus db`, which manages the embedded database."""
 
 import os
 from typing import Annotated
 
 import typer
 
-from postbus._tools.cli.options import JsonOption
+from postbus._tools.cli.options import DsnOption, JsonOption, resolve_dsn
 from postbus._tools.cli.output import print_result
 
 app = typer.Typer(
@@ -57,3 +57,22 @@ def shell(
     psql = embedded.Server().program("psql")
     # psql takes this process's place, so that Ctrl-C and the exit status are its own.
     os.execv(psql, [str(psql), f"--dbname={address}", *(arguments or [])])
+
+
+def migrate(dsn: DsnOption = None, as_json: JsonOption = False) -> None:
+    """Create or upgrade the schema. Safe to run again.
+
+    Stop the processes of an earlier version first: an upgraded schema refuses them.
+    """
+    import asyncio
+
+    from postbus._db import schema
+    from postbus._db.dsn import Dsn
+
+    target = Dsn.resolve(resolve_dsn(dsn))
+    before, after = asyncio.run(schema.migrate(target))
+    if before == after:
+        text = f"The schema at {target.place} is up to date, at revision {after}."
+    else:
+        text = f"{'Upgraded' if before else 'Created'} the schema at {target.place}, now at revision {after}."
+    print_result(as_json, {"before": before, "after": after}, text)

@@ -26,9 +26,8 @@ def read_rows(name: str, lines: Iterable[str], defaults: Draft) -> list[MessageR
                 raise InvalidInput(
                     "This is not one object a line. Convert it, as with jq -c, or jq -c '.[]' for an array."
                 )
-            rows.append(
-                (_completed(defaults, line) if defaults.type is None else defaults._replace(payload=line)).row()
-            )
+            draft = _completed(defaults, line) if defaults.type is None else defaults._replace(payload=line)
+            rows.append(draft.row())
         except InvalidInput as error:
             raise InvalidInput(f"{name}, line {number}: {error} Nothing was published.") from None
         try:

@@ -2,7 +2,7 @@
 
 import sys
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -17,12 +17,7 @@ if TYPE_CHECKING:
     from postbus._db.database import Database
     from postbus._model.rows import MessageRow
     from postbus._operations.publishing import Draft
-
-
-class _Outcome(NamedTuple):
-    new: int
-    unrouted: int
-    reasons: list[str]
+    from postbus.recovery.explain.unrouted import Unrouted
 
 
 def publish(
@@ -68,14 +63,12 @@ def publish(
     is_quiet = file is None or not sys.stderr.isatty()
     with Progress(console=Console(stderr=True), transient=True, disable=is_quiet) as progress:
         rows = [draft.row()] if file is None else _read(file, draft, progress)
-        outcome = with_database(dsn, partial(_store, rows=rows, progress=progress))
+        new, unrouted = with_database(dsn, partial(_store, rows=rows, progress=progress))
 
-    repeats = len(rows) - outcome.new
+    repeats = len(rows) - new
     if as_json:
         messages = [{"message_id": row.message_id, "task_id": row.task_id} for row in rows]
-        print_json(
-            {"published": outcome.new, "duplicates": repeats, "unrouted": outcome.unrouted, "messages": messages}
-        )
+        print_json({"published": new, "duplicates": repeats, "unrouted": unrouted.total, "messages": messages})
     elif not rows:
         say("Published nothing: the file is empty.")
     elif file is None:
@@ -83,9 +76,9 @@ def publish(
         if repeats:
             note(f"That {'task' if start else 'message'} exists already, and stays as it was.")
     else:
-        done = f"Started {counted(outcome.new, 'task')}" if start else f"Published {counted(outcome.new, 'message')}"
+        done = f"Started {counted(new, 'task')}" if start else f"Published {counted(new, 'message')}"
         say(f"{done}." + (f" Skipped {counted(repeats, 'line')} whose id exists already." if repeats else ""))
-    for reason in outcome.reasons:
+    for reason in unrouted.reasons:
         note(reason)
 
 
@@ -101,7 +94,8 @@ def _read(file: str, defaults: "Draft", progress: "Progress") -> list["MessageRo
         raise InvalidInput(f"Cannot read {name}: {error.strerror}.") from None
 
 
-async def _store(db: "Database", rows: list["MessageRow"], progress: "Progress") -> _Outcome:
+async def _store(db: "Database", rows: list["MessageRow"], progress: "Progress") -> "tuple[int, Unrouted]":
+    """Returns how many of the messages were new, and those that nobody takes."""
     from postbus._operations import publishing
     from postbus.recovery.explain.unrouted import unrouted_among
 
@@ -109,4 +103,4 @@ async def _store(db: "Database", rows: list["MessageRow"], progress: "Progress")
     receipts = await publishing.publish(db, rows, lambda count: progress.update(bar, completed=count))
     new = sum(not receipt.duplicate for receipt in receipts)
     unrouted = list({receipt.message_id for receipt in receipts if receipt.unrouted})
-    return _Outcome(new, *await db.transact(partial(unrouted_among, message_ids=unrouted)))
+    return new, await db.transact(partial(unrouted_among, message_ids=unrouted))

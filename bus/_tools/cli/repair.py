@@ -10,8 +10,7 @@ from postbus._tools.cli.output import one_line, print_json, say
 from postbus.recovery._wording import counted
 
 if TYPE_CHECKING:
-    from postbus.recovery import Replay, Rerun
-    from postbus.recovery.replay.discard import Discarded
+    from postbus.recovery._results import Delivery, Replay
 
 _LISTED = 50
 
@@ -101,10 +100,10 @@ def discard(
     gone = with_database(dsn, lambda db: discard(db, pending=pending, dry_run=dry_run, **selectors))
     noun = "pending delivery" if pending else "dead letter"
     if as_json:
-        print_json({"deliveries": [row._asdict() for row in gone], "dry_run": dry_run})
-    elif gone:
-        say(f"{'Would discard' if dry_run else 'Discarded'} {counted(len(gone), noun)}:")
-        _print_some([_line(row) for row in gone])
+        print_json(gone)
+    elif gone.deliveries:
+        say(f"{'Would discard' if dry_run else 'Discarded'} {counted(len(gone.deliveries), noun)}:")
+        _print_some([_line(row) for row in gone.deliveries])
     else:
         say(f"Nothing to discard: no {noun} matches.")
 
@@ -155,7 +154,7 @@ def _print_replay(result: "Replay") -> None:
     _print_some(result.notes)
 
 
-def _line(delivery: "Rerun | Discarded") -> str:
+def _line(delivery: "Delivery") -> str:
     task = f"  task {delivery.task_id}" if delivery.task_id else ""
     return one_line(f"  {delivery.type} to {delivery.agent}/{delivery.key}  message {delivery.message_id}{task}")
 

@@ -1,5 +1,6 @@
-"""`postbus show`."""
+"""`postbus show` and `explain`."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime
@@ -8,7 +9,7 @@ from typing import Annotated, Any, TypeAlias
 import typer
 
 from postbus._tools.cli.options import DsnOption, JsonOption, TaskArgument, with_database
-from postbus._tools.cli.output import one_line, print_json, safe, tinted
+from postbus._tools.cli.output import note, one_line, print_json, safe, say, tinted
 from postbus.recovery._wording import counted, instant
 
 Row: TypeAlias = dict[str, Any]
@@ -30,6 +31,23 @@ def show(
         print_json(found)
     else:
         typer.echo("\n".join(_Tree(found, tracebacks).lines()))
+
+
+def explain(task: TaskArgument, dsn: DsnOption = None, as_json: JsonOption = False) -> None:
+    """Say why a task has not completed, and how to mend it."""
+    from postbus.recovery.explain.findings import explain
+
+    explanation = with_database(dsn, lambda db: explain(db, task))
+    if as_json:
+        print_json(explanation)
+        return
+    typer.echo(f"Task {one_line(task)}: {tinted(explanation.status)}")
+    for finding in explanation.findings:
+        say(f"\n{finding.text}")
+        for command in finding.commands:
+            say(f"  {command}")
+    if dsn and dsn != os.environ.get("POSTBUS_DSN"):  # the URL may hold a password, so the commands leave it out
+        note("\nThese commands need your --dsn too.")
 
 
 class _Tree:

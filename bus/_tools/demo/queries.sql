@@ -65,7 +65,8 @@ SELECT label, found, expected FROM n, LATERAL (VALUES
         (SELECT count(*) FROM f WHERE task_id = $2 AND crashed AND worker = $3), 1),
     ('finished by the other worker, with the step that the killed one stored',
         (SELECT count(*) FROM h WHERE task_id = $2 AND agent = 'demo.Indexer' AND worker <> $3 AND EXISTS (
-            SELECT FROM m WHERE task_id = $2 AND type = 'demo.Keywords' AND payload -> 'picked_by' = to_jsonb($4::int))), 1),
+            SELECT FROM m WHERE task_id = $2 AND type = 'demo.Keywords'
+                AND payload -> 'picked_by' = to_jsonb($4::int))), 1),
     ('failed attempts still on record after the replay',
         (SELECT count(*) FROM f WHERE task_id = $5 AND NOT crashed), $6::bigint)
 ) checks (label, found, expected);

@@ -97,10 +97,8 @@ class Completion(Spending):
             raise ValueError('"outcome": "failed" and an error go together. To fail only this attempt, use /fail')
         return self
 
-    def ending(self) -> tuple[str, str] | None:
-        if self.error is not None:
-            return "failed", self.error
-        return ("completed", self.result.text if self.result else "null") if self.outcome else None
+    def result_or_error(self) -> str | None:
+        return (self.result.text if self.result else "null") if self.outcome == "completed" else self.error
 
 
 class Failure(Spending):

@@ -28,7 +28,7 @@ async def subscribe(db: Db, name: str, body: bodies.Declaration) -> Json:
     await agents.declare(
         db,
         name,
-        [(each.type, each.topic) for each in body.subscriptions],
+        [agents.Subscription(type=each.type, topic=each.topic) for each in body.subscriptions],
         per=body.per,
         holds=body.on_dead_letter == "hold",
         concurrency=body.concurrency,
@@ -105,7 +105,8 @@ async def complete(db: Db, lease: str, body: bodies.Completion | None = None, tr
         messages=[message.draft().traced(traceparent) for message in done.messages],
         reply=done.reply.text if done.reply else None,
         reply_type=None if done.reply_type is None else type_name(done.reply_type),
-        outcome=done.ending(),
+        outcome=done.outcome,
+        result=done.result_or_error(),
         spent=done.spent(),
         max_depth=done.max_depth,
     )

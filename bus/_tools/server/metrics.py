@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import asyncpg
 from fastapi import APIRouter, Request, Response
-from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
@@ -39,7 +38,7 @@ _AGENT_GAUGES = {
 }
 
 
-@dataclass(eq=False)  # the registry hashes it
+@dataclass
 class _Reading(Collector):
     totals: asyncpg.Record
     open_tasks: dict[str, int]
@@ -74,7 +73,5 @@ async def metrics(request: Request, db: Db) -> Response:
             open_tasks = {row["status"]: row["count"] for row in await connection.fetch(sql.count_open_tasks)}
             return _Reading(totals, open_tasks, await connection.fetch(sql.agent_metrics))
 
-    registry = CollectorRegistry()
-    registry.register(await db.retrying(read))
     encode, content_type = choose_encoder(request.headers.get("accept", ""))
-    return Response(encode(registry), headers={"Content-Type": content_type})
+    return Response(encode(await db.retrying(read)), headers={"Content-Type": content_type})

@@ -109,16 +109,3 @@ class Funds(BaseModel):
     messages: Spending
     tokens: Spending
     cost: Spending
-
-
-class Delivery(BaseModel):
-    message_id: str
-    task_id: str | None
-    agent: str
-    key: str
-    type: str
-
-
-class Discarded(BaseModel):
-    deliveries: list[Delivery]
-    dry_run: bool

@@ -6,14 +6,12 @@ from dataclasses import dataclass, field
 
 from postbus._model.errors import InvalidInput
 
-DEFAULT_MAX_BODY = 16 * 2**20
-
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     token: str | None = field(default=None, repr=False)
     read_token: str | None = field(default=None, repr=False)
-    max_body: int = DEFAULT_MAX_BODY
+    max_body: int = 16 * 2**20
 
     def __post_init__(self) -> None:
         for name, token in (("POSTBUS_TOKEN", self.token), ("POSTBUS_READ_TOKEN", self.read_token)):

@@ -17,7 +17,7 @@ from postbus.recovery import Explanation, Replay
 from postbus.recovery.explain import findings
 from postbus.recovery.explain.history import history
 from postbus.recovery.replay import deliveries
-from postbus.recovery.replay.discard import discard
+from postbus.recovery.replay.discard import Discarded, discard
 
 router = api_router("tasks")
 
@@ -112,8 +112,7 @@ async def replay(db: Db, body: requests.ReplaySelected) -> Json:
     return Json(await deliveries.replay(db, **body.options()))
 
 
-@router.post("/discard", response_model=replies.Discarded, name="discard")
+@router.post("/discard", response_model=Discarded, name="discard")
 async def discard_selected(db: Db, body: requests.Discard) -> Json:
     """Gives up on the selected dead letters, for good."""
-    gone = await discard(db, **body.options())
-    return Json({"deliveries": [row._asdict() for row in gone], "dry_run": body.dry_run})
+    return Json(await discard(db, **body.options()))

@@ -1798,6 +1798,21 @@ BEGIN
     RETURN cardinality(v_task_ids);
 END $$;
 
+CREATE OR REPLACE VIEW postbus._step_statuses AS
+SELECT s.*, CASE
+    WHEN s.status = 'started' THEN CASE WHEN d.state = 'running' AND d.started_at <= s.started_at
+        THEN 'running' ELSE 'outcome unknown' END
+    WHEN s.status = 'waiting' AND d.id IS NULL THEN 'abandoned'
+    ELSE s.status END AS shown_status
+FROM postbus._steps s LEFT JOIN postbus._deliveries d ON d.id = s.delivery_id;
+
+CREATE OR REPLACE VIEW postbus.steps AS
+SELECT s.message_id, s.task_id, s.agent, s.key, s.name, s.kind, s.shown_status AS status,
+    postbus._jsonb(s.result) AS result, s.error, s.started_at, s.finished_at, s.wake_at, s.awaits,
+    encode(substr(sha256(convert_to(concat_ws(E'\x1f', s.message_id, s.agent, s.key, s.name), 'UTF8')), 1, 16), 'hex')
+        AS idempotency_key
+FROM postbus._step_statuses s;
+
 CREATE OR REPLACE FUNCTION postbus._publish_from_sql(
     p_id text, p_type text, p_payload text, p_topic text, p_key text, p_task_id text
 ) RETURNS text LANGUAGE plpgsql AS $$
@@ -1856,7 +1871,7 @@ CREATE OR REPLACE FUNCTION postbus.start(
 
 CREATE OR REPLACE VIEW postbus._signal_waits AS
 SELECT w.task_id, w.message_id, w.agent, w.key, w.awaits AS signal, w.started_at, w.delivery_id,
-    EXISTS (SELECT FROM postbus._signals_for(w)) AS has_signal
+    w.position, w.name, w.wake_at, EXISTS (SELECT FROM postbus._signals_for(w)) AS has_signal
 FROM postbus._steps w JOIN postbus._deliveries d ON d.id = w.delivery_id AND d.state <> 'dead'
 WHERE w.status = 'waiting' AND w.kind = 'signal';
 
@@ -1978,15 +1993,13 @@ FULL JOIN (
     FROM postbus._deliveries GROUP BY agent) d USING (agent)
 LEFT JOIN (SELECT agent, count(*) AS backlog, min(run_at) AS since FROM postbus._backlog GROUP BY agent) b USING (agent)
 LEFT JOIN (
-    SELECT agent COLLATE "C", count(*) AS workers FROM postbus.workers, unnest(agents) agent GROUP BY 1) w USING (agent);
+    SELECT agent COLLATE "C", count(*) AS workers FROM postbus.workers, unnest(agents) agent GROUP BY 1
+) w USING (agent);
 
 CREATE OR REPLACE VIEW postbus._open_waits AS
-SELECT w.position, w.delivery_id, w.name, w.task_id, w.agent, w.awaits
-FROM postbus._steps w JOIN postbus._deliveries d ON d.id = w.delivery_id AND d.state <> 'dead'
-WHERE w.status = 'waiting' AND w.awaits IS NOT NULL AND w.kind = 'signal' AND w.task_id IS NOT NULL
-    AND coalesce(w.wake_at, 'infinity') > (SELECT postbus._clock())
-    AND NOT EXISTS (
-        SELECT FROM postbus._signals s WHERE s.task_id = w.task_id AND s.name = w.awaits AND s.taken_at IS NULL);
+SELECT position, delivery_id, name, task_id, agent, signal AS awaits FROM postbus._signal_waits w
+WHERE signal IS NOT NULL AND task_id IS NOT NULL AND coalesce(wake_at, 'infinity') > (SELECT postbus._clock())
+    AND NOT EXISTS (SELECT FROM postbus._signals WHERE task_id = w.task_id AND name = w.signal AND taken_at IS NULL);
 
 CREATE OR REPLACE FUNCTION postbus._reading() RETURNS postbus._samples LANGUAGE sql
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET enable_seqscan = off AS $$

@@ -114,7 +114,7 @@ async def gather(connection: Any, journals: Path) -> Evidence:
             *_read(journals),
             messages={row["id"]: Message(**row) for row in await fetch(sql.messages)},
             inbox=[Handled(**row) for row in await fetch(sql.inbox)],
-            pending=dict(await fetch(sql.pending) + await fetch(sql.unrouted)),
+            pending=dict(await fetch(sql.pending)),
             dead=dict(await fetch(sql.dead_letters)),
             failures=grouped([Failure(**row) for row in await fetch(sql.failures)], lambda row: row.message_id),
             states={(agent, key): state for agent, key, state in await fetch(sql.states)},

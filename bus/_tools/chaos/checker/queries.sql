@@ -5,10 +5,7 @@ SELECT message_id AS id, task_id, key, type, caused_by, payload::json FROM postb
 SELECT message_id, agent, key, attempts, worker, reply::json FROM postbus.inbox ORDER BY position;
 
 -- name: pending
-SELECT message_id, status FROM postbus.pending;
-
--- name: unrouted
-SELECT message_id, 'unrouted' AS status FROM postbus.unrouted;
+SELECT message_id, status FROM postbus.pending UNION ALL SELECT message_id, 'unrouted' FROM postbus.unrouted;
 
 -- name: dead_letters
 SELECT message_id, error FROM postbus.dead_letters;

@@ -2,9 +2,9 @@
 
 from fastapi import APIRouter
 
-from postbus._tools.server.dashboard import dead_letters, overview, pages, series, task, values, waits
+from postbus._tools.server.dashboard import dead_letters, overview, pages, task, waits
 
 router = APIRouter()
 router.include_router(pages.router)
-for _module in (overview, series, task, values, waits, dead_letters):
+for _module in (overview, task, waits, dead_letters):
     router.include_router(_module.router, prefix="/dashboard")

@@ -63,7 +63,7 @@ async def replay_group(db: Db, body: Group) -> Json:
 @router.post("/discard")
 async def discard_group(db: Db, body: Group) -> Json:
     gone = await discard(db, failed=True, delivery_ids=await _members(db, body), dry_run=body.dry_run)
-    return Json({"deliveries": [row._asdict() for row in gone]})
+    return Json({"deliveries": gone.deliveries})
 
 
 @router.post("/settle")

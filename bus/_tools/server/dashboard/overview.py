@@ -1,7 +1,8 @@
-"""The bus as a whole: the counts in the bar and the overview, the workers, and the map of topics."""
+"""The bus as a whole: the counts in the bar, the overview and its charts, the workers, and the map of topics."""
 
 import json
-from typing import Any
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal
 
 from fastapi import APIRouter, Request
 
@@ -16,6 +17,11 @@ sql = Statements(__file__)
 
 _MOST_FLOWS = 100
 _MOST_SUBSCRIPTIONS = 200
+Span = Literal["15m", "1h", "6h", "24h", "7d"]
+# Seconds in all, and seconds a point. A point must be longer than the period of sampling, or some would be empty.
+_SPANS = {"15m": (900, 15), "1h": (3600, 30), "6h": (21600, 180), "24h": (86400, 720), "7d": (604800, 5040)}
+_TOTALS = ("published", "handled", "failed")
+_LEVELS = ("backlog", "oldest_wait")
 
 
 @router.get("/bus")
@@ -64,3 +70,38 @@ async def topic_map(db: Db) -> Json:
         }
 
     return Json(await in_snapshot(db, read))
+
+
+@router.get("/series")
+async def series(db: Db, span: Span = "1h") -> Json:
+    return Json(await in_snapshot(db, lambda connection: _points(connection, span)))
+
+
+async def _points(connection: Connection, span: Span) -> dict[str, Any]:
+    """Totals become rates a minute, averaged across any gap. A level is its point's highest, and None in a gap."""
+    seconds, step = _SPANS[span]
+    last, width = seconds // step, timedelta(seconds=step)
+    (now,) = await connection.fetch(sql.reading_now)
+    # The points lie on whole steps, so that a chart does not shimmer as it is read again.
+    end = datetime.fromtimestamp(now["at"].timestamp() // step * step, UTC)
+    first = end - last * width
+    values: dict[str, list[float | None]] = {name: [None] * (last + 1) for name in (*_TOTALS, *_LEVELS)}
+
+    readings = await connection.fetch(sql.sample_before, first)
+    filled = 0 if readings and readings[0]["at"] < first else None
+    bins = await connection.fetch(sql.binned_samples, first, end, width)
+    points = [((row["start"] - first) // width, row) for row in bins]
+    for index, reading in [*points, (last, now)]:
+        for name in _LEVELS:
+            values[name][index] = reading[name]
+        # A rate over a moment would be noise, so it reaches back at least half a step where it can.
+        earlier = [each for each in readings[-2:] if each["at"] < reading["at"]]
+        if earlier:
+            before = earlier[-1] if reading["at"] - earlier[-1]["at"] >= width / 2 else earlier[0]
+            minutes = (reading["at"] - before["at"]) / timedelta(minutes=1)
+            for name in _TOTALS:
+                for each in range(index if filled is None else filled, index + 1):
+                    values[name][each] = round(max(reading[name] - before[name], 0) / minutes, 2)
+        readings.append(reading)
+        filled = index + 1
+    return {"first": first, "step": step, **values}

@@ -39,7 +39,8 @@ FROM unnest($1::text[]) WITH ORDINALITY c (id, place),
 ORDER BY c.place;
 
 -- name: longest_unserved_agents
-SELECT agent, sum(count)::bigint AS count, min(since) AS since FROM postbus._unserved GROUP BY agent ORDER BY since LIMIT 5;
+SELECT agent, sum(count)::bigint AS count, min(since) AS since FROM postbus._unserved
+GROUP BY agent ORDER BY since LIMIT 5;
 
 -- name: workers
 -- With the workers that have gone silent, until the sweeper evicts them.
@@ -103,7 +104,7 @@ SELECT d.id, d.message_id, d.task_id, d.agent, d.key, d.type, d.held, f.failed_a
 FROM (
     SELECT id, message_id, task_id, agent, key, type, held FROM postbus._deliveries
     WHERE state = 'dead' ORDER BY id DESC LIMIT $1
-) d, LATERAL (SELECT failed_at, error FROM postbus._failures WHERE delivery_id = d.id ORDER BY id DESC LIMIT 1) f
+) d, postbus._last_failure(d.id) f
 ORDER BY f.failed_at DESC, d.id DESC;
 
 -- name: count_dead_letters

@@ -1,14 +1,15 @@
-"""What the page of one task shows."""
+"""What the page of one task shows, and the stored values that pages open."""
 
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request, Response
 
-from postbus._db.database import Database
+from postbus._db.database import DEADLINE, LONG_DEADLINE, Database
 from postbus._db.dsn import Connection
 from postbus._db.snapshot import in_snapshot
 from postbus._db.statements import Statements
 from postbus._model import checks
+from postbus._model.errors import InvalidInput, NotFound
 from postbus._model.policies import Budget
 from postbus._operations import control
 from postbus._tools.server.dashboard.waits import waits_of_task
@@ -20,6 +21,19 @@ from postbus.recovery.explain.history import history
 
 router = APIRouter()
 sql = Statements(__file__)
+_SHOWN = 32_000  # characters
+_WHOLE = 2**30  # no text in Postgres is longer
+# Each kind's statement, and the request's parameters that it takes.
+_KINDS = {
+    "payload": (sql.payload_value, "id"),
+    "result": (sql.result_value, "id"),
+    "state": (sql.state_value, "agent key"),
+    "reply": (sql.reply_value, "message_id agent key"),
+    "step": (sql.step_value, "message_id agent key name id"),
+    "arguments": (sql.arguments_value, "id name"),
+    "traceback": (sql.traceback_value, "message_id agent key"),
+    "turn": (sql.turn_value, "id key name"),
+}
 
 
 @router.get("/task")
@@ -54,3 +68,21 @@ async def _page(db: Database, statement: str, task_id: str, offset: int, *, size
     checks.text("The task id", task_id)
     rows = await in_snapshot(db, lambda connection: connection.fetch(statement, task_id, size, offset))
     return Json({"items": rows, "size": size, "total": rows[0]["total"] if rows else 0})
+
+
+@router.get("/value")
+async def value(db: Db, request: Request, kind: str = "", whole: bool = False) -> Response:
+    """One stored value: its start for a page, or all of it for a file."""
+    if kind not in _KINDS:
+        raise InvalidInput(f"The kind of value must be one of: {', '.join(_KINDS)}.")
+    statement, names = _KINDS[kind]
+    place = [checks.text(name, request.query_params.get(name, ""), 8 * checks.MAX_ID_BYTES) for name in names.split()]
+    length, deadline = (_WHOLE, LONG_DEADLINE) if whole else (_SHOWN + 1, DEADLINE)
+    rows = await db.fetch(statement, length, *place, deadline=deadline)
+    text, size = rows[0] if rows else (None, None)
+    if not whole:
+        return Json({"text": text and text[:_SHOWN], "bytes": size, "is_cut": len(text or "") > _SHOWN})
+    if text is None:
+        raise NotFound("That value is no longer stored.")
+    name = f"{kind}.{'txt' if kind in ('traceback', 'turn') else 'json'}"
+    return Response(text, media_type="text/plain", headers={"Content-Disposition": f'attachment; filename="{name}"'})

@@ -10,7 +10,7 @@ from postbus._db.dsn import Connection
 from postbus._db.snapshot import in_snapshot
 from postbus._db.statements import Statements
 from postbus._model import checks
-from postbus._operations.waits import answer_wait
+from postbus._operations.control import answer_wait
 from postbus._tools.server.requests import Body, MessageId, Offset
 from postbus._tools.server.resources import Db
 from postbus._tools.server.responses import Json

@@ -1,22 +1,63 @@
-"""What the lists share: pages, and running a query of SQLAlchemy Core."""
+"""What the lists share: their columns and filters for SQLAlchemy Core, running such a query, and pages."""
 
+import re
 from typing import Any, NamedTuple
 
 import asyncpg
-from sqlalchemy import ARRAY, BindParameter, Select, Text, literal
+from sqlalchemy import (
+    ARRAY,
+    BigInteger,
+    BindParameter,
+    ColumnElement,
+    Select,
+    TableClause,
+    Text,
+    column,
+    func,
+    literal,
+    table,
+)
 from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg
 
 from postbus._db.database import Database
 from postbus._db.dsn import Connection
 from postbus._db.snapshot import in_snapshot
 from postbus._db.statements import Statements, guarded
+from postbus._model import checks
 from postbus._model.errors import InvalidInput
 
 sql = Statements(__file__)
-
 LISTED_BYTES = 64 * 2**10  # a longer payload or result is left out of a list
-
 _DIALECT = PGDialect_asyncpg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
+
+
+def _table(name: str, *columns: str) -> TableClause:
+    return table(
+        name, *(column(each, BigInteger if each == "position" else None) for each in columns), schema="postbus"
+    )
+
+
+outbox = _table("outbox", "position", "message_id", "task_id", "type", "topic", "key", "sender", "payload")
+deliveries = _table("_deliveries", "id", "message_id", "task_id", "state")
+failures = _table("_failures", "delivery_id", "error")
+withdrawn = _table("_withdrawn", "message_id")
+unrouted = _table("_unrouted", "message_id")
+tasks = _table("_tasks", "task_id", "created_at", "outcome", "result", "error", "paused_by_hand", "over_budget")
+open_tasks = _table("_open_tasks", "task_id", "status")
+
+
+def filter_text(what: str, value: str) -> str:
+    return checks.text(what, value, 2 * checks.MAX_ID_BYTES)
+
+
+def containing(search: str) -> str:
+    """A LIKE pattern in which no character of `search` is special."""
+    return "%" + re.sub(r"([\\%_])", r"\\\1", filter_text("The search", search)) + "%"
+
+
+def start_of(text: ColumnElement[str]) -> ColumnElement[str]:
+    """The part of a long text that a search looks at. In the collation "C", ILIKE folds ASCII alone, and is quick."""
+    return func.left(text, 200).collate("C")
 
 
 class Page(NamedTuple):
