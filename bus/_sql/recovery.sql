@@ -1,6 +1,6 @@
 -- What several statements of recovery/explain and recovery/replay share. The planner inlines each function.
 
--- Has no row if the delivery has never failed.
+-- A delivery's last failure. There is no row if it has never failed.
 CREATE FUNCTION postbus._last_failure(p_delivery_id bigint) RETURNS SETOF postbus._failures LANGUAGE sql STABLE
 AS $$ SELECT * FROM postbus._failures WHERE delivery_id = p_delivery_id ORDER BY id DESC LIMIT 1 $$;
 
@@ -11,7 +11,7 @@ CREATE FUNCTION postbus._timed_out_wait(p_delivery_id bigint) RETURNS SETOF text
     ORDER BY position DESC LIMIT 1
 $$;
 
--- At most 200 characters. Only the start of a long value is read.
+-- A preview of at most 200 characters. Only the start of a long value is read.
 CREATE FUNCTION postbus._shortened(p_text text) RETURNS text LANGUAGE sql IMMUTABLE
 AS $$ SELECT CASE WHEN length(left(p_text, 201)) > 200 THEN left(p_text, 197) || '...' ELSE p_text END $$;
 

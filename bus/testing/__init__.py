@@ -1,6 +1,6 @@
 """The pytest fixtures `scratch_bus` and `scratch_dsn`. Installing Postbus is all it takes to use them."""
 
-# pytest loads this module in every run, so all that is slow to import waits until a test needs it.
+# pytest loads this module in every session, so all that is slow to import waits until a test needs it.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""Scratch databases: one migrated template for the run, and a copy of it for each test."""
+"""Scratch databases: one migrated template for the session, and a copy of it for each test."""
 
 import asyncio
 import os
@@ -50,7 +50,7 @@ def server_for_tests() -> Iterator[str]:
         server = Server(Path(home))
         try:
             url = server.start()
-            for statement in (sql.turn_off_fsync, sql.reload_settings):
+            for statement in (sql.disable_fsync, sql.reload_settings):
                 run_on_thread(_execute(Dsn.resolve(url), statement))
             yield url
         finally:

@@ -1,4 +1,4 @@
--- name: turn_off_fsync (any revision)
+-- name: disable_fsync (any revision)
 -- Each DROP DATABASE would wait for the disk, and the embedded test server never outlives the tests.
 ALTER SYSTEM SET fsync = off;
 

@@ -15,7 +15,7 @@ from postbus.recovery.doctor.subscriptions import Code
 
 
 class _Check(NamedTuple):
-    run: Callable[[Inspection], AsyncIterator[Verdict]]
+    function: Callable[[Inspection], AsyncIterator[Verdict]]
     when_ok: str
     needs_schema: bool = False
 
@@ -47,7 +47,7 @@ async def examine(dsn: Dsn, targets: Sequence[str], code: Code, transaction_age:
                 verdicts = [Verdict("skipped", "It needs the current schema.", found["schema"][-1].remedy)]
             else:
                 verdicts = await _run(check, inspection)
-            found[check.run.__name__] = verdicts
+            found[check.function.__name__] = verdicts
     finally:
         inspection.connection.terminate()
     return found
@@ -55,7 +55,7 @@ async def examine(dsn: Dsn, targets: Sequence[str], code: Code, transaction_age:
 
 async def _run(check: _Check, inspection: Inspection) -> list[Verdict]:
     try:
-        return [verdict async for verdict in check.run(inspection)] or [Verdict("ok", check.when_ok)]
+        return [verdict async for verdict in check.function(inspection)] or [Verdict("ok", check.when_ok)]
     except asyncpg.InsufficientPrivilegeError as error:
         remedy = "As the schema's owner, run: SELECT postbus.grant_access('ROLE', 'reader')"
         return [Verdict("skipped", f"This role may not look: {error}.", remedy)]

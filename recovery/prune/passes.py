@@ -151,7 +151,7 @@ class _Batches:
         await connection.execute(sql.hold_off_routing)
         dead = await connection.fetch(kind.lock_dead_letters, free) if self.dead_letters else []
         locked = [id for (id,) in await connection.fetch(kind.lock, free)]
-        # The locked ones are judged again, in a snapshot taken with the locks held.
+        # The locked ids are judged again, in a snapshot taken with the locks held.
         final = await self._judge(connection, kind, locked)
         verdicts |= {id: final.get(id, "busy") for id in free}
         if holders := [row["id"] for row in dead if row["held"] and verdicts[row["owner"]] is None]:

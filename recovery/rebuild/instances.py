@@ -124,19 +124,19 @@ class _Derivation:
             raise CannotRerun(f"{declaration.name} no longer has a handler for {row['type']}")
         known = dict(row.items()) | {"id": row["delivery_id"], "agent": declaration.name, "key": self._key, "depth": 0}
         claim = Claimed._make(known.get(name) for name in Claimed._fields)._replace(attempts=row["attempts"] - 1)
-        host = StoredRun(self._agents, self._db, self._engine, [StoredStep(*step) for step in row["steps"]])
+        run = StoredRun(self._agents, self._db, self._engine, [StoredStep(*step) for step in row["steps"]])
         message, dropped = await declaration.receive(claim, row["payload"])
         if dropped:
             raise CannotRerun(f"it is now {dropped}")
         handler = declaration.routing.matching_handler(message, claim.topic)
         try:
             async with asyncio.timeout(handler.options.timeout):
-                context = Context(claim, host, Effects(), max_depth=None)
+                context = Context(claim, run, Effects(), max_depth=None)
                 _, state = await declaration.invoke(handler, message, self._state, context)
         finally:
-            await host.close()
-            if host.refusal:
-                raise host.refusal
+            await run.close()
+            if run.refusal:
+                raise run.refusal
         return state
 
     def _pruned(self) -> _Refusal:

@@ -28,10 +28,10 @@ async def obstacles(connection: Connection, ids: list[int]) -> list[str]:
         return []
     notes = []
     for message_id, step, agent, key in await connection.fetch(sql.steps_of_unknown_outcome, ids):
-        done, not_done = settle_commands(message_id, step, agent, key)
+        choices = "\n  ".join(settle_commands(message_id, step, agent, key))
         notes.append(
             f"The outcome of {agent}'s step {step!r} is unknown, so it fails again unless the step has a check=. "
-            f"Find out whether it took effect, then run one of:\n  {done}\n  {not_done}"
+            f"Find out whether it took effect, then run one of:\n  {choices}"
         )
     for message_id, agent, step in await connection.fetch(sql.timed_out_waits, ids):
         notes.append(

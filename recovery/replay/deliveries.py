@@ -103,7 +103,7 @@ async def replay_in(
     ids = [row["id"] for row in rows]
     await connection.execute(sql.make_ready, ids, [row["key"] for row in rows], [row["has_state"] for row in rows], now)
     dropped += await connection.fetch(sql.drop_withdrawn_asks, ids)
-    await connection.execute(sql.renew_asks, ids, now)  # the deliveries must be ready first
+    await connection.execute(sql.renew_asks, ids, now)  # the deliveries must be ready before this
     await connection.execute(sql.notify_workers, ids)
 
     counts = Counter({task_id: 0 for task_id in timed_out if new_deadline})

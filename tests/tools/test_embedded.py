@@ -17,7 +17,7 @@ import pytest
 
 from postbus._model.errors import PostbusError
 from postbus._tools import embedded
-from postbus._tools.embedded import Server, binaries, download, folders
+from postbus._tools.embedded import Server, binaries, folders
 from postbus._tools.embedded.account import Account
 from postbus._tools.embedded.processes import wait_until
 from tests.support import forks
@@ -65,7 +65,7 @@ def install_fake(scratch, monkeypatch):
     """Hide the machine's Postgres, and install programs that only tell their version."""
     monkeypatch.setenv("PATH", str(scratch / "on-path" / "bin"))
     monkeypatch.setattr(binaries, "DEBIAN_VERSIONS", scratch / "debian")
-    monkeypatch.setattr(download, "downloads", lambda: scratch / "downloads")
+    monkeypatch.setattr(binaries, "downloads", lambda: scratch / "downloads")
 
     def install(place, version):
         folder = scratch / place / "bin"
@@ -279,7 +279,7 @@ def test_failed_download_gives_the_cause_and_is_not_taken_for_finished(install_f
     monkeypatch.setattr("rattler.solve", offline)
     for _ in range(2):
         with pytest.raises(PostbusError, match=r"(?s)no route to the channel.*POSTBUS_DSN"):
-            download.downloaded(18)
+            binaries.downloaded(18)
 
 
 async def test_db_commands_start_query_and_stop(server, created):

@@ -9,7 +9,7 @@ SELECT message_id, task_id, type, topic, key, sender, recipient, caused_by, prio
 FROM postbus.outbox WHERE message_id = ANY ($1);
 
 -- name: last_position_before
--- Not max(): under a WITH clause, such as the mention of the revision, the planner would read the whole index for it.
+-- Under a WITH clause, such as the mention of the revision, the planner would read the whole index for a max().
 SELECT position FROM postbus.outbox WHERE position < $1 ORDER BY position DESC LIMIT 1;
 
 -- name: deliveries_of_message

@@ -5,6 +5,7 @@ import logging
 import secrets
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from random import Random
 from time import monotonic
@@ -93,7 +94,7 @@ class _Trial:
 
     async def run(self) -> Report:
         fillers = map(self._processes.keep_filled, self._processes.slots)
-        await _first(_all(self._stages(), *fillers), self._watch())
+        await _race(_all(self._stages(), *fillers), self._watch())
         self._enter("Checking")
         async with self._db.connection(LONG_DEADLINE) as connection:
             verdict = await checker.check(connection, self._scratch.journals)
@@ -112,7 +113,7 @@ class _Trial:
         if await self._until(sql.has_work_begun):
             self._began = monotonic()
             self._enter("Injecting faults")
-            await _first(self._inject(), self._until_stalled())
+            await _race(self._inject(), self._until_stalled())
             self._seconds = monotonic() - self._began
         self._enter("Settling")
         if self._plan.crashes:  # the last restart may have been cut short
@@ -198,15 +199,7 @@ class _Trial:
         self._show(Status(self._stage, share, counts.total(), self._handled, self._pending))
 
 
-async def _first(*work: Coroutine[Any, Any, object]) -> None:
-    await _race(work, asyncio.FIRST_COMPLETED)
-
-
-async def _all(*work: Coroutine[Any, Any, object]) -> None:
-    await _race(work, asyncio.FIRST_EXCEPTION)
-
-
-async def _race(work: tuple[Coroutine[Any, Any, object], ...], until: str) -> None:
+async def _race(*work: Coroutine[Any, Any, object], until: str = asyncio.FIRST_COMPLETED) -> None:
     """Cancels what is unfinished at `until`. Unlike a TaskGroup, it raises a bare error, which the command reports."""
     tasks = [asyncio.create_task(coroutine) for coroutine in work]
     try:
@@ -217,3 +210,6 @@ async def _race(work: tuple[Coroutine[Any, Any, object], ...], until: str) -> No
         await asyncio.gather(*tasks, return_exceptions=True)
     for task in done:
         task.result()
+
+
+_all = partial(_race, until=asyncio.FIRST_EXCEPTION)

@@ -10,7 +10,6 @@ from postbus._tools.cli import (
     db,
     demo,
     doctor,
-    prune,
     publish,
     repair,
     run,
@@ -58,7 +57,7 @@ for _command in (
     sweep.sweep,
     doctor.doctor,
     doctor.unsubscribe,
-    prune.prune,
+    sweep.prune,
     chaos.chaos,
 ):
     app.command()(_command)

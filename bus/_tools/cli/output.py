@@ -69,7 +69,7 @@ def _jsonable(value: Any) -> Any:
 
 @contextmanager
 def reporting_errors() -> Iterator[None]:
-    """Turns an error that is no bug into one message and exit status 1."""
+    """Reports an error that is no bug with one message and exit status 1."""
     try:
         yield
     except PostbusError as error:

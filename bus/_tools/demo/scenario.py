@@ -4,23 +4,39 @@ import asyncio
 import json
 import secrets
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
 from postbus import Bus, PostbusError
 from postbus._db.statements import Statements
-from postbus._tools.demo.audit import Injected, audit
 from postbus._tools.demo.processes import Processes
-from postbus._tools.demo.screen import Screen
+from postbus._tools.demo.screen import Check, Screen
 from postbus.agents._demo import faults
 from postbus.agents._demo.messages import Submitted
-from postbus.agents._demo.workshop import Parts
+from postbus.agents._demo.workshop import INDEXER_ATTEMPTS, Parts
 
 sql = Statements(__file__)
 
 _WORKERS = 2
+
+
+@dataclass(frozen=True)
+class Injected:
+    """The faults that the demo injected, in the order of the parameters of `checks`."""
+
+    task_ids: list[str]
+    interrupted_task: str
+    killed_worker: str
+    killed_pid: int
+    replayed_task: str
+
+
+async def audit(fetch: Callable[..., Awaitable[list[Any]]], injected: Injected) -> list[Check]:
+    """Checks in SQL that every count is what the bus promises, in spite of the kill and the outage."""
+    return [Check(**row) for row in await fetch(sql.checks, *astuple(injected), INDEXER_ATTEMPTS)]
 
 
 class Scenario:

@@ -4,15 +4,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from decimal import Decimal
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 from rich.text import Text
 
-from postbus._tools.demo.audit import Check
 from postbus.agents._demo.prose import printable
 from postbus.agents._demo.workshop import Parts
+
+
+class Check(NamedTuple):
+    label: str
+    found: int
+    expected: int
+
+    @property
+    def holds(self) -> bool:
+        return self.found == self.expected
 
 
 class Screen:

@@ -8,7 +8,7 @@ from postbus._model.errors import PostbusError
 from postbus._tools.embedded.account import Account
 
 DATABASE = "postbus"
-# Not "postbus": a role named like the schema would have it first on its search path.
+# The role is not "postbus": a role named like the schema would have it first on its search path.
 SUPERUSER = "postgres"
 
 # Postgres's defaults are durable, and stay. ALTER SYSTEM overrides what is set here.

@@ -36,5 +36,5 @@ def socket_folder(home: Path, account: Account) -> Path:
 
 
 def outside_socket_folder(home: Path) -> Path:
-    # Not TMPDIR, which differs between processes and can itself be long or closed.
+    # The folder is not in TMPDIR, which differs between processes and can itself be long or closed.
     return Path("/tmp", f"postbus-{hashlib.sha256(bytes(home)).hexdigest()[:16]}")

@@ -121,5 +121,5 @@ class Server:
 
 
 def _url(socket_folder: str, port: str) -> str:
-    # With the port, or clients would take it from PGPORT.
+    # The URL names the port, or clients would take it from PGPORT.
     return f"postgresql://{cluster.SUPERUSER}@/{cluster.DATABASE}?host={socket_folder}&port={port}"

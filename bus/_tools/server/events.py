@@ -60,29 +60,24 @@ async def _stream(watch: Watch, follow: bool, stopping: asyncio.Event) -> AsyncI
     yield "retry: 1000\n\n"
     # When the task is pruned or the schema migrated, the stream ends, and the client's next request is told why.
     with suppress(NotFound, SchemaError):
-        async for frame in _frames(watch, follow, stopping):
-            yield frame
-
-
-async def _frames(watch: Watch, follow: bool, stopping: asyncio.Event) -> AsyncIterator[str]:
-    pause, cost, sent_at = _SHORTEST_PAUSE, 0.0, monotonic()
-    while not stopping.is_set():
-        # An EventSource gives up for good at a 503, so the stream sits an outage out.
-        with suppress(DatabaseUnavailable):
-            async for event in watch.news():
-                yield _frame(event)
-                pause, sent_at = _SHORTEST_PAUSE, monotonic()
-            if watch.has_ended and not follow:
-                return
-        if monotonic() - sent_at > _KEEP_ALIVE:
-            yield ": waiting\n\n"
-            sent_at = monotonic()
-        # A look costs more as the task grows, and must leave the database time for its work.
-        await asyncio.sleep(max(pause, min(4 * cost, 5)))
-        pause, began = min(pause * 1.3, _LONGEST_PAUSE), monotonic()
-        with suppress(DatabaseUnavailable):
-            await watch.look()
-            cost = monotonic() - began
+        pause, cost, sent_at = _SHORTEST_PAUSE, 0.0, monotonic()
+        while not stopping.is_set():
+            # An EventSource gives up for good at a 503, so the stream sits an outage out.
+            with suppress(DatabaseUnavailable):
+                async for event in watch.news():
+                    yield _frame(event)
+                    pause, sent_at = _SHORTEST_PAUSE, monotonic()
+                if watch.has_ended and not follow:
+                    return
+            if monotonic() - sent_at > _KEEP_ALIVE:
+                yield ": waiting\n\n"
+                sent_at = monotonic()
+            # A look costs more as the task grows, and must leave the database time for its work.
+            await asyncio.sleep(max(pause, min(4 * cost, 5)))
+            pause, began = min(pause * 1.3, _LONGEST_PAUSE), monotonic()
+            with suppress(DatabaseUnavailable):
+                await watch.look()
+                cost = monotonic() - began
 
 
 def _frame(event: Event) -> str:

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from postbus._tools.cli.demo import _for_psql
-from postbus._tools.demo.audit import Injected, audit
+from postbus._tools.demo.scenario import Injected, audit
 from tests.support import Sql
 
 LONG = (

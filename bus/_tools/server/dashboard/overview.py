@@ -17,6 +17,7 @@ sql = Statements(__file__)
 
 _MOST_FLOWS = 100
 _MOST_SUBSCRIPTIONS = 200
+
 Span = Literal["15m", "1h", "6h", "24h", "7d"]
 # Seconds in all, and seconds a point. A point must be longer than the period of sampling, or some would be empty.
 _SPANS = {"15m": (900, 15), "1h": (3600, 30), "6h": (21600, 180), "24h": (86400, 720), "7d": (604800, 5040)}

@@ -43,7 +43,7 @@ SELECT agent, sum(count)::bigint AS count, min(since) AS since FROM postbus._uns
 GROUP BY agent ORDER BY since LIMIT 5;
 
 -- name: workers
--- With the workers that have gone silent, until the sweeper evicts them.
+-- The list includes the workers that have gone silent, until the sweeper evicts them.
 WITH live AS MATERIALIZED (SELECT worker, host, pid, agents, started_at, last_seen FROM postbus.workers)
 SELECT w.*, coalesce(r.running, 0) AS running FROM (
     SELECT *, true AS is_live FROM live
@@ -69,7 +69,7 @@ FROM (SELECT sender, topic, type, recipient FROM postbus.outbox ORDER BY positio
 GROUP BY 1, 2, 3, 4 ORDER BY count(*) DESC, 1, 2, 3, 4 LIMIT $1;
 
 -- name: subscriptions
--- Those to the topics $1 and to prefixes come first. `types` is null for an agent that takes any.
+-- The subscriptions to the topics $1 and to prefixes come first. `types` is null for an agent that takes any.
 -- Participants subscribe to a topic that nobody publishes to.
 SELECT s.topic, s.agent, CASE
     WHEN bool_and(s.type IS NOT NULL) THEN array_agg(DISTINCT s.type)

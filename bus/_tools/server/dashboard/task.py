@@ -21,6 +21,7 @@ from postbus.recovery.explain.history import history
 
 router = APIRouter()
 sql = Statements(__file__)
+
 _SHOWN = 32_000  # characters
 _WHOLE = 2**30  # no text in Postgres is longer
 # Each kind's statement, and the request's parameters that it takes.
