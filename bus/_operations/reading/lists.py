@@ -43,7 +43,7 @@ failures = _table("_failures", "delivery_id", "error")
 withdrawn = _table("_withdrawn", "message_id")
 unrouted = _table("_unrouted", "message_id")
 tasks = _table("_tasks", "task_id", "created_at", "outcome", "result", "error", "paused_by_hand", "over_budget")
-open_tasks = _table("_open_tasks", "task_id", "status")
+open_tasks = _table("_open_task_statuses", "task_id", "status")
 
 
 def filter_text(what: str, value: str) -> str:
