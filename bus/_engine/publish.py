@@ -1,19 +1,20 @@
-"""Group commit: publishes that arrive while a commit is in flight share the next one."""
+"""Sends messages to postbus._relay_batch. Publishes that arrive while a commit is in flight share the next one."""
 
 import asyncio
 import json
 from collections import deque
-from collections.abc import Coroutine
 from typing import Any, NamedTuple
 
 import asyncpg
 
 from postbus._db.database import Database
 from postbus._db.statements import Statements
+from postbus._engine.background import Background
 from postbus._model.errors import DatabaseUnavailable
 from postbus._model.rows import MessageRow, deadline_for, weight
 
 sql = Statements(__file__)
+
 _EXTRAS = MessageRow._fields.index("recipient")
 _BATCH_WEIGHT = 4_000_000
 
@@ -31,7 +32,7 @@ class Publisher:
     def __init__(self, db: Database) -> None:
         self._db = db
         self._queue: deque[_Publish] = deque()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._background = Background()
         self._at_rest = asyncio.Event()  # set while no shared commit is in flight
         self._at_rest.set()
         self._is_shared = True  # whether the last commit had several callers
@@ -59,13 +60,13 @@ class Publisher:
         await item.committed
 
     async def close(self) -> None:
-        while self._tasks or not self._at_rest.is_set():
-            await (asyncio.wait(self._tasks) if self._tasks else self._at_rest.wait())
+        while (tasks := self._background.tasks) or not self._at_rest.is_set():
+            await (asyncio.wait(tasks) if tasks else self._at_rest.wait())
 
     def _start_next(self) -> None:
         if self._queue:
             self._at_rest.clear()
-            self._spawn(self._drain()).add_done_callback(self._rest_if_cancelled)
+            self._background.spawn(self._drain()).add_done_callback(self._rest_if_cancelled)
         else:
             self._at_rest.set()
 
@@ -73,12 +74,6 @@ class Publisher:
         """A task that is cancelled before its first step runs none of its own clean-up."""
         if drain.cancelled():
             self._at_rest.set()
-
-    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work, name="postbus publisher")
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
 
     async def _drain(self) -> None:
         try:
@@ -105,7 +100,7 @@ class Publisher:
             statement, has_new_ids = _statement(rows, has_new_ids), False
             try:
                 await self._db.fetch_once(*statement, deadline=deadline_for(total))
-            except asyncpg.PostgresError:  # not an outage: one of them is bad or blocked
+            except asyncpg.PostgresError:  # not an outage: one of the publishes is bad or blocked
                 return False
             return True
 
@@ -130,7 +125,7 @@ class Publisher:
             else:
                 _resolve(item, None)
 
-        task = self._spawn(commit())
+        task = self._background.spawn(commit())
         item.committed.add_done_callback(lambda _: task.cancel())
 
 

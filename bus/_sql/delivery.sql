@@ -289,9 +289,9 @@ CREATE FUNCTION postbus._claim_row(d postbus._deliveries) RETURNS SETOF postbus.
     ) s ON true, postbus._as_claimed(d, m.topic, m.key, m.sender, m.depth, m.trace, m.payload, s.ordinal, s.state) c
 $$;
 
--- 4. Finishing. Commits handlers' inbox rows, states, outgoing messages and task outcomes together. The caller holds the
--- mailboxes' locks. Every write is fenced by the claim's random token, so a worker that lost a delivery writes nothing
--- for it, and a repeated call finds nothing left to do.
+-- 4. Finishing. Commits handlers' inbox rows, states, outgoing messages and task outcomes together. The caller holds
+-- the mailboxes' locks. Every write is fenced by the claim's random token, so a worker that lost a delivery writes
+-- nothing for it, and a repeated call finds nothing left to do.
 CREATE FUNCTION postbus._finish(
     p_finished postbus._finished[], OUT accepted bigint[], OUT fresh bigint[], OUT paused text[]
 ) LANGUAGE plpgsql SET enable_nestloop = off AS $$

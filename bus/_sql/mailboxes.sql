@@ -32,7 +32,7 @@ RETURNS TABLE (id bigint, state text) LANGUAGE sql STABLE AS $$
             AND due_at <= p_now
          ORDER BY due_at NULLS FIRST, id LIMIT 1)
     ) firsts
-    WHERE due_at IS NULL OR due_at <= p_now OR state = 'parked'    -- a parked row was due once, should the clock step back
+    WHERE due_at IS NULL OR due_at <= p_now OR state = 'parked'    -- parked: due once, should the clock step back
     ORDER BY coalesce(due_at, queued_at), id LIMIT 1
 $$;
 
