@@ -39,3 +39,6 @@ SELECT version_num FROM postbus.alembic_version;
 
 -- name: server_version_and_encoding (any revision)
 SELECT current_setting('server_version_num')::int, current_setting('server_encoding');
+
+-- name: has_workers (any revision)
+SELECT EXISTS (SELECT FROM postbus.workers);

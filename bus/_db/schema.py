@@ -3,7 +3,9 @@
 import asyncio
 import threading
 
-from postbus._db.database import Database, retrying_transient, sqlstate
+from tenacity import AsyncRetrying, retry_if_exception
+
+from postbus._db.database import Database, sqlstate
 from postbus._db.dsn import Dsn
 from postbus._db.statements import REVISION, Statements
 from postbus._model.errors import PostbusError, SchemaError
@@ -21,14 +23,27 @@ async def revision(db: Database) -> str | None:
 
 def misfit(place: str, found: str | None) -> SchemaError:
     has = f"revision {found} of the Postbus schema, and this version needs {REVISION}" if found else "no Postbus schema"
-    is_newer = found is not None and found > REVISION
-    remedy = "Upgrade Postbus here." if is_newer else "Run `postbus migrate`, or `await bus.migrate()`."
+    remedy = "Run `postbus migrate`, or `await bus.migrate()`."
+    if found and found > REVISION:
+        remedy = "Upgrade Postbus here."
+    elif found:
+        remedy += " First stop the earlier version's processes, and take a backup."
     return SchemaError(f"Postgres at {place} has {has}. {remedy}")
 
 
 async def require(db: Database) -> None:
     if (found := await revision(db)) != REVISION:
         raise misfit(db.dsn.place, found)
+
+
+async def migrate_unasked(dsn: Dsn, may_upgrade: bool) -> bool:
+    """Creates the schema. Upgrades one only if no worker would be stopped by that, and returns whether it did."""
+    async with Database(dsn, 1) as db:
+        found = await revision(db)
+        if found and (found >= REVISION or not may_upgrade or await db.value(sql.has_workers)):
+            return False
+    await migrate(dsn)
+    return found is not None
 
 
 async def migrate(dsn: Dsn) -> tuple[str | None, str]:
@@ -49,7 +64,8 @@ async def migrate(dsn: Dsn) -> tuple[str | None, str]:
         )
     try:
         # Processes that still run may deadlock with the migration, which then starts again.
-        await retrying_transient(0)(asyncio.to_thread, _upgrade, dsn)
+        retrying = AsyncRetrying(retry=retry_if_exception(lambda error: sqlstate(error) == "40P01"))
+        await retrying(asyncio.to_thread, _upgrade, dsn)
     except Exception as error:
         if sqlstate(error) != "42501":
             raise

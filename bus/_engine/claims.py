@@ -43,7 +43,7 @@ class Claims:
         self.agents.clear()
         self.agents.extend(declaration.name for declaration in hosted)
         self._limited = [declaration.name for declaration in hosted if declaration.is_limited] or None
-        self._cursors.clear()
+        self._scanned_at = 0.0  # so that the next claim drops all cursors, also those of an exchange in flight
 
     def hear(self, share: int | None) -> None:
         self._heard = None if share is None or self._heard is None else self._heard + share

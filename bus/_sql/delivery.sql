@@ -25,7 +25,7 @@ BEGIN
     IF cardinality(p_messages) = 1 THEN
         v_recipients := postbus._simple_recipients(p_messages[1]);
         IF v_recipients IS NOT NULL THEN
-            RETURN (postbus._relay_one(p_messages[1], v_recipients, p_notify, NULL, NULL)).ids;
+            RETURN postbus._relay_one(p_messages[1], v_recipients, p_notify, NULL, NULL);
         END IF;
     END IF;
     v_now := postbus._clock();

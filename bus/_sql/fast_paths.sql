@@ -96,13 +96,14 @@ END $$;
 
 -- As _relay_batch, for one message. With p_worker its delivery is stored as _start_runs would leave it.
 CREATE FUNCTION postbus._relay_one(
-    m postbus._message, p_recipients postbus._recipient[], p_notify boolean, p_worker text, p_token bigint,
-    OUT ids bigint[], OUT last postbus._deliveries
-) LANGUAGE plpgsql AS $$
+    m postbus._message, p_recipients postbus._recipient[], p_notify boolean, p_worker text, p_token bigint
+) RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
     v_now timestamptz := postbus._clock();
     v_due_at timestamptz := v_now + make_interval(secs => m.delay);
     r postbus._recipient;
+    v_id bigint;
+    v_ids bigint[];
     v_called boolean;
 BEGIN
     INSERT INTO postbus.outbox (
@@ -113,7 +114,7 @@ BEGIN
         v_now, v_due_at)
     ON CONFLICT DO NOTHING;
     IF NOT FOUND THEN
-        RETURN;
+        RETURN NULL;
     END IF;
     FOREACH r IN ARRAY p_recipients LOOP
         INSERT INTO postbus._deliveries (
@@ -124,8 +125,8 @@ BEGIN
             CASE WHEN p_worker IS NULL THEN 'ready' ELSE 'running' END, p_worker, p_token,
             p_worker IS NOT NULL AND r.mailbox IS NOT NULL, (p_worker IS NOT NULL)::integer,
             CASE WHEN p_worker IS NOT NULL THEN v_now END)
-        RETURNING * INTO last;
-        ids := ids || last.id;
+        RETURNING id INTO v_id;             -- a publisher's role may read few other columns
+        v_ids := v_ids || v_id;
         IF p_notify THEN
             v_called := postbus._notify(r.agent, 1) IS NULL;
         END IF;
@@ -133,6 +134,7 @@ BEGIN
     IF postbus._opens_task(m.message_id, m.task_id, m.sender) THEN
         PERFORM postbus._open_tasks(ARRAY[m], v_now);
     END IF;
+    RETURN v_ids;
 END $$;
 
 -- As _finish, for a run that is alone in its exchange. With p_keeps_messages its messages are only counted, and the
@@ -199,7 +201,7 @@ DECLARE
     v_recipients postbus._recipient[];
     r postbus._recipient;
     v_is_barred boolean;
-    d postbus._deliveries;
+    v_ids bigint[];
     v_ordinal bigint;
     v_state text;
     c postbus._claimed;
@@ -233,12 +235,13 @@ BEGIN
     IF v_is_barred THEN
         RETURN NULL;
     END IF;
-    d := (postbus._relay_one(m, v_recipients, false, p_worker, p_token)).last;
-    IF d.mailbox IS NOT NULL THEN
-        SELECT ordinal, state INTO v_ordinal, v_state FROM postbus._states WHERE agent = d.agent AND key = d.key;
+    v_ids := postbus._relay_one(m, v_recipients, false, p_worker, p_token);
+    IF r.mailbox IS NOT NULL THEN
+        SELECT ordinal, state INTO v_ordinal, v_state FROM postbus._states WHERE agent = r.agent AND key = r.key;
     END IF;
-    SELECT * INTO c
-    FROM postbus._as_claimed(d, m.topic, m.key, m.sender, m.depth, m.trace, m.payload, v_ordinal, v_state);
+    SELECT claim.* INTO c FROM postbus._deliveries d,
+        postbus._as_claimed(d, m.topic, m.key, m.sender, m.depth, m.trace, m.payload, v_ordinal, v_state) claim
+    WHERE d.id = v_ids[1];
     RETURN c;
 END $$;
 

@@ -31,3 +31,4 @@ CREATE VIEW postbus._subscriptions AS SELECT topic, type, agent, key, created_at
 WHERE postbus._refuse() IS NULL;
 CREATE FUNCTION postbus._now() RETURNS timestamptz RETURN postbus._refuse()::timestamptz;
 CREATE FUNCTION postbus._require_primary() RETURNS void LANGUAGE sql AS 'SELECT postbus._refuse()';
+CREATE VIEW postbus._hosting AS SELECT * FROM postbus._live_workers WHERE postbus._refuse() IS NULL;

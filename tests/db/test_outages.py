@@ -12,7 +12,7 @@ from tests.support.scene import staged
 from tests.support.server import private_server
 
 OURS = "application_name = 'postbus'"
-LISTENING = f"{OURS} AND (query LIKE 'LISTEN%' OR query = 'SELECT')"
+LISTENING = f"{OURS} AND (query LIKE 'LISTEN%' OR query = '/* ping */ SELECT')"
 
 
 @asynccontextmanager

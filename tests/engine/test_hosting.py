@@ -1,11 +1,15 @@
 """The adapters' interface, with a framework that is no more than a function."""
 
 import asyncio
+from datetime import UTC, datetime
 
 import pytest
 
-from postbus import Bus
+from postbus import Agent, Bus, DeliveryFailed, handler
+from postbus._engine.claims import ClaimRequest, Claims
 from postbus._engine.hosting import Handled, Host, RecordedHandling, RecordedMessage, opening_message
+from postbus._model.declaration import Declaration
+from postbus._model.rows import Claimed, CommitNotes
 
 
 @pytest.fixture
@@ -78,3 +82,16 @@ async def test_a_recorded_step_shows_its_messages_once_and_delivers_none(serve, 
         ("postbus.start:job", "echo"),
     ]
     assert await sql.rows("SELECT kind, status, awaits FROM postbus.steps") == [("talk", "done", None)]
+
+
+def test_a_backlog_that_is_claimed_as_its_agent_leaves_does_not_break_the_next_claim():
+    class Echo(Agent):
+        @handler
+        async def on_message(self, message: DeliveryFailed, ctx): ...
+
+    claims = Claims([Declaration(Echo)])
+    claims.request(1, False)
+    claims.host([])
+    claim = Claimed._make([None] * len(Claimed._fields))._replace(id=1, agent="Echo", run_at=datetime.now(UTC))
+    claims.note([claim], 1, None, CommitNotes())
+    assert claims.request(1, False)._replace(token=0) == ClaimRequest(0, 1, [], suspects=1)

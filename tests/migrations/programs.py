@@ -112,18 +112,18 @@ class Version:
 class Deployment:
     """`old` and `new` start programs. `sql` is a superuser's connection."""
 
-    def __init__(self, site, sql, release, folder):
+    def __init__(self, by_role, sql, release, folder):
         self.old = Version("old", self.url, folder, {"PYTHONPATH": str(release)})
         self.new = Version("new", self.url, folder, {})
         self.sql = sql
         self.folder = folder
-        self._site = site
+        self._roles = by_role
 
     def url(self, role):
-        return self._site.url(role, "postgres")
+        return self._roles.url(role, "postgres")
 
     def sql_as(self, role):
-        return self._site.sql(role, "postgres")
+        return self._roles.sql(role, "postgres")
 
     async def install(self, version):
         await version.postbus("migrate", role="bus_owner")
@@ -147,9 +147,9 @@ class Deployment:
 async def deployed(release, folder):
     """Yields a `Deployment` with its roles, and no schema yet."""
     with private_server() as server:
-        site = roles.Deployment(server)
-        connection = await asyncpg.connect(site.url("postgres", "postgres"))
-        deployment = Deployment(site, sql := await Sql.on(connection), release, folder)
+        by_role = roles.Deployment(server)
+        connection = await asyncpg.connect(by_role.url("postgres", "postgres"))
+        deployment = Deployment(by_role, sql := await Sql.on(connection), release, folder)
         try:
             await sql.execute("ALTER SYSTEM SET fsync = off")
             await sql.execute(f"SELECT pg_reload_conf(); {roles.CREATE_ROLES}")

@@ -173,3 +173,10 @@ async def test_a_newer_schema_is_not_migrated(dsn, sql):
     await sql.execute("UPDATE postbus.alembic_version SET version_num = '9999'")
     with pytest.raises(SchemaError, match="Upgrade Postbus here"):
         await Bus(dsn).migrate()
+
+
+async def test_a_migration_that_meets_its_lock_timeout_fails_and_does_not_try_again(empty_dsn):
+    with psycopg.connect(empty_dsn) as rival:
+        rival.execute("SELECT pg_advisory_lock(hashtext('postbus.migrate'), 0)")
+        with pytest.raises(Exception, match="lock timeout"):
+            await Bus(f"{empty_dsn}{'&' if '?' in empty_dsn else '?'}lock_timeout=50").migrate()

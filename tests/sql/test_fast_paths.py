@@ -169,18 +169,19 @@ class History:
         await self.both("execute", "SELECT postbus._publish_batch($1)", [self.message()])
 
     async def work(self):
-        claims = self.sides[0].claims
+        claims, pick = self.sides[0].claims, self.random.choice
+        runs, sends, want = (1, 1, 100) if self.is_calm else (pick([1, 1, 3]), pick([0, 1, 1, 2]), pick([0, 100, 100]))
         endings = {
             name: {
-                "state": claims[name].mailbox and self.random.choice([None, self.payload()]),
-                "messages": [self.message(claims[name]) for _ in range(self.random.choice([0, 1, 1, 1, 2]))] or None,
+                "state": claims[name].mailbox and pick([None, self.payload()]),
+                "messages": [self.message(claims[name]) for _ in range(sends)] or None,
                 "reply": '"yes"' if claims[name].wants_reply else None,
                 "outcome": claims[name].task_id and self.sometimes("completed", "failed"),
                 "tokens": self.sometimes(3),
             }
-            for name in self.random.sample(sorted(claims), min(len(claims), self.random.choice([1, 1, 1, 3])))
+            for name in self.random.sample(sorted(claims), min(len(claims), runs))
         }
-        await self.both("exchange", endings, self.random.choice([0, 100, 100, 100]))
+        await self.both("exchange", endings, want)
 
     async def finish_plain(self):
         claims = self.sides[0].claims

@@ -69,7 +69,7 @@ def migrate(dsn: DsnOption = None, as_json: JsonOption = False) -> None:
     from postbus._db import schema
     from postbus._db.dsn import Dsn
 
-    target = Dsn.resolve(resolve_dsn(dsn))
+    target = Dsn.resolve(resolve_dsn(dsn, may_upgrade=False))
     before, after = asyncio.run(schema.migrate(target))
     if before == after:
         text = f"The schema at {target.place} is up to date, at revision {after}."

@@ -112,4 +112,4 @@ def _loaded(targets: list[str], dsn: str | None) -> "tuple[str, Code]":
     urls = {bus._dsn for bus in buses}
     if len(urls) > 1:
         raise InvalidInput("These buses name different databases. Pass one at a time, or pick one with --dsn.")
-    return resolve_dsn(urls.pop() if urls else dsn), declared_by([bus._declared for bus in buses])
+    return resolve_dsn(urls.pop() if urls else dsn, may_upgrade=False), declared_by([bus._declared for bus in buses])

@@ -51,7 +51,7 @@ def moment(option: str, text: str | None) -> timedelta | datetime | None:
         ) from None
 
 
-def resolve_dsn(dsn: str | None) -> str:
+def resolve_dsn(dsn: str | None, *, may_upgrade: bool = True) -> str:
     """The given URL, else POSTBUS_DSN, else the embedded database, which is started and migrated."""
     if dsn == "":
         raise typer.BadParameter("it is empty. Pass a URL, or leave it out.", param_hint="--dsn")
@@ -66,7 +66,8 @@ def resolve_dsn(dsn: str | None) -> str:
 
     note(f"Using the embedded database in {embedded.default_home()} (no --dsn or POSTBUS_DSN).")
     url = embedded.Server().start()
-    asyncio.run(schema.migrate(Dsn.resolve(url)))
+    if asyncio.run(schema.migrate_unasked(Dsn.resolve(url), may_upgrade)):
+        note("Upgraded its schema for this version of Postbus. Earlier versions can no longer use it.")
     return url
 
 

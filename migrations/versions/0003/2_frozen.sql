@@ -232,7 +232,7 @@ RETURNS TABLE (id bigint, state text) LANGUAGE sql STABLE AS $$
             AND due_at <= p_now
          ORDER BY due_at NULLS FIRST, id LIMIT 1)
     ) firsts
-    WHERE due_at IS NULL OR due_at <= p_now OR state = 'parked'    -- a parked row was due once, should the clock step back
+    WHERE due_at IS NULL OR due_at <= p_now OR state = 'parked'    -- parked: due once, should the clock step back
     ORDER BY coalesce(due_at, queued_at), id LIMIT 1
 $$;
 
@@ -481,7 +481,7 @@ BEGIN
     IF cardinality(p_messages) = 1 THEN
         v_recipients := postbus._simple_recipients(p_messages[1]);
         IF v_recipients IS NOT NULL THEN
-            RETURN (postbus._relay_one(p_messages[1], v_recipients, p_notify, NULL, NULL)).ids;
+            RETURN postbus._relay_one(p_messages[1], v_recipients, p_notify, NULL, NULL);
         END IF;
     END IF;
     v_now := postbus._clock();
@@ -997,13 +997,14 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._relay_one(
-    m postbus._message, p_recipients postbus._recipient[], p_notify boolean, p_worker text, p_token bigint,
-    OUT ids bigint[], OUT last postbus._deliveries
-) LANGUAGE plpgsql AS $$
+    m postbus._message, p_recipients postbus._recipient[], p_notify boolean, p_worker text, p_token bigint
+) RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
     v_now timestamptz := postbus._clock();
     v_due_at timestamptz := v_now + make_interval(secs => m.delay);
     r postbus._recipient;
+    v_id bigint;
+    v_ids bigint[];
     v_called boolean;
 BEGIN
     INSERT INTO postbus.outbox (
@@ -1014,7 +1015,7 @@ BEGIN
         v_now, v_due_at)
     ON CONFLICT DO NOTHING;
     IF NOT FOUND THEN
-        RETURN;
+        RETURN NULL;
     END IF;
     FOREACH r IN ARRAY p_recipients LOOP
         INSERT INTO postbus._deliveries (
@@ -1025,8 +1026,8 @@ BEGIN
             CASE WHEN p_worker IS NULL THEN 'ready' ELSE 'running' END, p_worker, p_token,
             p_worker IS NOT NULL AND r.mailbox IS NOT NULL, (p_worker IS NOT NULL)::integer,
             CASE WHEN p_worker IS NOT NULL THEN v_now END)
-        RETURNING * INTO last;
-        ids := ids || last.id;
+        RETURNING id INTO v_id;             -- a publisher's role may read few other columns
+        v_ids := v_ids || v_id;
         IF p_notify THEN
             v_called := postbus._notify(r.agent, 1) IS NULL;
         END IF;
@@ -1034,6 +1035,7 @@ BEGIN
     IF postbus._opens_task(m.message_id, m.task_id, m.sender) THEN
         PERFORM postbus._open_tasks(ARRAY[m], v_now);
     END IF;
+    RETURN v_ids;
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._finish_one(
@@ -1094,7 +1096,7 @@ DECLARE
     v_recipients postbus._recipient[];
     r postbus._recipient;
     v_is_barred boolean;
-    d postbus._deliveries;
+    v_ids bigint[];
     v_ordinal bigint;
     v_state text;
     c postbus._claimed;
@@ -1128,12 +1130,13 @@ BEGIN
     IF v_is_barred THEN
         RETURN NULL;
     END IF;
-    d := (postbus._relay_one(m, v_recipients, false, p_worker, p_token)).last;
-    IF d.mailbox IS NOT NULL THEN
-        SELECT ordinal, state INTO v_ordinal, v_state FROM postbus._states WHERE agent = d.agent AND key = d.key;
+    v_ids := postbus._relay_one(m, v_recipients, false, p_worker, p_token);
+    IF r.mailbox IS NOT NULL THEN
+        SELECT ordinal, state INTO v_ordinal, v_state FROM postbus._states WHERE agent = r.agent AND key = r.key;
     END IF;
-    SELECT * INTO c
-    FROM postbus._as_claimed(d, m.topic, m.key, m.sender, m.depth, m.trace, m.payload, v_ordinal, v_state);
+    SELECT claim.* INTO c FROM postbus._deliveries d,
+        postbus._as_claimed(d, m.topic, m.key, m.sender, m.depth, m.trace, m.payload, v_ordinal, v_state) claim
+    WHERE d.id = v_ids[1];
     RETURN c;
 END $$;
 
@@ -2173,6 +2176,8 @@ CREATE OR REPLACE FUNCTION postbus._now() RETURNS timestamptz RETURN postbus._re
 
 CREATE OR REPLACE FUNCTION postbus._require_primary() RETURNS void LANGUAGE sql AS 'SELECT postbus._refuse()';
 
+CREATE OR REPLACE VIEW postbus._hosting AS SELECT * FROM postbus._live_workers WHERE postbus._refuse() IS NULL;
+
 CREATE OR REPLACE VIEW postbus.approvals AS
 SELECT w.task_id, w.signal, w.agent, r.result ->> 'tool' AS tool, r.result -> 'arguments' AS arguments,
     r.finished_at AS asked_at
@@ -2253,8 +2258,6 @@ DROP FUNCTION postbus._plain(text,text,text,text,text);
 DROP FUNCTION postbus._relay_one(postbus._message,boolean);
 
 DROP VIEW postbus._open_tasks;
-
-DROP VIEW postbus._hosting;
 
 DROP FUNCTION postbus._mirror_team_step();
 

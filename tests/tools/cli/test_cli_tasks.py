@@ -5,9 +5,12 @@ import re
 import socket
 import sys
 
+import psycopg
+
 from postbus import Budget
 from postbus._tools import embedded
 from tests.apps.repair_shop import Approval, Essay, Job, Part, bench
+from tests.support import ROOT
 from tests.support.cli import Cli, bus_fixture, cli_fixture, finished  # noqa: F401
 
 
@@ -171,6 +174,25 @@ async def test_with_no_database_named_the_embedded_one_is_announced_and_migrated
 
     assert (result.status, result.out) == (0, "[]\n")
     assert "Using the embedded database" in result.err
+
+
+async def test_the_embedded_database_is_not_upgraded_under_a_worker_or_by_the_doctor(empty_dsn, monkeypatch):
+    monkeypatch.setattr(embedded.Server, "start", lambda _: empty_dsn)
+    alembic = await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "alembic", "-x", f"dsn={empty_dsn}", "upgrade", "0002", cwd=ROOT
+    )
+    assert await alembic.wait() == 0
+    with psycopg.connect(empty_dsn, autocommit=True) as connection:
+        assert "revision 0002" in (await Cli(None).run("doctor")).out
+        connection.execute(
+            "INSERT INTO postbus._workers (name, host, pid, handles, last_seen) VALUES ('w', '', 0, '{}', 'infinity')"
+        )
+        refused = await Cli(None).run("tasks")
+        assert refused.status == 1 and "First stop the earlier version's processes" in refused.err
+        connection.execute("DELETE FROM postbus._workers")
+
+    upgraded = await Cli(None).run("tasks")
+    assert upgraded.status == 0 and "Upgraded its schema" in upgraded.err
 
 
 async def test_help_loads_nothing_heavy():
