@@ -11,9 +11,8 @@ import asyncpg
 from postbus._db import callers, schema, user_sql
 from postbus._db.dsn import Dsn
 from postbus._engine import tracing
-from postbus._engine.connections import Connections
+from postbus._engine.connections import Connections, register
 from postbus._engine.publish import in_transaction
-from postbus._engine.registration import register
 from postbus._engine.ticker import Schedule, Ticker, by_name
 from postbus._model import addressing, checks
 from postbus._model.addressing import M, Recipient, encoded

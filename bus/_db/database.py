@@ -230,6 +230,16 @@ class Database:
 
         return await self.retrying(attempt)
 
+    async def in_snapshot(self, read: Callable[[Connection], Awaitable[T]]) -> T:
+        """For reads that take several statements, and must see each delivery in exactly one table."""
+
+        async def attempt() -> T:
+            async with self.connection(LONG_DEADLINE) as c, c.transaction(isolation="repeatable_read", readonly=True):
+                await c.execute(sql.skip_jit)
+                return await read(c)
+
+        return await self.retrying(attempt)
+
     async def retrying(self, call: Callable[[], Awaitable[T]]) -> T:
         """A database that was never reached is a wrong URL more likely than an outage, and fails at once."""
         try:

@@ -1,15 +1,17 @@
-"""All that an open bus holds on to."""
+"""All that an open bus holds on to, and what it stores as it opens."""
 
 import asyncio
+import json
 
 import asyncpg
 
-from postbus._db.database import Database
+from postbus._db.database import LONG_DEADLINE, Database
 from postbus._db.dsn import Dsn
 from postbus._db.listener import ANSWERS, Listener
 from postbus._db.statements import Statements
 from postbus._db.watcher import Watcher
 from postbus._engine.publish import Publisher
+from postbus._model.rows import Registration
 
 sql = Statements(__file__)
 
@@ -43,3 +45,8 @@ class Connections:
         finally:
             self.db.close()
             self.queries.close()
+
+
+async def register(db: Database, agents: list[Registration]) -> None:
+    """Stores agents for routing. It only adds types and subscriptions, so that old and new code can run together."""
+    await db.fetch(sql.register_agents, json.dumps([agent._asdict() for agent in agents]), deadline=LONG_DEADLINE)

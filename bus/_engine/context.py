@@ -11,15 +11,17 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 from uuid import UUID
 
-from postbus._engine import mailbox_history, tracing
+from postbus._db.statements import Statements
+from postbus._engine import tracing
 from postbus._engine.steps import BaseRun, Steps, StoredStep, WaitTimedOut, inside_step
 from postbus._model import addressing, checks, outcomes
 from postbus._model.addressing import M, Recipient, encoded
 from postbus._model.checks import Duration
 from postbus._model.codec import encode_plain
-from postbus._model.effects import Effects
+from postbus._model.declaration import Declaration
 from postbus._model.errors import AskFailed, InvalidInput, PostbusError, Reject
 from postbus._model.message import DeliveryFailed, Message
+from postbus._model.outcomes import Effects
 from postbus._model.policies import Budget, money
 from postbus._model.replies import decode_reply, expected_reply
 from postbus._model.rows import Claimed, MessageRow, StepState
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncSession
 
 T = TypeVar("T")
+sql = Statements(__file__)
 
 
 class Context:
@@ -163,7 +166,23 @@ class Context:
     async def history(self, kind: type[M]) -> list[M]:
         """The messages of that class that this mailbox handled before this one, in that order."""
         self._open_effects("history", in_step=True)
-        return await mailbox_history.read(self._run, self._claim, kind)
+        claim, run = self._claim, self._run
+        declaration: Declaration = run.agents[claim.agent]
+        if not declaration.has_state:
+            raise Reject(f"ctx.history needs a mailbox, and {claim.agent} has none. Declare it as Agent[YourModel].")
+        if not (isinstance(kind, type) and issubclass(kind, Message)):
+            raise Reject(f"ctx.history takes a subclass of postbus.Message, not {kind!r}.")
+        await run.keep_history()
+        # An intervention may turn any type into this one.
+        rewrites = declaration.chain.sees_incoming
+        types = [name for name, each in declaration.routing.types.items() if rewrites or issubclass(each, kind)]
+        messages = []
+        mailbox = claim.agent, claim.key, claim.message_id, types
+        for row in await run.fetch(sql.mailbox_history, mailbox, may_write=False):
+            message, dropped = await declaration.receive(claim._replace(**row), row["payload"])
+            if isinstance(message, kind) and dropped is None:
+                messages.append(message)
+        return messages
 
     async def replay(self, failure: DeliveryFailed) -> None:
         """Runs that dead letter again with its stored steps, unless its task has ended. It acts at once, as a step."""
@@ -209,9 +228,9 @@ class Context:
         messages, effects.messages, effects.size = effects.messages, [], 0
         if not await self._steps.find(name, "flush"):
             effects.flushing[name] = messages
-            async with self._run.working(name):
+            async with self._run.journal.working(name):
                 del effects.flushing[name]
-                await self._run.store(self._steps.write(name, "flush", "done", messages=messages))
+                await self._run.journal.store(self._steps.write(name, "flush", "done", messages=messages))
 
     @overload
     async def step(

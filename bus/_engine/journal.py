@@ -10,8 +10,8 @@ from postbus._db.database import LONG_DEADLINE
 from postbus._db.statements import Statements
 from postbus._engine.resources import Resources
 from postbus._engine.steps import StoredStep, inside_step
-from postbus._model.effects import Effects
 from postbus._model.errors import Reject
+from postbus._model.outcomes import Effects
 from postbus._model.rows import Claimed, MessageRow, Setback, StepState, StepWrite
 
 sql = Statements(__file__)
@@ -142,7 +142,7 @@ class Journal:
     def _send(self, write: StepWrite) -> asyncio.Future[StepState | None]:
         # Only a step's result is sure to be written, and so to be charged.
         if self._run.effects.spent and write.status == "done":
-            write = write._replace(**self._run.effects.take_spending()._asdict())
+            write = write._replace(**self._run.effects.spending(takes=True)._asdict())
         return self._run.resources.store(write)
 
     @asynccontextmanager

@@ -5,7 +5,7 @@ import logging
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -16,12 +16,12 @@ from postbus._engine import logs, tracing
 from postbus._engine.context import Context
 from postbus._engine.journal import Journal
 from postbus._engine.resources import Resources
-from postbus._engine.steps import StoredStep, WaitTimedOut
+from postbus._engine.steps import WaitTimedOut
 from postbus._model import outcomes
-from postbus._model.effects import Effects
 from postbus._model.errors import AskFailed, DatabaseUnavailable, PostbusError, Reject
+from postbus._model.outcomes import Effects
 from postbus._model.replies import encode_reply
-from postbus._model.rows import Claimed, Finished, MessageRow, Reply, Setback, StepState, StepWrite, Unfinished
+from postbus._model.rows import Claimed, Finished, MessageRow, Reply, Setback, Unfinished
 
 if TYPE_CHECKING:
     import asyncpg
@@ -110,18 +110,6 @@ class Run:
     def stream(self, name: str, text: str) -> None:
         self._has_streamed = True
         self.resources.chunks.add(self.claim, name, text)
-
-    async def stored_steps(self) -> dict[str, StoredStep]:
-        return await self.journal.stored_steps()
-
-    def working(self, name: str, once: bool = False) -> AbstractAsyncContextManager[None]:
-        return self.journal.working(name, once)
-
-    async def store(self, write: StepWrite) -> None:
-        await self.journal.store(write)
-
-    async def wait(self, write: StepWrite) -> StepState:
-        return await self.journal.wait(write)
 
     async def intercepted(self, rows: list[MessageRow]) -> list[MessageRow]:
         return [await self.chain.outgoing(row, self.effects.kinds[row.message_id]) for row in rows]

@@ -61,16 +61,13 @@ class Session:
                 if not self._has_slot:
                     self._has_slot = await self._sessions.slots.acquire()
                 await retrying_transient(PATIENCE)(self._begin)
-                event.listen(self._sync_connection, "commit", self._refuse_commit)
+                assert self._connection
+                event.listen(self._connection.sync_connection, "commit", self._refuse_commit)
                 # The user's commit() and rollback() act on a savepoint, and cannot end the transaction.
                 self._session = _HandlerSession(
                     self._connection, join_transaction_mode="create_savepoint", expire_on_commit=False
                 )
             return self._session
-
-    @property
-    def _sync_connection(self) -> object:
-        return self._connection and self._connection.sync_connection
 
     def _refuse_commit(self, _: object) -> None:
         self._is_spoilt = True  # SQLAlchemy now believes that the transaction is over
@@ -122,7 +119,7 @@ class Session:
                 )
             if not await self._driver.fetchval(sql.finish_in_session, [finished]):
                 return False
-            event.remove(self._sync_connection, "commit", self._refuse_commit)
+            event.remove(self._connection.sync_connection, "commit", self._refuse_commit)
             await self._connection.commit()
             return True
         finally:

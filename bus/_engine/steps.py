@@ -37,6 +37,18 @@ class StoredStep(NamedTuple):
     message_id: str
 
 
+class StepStore(Protocol):
+    async def stored_steps(self) -> dict[str, StoredStep]: ...
+
+    def working(self, name: str, once: bool = False) -> AbstractAsyncContextManager[None]:
+        """Surrounds a step that has to run. The handler is not suspended meanwhile."""
+
+    async def store(self, write: StepWrite) -> None: ...
+
+    async def wait(self, write: StepWrite) -> StepState:
+        """Returns the wait's outcome, unless the handler is suspended first."""
+
+
 class BaseRun(Protocol):
     """What a context runs on: a worker's run of a delivery, or a rebuild's rerun of one."""
 
@@ -57,15 +69,8 @@ class BaseRun(Protocol):
 
     def stream(self, name: str, text: str) -> None: ...
 
-    async def stored_steps(self) -> dict[str, StoredStep]: ...
-
-    def working(self, name: str, once: bool = False) -> AbstractAsyncContextManager[None]:
-        """Surrounds a step that has to run. The handler is not suspended meanwhile."""
-
-    async def store(self, write: StepWrite) -> None: ...
-
-    async def wait(self, write: StepWrite) -> StepState:
-        """Returns the wait's outcome, unless the handler is suspended first."""
+    @property
+    def journal(self) -> StepStore: ...
 
 
 class UnstorableResult(InvalidInput, Reject):
@@ -105,7 +110,7 @@ class Steps:
         return StepWrite(self._claim.id, self._claim.token, name, kind, status, **fields)
 
     async def find(self, name: str, kind: str) -> StoredStep | None:
-        self._stored = await self._run.stored_steps()
+        self._stored = await self._run.journal.stored_steps()
         stored = self._stored.get(name)
         if stored and stored.kind != kind:
             raise Reject(f"{name!r} was stored as a {stored.kind} and is now a {kind}. {self._drop_hint(name)}")
@@ -120,7 +125,7 @@ class Steps:
         once: bool,
         check: Callable[..., Any] | None,
     ) -> Any:
-        claim = self._claim
+        claim, journal = self._claim, self._run.journal
         scope = self._run.agents[claim.agent].options.scope
         returns = _declared_result(name, function, returns, once, check, scope)
         self.take_name(name)
@@ -128,7 +133,7 @@ class Steps:
         if stored and stored.result is not None:
             return self.decode(name, returns, stored.result)
 
-        async with self._run.working(name, once):
+        async with journal.working(name, once):
             began = monotonic()
             outer = inside_step.set(name)
             try:
@@ -138,14 +143,14 @@ class Steps:
                     if value is False and returns is not bool:
                         raise Reject(f"The check of step {name!r} returned False. Return None to have the step run.")
                 elif once:
-                    await self._run.store(self.write(name, "step", "started"))
+                    await journal.store(self.write(name, "step", "started"))
                 if value is None:
                     with tracing.step(name):
                         value = await call(function, *args)
             finally:
                 inside_step.reset(outer)
             text = _encode(f"The result of step {name!r}", returns, value)
-            await self._run.store(StepWrite(claim.id, claim.token, name, "step", "done", text, monotonic() - began))
+            await journal.store(StepWrite(claim.id, claim.token, name, "step", "done", text, monotonic() - began))
         return self.decode(name, returns, text)
 
     async def _check(self, name: str, check: Callable[..., Any] | None, args: tuple[Any, ...]) -> Any:
@@ -162,7 +167,7 @@ class Steps:
             check_new()
         if stored and stored.status not in ("waiting", "abandoned"):
             return stored
-        return await self._run.wait(self.write(name, kind, "waiting", **fields))
+        return await self._run.journal.wait(self.write(name, kind, "waiting", **fields))
 
     def decode(self, name: str, returns: Any, text: str) -> Any:
         try:

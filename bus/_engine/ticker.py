@@ -63,6 +63,11 @@ def by_name(schedules: Iterable[Schedule]) -> dict[str, Schedule]:
     return named
 
 
+def tick_after(schedule: Schedule, last: datetime) -> datetime | None:
+    ticks = CronSim(schedule.cron, last.astimezone(ZoneInfo(schedule.timezone)))
+    return next((tick for tick in ticks if tick > last), None)  # a repeated hour can give an earlier one
+
+
 def _row(schedule: Schedule, tick: datetime) -> MessageRow:
     made: Any = schedule.message
     content = addressing.encoded(made(tick) if callable(made) and not isinstance(made, type) else made)
@@ -97,7 +102,7 @@ class Ticker:
         for name, last_tick, now in await self._db.fetch(sql.last_ticks, list(self._schedules)):
             schedule = self._schedules[name]
             zone = ZoneInfo(schedule.timezone)
-            following = next((t for t in CronSim(schedule.cron, last_tick.astimezone(zone)) if t > last_tick), None)
+            following = tick_after(schedule, last_tick)
             if following is None or following > now:
                 pause = min(pause, (following - now).total_seconds()) if following else pause
                 continue

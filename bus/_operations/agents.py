@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from postbus._db.database import LONG_DEADLINE, Database
 from postbus._db.statements import Statements
-from postbus._engine.registration import register
+from postbus._engine.connections import register
 from postbus._model import addressing, checks
 from postbus._model.errors import InvalidInput, NotFound
 from postbus._model.policies import Rate

@@ -43,34 +43,16 @@ class Draft(NamedTuple):
         return self._replace(trace=next(valid, None))
 
     def row(self) -> MessageRow:
-        return self._addressed()._replace(trace=self.trace)
-
-    def _addressed(self) -> MessageRow:
         content = (type_name(self.type), json_object("The payload", self.payload or ""))
+        address = {name: getattr(self, name) for name in ("topic", "key", "to", "delay", "priority")}
         if not self.starts_task:
-            return addressing.addressed(
-                content,
-                topic=self.topic,
-                key=self.key,
-                id=self.id,
-                task_id=self.task_id,
-                to=self.to,
-                delay=self.delay,
-                priority=self.priority,
-            )
-        if self.id is not None:
+            row = addressing.addressed(content, id=self.id, task_id=self.task_id, **address)
+        elif self.id is not None:
             raise InvalidInput("A task's first message takes its id from the task; give a task_id instead of an id.")
-        return addressing.starting(
-            content,
-            topic=self.topic,
-            key=self.key,
-            task_id=addressing.new_id() if self.task_id is None else self.task_id,
-            to=self.to,
-            deadline=self.deadline,
-            budget=self.budget,
-            delay=self.delay,
-            priority=self.priority,
-        )
+        else:
+            task_id = addressing.new_id() if self.task_id is None else self.task_id
+            row = addressing.starting(content, task_id=task_id, deadline=self.deadline, budget=self.budget, **address)
+        return row._replace(trace=self.trace)
 
 
 class Receipt(NamedTuple):

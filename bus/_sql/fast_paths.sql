@@ -3,14 +3,6 @@
 -- tests/sql/test_fast_paths.py holds it equal to its general path in delivery.sql. Those with no planner settings run
 -- under their callers'.
 
--- For each key, whether an earlier one is the same.
-CREATE FUNCTION postbus._repeats(p_keys text[]) RETURNS boolean[] LANGUAGE plpgsql IMMUTABLE AS $$
-BEGIN
-    RETURN array(
-        SELECT row_number() OVER (PARTITION BY key COLLATE "C" ORDER BY place) > 1
-        FROM unnest(p_keys) WITH ORDINALITY k (key, place) ORDER BY place);
-END $$;
-
 -- As _publish_batch, for plain messages of one type and topic: those with a key and a payload, and nothing else. Their
 -- ids must be new, as a duplicate raises. What is unrouted, or meets a subscription that names an instance, is relayed.
 CREATE FUNCTION postbus._publish_plain_messages(
@@ -44,7 +36,11 @@ BEGIN
         CONTINUE WHEN route.agent = ANY (v_served);
         v_served := v_served || route.agent;
         -- A mailbox's later rows start parked: whoever ends the first one wakes the next.
-        v_parked := CASE WHEN route.per IS NOT NULL AND cardinality(p_ids) > 1 THEN postbus._repeats(p_keys) END;
+        v_parked := NULL;
+        IF route.per IS NOT NULL AND cardinality(p_ids) > 1 THEN
+            v_parked := array(SELECT row_number() OVER (PARTITION BY key COLLATE "C" ORDER BY place) > 1
+                FROM unnest(p_keys) WITH ORDINALITY k (key, place) ORDER BY place);
+        END IF;
         INSERT INTO postbus._deliveries (
             message_id, key, agent, type, mailbox, queued_at, run_at, state, priority, after_timeout, wants_reply)
         SELECT id, key, route.agent, p_type,
@@ -151,8 +147,7 @@ BEGIN
     DELETE FROM postbus._deliveries g WHERE id = one.id AND token = one.token AND NOT stale
         AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.after_timeout)))
     RETURNING message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
-        mailbox IS NOT NULL AND EXISTS (
-            SELECT FROM postbus._deliveries WHERE mailbox = g.mailbox AND state = 'parked' OFFSET 0) AS has_parked
+        mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._parked_in(g.mailbox)) AS has_parked
     INTO ended;
     IF NOT FOUND THEN
         fresh := (postbus._finish(ARRAY[one])).fresh;   -- which refuses the run too, and hands it back
@@ -225,9 +220,7 @@ BEGIN
             SELECT FROM postbus._deliveries WHERE agent = ANY (p_agents) AND priority = 0
                 AND state IN ('ready', 'waiting') AND run_at < v_now + interval '2s')
         OR EXISTS (SELECT FROM postbus._deliveries WHERE agent = r.agent AND key = r.key AND held)
-        OR EXISTS (
-            SELECT FROM postbus._deliveries WHERE agent = r.agent AND key = r.key
-                AND mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked'))
+        OR EXISTS (SELECT FROM postbus._mailbox_queue(r.agent, r.key))
     INTO v_is_barred;
     IF m.task_id IS NOT NULL AND NOT v_is_barred THEN
         SELECT postbus._bars_claims(t, v_now) INTO v_is_barred FROM postbus._tasks t WHERE task_id = m.task_id;

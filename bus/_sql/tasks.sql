@@ -5,8 +5,7 @@ CREATE FUNCTION postbus._opens_task(id text, task_id text, sender text) RETURNS 
 AS $$ SELECT task_id IS NOT NULL AND (sender IS NULL OR id = 'postbus.start:' || task_id) $$;
 
 -- Creates the tasks that these newly stored messages open. Of two for one task, one with settings counts.
-CREATE FUNCTION postbus._open_tasks(p_messages postbus._message[], p_now timestamptz) RETURNS void
-LANGUAGE plpgsql
+CREATE FUNCTION postbus._open_tasks(p_messages postbus._message[], p_now timestamptz) RETURNS void LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
     INSERT INTO postbus._tasks (task_id, key, created_at, deadline, max_messages, max_tokens, max_cost, idle_outcome)

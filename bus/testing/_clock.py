@@ -5,13 +5,10 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from zoneinfo import ZoneInfo
-
-from cronsim import CronSim
 
 from postbus._db.database import Database
 from postbus._db.statements import Statements
-from postbus._engine.ticker import Schedule
+from postbus._engine.ticker import Schedule, tick_after
 from postbus._model.addressing import encoded
 from postbus._model.declaration import Declaration
 
@@ -59,8 +56,7 @@ class Clock:
 
     def _next_tick(self, name: str, last_tick: datetime, now: datetime) -> datetime | None:
         schedule = self._schedules[name]
-        ticks = CronSim(schedule.cron, last_tick.astimezone(ZoneInfo(schedule.timezone)))
-        tick = next((tick for tick in ticks if tick > last_tick), None)  # a repeated hour can give an earlier one
+        tick = tick_after(schedule, last_tick)
         if tick and tick <= now and callable(schedule.message):
             # This raises the error of a schedule's function. A worker only logs it, and the clock would wait for ever.
             encoded(schedule.message(tick))

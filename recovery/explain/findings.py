@@ -7,7 +7,6 @@ import asyncpg
 
 from postbus._db.database import Database
 from postbus._db.dsn import Connection
-from postbus._db.snapshot import in_snapshot
 from postbus._db.statements import Statements
 from postbus._model import checks
 from postbus._model.errors import no_such_task
@@ -29,7 +28,7 @@ _ORDER = (
 
 
 async def explain(db: Database, task_id: str) -> Explanation:
-    return await in_snapshot(db, partial(_explain, task_id=checks.text("The task id", task_id)))
+    return await db.in_snapshot(partial(_explain, task_id=checks.text("The task id", task_id)))
 
 
 async def _explain(connection: Connection, task_id: str) -> Explanation:

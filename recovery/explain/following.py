@@ -13,7 +13,6 @@ import asyncpg
 
 from postbus._db.database import LONG_DEADLINE, Database
 from postbus._db.dsn import Connection
-from postbus._db.snapshot import in_snapshot
 from postbus._db.statements import Statements
 from postbus._model.errors import PostbusError
 
@@ -75,7 +74,7 @@ class Follower:
                 return await connection.fetch(sql.last_messages_of_task, *astuple(self._wanted), count)
             return await connection.fetch(sql.last_messages, *astuple(self._wanted), since, count)
 
-        async for row in self._rows([position for (position,) in reversed(await in_snapshot(self._db, read))]):
+        async for row in self._rows([position for (position,) in reversed(await self._db.in_snapshot(read))]):
             yield row
 
     async def new(self) -> AsyncIterator[asyncpg.Record]:

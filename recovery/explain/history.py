@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 
 from postbus._db.database import Database
 from postbus._db.dsn import Connection
-from postbus._db.snapshot import in_snapshot
 from postbus._db.statements import Statements
 from postbus._model import checks
 from postbus._model.errors import no_such_task
@@ -18,7 +17,7 @@ Row: TypeAlias = dict[str, Any]
 
 async def history(db: Database, task_id: str) -> Row:
     """The messages are a flat list in the order of publishing, which `caused_by` links into a tree."""
-    return await in_snapshot(db, partial(_history, task_id=checks.text("The task id", task_id)))
+    return await db.in_snapshot(partial(_history, task_id=checks.text("The task id", task_id)))
 
 
 async def _history(connection: Connection, task_id: str) -> Row:

@@ -15,8 +15,8 @@ from postbus._db.statements import Statements
 from postbus._engine.context import Context
 from postbus._engine.steps import StoredStep
 from postbus._model.declaration import Declaration
-from postbus._model.effects import Effects
 from postbus._model.errors import NotFound, PostbusError
+from postbus._model.outcomes import Effects
 from postbus._model.rows import Claimed
 from postbus.recovery.rebuild.rerun import CannotRerun, StoredRun
 from postbus.recovery.rebuild.states import replace_states, require_state

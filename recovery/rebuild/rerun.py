@@ -71,7 +71,7 @@ class StoredRun:
         self, agents: dict[str, Declaration], db: Database, engine: AsyncEngine, steps: list[StoredStep]
     ) -> None:
         self._db = db
-        self.agents = agents
+        self.agents, self.journal = agents, self
         self._engine = engine
         self._steps = {step.name: step for step in steps}
         self._session: AsyncSession | None = None

@@ -11,10 +11,9 @@ from postbus._db.database import DEADLINE, LONG_DEADLINE, Database
 from postbus._db.listener import ANSWERS
 from postbus._db.watcher import Watcher
 from postbus._engine.background import Background
-from postbus._engine.connections import Connections
+from postbus._engine.connections import Connections, register
 from postbus._engine.context import Context
 from postbus._engine.hosting.run import HostedRun, sql
-from postbus._engine.registration import register
 from postbus._engine.run import Run
 from postbus._engine.service import Service
 from postbus._model import addressing

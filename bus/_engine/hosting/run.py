@@ -171,7 +171,7 @@ class HostedRun:
 
     async def step_names(self) -> Collection[str]:
         """The steps that earlier runs stored."""
-        return await self._run.stored_steps()
+        return await self._run.journal.stored_steps()
 
     async def step_results(self, kind: str) -> list[str]:
         """The results that earlier runs stored in steps of that kind, in order."""

@@ -21,7 +21,6 @@ from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg
 
 from postbus._db.database import Database
 from postbus._db.dsn import Connection
-from postbus._db.snapshot import in_snapshot
 from postbus._db.statements import Statements, guarded
 from postbus._model import checks
 from postbus._model.errors import InvalidInput
@@ -66,7 +65,7 @@ class Page(NamedTuple):
 
 
 async def fetch(db: Database, query: Select[Any]) -> list[asyncpg.Record]:
-    return await in_snapshot(db, lambda connection: fetch_on(connection, query))
+    return await db.in_snapshot(lambda connection: fetch_on(connection, query))
 
 
 async def fetch_on(connection: Connection, query: Select[Any]) -> list[asyncpg.Record]:

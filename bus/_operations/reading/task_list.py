@@ -8,7 +8,6 @@ from sqlalchemy import ColumnElement, FromClause, any_, or_, select, union_all
 
 from postbus._db.database import Database
 from postbus._db.dsn import Connection
-from postbus._db.snapshot import in_snapshot
 from postbus._db.statements import Statements
 from postbus._model import checks
 from postbus._model.errors import no_such_task
@@ -72,7 +71,7 @@ async def list_tasks(
         items = [dict(row) for row in await connection.fetch(sql.describe_tasks, ids[:limit], max_bytes, result_length)]
         return Page(items, _cursor(items[-1]) if len(ids) > limit else None)
 
-    return await in_snapshot(db, read)
+    return await db.in_snapshot(read)
 
 
 def _with_status(status: TaskStatus) -> FromClause:

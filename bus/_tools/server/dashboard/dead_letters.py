@@ -11,7 +11,6 @@ from fastapi import APIRouter
 
 from postbus._db.database import Database
 from postbus._db.dsn import Connection
-from postbus._db.snapshot import in_snapshot
 from postbus._db.statements import Statements
 from postbus._tools.server.requests import Body, Instant
 from postbus._tools.server.resources import Db
@@ -52,7 +51,7 @@ async def dead_letters(db: Db) -> Json:
         (counted,) = await connection.fetch(sql.count_dead_letters)
         return {"groups": [_described(*group) for group in largest], **counted}
 
-    return Json(await in_snapshot(db, read))
+    return Json(await db.in_snapshot(read))
 
 
 @router.post("/replay")
@@ -106,6 +105,6 @@ def _described(likeness: tuple[str, str], rows: list[asyncpg.Record]) -> dict[st
 
 async def _members(db: Database, chosen: Group) -> list[int]:
     """The group's deliveries, without those that failed after the page was read."""
-    groups = await in_snapshot(db, _grouped)
+    groups = await db.in_snapshot(_grouped)
     rows = next((rows for likeness, rows in groups.items() if _id(likeness) == chosen.group), [])
     return [row["id"] for row in rows if row["failed_at"] <= chosen.until]

@@ -7,7 +7,6 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request
 
 from postbus._db.dsn import Connection
-from postbus._db.snapshot import in_snapshot
 from postbus._db.statements import Statements
 from postbus._tools.server.resources import Db
 from postbus._tools.server.responses import Json
@@ -27,7 +26,7 @@ _LEVELS = ("backlog", "oldest_wait")
 
 @router.get("/bus")
 async def bus(db: Db, request: Request) -> Json:
-    (counts,) = await in_snapshot(db, lambda connection: connection.fetch(sql.bus_counts))
+    (counts,) = await db.in_snapshot(lambda connection: connection.fetch(sql.bus_counts))
     visitor = {"may_write": request.state.access == "write", "is_guarded": bool(request.app.state.settings.tokens)}
     return Json(dict(counts) | visitor)
 
@@ -45,7 +44,7 @@ async def overview(db: Db) -> Json:
             "has_messages": counts["has_messages"],
         }
 
-    return Json(await in_snapshot(db, read))
+    return Json(await db.in_snapshot(read))
 
 
 @router.get("/workers")
@@ -53,7 +52,7 @@ async def workers(db: Db) -> Json:
     async def read(connection: Connection) -> dict[str, Any]:
         return {"workers": await connection.fetch(sql.workers), "agents": await connection.fetch(sql.agents)}
 
-    return Json(await in_snapshot(db, read))
+    return Json(await db.in_snapshot(read))
 
 
 @router.get("/map")
@@ -70,12 +69,12 @@ async def topic_map(db: Db) -> Json:
             "unrouted": await connection.fetch(sql.unrouted_groups),
         }
 
-    return Json(await in_snapshot(db, read))
+    return Json(await db.in_snapshot(read))
 
 
 @router.get("/series")
 async def series(db: Db, span: Span = "1h") -> Json:
-    return Json(await in_snapshot(db, lambda connection: _points(connection, span)))
+    return Json(await db.in_snapshot(lambda connection: _points(connection, span)))
 
 
 async def _points(connection: Connection, span: Span) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from fastapi import APIRouter, Request, Response
 
 from postbus._db.database import DEADLINE, LONG_DEADLINE, Database
 from postbus._db.dsn import Connection
-from postbus._db.snapshot import in_snapshot
 from postbus._db.statements import Statements
 from postbus._model import checks
 from postbus._model.errors import InvalidInput, NotFound
@@ -48,7 +47,7 @@ async def task(db: Db, id: str = "") -> Json:
         usage, waits = await connection.fetch(sql.usage_of_task, id), await waits_of_task(connection, id)
         return dict(standing) | {"usage": usage, "waits": waits}
 
-    if (found := await in_snapshot(db, read)) is None:
+    if (found := await db.in_snapshot(read)) is None:
         return Json({"task": None})
     funds = await control.budget(db, id, Budget())
     found["budget"] = {part: funds[part] for part in control.BUDGET_PARTS if funds[part]["limit"] is not None}
@@ -67,7 +66,7 @@ async def transcript(db: Db, id: str, offset: Offset = 0) -> Json:
 
 async def _page(db: Database, statement: str, task_id: str, offset: int, *, size: int) -> Json:
     checks.text("The task id", task_id)
-    rows = await in_snapshot(db, lambda connection: connection.fetch(statement, task_id, size, offset))
+    rows = await db.in_snapshot(lambda connection: connection.fetch(statement, task_id, size, offset))
     return Json({"items": rows, "size": size, "total": rows[0]["total"] if rows else 0})
 
 

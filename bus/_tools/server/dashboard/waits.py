@@ -7,7 +7,6 @@ from fastapi import APIRouter
 from pydantic import Field
 
 from postbus._db.dsn import Connection
-from postbus._db.snapshot import in_snapshot
 from postbus._db.statements import Statements
 from postbus._model import checks
 from postbus._operations.control import answer_wait
@@ -36,7 +35,7 @@ async def approvals(db: Db, q: str = "", offset: Offset = 0) -> Json:
         items = await connection.fetch(sql.describe_waits, found["delivery_ids"], found["names"])
         return {"items": items, "total": found["total"], "size": _WAITS_A_PAGE}
 
-    return Json(await in_snapshot(db, read))
+    return Json(await db.in_snapshot(read))
 
 
 @router.post("/answer", status_code=204)
