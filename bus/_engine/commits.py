@@ -63,7 +63,7 @@ class Batch:
         self.ended.append(row.token)
         if isinstance(row, Finished):
             self._finished.append(row)
-            if not item.run.is_plain:
+            if row.messages or row.state or row.reply or row.result:
                 self.weight += weight(row.messages, row.state, row.reply, row.result)
         else:
             self._unfinished.append((row, item.run))

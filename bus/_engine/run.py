@@ -21,7 +21,7 @@ from postbus._model import outcomes
 from postbus._model.errors import AskFailed, DatabaseUnavailable, PostbusError, Reject
 from postbus._model.outcomes import Effects
 from postbus._model.replies import encode_reply
-from postbus._model.rows import Claimed, Finished, MessageRow, Reply, Setback, Unfinished
+from postbus._model.rows import NO_REPLY, Claimed, Finished, MessageRow, Reply, Setback, Unfinished
 
 if TYPE_CHECKING:
     import asyncpg
@@ -45,7 +45,6 @@ Result: TypeAlias = Finished | Unfinished | BaseException | None
 class Run:
     task: asyncio.Task[None] | None = None  # while it runs
     interrupted: Setback | None = None
-    is_plain = False  # the run ended well, and leaves nothing but an inbox row
     _cause: BaseException | None = None
     _journal: Journal | None = None
     _session: "Session | None" = None
@@ -196,15 +195,12 @@ class Run:
         value, state = await declaration.invoke(self.handler, message, stored_state, context, self._after_handler)
         if self._session and not self.interrupted:
             await self._session.flush()
-        if claim.wants_reply and self.chain.sees_replies:
-            value, dropped = await self.chain.reply(value, claim)
-        reply = encode_reply(self.handler, value) if claim.wants_reply and not dropped else Reply(dropped=dropped)
+        reply = await self._reply(value) if claim.wants_reply else NO_REPLY
         effects = self.effects
         messages = await self._intercepted_outgoing() if self.chain.sees_outgoing else effects.outgoing()
         log.debug("%s finished message %r.", self.handler.name, claim.message_id)
         if not (messages or effects.spent or claim.task_id or claim.wants_reply) and claim.mailbox is None:
-            self.is_plain = True
-            return Finished(claim.id, claim.token)
+            return Finished(claim.id, claim.token)  # nothing but an inbox row
         return outcomes.finished(
             claim,
             has_state=state is not None,
@@ -215,6 +211,10 @@ class Run:
             result=effects.result,
             spent=effects.spending(),
         )
+
+    async def _reply(self, value: Any) -> Reply:
+        value, dropped = await self.chain.reply(value, self.claim) if self.chain.sees_replies else (value, None)
+        return Reply(dropped=dropped) if dropped else encode_reply(self.handler, value)
 
     async def _intercepted_outgoing(self) -> list[MessageRow] | None:
         """A branch that outlives its handler may buffer more while the hooks run."""

@@ -196,7 +196,7 @@ class Worker:
 
         notes = CommitNotes.of(rows.pop())
         commits.acknowledge(batch, notes)
-        claimed = list(map(Claimed._make, rows))
+        claimed = [Claimed._make(row[:]) for row in rows]  # a slice is a tuple, which is copied faster
         slots.reserve(claimed)
         pause = claims.note(claimed, want, share, notes) if want else POLL
         has_room = not slots.is_full()

@@ -7,7 +7,17 @@ from postbus._model import checks
 from postbus._model.errors import Reject
 from postbus._model.message import Message
 from postbus._model.policies import Retry, rest_after
-from postbus._model.rows import NOTHING_SPENT, Claimed, Finished, MessageRow, Reply, Setback, Spent, Unfinished
+from postbus._model.rows import (
+    NO_REPLY,
+    NOTHING_SPENT,
+    Claimed,
+    Finished,
+    MessageRow,
+    Reply,
+    Setback,
+    Spent,
+    Unfinished,
+)
 
 
 class Effects:
@@ -33,10 +43,12 @@ class Effects:
 
     def spending(self, *, takes: bool = False) -> Spent:
         """With `takes` it is forgotten, as the caller stores it."""
+        if not self.spent:
+            return NOTHING_SPENT
         spent = self.spent.copy()
         if takes:
             del self.spent[: len(spent)]
-        return Spent(sum(t for t, _ in spent), sum((c for _, c in spent), Decimal())) if spent else NOTHING_SPENT
+        return Spent(sum(t for t, _ in spent), sum((c for _, c in spent), Decimal()))
 
 
 def check_depth(type_name: str, cause: Claimed, max_depth: int | None, remedy: str) -> None:
@@ -78,9 +90,9 @@ def finished(
 ) -> Finished:
     """`new_state` is None for a state that is unchanged. The reply is kept only if the message was a request."""
     ordinal = (claim.ordinal or 0) + 1 if has_state else None
-    text, type_tag, dropped = reply if claim.wants_reply else Reply()
-    ids = claim.id, claim.token, claim.mailbox
-    return Finished(*ids, ordinal, new_state, messages or None, text, type_tag, outcome, result, *spent, dropped)
+    text, type_tag, dropped = reply if claim.wants_reply else NO_REPLY
+    own = claim.id, claim.token, claim.mailbox, ordinal, new_state, messages or None, text, type_tag, outcome, result
+    return Finished._make((*own, *spent, dropped))
 
 
 def unfinished(

@@ -94,6 +94,9 @@ class Reply(NamedTuple):
     dropped: str | None = None  # why an intervention dropped the reply
 
 
+NO_REPLY = Reply()
+
+
 class Finished(NamedTuple):
     id: int
     token: int

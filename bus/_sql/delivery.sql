@@ -252,7 +252,7 @@ BEGIN
 END $$;
 
 -- Makes deliveries a worker's own. The caller has locked their rows and mailboxes. Unless it has checked that they may
--- start, only those are taken that _may_start passes.
+-- start, only those are taken that may simply start: see _lock_due.
 CREATE FUNCTION postbus._start_runs(
     p_ids bigint[], p_are_checked boolean, p_worker text, p_token bigint, p_now timestamptz
 ) RETURNS SETOF postbus._claimed LANGUAGE plpgsql AS $$
@@ -261,7 +261,8 @@ BEGIN
         UPDATE postbus._deliveries d SET state = 'running', worker = p_worker, token = p_token # id,
             held = mailbox IS NOT NULL, stale = false, runs = runs + 1, started_at = p_now
         WHERE id = ANY (p_ids)
-            AND (p_are_checked OR EXISTS (SELECT FROM postbus._may_start(ROW(d.*)::postbus._deliveries, p_now)))
+            AND (p_are_checked OR crashes < 3 AND (mailbox IS NULL AND task_id IS NULL
+                OR EXISTS (SELECT FROM postbus._may_start(ROW(d.*)::postbus._deliveries, p_now))))
         RETURNING *
     )
     SELECT c.* FROM taken d, postbus._claim_row(ROW(d.*)::postbus._deliveries) c;

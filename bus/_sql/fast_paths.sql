@@ -262,12 +262,12 @@ BEGIN
         LIMIT p_want);
 END $$;
 
--- Has a row if the locked delivery may simply start. Call it in a later statement than _lock_due, whose snapshot is
--- then taken with the mailbox's lock held.
+-- Has a row if the locked delivery's task and mailbox let it start. Call it in a later statement than _lock_due, whose
+-- snapshot is then taken with the mailbox's lock held.
 CREATE FUNCTION postbus._may_start(d postbus._deliveries, p_now timestamptz) RETURNS SETOF boolean
 LANGUAGE sql STABLE AS $$
-    SELECT true WHERE d.crashes < 3
-        AND (d.task_id IS NULL OR NOT EXISTS (
+    SELECT true
+    WHERE (d.task_id IS NULL OR NOT EXISTS (
             SELECT FROM postbus._tasks t WHERE t.task_id = d.task_id AND postbus._bars_claims(t, p_now) OFFSET 0))
         AND (d.mailbox IS NULL OR d.held OR NOT EXISTS (
             SELECT FROM postbus._deliveries h WHERE h.agent = d.agent AND h.key = d.key AND h.held OFFSET 0
@@ -287,22 +287,4 @@ BEGIN
         AND run_at > p_now AND run_at < p_now + interval '2s'
     ORDER BY agent, priority, run_at LIMIT 1;
     RETURN FOUND;
-END $$;
-
--- As _finish, for runs that leave nothing but an inbox row: they have no mailbox, task, reply or messages. The ids and
--- tokens are all that a worker need send of them.
-CREATE FUNCTION postbus._finish_plain(p_worker text, p_ids bigint[], p_tokens bigint[]) RETURNS void
-LANGUAGE plpgsql SET lock_timeout = '200ms' SET enable_nestloop = off
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
-DECLARE
-    v_now timestamptz := postbus._clock();
-BEGIN
-    -- By this lock an eviction finds the transaction, should it be left open.
-    PERFORM pg_advisory_xact_lock_shared(hashtext('postbus.worker'), hashtext(p_worker));
-    WITH done AS (
-        DELETE FROM postbus._deliveries USING unnest(p_tokens) p (ours) WHERE id = ANY (p_ids) AND token = ours
-        RETURNING id, started_at, attempts, message_id, agent, key, worker
-    )
-    INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, attempts, message_id, agent, key, worker)
-    SELECT id, started_at, v_now, attempts + 1, message_id, agent, key, worker FROM done;
 END $$;

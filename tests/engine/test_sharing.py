@@ -13,8 +13,8 @@ from postbus import Agent, Bus, Message, Rate, Retry, handler
 from postbus._db.database import Database
 from postbus._db.listener import MAIL, Mail
 from postbus._engine import claims, worker
+from postbus._engine.commits import Batch
 from postbus._engine.tuning import sharing, split_batches
-from postbus._engine.tuning.side_commits import SideCommits
 from tests.support import running, until
 from tests.support.flaws import rewritten
 from tests.support.proxy import Proxy
@@ -263,14 +263,14 @@ async def test_what_fails_to_commit_beside_the_claims_commits_with_them(dsn, sql
 
 
 async def test_a_commit_beside_the_claims_whose_answer_is_lost_counts_once(dsn, sql, exchanges, monkeypatch):
-    commit_aside, lost = SideCommits._commit, []
+    commit_aside, lost = Batch.commit, []
 
-    def losing(self, batch, who):
+    def losing(batch, db, who):
         if not lost:
             lost.append(proxy.lose_answer(to=batch.items[0].row.token.to_bytes(8)))
-        return commit_aside(self, batch, who)
+        return commit_aside(batch, db, who)
 
-    monkeypatch.setattr(SideCommits, "_commit", losing)
+    monkeypatch.setattr(Batch, "commit", losing)
     async with Proxy(dsn) as proxy:
         await drain(proxy.url, sql, exchanges)
         await lost[0]

@@ -8,10 +8,6 @@ from pydantic import BaseModel
 from postbus import Agent, Bus, Message, handler
 from postbus._db.database import Database, NoAnswer
 from postbus._db.dsn import Dsn
-from postbus._engine import worker
-from postbus._engine.tuning import side_commits
-from postbus._engine.tuning.side_commits import SideCommits
-from postbus._model.rows import Claimed
 from tests.support import running, until
 from tests.support.flaws import rewritten
 from tests.support.proxy import Proxy
@@ -146,44 +142,6 @@ async def test_a_short_deadline_holds_after_a_long_one_and_spares_an_idle_connec
         assert before == after
         with pytest.raises(NoAnswer):
             await db.fetch_once("SELECT pg_sleep(30)", deadline=1.1)
-
-
-async def test_a_plain_backlog_is_committed_by_ids_and_once(dsn, sql, monkeypatch):
-    commit_aside, lost = SideCommits._commit, []
-
-    def losing(self, batch, who):
-        if not lost and batch.ended:
-            lost.append(proxy.lose_answer(to=batch.ended[0].to_bytes(8)))
-        return commit_aside(self, batch, who)
-
-    monkeypatch.setattr(SideCommits, "_commit", losing)
-    async with Proxy(dsn) as proxy, Bus(proxy.url, agents=[Plain], concurrency=128) as bus:
-        ids = await bus.publish_many([Note()] * 1000)
-        await bus.run_until_idle()
-        await lost[0]
-    assert await sql.rows("SELECT message_id, attempts FROM postbus.handled ORDER BY 1") == [(id, 1) for id in ids]
-
-
-async def test_a_plain_commit_needs_the_token_of_the_last_claim(dsn, sql):
-    async def claim(name, token):
-        await sql.execute(
-            "INSERT INTO postbus._workers (name, host, pid, handles) VALUES ($1, '', 0, $2)", name, {"Plain": ["Note"]}
-        )
-        row, _ = await sql.rows(
-            worker.sql.commit_and_claim, name, 0, None, None, None, token, 5, ["Plain"], None, None, None, 1
-        )
-        return Claimed._make(row)
-
-    async with Bus(dsn, agents=[Plain]) as bus:
-        await bus.publish(Note())
-    evicted = await claim("evicted", 1 << 40)
-    await sql.execute("SELECT postbus._remove_worker('evicted', 0)")
-    await sql.skip(60)
-    successor = await claim("successor", 1 << 50)
-    await sql.execute(side_commits.sql.finish_plain, "evicted", [evicted.id], [evicted.token])
-    assert await sql.count("handled") == 0
-    await sql.execute(side_commits.sql.finish_plain, "successor", [successor.id], [successor.token])
-    assert await sql.column("SELECT worker FROM postbus.handled") == ["successor"]
 
 
 async def test_mail_that_commits_behind_the_cursor_of_an_endless_backlog_is_handled(dsn, sql):

@@ -86,14 +86,6 @@ class Side:
                 return sorted(taken, key=repr)
         raise AssertionError("the claims never come to rest")
 
-    async def finish_plain(self, names, is_ours):
-        claims = [self.claims.pop(name) for name in names]
-        ids, tokens = [claim.id for claim in claims], [claim.token + (not is_ours) for claim in claims]
-        if self.has_short_paths:
-            await self.execute("SELECT postbus._finish_plain('w', $1, $2)", ids, tokens)
-        else:
-            await self.connection.fetch(_EXCHANGE, list(map(Finished, ids, tokens)), None, 0, None)
-
     def _finished(self, name, fields):
         claim = self.claims.pop(name)
         ordinal = None if claim.mailbox is None else (claim.ordinal or 0) + 1
@@ -183,11 +175,6 @@ class History:
         }
         await self.both("exchange", endings, want)
 
-    async def finish_plain(self):
-        claims = self.sides[0].claims
-        if names := sorted(n for n, c in claims.items() if not (c.mailbox or c.task_id or c.wants_reply)):
-            await self.both("finish_plain", names, self.random.random() < 0.8)
-
     async def disturb(self):
         statements = [
             "UPDATE clock SET now = now + interval '1.5s'",
@@ -204,8 +191,7 @@ class History:
         for side in self.sides:
             side.claims.clear()
             await side.execute(_RESET)
-        moves = {self.subscribe: 1, self.publish_plain: 2, self.publish: 3, self.work: 9, self.finish_plain: 1}
-        moves[self.disturb] = 3
+        moves = {self.subscribe: 1, self.publish_plain: 2, self.publish: 3, self.work: 9, self.disturb: 3}
         for move in [self.subscribe] * 2 + self.random.choices([*moves], [*moves.values()], k=25):
             await move()
 
@@ -251,7 +237,6 @@ FLAWS = {
     "hand-off into a held mailbox": ("_hand_off", "key = r.key AND held", "false"),
     "one run": ("_finish_one", "IF ended.has_parked THEN", "IF false THEN"),
     "claim": ("_may_start", "WHERE h.agent = d.agent AND", "WHERE false AND"),
-    "plain finish": ("_finish_plain", "attempts + 1", "attempts"),
 }
 
 

@@ -3,14 +3,10 @@
 import asyncio
 from time import monotonic
 
-from postbus._db.statements import Statements
 from postbus._engine.claims import POLL, Claims
-from postbus._engine.commits import Batch, Commits, Ending, Identity, Write
+from postbus._engine.commits import Commits, Identity, Write
 from postbus._engine.resources import Resources
 from postbus._engine.tuning.split_batches import WORTH_A_COMMIT
-from postbus._model.rows import CommitNotes
-
-sql = Statements(__file__)
 
 
 class SideCommits:
@@ -44,7 +40,7 @@ class SideCommits:
         while self._claims.has_backlog and (count := self._count_stepless()) >= WORTH_A_COMMIT:
             batch = self._commits.take(count)
             try:
-                self._commits.acknowledge(batch, await self._commit(batch, who))
+                self._commits.acknowledge(batch, await batch.commit(self._resources.connections.db, who))
             except Exception:  # the worker's own exchange meets the same trouble, and deals with it
                 self._commits.put_back(batch)
                 self._rests_until = monotonic() + POLL
@@ -52,11 +48,3 @@ class SideCommits:
             finally:
                 self._wake.set()
         self._is_at_work = False
-
-    async def _commit(self, batch: Batch, who: Identity) -> CommitNotes:
-        db = self._resources.connections.db
-        ids = [item.row.id for item in batch.items if isinstance(item, Ending) and item.run.is_plain]
-        if len(ids) < len(batch.items):
-            return await batch.commit(db, who)
-        await db.fetch_once(sql.finish_plain, who.name, ids, batch.ended)
-        return CommitNotes()

@@ -708,7 +708,8 @@ BEGIN
         UPDATE postbus._deliveries d SET state = 'running', worker = p_worker, token = p_token # id,
             held = mailbox IS NOT NULL, stale = false, runs = runs + 1, started_at = p_now
         WHERE id = ANY (p_ids)
-            AND (p_are_checked OR EXISTS (SELECT FROM postbus._may_start(ROW(d.*)::postbus._deliveries, p_now)))
+            AND (p_are_checked OR crashes < 3 AND (mailbox IS NULL AND task_id IS NULL
+                OR EXISTS (SELECT FROM postbus._may_start(ROW(d.*)::postbus._deliveries, p_now))))
         RETURNING *
     )
     SELECT c.* FROM taken d, postbus._claim_row(ROW(d.*)::postbus._deliveries) c;
@@ -1154,8 +1155,8 @@ END $$;
 
 CREATE OR REPLACE FUNCTION postbus._may_start(d postbus._deliveries, p_now timestamptz) RETURNS SETOF boolean
 LANGUAGE sql STABLE AS $$
-    SELECT true WHERE d.crashes < 3
-        AND (d.task_id IS NULL OR NOT EXISTS (
+    SELECT true
+    WHERE (d.task_id IS NULL OR NOT EXISTS (
             SELECT FROM postbus._tasks t WHERE t.task_id = d.task_id AND postbus._bars_claims(t, p_now) OFFSET 0))
         AND (d.mailbox IS NULL OR d.held OR NOT EXISTS (
             SELECT FROM postbus._deliveries h WHERE h.agent = d.agent AND h.key = d.key AND h.held OFFSET 0
@@ -1174,22 +1175,6 @@ BEGIN
         AND run_at > p_now AND run_at < p_now + interval '2s'
     ORDER BY agent, priority, run_at LIMIT 1;
     RETURN FOUND;
-END $$;
-
-CREATE OR REPLACE FUNCTION postbus._finish_plain(p_worker text, p_ids bigint[], p_tokens bigint[]) RETURNS void
-LANGUAGE plpgsql SET lock_timeout = '200ms' SET enable_nestloop = off
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
-DECLARE
-    v_now timestamptz := postbus._clock();
-BEGIN
-    -- By this lock an eviction finds the transaction, should it be left open.
-    PERFORM pg_advisory_xact_lock_shared(hashtext('postbus.worker'), hashtext(p_worker));
-    WITH done AS (
-        DELETE FROM postbus._deliveries USING unnest(p_tokens) p (ours) WHERE id = ANY (p_ids) AND token = ours
-        RETURNING id, started_at, attempts, message_id, agent, key, worker
-    )
-    INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, attempts, message_id, agent, key, worker)
-    SELECT id, started_at, v_now, attempts + 1, message_id, agent, key, worker FROM done;
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._end_unfinished(
@@ -2241,6 +2226,8 @@ CREATE OR REPLACE FUNCTION postbus._chat_entry_in_use(
         FROM postbus._chat_entries WHERE conversation = p_conversation ORDER BY position DESC LIMIT 1
     ) OR EXISTS (SELECT FROM postbus._chat_entry_awaited(p_id, p_prune_dead))
 $$;
+
+DROP FUNCTION postbus._finish_plain(text,bigint[],bigint[]);
 
 DROP FUNCTION postbus._publish_plain_many(text,text,text[],text[],text[]);
 
