@@ -37,7 +37,7 @@ DELETE FROM postbus.outbox; DELETE FROM postbus.inbox; DELETE FROM postbus._deli
 DELETE FROM postbus._withdrawn; DELETE FROM postbus._states; DELETE FROM postbus._tasks; DELETE FROM postbus._wakeups;
 DELETE FROM postbus._stall_checks; DELETE FROM postbus._usage; DELETE FROM postbus._subscribers;
 """
-# The paths may number different agents' rows in another order, and nothing goes by that.
+# The paths may number different agents' rows in another order, and no promise goes by that.
 _STORED = """
 SELECT jsonb_build_object(
     'outbox', array(SELECT to_jsonb(t) - 'position' FROM postbus.outbox t ORDER BY position),
@@ -120,7 +120,7 @@ class History:
     def message(self, cause=None):
         pick, task_id = self.random.choice, cause.task_id if cause else self.random.choice(TASKS)
         row = MessageRow(
-            self.sometimes("m1", f"postbus.start:{task_id}") or self.new_id(),
+            self.sometimes("a repeated id", f"postbus.start:{task_id}") or self.new_id(),
             *(
                 task_id,
                 pick(TOPICS),
@@ -163,6 +163,8 @@ class History:
     async def work(self):
         claims, pick = self.sides[0].claims, self.random.choice
         runs, sends, want = (1, 1, 100) if self.is_calm else (pick([1, 1, 3]), pick([0, 1, 1, 2]), pick([0, 100, 100]))
+        # Runs that commit together publish in the order of their ids, which only one agent's have alike on both sides.
+        names = self.random.sample(sorted(claims), min(len(claims), runs))
         endings = {
             name: {
                 "state": claims[name].mailbox and pick([None, self.payload()]),
@@ -171,7 +173,8 @@ class History:
                 "outcome": claims[name].task_id and self.sometimes("completed", "failed"),
                 "tokens": self.sometimes(3),
             }
-            for name in self.random.sample(sorted(claims), min(len(claims), runs))
+            for name in names
+            if claims[name].agent == claims[names[0]].agent
         }
         await self.both("exchange", endings, want)
 
