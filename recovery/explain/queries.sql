@@ -39,12 +39,13 @@ GROUP BY what, m.type, reason ORDER BY min(m.position);
 
 -- name: unrouted_groups
 -- The unrouted messages of task $1, or among the ids $2. copy_id is for a suggested copy: sending that twice is
--- harmless, and once it exists the task's original needs no mention.
+-- harmless, and once it exists the task's original needs no mention. With $2 in a subquery, one plan is kept.
 SELECT DISTINCT ON (m.type, m.topic, m.recipient) m.message_id, m.type, m.topic, m.recipient, m.key, m.sender,
     m.wants_reply, postbus._payload_argument(m.payload) AS payload, copy_id,
     count(*) OVER (PARTITION BY m.type, m.topic, m.recipient)
 FROM postbus._unrouted JOIN (
-    SELECT * FROM postbus.outbox WHERE task_id = $1 UNION ALL SELECT * FROM postbus.outbox WHERE message_id = ANY ($2)
+    SELECT * FROM postbus.outbox WHERE task_id = $1
+    UNION ALL SELECT * FROM postbus.outbox WHERE message_id = ANY ((SELECT $2::text[])::text[])
 ) m USING (message_id), concat('resent:', m.position) copy_id
 WHERE $1 IS NULL OR (SELECT true FROM postbus.outbox WHERE message_id = copy_id) IS NULL
 ORDER BY m.type, m.topic, m.recipient, m.position;

@@ -4,22 +4,9 @@ import re
 from typing import Any, NamedTuple
 
 import asyncpg
-from sqlalchemy import (
-    ARRAY,
-    BigInteger,
-    BindParameter,
-    ColumnElement,
-    Select,
-    TableClause,
-    Text,
-    column,
-    func,
-    literal,
-    table,
-)
+from sqlalchemy import BigInteger, ColumnElement, Select, TableClause, column, func, select, table
 from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg
 
-from postbus._db.database import Database
 from postbus._db.dsn import Connection
 from postbus._db.statements import Statements, guarded
 from postbus._model import checks
@@ -36,7 +23,9 @@ def _table(name: str, *columns: str) -> TableClause:
     )
 
 
-outbox = _table("outbox", "position", "message_id", "task_id", "type", "topic", "key", "sender", "payload")
+_ADDRESS = "topic", "key", "sender", "recipient"
+ENVELOPE = "message_id", "task_id", "type", *_ADDRESS, "caused_by", "priority", "published_at"
+outbox = _table("outbox", "position", *ENVELOPE, "payload")
 deliveries = _table("_deliveries", "id", "message_id", "task_id", "state")
 failures = _table("_failures", "delivery_id", "error")
 withdrawn = _table("_withdrawn", "message_id")
@@ -64,22 +53,26 @@ class Page(NamedTuple):
     next_cursor: str | None
 
 
-async def fetch(db: Database, query: Select[Any]) -> list[asyncpg.Record]:
-    return await db.in_snapshot(lambda connection: fetch_on(connection, query))
+class Query:
+    """A compiled query. Compiling takes longer than most lists do, so keep one for each set of filters."""
+
+    def __init__(self, query: Select[Any]) -> None:
+        compiled = query.compile(dialect=_DIALECT)
+        self.text = guarded(compiled.string)
+        self._defaults = {name: compiled.params[name] for name in compiled.positiontup or ()}
+
+    def arguments(self, values: dict[str, Any]) -> list[Any]:
+        """`values` are by the names of the query's bound parameters."""
+        return [values.get(name, default) for name, default in self._defaults.items()]
+
+    async def fetch(self, values: dict[str, Any], connection: Connection) -> list[asyncpg.Record]:
+        """Runs in the connection's open transaction, with a plan made for the values."""
+        await connection.execute(sql.plan_for_each_value)
+        return await connection.fetch(self.text, *self.arguments(values))
 
 
-async def fetch_on(connection: Connection, query: Select[Any]) -> list[asyncpg.Record]:
-    """Runs the query in the connection's open transaction, with a plan made for its values."""
-    compiled = query.compile(dialect=_DIALECT)
-    values = compiled.params
-    await connection.execute(sql.plan_for_each_value)
-    return await connection.fetch(guarded(compiled.string), *(values[name] for name in compiled.positiontup or ()))
-
-
-async def values_if_few(db: Database, query: Select[Any], few: int) -> BindParameter[Any] | None:
-    """The texts that a query of one column selects, as an array. None if there are `few` or more."""
-    values = [row[0] for row in await fetch(db, query.limit(few))]
-    return literal(values, ARRAY(Text)) if len(values) < few else None
+def as_array(query: Select[Any]) -> Query:
+    return Query(select(func.array(query.scalar_subquery())))
 
 
 def bad_cursor() -> InvalidInput:

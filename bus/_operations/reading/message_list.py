@@ -1,29 +1,19 @@
 """Lists messages, and reads one."""
 
 import re
+from functools import cache, partial
 from time import monotonic
 from typing import Any
 
 import asyncpg
-from sqlalchemy import any_, select
+from sqlalchemy import any_, bindparam, case, func, null, select
 
 from postbus._db.database import Database
 from postbus._db.statements import Statements
 from postbus._model.errors import NotFound
 from postbus._operations.exact_json import raw
 from postbus._operations.reading import lists
-from postbus._operations.reading.lists import (
-    LISTED_BYTES,
-    Page,
-    bad_cursor,
-    containing,
-    deliveries,
-    fetch,
-    filter_text,
-    outbox,
-    start_of,
-    values_if_few,
-)
+from postbus._operations.reading.lists import LISTED_BYTES, Page, Query, deliveries, filter_text, outbox, start_of
 
 sql = Statements(__file__)
 
@@ -33,12 +23,26 @@ _WINDOW = 25_000
 _SECONDS = 0.12
 _FEW = 5000  # with fewer messages of a status than this, they are looked up by id
 
+_size = func.octet_length(outbox.c.payload)
+_payload = case((_size > bindparam("max_bytes"), null()), else_=outbox.c.payload)
+_DESCRIBED = select(
+    *(outbox.c[name] for name in lists.ENVELOPE), _size.label("payload_bytes"), _payload.label("payload")
+)
 _WITH_STATUS = {
     "pending": select(deliveries.c.message_id).where(deliveries.c.state != "dead"),
     "dead": select(deliveries.c.message_id).where(deliveries.c.state == "dead"),
     "withdrawn": select(lists.withdrawn.c.message_id),
     "unrouted": select(lists.unrouted.c.message_id),
 }
+_FIRST_WITH_STATUS = {status: lists.as_array(query.limit(_FEW)) for status, query in _WITH_STATUS.items()}
+# A filter is in use if there is a value of its name. With IS TRUE, a status is a hashed filter and not a join.
+_FILTERS = {
+    **{name: outbox.c[name] == bindparam(name) for name in ("task_id", "type", "topic", "key", "sender")},
+    **{status: outbox.c.message_id.in_(query).is_(True) for status, query in _WITH_STATUS.items()},
+    "ids": outbox.c.message_id == any_(bindparam("ids")),
+    "search": outbox.c.message_id.ilike(bindparam("search")) | start_of(outbox.c.payload).ilike(bindparam("search")),
+}
+_BY_ID = Query(_DESCRIBED.where(_FILTERS["ids"]))
 
 
 async def list_messages(
@@ -49,37 +53,40 @@ async def list_messages(
     With any filter except `task_id`, a page may be short and yet not the last.
     """
     if cursor is not None and not re.fullmatch(r"[0-9]{1,18}", cursor):
-        raise bad_cursor()
-    give_up_at, query = monotonic() + _SECONDS, select(outbox.c.position, outbox.c.message_id)
-    for name, value in equal.items():
-        if value is not None:
-            query = query.where(outbox.c[name] == filter_text(name, value))
+        raise lists.bad_cursor()
+    give_up_at = monotonic() + _SECONDS
+    values: dict[str, Any] = {name: filter_text(name, value) for name, value in equal.items() if value is not None}
     if search:
-        pattern = containing(search)
-        query = query.where(outbox.c.message_id.ilike(pattern) | start_of(outbox.c.payload).ilike(pattern))
-    is_indexed = equal.get("task_id") is not None
+        values["search"] = lists.containing(search)
     if status is not None:
-        if (ids := await values_if_few(db, _WITH_STATUS[status], _FEW)) is not None:
-            query, is_indexed = query.where(outbox.c.message_id == any_(ids)), True
-        else:
-            query = query.where(outbox.c.message_id.in_(_WITH_STATUS[status]).is_(True))  # a hashed filter, not a join
-    # With "+ 0" the planner cannot walk all positions in the hope of meeting a task's messages soon.
-    position = outbox.c.position + 0 if is_indexed else outbox.c.position
+        ids = await db.value(_FIRST_WITH_STATUS[status].text, *_FIRST_WITH_STATUS[status].arguments({}))
+        values |= {"ids": ids} if len(ids) < _FEW else {status: True}
+    is_indexed = "task_id" in values or "ids" in values
+    query = _newest(is_indexed, *values)
 
     rows: list[asyncpg.Record] = []
     top = await db.value(sql.last_position_before, int(cursor or 2**62))
     while top is not None:
         bottom = 0 if is_indexed else top - _WINDOW
-        window = query.where(position.between(bottom, top)).order_by(position.desc())
-        rows += await fetch(db, window.limit(limit + 1 - len(rows)))
+        window = {"bottom": bottom, "top": top, "limit": limit + 1 - len(rows), "max_bytes": LISTED_BYTES}
+        rows += await db.in_snapshot(partial(query.fetch, values | window))
         if len(rows) > limit:
             top = rows[limit - 1]["position"] - 1
             break
         top = await db.value(sql.last_position_before, bottom)
         if monotonic() > give_up_at:
             break
-    messages = await describe_messages(db, [row["message_id"] for row in rows[:limit]])
-    return Page(list(messages.values()), None if top is None else str(top + 1))
+    return Page([_described(row) for row in rows[:limit]], None if top is None else str(top + 1))
+
+
+@cache
+def _newest(is_indexed: bool, *filters: str) -> Query:
+    # With "+ 0" the planner cannot walk all positions in the hope of meeting a task's messages soon.
+    position = outbox.c.position + 0 if is_indexed else outbox.c.position
+    found = select(outbox.c.position).where(*map(_FILTERS.__getitem__, filters)).correlate(None)
+    page = found.where(position.between(bindparam("bottom"), bindparam("top"))).order_by(position.desc())
+    is_on_page = outbox.c.position == any_(func.array(page.limit(bindparam("limit")).scalar_subquery()))
+    return Query(_DESCRIBED.add_columns(outbox.c.position).where(is_on_page).order_by(outbox.c.position.desc()))
 
 
 async def get_message(db: Database, message_id: str) -> dict[str, Any]:
@@ -95,5 +102,10 @@ async def describe_messages(
     db: Database, ids: list[str], max_bytes: int | None = LISTED_BYTES
 ) -> dict[str, dict[str, Any]]:
     """The messages that exist, by id and in the order of `ids`. A payload longer than `max_bytes` is None."""
-    rows = {row["message_id"]: row for row in await db.fetch(sql.describe_messages, ids, max_bytes)} if ids else {}
-    return {id: dict(rows[id]) | {"payload": raw(rows[id]["payload"])} for id in ids if id in rows}
+    rows = await db.fetch(_BY_ID.text, *_BY_ID.arguments({"ids": ids, "max_bytes": max_bytes})) if ids else []
+    found = {row["message_id"]: _described(row) for row in rows}
+    return {id: found[id] for id in ids if id in found}
+
+
+def _described(row: asyncpg.Record) -> dict[str, Any]:
+    return {name: value for name, value in row.items() if name != "position"} | {"payload": raw(row["payload"])}

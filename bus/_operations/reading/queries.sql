@@ -2,12 +2,6 @@
 -- In a list's filter, a rare value and a common one need different plans.
 SET LOCAL plan_cache_mode = force_custom_plan; SET LOCAL work_mem = '32MB';
 
--- name: describe_messages
--- $1 are message ids. A payload of more than $2 bytes is left out; a null sets no limit.
-SELECT message_id, task_id, type, topic, key, sender, recipient, caused_by, priority, published_at,
-    octet_length(payload) AS payload_bytes, CASE WHEN octet_length(payload) > $2 THEN NULL ELSE payload END AS payload
-FROM postbus.outbox WHERE message_id = ANY ($1);
-
 -- name: last_position_before
 -- Under a WITH clause, such as the mention of the revision, the planner would read the whole index for a max().
 SELECT position FROM postbus.outbox WHERE position < $1 ORDER BY position DESC LIMIT 1;

@@ -2,9 +2,10 @@
 
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from datetime import UTC, datetime
+from functools import cache
 from typing import Any
 
-from sqlalchemy import ColumnElement, FromClause, any_, or_, select, union_all
+from sqlalchemy import DateTime, FromClause, Text, any_, bindparam, column, or_, select, union_all
 
 from postbus._db.database import Database
 from postbus._db.dsn import Connection
@@ -13,24 +14,38 @@ from postbus._model import checks
 from postbus._model.errors import no_such_task
 from postbus._operations.exact_json import raw
 from postbus._operations.reading import lists
-from postbus._operations.reading.lists import (
-    LISTED_BYTES,
-    Page,
-    bad_cursor,
-    containing,
-    deliveries,
-    fetch_on,
-    filter_text,
-    outbox,
-    start_of,
-    tasks,
-    values_if_few,
-)
+from postbus._operations.reading.lists import LISTED_BYTES, Page, Query, deliveries, outbox, start_of, tasks
 from postbus._operations.reading.statuses import OUTCOMES, TaskStatus
 
 sql = Statements(__file__)
 
 _FEW = 2000  # with fewer tasks of a type than this, they are looked up by id
+
+_id, _created_at = column("task_id", Text), column("created_at", DateTime(timezone=True))
+_OF_TYPE = select(outbox.c.task_id).where(
+    outbox.c.type == bindparam("type"), outbox.c.message_id.bool_op("^@")("postbus.start:")
+)
+_FIRST_OF_TYPE = lists.as_array(_OF_TYPE.order_by(outbox.c.task_id).limit(_FEW))
+_WITH_SUCH_A_DEAD_LETTER = (
+    select(deliveries.c.task_id)
+    .join(lists.failures, lists.failures.c.delivery_id == deliveries.c.id)
+    .where(deliveries.c.state == "dead", start_of(lists.failures.c.error).ilike(bindparam("pattern")))
+)
+# A filter is in use if the parameter of its name has a value.
+_FILTERS = {
+    "search": or_(
+        _id.ilike(bindparam("pattern")),
+        column("error").collate("C").ilike(bindparam("pattern")),
+        start_of(column("result")).ilike(bindparam("pattern")),
+        _id == select(outbox.c.task_id).where(outbox.c.message_id == bindparam("search")).scalar_subquery(),
+        _id.in_(_WITH_SUCH_A_DEAD_LETTER),
+    ),
+    "type": _id.in_(_OF_TYPE),
+    "ids": _id == any_(bindparam("ids")),
+    "since": _created_at >= bindparam("since"),
+    "until": _created_at <= bindparam("until"),
+    "at": (_created_at <= bindparam("at")) & ((_created_at < bindparam("at")) | (_id < bindparam("last_id"))),
+}
 
 
 async def list_tasks(
@@ -46,32 +61,35 @@ async def list_tasks(
     result_length: int | None = None,
 ) -> Page:
     """Lists the newest first. A result is JSON text: cut to `result_length`, or without that None if it is long."""
-    source = tasks if status is None else _with_status(status)
-    task_id, created_at = source.c.task_id, source.c.created_at
-    query = select(task_id).order_by(created_at.desc(), task_id.desc()).limit(limit + 1)
+    values: dict[str, Any] = {"since": since, "until": until, "limit": limit + 1}
     if search:
-        query = query.where(_matches(source, search))
+        values |= {"pattern": lists.containing(search), "search": search}
     if type is not None:
-        is_first = outbox.c.message_id.bool_op("^@")("postbus.start:")
-        started = select(outbox.c.task_id).where(outbox.c.type == filter_text("type", type), is_first)
         # The planner takes a type that is common among messages to be common among first messages too.
-        ids = await values_if_few(db, started.order_by(outbox.c.task_id), _FEW)
-        query = query.where(task_id.in_(started) if ids is None else task_id == any_(ids))
-    if since is not None:
-        query = query.where(created_at >= since)
-    if until is not None:
-        query = query.where(created_at <= until)
+        of_type = {"type": lists.filter_text("type", type)}
+        ids = await db.value(_FIRST_OF_TYPE.text, *_FIRST_OF_TYPE.arguments(of_type))
+        values |= {"ids": ids} if len(ids) < _FEW else of_type
     if cursor is not None:
-        last_at, last_id = _place(cursor)
-        query = query.where(created_at <= last_at, (created_at < last_at) | (task_id < last_id))
+        values["at"], values["last_id"] = _place(cursor)
+    if values.get("ids") == []:
+        return Page([], None)
+    query = _newest(status, *(name for name in _FILTERS if values.get(name) is not None))
 
     async def read(connection: Connection) -> Page:
-        ids = [row["task_id"] for row in await fetch_on(connection, query)]
+        ids = [row["task_id"] for row in await query.fetch(values, connection)]
         max_bytes = LISTED_BYTES if result_length is None else None
         items = [dict(row) for row in await connection.fetch(sql.describe_tasks, ids[:limit], max_bytes, result_length)]
         return Page(items, _cursor(items[-1]) if len(ids) > limit else None)
 
     return await db.in_snapshot(read)
+
+
+@cache
+def _newest(status: TaskStatus | None, *filters: str) -> Query:
+    query = (
+        select(_id).select_from(_with_status(status) if status else tasks).where(*map(_FILTERS.__getitem__, filters))
+    )
+    return Query(query.order_by(_created_at.desc(), _id.desc()).limit(bindparam("limit")))
 
 
 def _with_status(status: TaskStatus) -> FromClause:
@@ -83,22 +101,6 @@ def _with_status(status: TaskStatus) -> FromClause:
     if status == "paused":
         return select(tasks).where(tasks.c.outcome.is_(None), tasks.c.paused_by_hand | tasks.c.over_budget).subquery()
     return (ended if status in OUTCOMES else unended).subquery()
-
-
-def _matches(source: FromClause, search: str) -> ColumnElement[bool]:
-    pattern = containing(search)
-    with_such_a_dead_letter = (
-        select(deliveries.c.task_id)
-        .join(lists.failures, lists.failures.c.delivery_id == deliveries.c.id)
-        .where(deliveries.c.state == "dead", start_of(lists.failures.c.error).ilike(pattern))
-    )
-    return or_(
-        source.c.task_id.ilike(pattern),
-        source.c.error.collate("C").ilike(pattern),
-        start_of(source.c.result).ilike(pattern),
-        source.c.task_id == select(outbox.c.task_id).where(outbox.c.message_id == search).scalar_subquery(),
-        source.c.task_id.in_(with_such_a_dead_letter),
-    )
 
 
 async def get_task(db: Database, task_id: str, history: dict[str, Any]) -> dict[str, Any]:
@@ -122,4 +124,4 @@ def _place(cursor: str) -> tuple[datetime, str]:
         created_at, task_id = urlsafe_b64decode(cursor + "==").decode().split(" ", 1)
         return datetime.fromisoformat(created_at).astimezone(UTC), checks.text("cursor", task_id)
     except (ValueError, OverflowError):
-        raise bad_cursor() from None
+        raise lists.bad_cursor() from None

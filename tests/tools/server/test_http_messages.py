@@ -4,6 +4,8 @@ import asyncio
 import base64
 import json
 
+import pytest
+
 from postbus._operations.reading import message_list
 from tests.apps.repair_shop import bench
 from tests.support.cli import bus_fixture  # noqa: F401
@@ -122,7 +124,9 @@ async def test_filtered_pages_hold_each_match_once_even_when_they_come_short(api
         assert seen == ["29", "22", "15", "8", "1"]
 
 
-async def test_a_message_shows_what_became_of_it(api, bus):
+@pytest.mark.parametrize("few", [1000, 0], ids=["by id", "among many"])
+async def test_a_message_shows_what_became_of_it(api, bus, few, monkeypatch):
+    monkeypatch.setattr(message_list, "_FEW", few)
     bench.set("break-bolt")
     await publish(api, "Part", {"name": "bolt", "pad": "x" * 70_000}, id="dead")
     await publish(api, "Square", {"number": 2}, id="handled")

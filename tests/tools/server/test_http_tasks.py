@@ -2,6 +2,9 @@
 
 from urllib.parse import quote
 
+import pytest
+
+from postbus._operations.reading import task_list
 from tests.apps.repair_shop import bench
 from tests.support.cli import bus_fixture, cli_fixture, finished  # noqa: F401
 from tests.support.serving import api_fixture, ok, refused, start  # noqa: F401
@@ -47,7 +50,9 @@ async def test_pages_hold_each_task_once_though_they_share_an_instant_and_more_a
     assert "zone" in refused(await api.get("/api/tasks?since=2020-01-01T00:00:00"))
 
 
-async def test_filters_agree_with_the_view(api, bus, sql):
+@pytest.mark.parametrize("few", [1000, 0], ids=["by id", "among many"])
+async def test_filters_agree_with_the_view(api, bus, sql, few, monkeypatch):
+    monkeypatch.setattr(task_list, "_FEW", few)
     bench.set("break-bolt")
     await start(api, "Essay", task_id="completed")
     await start(api, "Job", {"parts": ["bolt"]}, task_id="failed")
@@ -67,6 +72,8 @@ async def test_filters_agree_with_the_view(api, bus, sql):
         assert await ids(api, status=status) == [status]
     assert await ids(api, type="Job") == await ids(api, q="100% BROKEN") == ["failed"]
     assert await ids(api, q="_") == ["timed_out"]
+    assert await ids(api, type="Job", q="broken", status="failed") == ["failed"]
+    assert await ids(api, type="Job", status="completed") == await ids(api, type="Unknown") == []
 
 
 async def test_a_failed_task_is_explained_and_replayed(api, bus, cli):

@@ -124,7 +124,7 @@ SELECT array_agg(delivery_id) AS delivery_ids, array_agg(name) AS names
 FROM (SELECT delivery_id, name FROM postbus._open_waits WHERE task_id = $1 ORDER BY position LIMIT 5) page;
 
 -- name: describe_waits
--- `rivals` are the other handlers that wait for the same signal.
+-- `rivals` are the other handlers that wait for the same signal. With the arrays in subqueries, one plan is kept.
 SELECT w.delivery_id, w.name AS step, w.task_id, w.agent, w.key, w.awaits AS signal,
     w.started_at AS asked_at, w.wake_at, d.message_id, d.type,
     (SELECT left(payload, 200) FROM postbus.outbox WHERE message_id = d.message_id) AS payload_preview,
@@ -135,7 +135,7 @@ SELECT w.delivery_id, w.name AS step, w.task_id, w.agent, w.key, w.awaits AS sig
         ORDER BY position DESC LIMIT 3) AS steps_before,
     (SELECT count(*) - 1 FROM postbus._steps o JOIN postbus._deliveries r ON r.id = o.delivery_id AND r.state <> 'dead'
      WHERE o.awaits = w.awaits AND coalesce(o.task_id, '') = w.task_id AND o.status = 'waiting') AS rivals
-FROM unnest($1::bigint[], $2::text[]) c (delivery_id, name),
+FROM unnest((SELECT $1::bigint[]), (SELECT $2::text[])) c (delivery_id, name),
     LATERAL (SELECT * FROM postbus._steps WHERE delivery_id = c.delivery_id AND name = c.name OFFSET 0) w,
     LATERAL (SELECT message_id, type FROM postbus._deliveries WHERE id = c.delivery_id OFFSET 0) d
 LEFT JOIN LATERAL (
