@@ -129,7 +129,9 @@ async def test_the_example_goes_on_after_a_kill(workers, sql):
     before = len(workers.log())
     assert await (await workers.python("examples/autogen_team.py", "poem-1")).wait() == 0
     printed = workers.log()[before:]
-    assert printed.count("(a model is paid)") == 4
+    # Of six calls, two were stored by then. The kill may come some calls later, and costs at most the one under way.
+    assert printed.count("(a model is paid)") <= 4
+    assert workers.log().count("(a model is paid)") in (6, 7)
     said = ["First draft", "Shorter.", "Second draft", "Warmer.", "Third draft", "APPROVE"]
     assert [line for line in printed.splitlines() if line in said] == said
 
