@@ -4,9 +4,10 @@ import re
 from typing import Any, NamedTuple
 
 import asyncpg
-from sqlalchemy import BigInteger, ColumnElement, Select, TableClause, column, func, select, table
+from sqlalchemy import BigInteger, ColumnElement, Select, TableClause, bindparam, column, func, select, table
 from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg
 
+from postbus._db.database import Database
 from postbus._db.dsn import Connection
 from postbus._db.statements import Statements, guarded
 from postbus._model import checks
@@ -71,8 +72,15 @@ class Query:
         return await connection.fetch(self.text, *self.arguments(values))
 
 
-def as_array(query: Select[Any]) -> Query:
-    return Query(select(func.array(query.scalar_subquery())))
+class IdLookup:
+    """Finds the ids that a filter selects, so that a list can go straight to their rows if they are few."""
+
+    def __init__(self, ids: Select[Any]) -> None:
+        self._query = Query(select(func.array(ids.limit(bindparam("few")).scalar_subquery())))
+
+    async def if_fewer_than(self, few: int, db: Database, **values: Any) -> list[str] | None:
+        ids: list[str] = await db.value(self._query.text, *self._query.arguments(values | {"few": few}))
+        return ids if len(ids) < few else None
 
 
 def bad_cursor() -> InvalidInput:

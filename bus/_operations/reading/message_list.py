@@ -34,7 +34,7 @@ _WITH_STATUS = {
     "withdrawn": select(lists.withdrawn.c.message_id),
     "unrouted": select(lists.unrouted.c.message_id),
 }
-_FIRST_WITH_STATUS = {status: lists.as_array(query.limit(_FEW)) for status, query in _WITH_STATUS.items()}
+_IDS_WITH_STATUS = {status: lists.IdLookup(query) for status, query in _WITH_STATUS.items()}
 # A filter is in use if there is a value of its name. With IS TRUE, a status is a hashed filter and not a join.
 _FILTERS = {
     **{name: outbox.c[name] == bindparam(name) for name in ("task_id", "type", "topic", "key", "sender")},
@@ -59,8 +59,8 @@ async def list_messages(
     if search:
         values["search"] = lists.containing(search)
     if status is not None:
-        ids = await db.value(_FIRST_WITH_STATUS[status].text, *_FIRST_WITH_STATUS[status].arguments({}))
-        values |= {"ids": ids} if len(ids) < _FEW else {status: True}
+        ids = await _IDS_WITH_STATUS[status].if_fewer_than(_FEW, db)
+        values |= {status: True} if ids is None else {"ids": ids}
     is_indexed = "task_id" in values or "ids" in values
     query = _newest(is_indexed, *values)
 

@@ -25,7 +25,7 @@ _id, _created_at = column("task_id", Text), column("created_at", DateTime(timezo
 _OF_TYPE = select(outbox.c.task_id).where(
     outbox.c.type == bindparam("type"), outbox.c.message_id.bool_op("^@")("postbus.start:")
 )
-_FIRST_OF_TYPE = lists.as_array(_OF_TYPE.order_by(outbox.c.task_id).limit(_FEW))
+_IDS_OF_TYPE = lists.IdLookup(_OF_TYPE.order_by(outbox.c.task_id))
 _WITH_SUCH_A_DEAD_LETTER = (
     select(deliveries.c.task_id)
     .join(lists.failures, lists.failures.c.delivery_id == deliveries.c.id)
@@ -66,9 +66,8 @@ async def list_tasks(
         values |= {"pattern": lists.containing(search), "search": search}
     if type is not None:
         # The planner takes a type that is common among messages to be common among first messages too.
-        of_type = {"type": lists.filter_text("type", type)}
-        ids = await db.value(_FIRST_OF_TYPE.text, *_FIRST_OF_TYPE.arguments(of_type))
-        values |= {"ids": ids} if len(ids) < _FEW else of_type
+        ids = await _IDS_OF_TYPE.if_fewer_than(_FEW, db, type=lists.filter_text("type", type))
+        values |= {"type": type} if ids is None else {"ids": ids}
     if cursor is not None:
         values["at"], values["last_id"] = _place(cursor)
     if values.get("ids") == []:
