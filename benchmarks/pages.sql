@@ -40,7 +40,7 @@ SELECT task_id, task_id, at, CASE fate WHEN 'timed_out' THEN at + interval '20 s
 FROM job, LATERAL (SELECT fate IN ('completed', 'failed', 'cancelled', 'timed_out') AS has_ended) e;
 
 INSERT INTO postbus.outbox (
-    published_at, depth, priority, wants_reply, after_timeout, message_id, task_id, topic, key, type, sender, sender_key,
+    published_at, depth, priority, wants_reply, after_end, message_id, task_id, topic, key, type, sender, sender_key,
     caused_by, payload)
 SELECT sent, stage - 1, 0, false, false, message_id, task_id, CASE lot WHEN 'unrouted' THEN 'drafts' ELSE type END,
     task_id, type, sender, CASE WHEN i > 0 THEN task_id END, caused_by,
@@ -62,7 +62,7 @@ SELECT delivery_id, sent, NULL, 'signal:decision', 'signal', 'waiting', message_
 FROM mail WHERE lot = 'waiting';
 
 INSERT INTO postbus._deliveries (
-    id, queued_at, run_at, started_at, attempts, runs, priority, wants_reply, after_timeout, state, message_id, task_id, agent,
+    id, queued_at, run_at, started_at, attempts, runs, priority, wants_reply, after_end, state, message_id, task_id, agent,
     key, type, place)
 SELECT delivery_id, sent, CASE lot WHEN 'waiting' THEN 'infinity' WHEN 'retrying' THEN now() + interval '1 day' ELSE sent END,
     CASE WHEN attempts > 0 OR lot = 'waiting' THEN sent END, attempts, attempts + (lot = 'waiting')::integer, 0, false,

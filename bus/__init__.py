@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from postbus._bus import Bus
     from postbus._engine.context import Context
+    from postbus._engine.joins import Joined
     from postbus._engine.logs import log_ids
     from postbus._engine.schedule import Schedule
     from postbus._model.agent import Agent, handler
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
         TaskFailed,
     )
     from postbus._model.interventions import Envelope, Intervention
-    from postbus._model.message import DeliveryFailed, Message, TaskStalled, TaskTimedOut
+    from postbus._model.message import DeliveryFailed, Message, TaskCancelled, TaskStalled, TaskTimedOut
     from postbus._model.policies import Budget, Rate, Retry
     from postbus._model.questions import Approval
     from postbus._operations.reading.live_text import Chunk
@@ -45,6 +46,7 @@ __all__ = [
     "Envelope",
     "Intervention",
     "InvalidInput",
+    "Joined",
     "Message",
     "NotFound",
     "PostbusError",
@@ -54,6 +56,7 @@ __all__ = [
     "Schedule",
     "SchemaError",
     "Task",
+    "TaskCancelled",
     "TaskFailed",
     "TaskStalled",
     "TaskTimedOut",

@@ -203,6 +203,7 @@ class Client:
         self,
         message: Message,
         *,
+        to: Recipient | None = None,
         topic: str | None = None,
         key: str | None = None,
         task_id: str | None = None,
@@ -211,10 +212,14 @@ class Client:
         priority: int | None = None,
         session: Any = None,
     ) -> Task:
-        """Publishes the first message of a task. The same `task_id` twice is one task, or raises Conflict."""
+        """Publishes the first message of a task. The same `task_id` twice is one task, or raises Conflict.
+
+        With `to`, it goes to that agent alone, and the task completes with what the handler returns.
+        """
         task = self.task(addressing.new_id() if task_id is None else task_id)
         row = addressing.starting(
             encoded(message),
+            to=to,
             topic=topic,
             key=key,
             task_id=task.id,

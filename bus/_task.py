@@ -84,15 +84,20 @@ class Task:
             signal.require_sent(await callers.run_in(session, answers.sql.send_signal, *signal))
 
     async def cancel(self, *, if_status: str | None = None) -> bool:
-        """Ends the task and withdraws its deliveries, running ones too.
+        """Ends the task and its descendants. Their handlers are cancelled, and their undo messages published.
 
-        False if it had already ended, or if its status is no longer `if_status`.
+        Of a task that has ended, it stops what is outstanding. False if there was nothing to stop, or if
+        its status is no longer `if_status`.
         """
         return (await control.cancel(await self._db(), self.id, if_status=if_status, may_have_ended=True)).changed
 
     async def pause(self) -> bool:
-        """Starts nothing more. Running handlers stop once their steps are stored. False if it has ended."""
-        return (await control.pause(await self._db(), self.id, may_have_ended=True)).status == "paused"
+        """Starts nothing more, here or in its descendants. Running handlers stop once their steps are stored.
+
+        False if it has ended and nothing of it is outstanding.
+        """
+        await control.pause(await self._db(), self.id, may_have_ended=True)
+        return await control.is_paused(await self._db(), self.id)
 
     async def resume(self) -> bool:
         """Undoes `pause`. False if the task was not paused; a spent budget needs `set_budget`."""

@@ -3,10 +3,11 @@
 import asyncio
 import concurrent.futures
 import threading
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextvars import ContextVar, copy_context
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from postbus._engine.joins import Joined
 from postbus._engine.retrace import sites
 from postbus._engine.retrace.branches import current_branch
 from postbus._model.addressing import M, Recipient
@@ -53,6 +54,16 @@ class BlockingContext:
     def approve(self, question: str, *, details: Any = None, timeout: Duration | None = None) -> Approval:
         approval: Approval = self._call(self._context.approve(question, details=details, timeout=timeout))
         return approval
+
+    def result(self, task_id: str, **options: Any) -> Any:
+        return self._call(self._context.result(task_id, **options))
+
+    def join(self, task_ids: Iterable[str], **options: Any) -> Joined[Any]:
+        joined: Joined[Any] = self._call(self._context.join(task_ids, **options))
+        return joined
+
+    def cancel(self, task_id: str) -> bool:
+        return bool(self._call(self._context.cancel(task_id)))
 
     def fetch(self, sql: str, *args: Any) -> list[Any]:
         return list(self._call(self._context.fetch(sql, *args)))

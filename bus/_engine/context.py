@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import random
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from datetime import datetime, timedelta
 from decimal import Decimal
 from functools import cached_property, partial
@@ -14,6 +14,7 @@ from postbus._db.statements import Statements
 from postbus._engine import tracing
 from postbus._engine.blocking import BlockingContext, blocking_site, on_loop
 from postbus._engine.flushes import Flushes
+from postbus._engine.joins import Join, Joined, listed_ids
 from postbus._engine.journal import Journal
 from postbus._engine.names import Names, old_digest
 from postbus._engine.retrace import sites
@@ -29,7 +30,7 @@ from postbus._model.addressing import M, Recipient, encoded
 from postbus._model.checks import Duration
 from postbus._model.codec import decode_untyped, encode_plain
 from postbus._model.declaration import Declaration
-from postbus._model.errors import AskFailed, InvalidInput, PostbusError, Reject
+from postbus._model.errors import AskFailed, InvalidInput, PostbusError, Reject, no_such_task
 from postbus._model.message import DeliveryFailed, Message
 from postbus._model.outcomes import Effects
 from postbus._model.plain_data import fingerprint
@@ -84,6 +85,7 @@ class _StepOptions(TypedDict, total=False):
     retry: Retry | None
     timeout: Duration | None
     was: str | Sequence[str]
+    undo: Message | None
 
 
 class Context:
@@ -165,19 +167,31 @@ class Context:
         self,
         message: Message,
         *,
+        to: Recipient | None = None,
         topic: str | None = None,
         key: str | None = None,
         task_id: str | None = None,
         deadline: Duration | datetime | None = None,
         budget: Budget | None = None,
         priority: int | None = None,
+        detached: bool = False,
     ) -> str:
-        """Buffers the first message of a new task. Returns the task's id, which is the same in every run."""
+        """Buffers the first message of a child task. Returns the task's id, which is the same in every run.
+
+        A child spends from this task's budget, and this task's deadline, pause, cancel and failure reach it.
+
+        to        the one agent that gets the message. The task completes with what its handler returns.
+        detached  makes it a task of its own. So is one that is started after this task's end, as on TaskTimedOut.
+        """
         content, chosen_id = encoded(message), task_id
         if task_id is None:
-            task_id = self._new_task_id(message, content, topic, key)
+            address = topic if to is None else f"to:{addressing.agent_name(to)}"
+            task_id = self._new_task_id(message, content, address, key)
+        is_detached = detached or self._claim.after_end or self._effects.outcome == "failed"
         row = addressing.starting(
             content,
+            parent=None if is_detached else self.task_id,
+            to=to,
             topic=topic,
             key=self._claim.message_key if key is None else key,
             task_id=task_id,
@@ -188,6 +202,48 @@ class Context:
         row = origins.for_id(chosen_id, row, message, inherits_key=key is None)
         self._buffer(self._descendant(row, message))
         return task_id
+
+    @overload
+    async def result(self, task_id: str, *, returns: type[T], timeout: Duration | None = ...) -> T: ...
+    @overload
+    async def result(self, task_id: str, *, returns: Any = ..., timeout: Duration | None = ...) -> Any: ...
+    async def result(self, task_id: str, *, returns: Any = None, timeout: Duration | None = None) -> Any:
+        """Flushes, waits for that task, and returns its result. Raises TaskFailed, or TimeoutError."""
+        joined = await self._join(Join("result", listed_ids([task_id]), None, _time_left("timeout", timeout), returns))
+        if joined.pending:
+            raise WaitTimedOut(f"Task {task_id!r} did not end in time.")
+        if joined.failures:
+            raise joined.failures[task_id]
+        return joined.results[task_id]
+
+    @overload
+    async def join(
+        self, task_ids: Iterable[str], *, returns: type[T], timeout: Duration | None = ..., at_least: int | None = ...
+    ) -> Joined[T]: ...
+    @overload
+    async def join(
+        self, task_ids: Iterable[str], *, returns: Any = ..., timeout: Duration | None = ..., at_least: int | None = ...
+    ) -> Joined[Any]: ...
+    async def join(
+        self,
+        task_ids: Iterable[str],
+        *,
+        returns: Any = None,
+        timeout: Duration | None = None,
+        at_least: int | None = None,
+    ) -> Joined[Any]:
+        """Flushes, and waits until all the tasks have ended, `at_least` have completed, or the time is up.
+
+        Those that are still `pending` run on, unless you cancel them.
+        """
+        enough = None if at_least is None else checks.whole("at_least", at_least, 0, 2**31 - 1)
+        return await self._join(Join("join", listed_ids(task_ids), enough, _time_left("timeout", timeout), returns))
+
+    async def cancel(self, task_id: str) -> bool:
+        """Flushes, and cancels that task and its descendants, as a step. False if there was nothing to stop."""
+        checks.text("task_id", task_id)
+        await self._flush_first(await self._enter("cancel", in_step=True))
+        return await self.step(self._names.by_order(f"cancel:{task_id[:200]}"), self._cancel_task, task_id)
 
     def complete(self, result: Any = None) -> None:
         """Ends the task with a result: plain JSON, which may hold pydantic models. The first outcome wins."""
@@ -311,6 +367,7 @@ class Context:
         retry: Retry | None = None,
         timeout: Duration | None = None,
         was: str | Sequence[str] = (),
+        undo: Message | None = None,
     ) -> Any:
         """Runs `function(*args)` and stores the result, which any later run of this delivery gets instead.
 
@@ -323,13 +380,18 @@ class Context:
         retry    attempts of its own, before the handler sees the error
         timeout  a limit for each attempt, which then raises TimeoutError
         was      the name, or names, that earlier code gave this step
+        undo     stored before the step begins, and published if the task is cancelled, times out or fails
         """
         branch = self._branch()
         if self._effects.closed or branch.scope.is_superseded:
             await self._enter("step", in_step=True)
         seconds = None if timeout is None else checks.seconds("timeout", timeout) or 1e-9
         formers = (was,) if isinstance(was, str) else tuple(was)
-        return await self._steps.run(branch, Step(name, function, args, returns, once, check, retry, seconds, formers))
+        step = Step(name, function, args, returns, once, check, retry, seconds, formers)
+        if undo is not None:
+            self._require_task("step(undo=...)")
+            step.undo = self._addressed(undo, None)
+        return await self._steps.run(branch, step)
 
     def now(self) -> datetime:
         """The time by the database's clock, in UTC. It is stored, so this call gives the same in every run."""
@@ -501,6 +563,25 @@ class Context:
         await journal.finish()
         if journal.record.by_name:
             effects.messages = self._flushes.unsent(effects.messages) or []
+
+    async def _join(self, join: Join) -> Joined[Any]:
+        branch = await self._enter(join.method, in_step=True)
+        await self._flush_first(branch)
+        return await join.outcome(self._waits, branch, self._site(), self._why_not_wait(join.method))
+
+    async def _flush_first(self, branch: Branch) -> None:
+        """Another branch may be flushing the start of the task in question."""
+        while True:
+            if self._effects.messages and branch.scope.name is None:
+                await self.flush()
+            elif not await self._flushes.wait_for_others():
+                return
+
+    async def _cancel_task(self, task_id: str) -> bool:
+        ((changed,),) = await self._run.fetch(sql.cancel_task, (task_id, self.agent), may_write=True)
+        if changed is None:
+            raise Reject(str(no_such_task(task_id)))
+        return bool(changed)
 
     def _branch(self) -> Branch:
         branch = current_branch.get()

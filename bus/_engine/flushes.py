@@ -1,5 +1,6 @@
 """Flushes. Each stores a digest of every message that it sent, so a later run knows message by message what is out."""
 
+import asyncio
 from collections import defaultdict, deque
 from functools import cached_property
 
@@ -20,6 +21,7 @@ class Flushes:
         self._journal = journal
         self._names = names
         self._effects = journal.run.effects
+        self._under_way: set[asyncio.Event] = set()
 
     @cached_property
     def _sent(self) -> dict[str, deque[Entry]]:
@@ -38,7 +40,21 @@ class Flushes:
             flushes[mark.partition(":")[0]].update(entries)
         return flushes
 
+    async def wait_for_others(self) -> bool:
+        """Waits for one of the flushes that are under way. Returns False if there is none."""
+        for done in self._under_way:
+            return await done.wait()
+        return False
+
     async def flush(self, branch: Branch, name: str | None, site: str, old_name: str | None) -> None:
+        self._under_way.add(done := asyncio.Event())
+        try:
+            await self._flush(branch, name, site, old_name)
+        finally:
+            self._under_way.discard(done)
+            done.set()
+
+    async def _flush(self, branch: Branch, name: str | None, site: str, old_name: str | None) -> None:
         effects, record = self._effects, self._journal.record
         rows, effects.messages, effects.size = effects.messages, [], 0
         marked = [(row, self._mark(row)) for row in rows]

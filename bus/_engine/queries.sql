@@ -57,7 +57,7 @@ SELECT (SELECT payload FROM postbus.outbox WHERE message_id = $1),
     (SELECT state FROM postbus._states WHERE agent = $2 AND key = $3);
 
 -- name: claims_of
-SELECT token, (SELECT postbus._is_paused(t) FROM postbus._tasks t WHERE t.task_id = d.task_id) AS is_paused
+SELECT token, stopping, (SELECT postbus._is_paused(t) FROM postbus._tasks t WHERE t.task_id = d.task_id) AS is_paused
 FROM postbus._deliveries d WHERE state = 'running' AND worker = $1;
 
 -- name: has_work
@@ -136,6 +136,15 @@ FROM postbus.inbox i JOIN postbus.outbox m USING (message_id)
 WHERE i.agent = $1 AND i.key = $2 AND i.ordinal IS NOT NULL AND m.type = ANY ($4) AND i.position < coalesce(
     (SELECT position FROM postbus.inbox WHERE (message_id, agent, key) = ($3, $1, $2)), 9223372036854775807)
 ORDER BY i.position;
+
+-- name: cancel_task
+-- For the agent $2. Returns null if there is no task $1. The sweeper is told, and does the halting.
+WITH cancelled AS MATERIALIZED (SELECT postbus._cancel(task_id) AS changed FROM postbus._tasks WHERE task_id = $1),
+logged AS (
+    INSERT INTO postbus._task_log (actor, event, task_id, detail) SELECT $2, 'cancelled', $1, '{}' FROM cancelled WHERE changed
+    RETURNING pg_notify('postbus_answers', '')
+)
+SELECT (SELECT changed FROM cancelled);
 
 -- name: write_chunks
 SELECT postbus._write_chunks($1, $2, $3, $4, $5, $6);

@@ -12,7 +12,7 @@ from postbus._model.rows import StepState, StepWrite
 # Says why a signal's JSON does not fit its wait, or returns None.
 Misfit: TypeAlias = Callable[[str], str | None]
 
-_SIGNAL_POLL = 0.25
+_POLL = 0.25
 
 
 class Resolver:
@@ -34,7 +34,7 @@ class Resolver:
                 gate.wake()
         else:
             state = await self._take(write, visit.number())
-        write = write._replace(messages=None)
+        write = write._replace(messages=None, members=None)
         visit.last_write = write._replace(status="abandoned")
         while state.status == "waiting":
             if state.due_at is None:
@@ -96,5 +96,5 @@ class Resolver:
                 async with asyncio.timeout_at(deadline):
                     await self._journal.run.answer(state.awaits)
         else:
-            longest = _SIGNAL_POLL if kind == "signal" else 3600
+            longest = _POLL if kind in ("signal", "join") else 3600
             await asyncio.sleep(longest if state.remaining is None else min(state.remaining, longest))

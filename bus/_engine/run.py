@@ -208,6 +208,10 @@ class Run:
             self.task.cancel()
             self._set_timer(_GRACE, self._leave_behind)
 
+    def halt(self) -> None:
+        """Its task was cancelled, has timed out, or is to be undone."""
+        self.interrupt("stop")
+
     def cut_session(self) -> None:
         if self._session:
             self.interrupt("release")

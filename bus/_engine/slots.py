@@ -37,6 +37,8 @@ class Slots:
             self.starting -= 1
             if resources.draining:
                 run.interrupt("release")
+            elif claim.stopping:
+                run.halt()
             run.start(loop)
         if claimed and self.runs:
             loop.call_soon(self._watch_timeouts, [claim.token for claim in claimed])
@@ -54,9 +56,12 @@ class Slots:
             self.release(token)
 
     def heed(self, notes: CommitNotes) -> None:
-        """Stops the runs whose claim is lost, and those whose task is paused before their next step can begin."""
+        """Stops the runs whose claim is lost, and those whose task is halted or paused, before their next step."""
         for token in notes.refused or ():
             self.release(token)
+        for token in notes.halted or ():
+            if run := self.runs.get(token):
+                run.halt()
         if notes.paused:
             for run in self.runs.values():
                 if run.claim.task_id in notes.paused:

@@ -22,17 +22,18 @@ from postbus._engine.waits import Waits, WaitTimedOut
 from postbus._model import checks, stored_errors
 from postbus._model.annotations import closure_of, result_type, unwrapped
 from postbus._model.codec import Undecodable, codec_for, decode_as, encode_plain
-from postbus._model.errors import AskFailed, Conflict, InvalidInput, Reject
+from postbus._model.errors import AskFailed, AwaitedTaskFailed, Conflict, InvalidInput, Reject
 from postbus._model.plain_data import copied, fingerprint, is_a_value, is_constant
 from postbus._model.policies import Retry, rest_after
 from postbus._model.retry_after import asked_wait
-from postbus._model.rows import Question
+from postbus._model.rows import MessageRow, Question, StepWrite
 from postbus._model.schemas import schema_of
 from postbus._model.state_access import StateCopy, state_copy
 from postbus._model.threads import call
 
 # A wait's failure or time-out is a stored outcome, so another attempt would only meet it again.
-FINAL = (Reject, AskFailed, Conflict, WaitTimedOut)
+FINAL = (Reject, AskFailed, AwaitedTaskFailed, Conflict, WaitTimedOut)
+_PUBLIC_NAMES: dict[type, str] = {WaitTimedOut: "TimeoutError", AwaitedTaskFailed: "TaskFailed"}
 _SCALARS = (str, int, bool, type(None))
 _NO_ARGUMENTS = fingerprint(())
 _LONGEST_ASKED_IN_MEMORY = 10.0  # seconds. A longer Retry-After is left to the retry of the step or handler around.
@@ -56,6 +57,7 @@ class Step:
     timeout: float | None = None
     was: tuple[str, ...] = ()
     site: str | None = None  # of a call that an adapter makes a step of
+    undo: MessageRow | None = None
 
 
 class Steps:
@@ -98,6 +100,8 @@ class Steps:
                 visit.begin(new)
             elif await self._retrace_or_begin(visit, new, step.was):
                 return await self._stored_outcome(visit, returns)
+            if step.undo:
+                await self._store_undo(visit.entry, step.undo)
             visit.is_live, entry, began = True, visit.entry, monotonic()
             try:
                 if step.retry:
@@ -137,6 +141,11 @@ class Steps:
             await visit.prepare(new)
             visit.begin(new)
         return False
+
+    async def _store_undo(self, entry: Entry, undo: MessageRow) -> None:
+        journal, claim = self._journal, self._journal.claim
+        messages = await journal.run.intercepted([undo])
+        await journal.send(StepWrite(claim.id, claim.token, entry.name, "undo", "done", messages=messages))
 
     async def _stored_outcome(self, visit: Visit, returns: Any) -> Any:
         stored = visit.entry
@@ -294,7 +303,7 @@ def decode(
 
 def summary(error: BaseException) -> str:
     text = stored_errors.text_of(error)
-    name = "TimeoutError" if isinstance(error, WaitTimedOut) else type(error).__name__
+    name = _PUBLIC_NAMES.get(type(error)) or type(error).__name__
     return f"{name}: {text}" if text else name
 
 

@@ -1,4 +1,4 @@
-"""Waits: an ask, a sleep or a signal, from finding its entry to handing over its outcome."""
+"""Waits: an ask, a join, a sleep or a signal, from finding its entry to handing over its outcome."""
 
 from collections.abc import Callable
 from time import monotonic
@@ -19,7 +19,7 @@ _BRANCH_POLL = 0.01
 
 
 class WaitTimedOut(TimeoutError):
-    """The stored time-out of `ask` or `wait_for`."""
+    """The stored time-out of `ask`, `result` or `wait_for`."""
 
 
 class Waits:
@@ -41,6 +41,7 @@ class Waits:
         error: str | None = None,
         question: Question | None = None,
         misfit: Misfit | None = None,
+        members: str | None = None,
     ) -> Entry:
         """Returns the entry with its outcome, unless the handler is suspended first.
 
@@ -78,7 +79,7 @@ class Waits:
                 messages=messages,
                 error=error,
                 question=question,
-            )
+            )._replace(members=members)
             entry.status, entry.raised, visit.is_live = "waiting", None, True
             if question and not entry.digest:  # new code has given it a prompt
                 write = write._replace(digest=new.digest)
@@ -105,6 +106,8 @@ class Waits:
             return stored
         if not (record.unreached[new.within] or record.unreached[None]) and new.kind != "ask":
             return None
+        if new.kind == "join":  # known by its tasks, and so never given the results of others
+            return record.same_here(branch, new) or record.same_anywhere(new) or record.same_outside(new)
         if new.kind == "signal" and new.digest:
             if stored := record.same_here(branch, new):
                 return stored

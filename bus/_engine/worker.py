@@ -244,15 +244,15 @@ class Worker:
         self._must_reconnect, self._must_recheck = False, True
 
     async def _recheck(self) -> None:
-        """Stops the runs that were withdrawn or paused. Between exchanges, so that no claim of ours is in flight."""
+        """Stops the runs that were withdrawn, halted or paused. Between exchanges, so that no claim is in flight."""
         self._must_recheck = False
         if not self._slots.runs:
             return
-        paused = {
-            row["token"]: row["is_paused"] for row in await self._db.fetch_once(sql.claims_of, self._identity.name)
-        }
+        claims = {row["token"]: row for row in await self._db.fetch_once(sql.claims_of, self._identity.name)}
         for run in self.runs:
-            if run.claim.token not in paused:
+            if not (claim := claims.get(run.claim.token)):
                 run.interrupt("release")
-            elif paused[run.claim.token]:
+            elif claim["stopping"]:
+                run.halt()
+            elif claim["is_paused"]:
                 run.yield_at_rest()

@@ -20,6 +20,9 @@ from postbus._model.rows import MessageRow
 M = TypeVar("M", bound=Message)
 Recipient: TypeAlias = str | type[Agent[Any]]
 
+RESTART = "postbus.restart:"  # begins the id of a task's first message with a corrected payload
+UNDO = "postbus.undo:"
+
 
 def new_id() -> str:
     """A UUID of version 7. Ids that grow with time keep inserts at one end of an index."""
@@ -134,17 +137,31 @@ def start_id(task_id: str | None) -> str:
     return f"postbus.start:{task_id}"
 
 
+def corrected_id(message_id: str) -> str:
+    """An id for the message with another payload. It shows that the message began its task, or is an undo."""
+    role = message_id.partition(":")[0]
+    return {"postbus.start": RESTART, RESTART[:-1]: RESTART, UNDO[:-1]: UNDO}.get(role, "") + new_id()
+
+
 def starting(
     content: tuple[str, str],
     *,
     task_id: str,
     deadline: Duration | datetime | None = None,
     budget: Budget | None = None,
+    parent: str | None = None,
     **address: Any,
 ) -> MessageRow:
-    """The first message of a task. Its id comes from the task's, so a second start is a duplicate."""
+    """The first message of a task. Its id comes from the task's, so a second start is a duplicate.
+
+    To one agent it is a request, whose reply completes the task.
+    """
+    if address.get("to") is not None and address.get("topic") is not None:
+        raise InvalidInput("A task goes to one agent or to a topic's subscribers; pass to= or topic=, not both.")
     row = addressed(content, task_id=task_id, **address)
-    settings = deadline_setting(deadline)
+    if row.recipient:
+        row = row._replace(wants_reply=True)
+    settings = deadline_setting(deadline) | ({"parent": parent} if parent else {})
     if budget is not None:
         if not isinstance(budget, Budget):
             raise InvalidInput(f"budget is {budget!r}; write budget=Budget(tokens=...).")

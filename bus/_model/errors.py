@@ -43,6 +43,10 @@ class TaskFailed(PostbusError):
         return f"Task {self.task_id!r} {ending}" + (f": {self.error}" if self.error else "")
 
 
+class AwaitedTaskFailed(TaskFailed):
+    """From ctx.result or ctx.join. It is stored, so another attempt would meet it again."""
+
+
 class Reject(Exception):
     """Raise it in a handler to make the delivery a dead letter at once, with no retry."""
 

@@ -100,6 +100,12 @@ class TaskTimedOut(Message):
     deadline: datetime
 
 
+class TaskCancelled(Message):
+    """A task was cancelled, and its handlers have stopped. Like those of TaskTimedOut, its own run all the same."""
+
+    task_id: str
+
+
 class TaskStalled(Message):
     """A task has nothing left to run, and nobody ended it. Published once for a task, until it is replayed."""
 

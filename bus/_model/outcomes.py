@@ -5,6 +5,7 @@ from decimal import Decimal
 from itertools import chain
 
 from postbus._model import checks
+from postbus._model.addressing import RESTART, start_id
 from postbus._model.errors import InvalidInput, Reject
 from postbus._model.message import Message
 from postbus._model.policies import Retry, money, rest_after
@@ -95,8 +96,8 @@ def descendant(row: MessageRow, cause: Claimed, max_depth: int | None, trace: st
         cause.message_id,
         # An agent that loops on purpose starts the count again, so that those it calls need no setting.
         0 if max_depth is None else cause.depth + 1,
-        cause.after_timeout and row.task_id == cause.task_id,
-        None,
+        cause.after_end and row.task_id == cause.task_id,
+        row.wants_reply,
         row.settings,
         trace,
     )
@@ -116,8 +117,14 @@ def finished(
     """`new_state` is None for a state that is unchanged. The reply is kept only if the message was a request."""
     ordinal = (claim.ordinal or 0) + 1 if has_state else None
     text, type_tag, dropped = reply if claim.wants_reply else NO_REPLY
+    if claim.wants_reply and outcome is None and _began_its_task(claim):
+        outcome, result = ("failed", f"The reply of {claim.agent} was {dropped}") if dropped else ("completed", text)
     own = claim.id, claim.token, claim.mailbox, ordinal, new_state, messages or None, text, type_tag, outcome, result
     return Finished._make((*own, spent.tokens, spent.cost, dropped, spent.calls))
+
+
+def _began_its_task(claim: Claimed) -> bool:
+    return claim.message_id == start_id(claim.task_id) or claim.message_id.startswith(RESTART)
 
 
 def unfinished(

@@ -34,7 +34,7 @@ class MessageRow(NamedTuple):
     sender_key: str | None = None
     caused_by: str | None = None
     depth: int | None = None
-    after_timeout: bool | None = None
+    after_end: bool | None = None
     wants_reply: bool | None = None
     settings: str | None = None
     trace: str | None = None
@@ -61,7 +61,7 @@ class Claimed(NamedTuple):
     crashes: int
     priority: int
     wants_reply: bool
-    after_timeout: bool
+    after_end: bool
     topic: str
     message_key: str
     sender: str | None
@@ -74,6 +74,7 @@ class Claimed(NamedTuple):
     trace: str | None
     untyped: bool  # no message class wrote the payload
     unchecked: str | None  # publish or send, if it has yet to meet that hook of the interventions
+    stopping: bool = False  # its task is halted, and it runs only to clean up
     notes: None = None  # only the last row of an exchange has them, and it is no claim
 
 
@@ -83,6 +84,7 @@ class CommitNotes(NamedTuple):
     waits: list[Any] | None = None  # each has the fields of a StepState
     paused: list[str] | None = None
     swept_at: datetime | None = None
+    halted: list[int] | None = None
 
     @classmethod
     def of(cls, last_row: Any) -> "CommitNotes":
@@ -134,7 +136,7 @@ class Finished(NamedTuple):
     calls: str | None = None
 
 
-Setback = Literal["retry", "dead", "crash", "wait", "drop", "release"]
+Setback = Literal["retry", "dead", "crash", "wait", "drop", "stop", "release"]
 
 
 class Unfinished(NamedTuple):
@@ -148,6 +150,7 @@ class Unfinished(NamedTuple):
     tokens: int | None = None
     cost: Decimal | None = None
     calls: str | None = None
+    in_clean_up: bool = False
 
 
 class Question(NamedTuple):
@@ -183,6 +186,7 @@ class StepWrite(NamedTuple):
     question: Question | None = None
     signal_id: str | None = None
     calls: str | None = None
+    members: str | None = None
 
 
 class StepState(NamedTuple):

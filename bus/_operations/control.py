@@ -37,11 +37,11 @@ async def status(db: Database, task_id: str) -> str:
 
 async def cancel(db: Database, task_id: str, *, if_status: str | None = None, may_have_ended: bool = False) -> Change:
     (change,) = await cancel_many(db, [task_id], if_status=if_status)
-    return _checked(change, None if may_have_ended else "cancelled")
+    return _checked(change, may_have_ended or change.changed or change.status == "cancelled")
 
 
 async def cancel_many(db: Database, task_ids: Iterable[str], *, if_status: str | None = None) -> list[Change]:
-    """Leaves alone the tasks that have ended and, with `if_status`, those that have another status by now."""
+    """Of a task that has ended, stops what is outstanding. With `if_status`, leaves those that have another by now."""
     if if_status not in (None, *get_args(OpenStatus)):
         raise InvalidInput(f"No {if_status!r} task can be cancelled; pass one of: {', '.join(get_args(OpenStatus))}.")
     ids = list(dict.fromkeys(checks.text("The task id", task_id) for task_id in task_ids))
@@ -58,32 +58,39 @@ async def cancel_many(db: Database, task_ids: Iterable[str], *, if_status: str |
     for start in range(0, len(ids), _BATCH):
         batch = ids[start : start + _BATCH]
         ended = await db.transact(partial(end, batch))
-        for task_id, found in await db.fetch(sql.statuses_of_tasks, batch):
-            # Should this process die here, the sweeper withdraws the rest.
-            while found == "cancelled" and await db.value(sql.withdraw_task_batch, task_id, deadline=60):
-                pass
-            changes.append(Change(task_id, found, task_id in ended))
+        while await db.value(sql.halt_batch, batch, deadline=60):  # should this process die, the sweeper goes on
+            pass
+        found = await db.fetch(sql.statuses_of_tasks, batch)
+        changes += [Change(task_id, status, task_id in ended) for task_id, status in found]
     return changes
 
 
 async def pause(db: Database, task_id: str, *, may_have_ended: bool = False) -> Change:
-    before = await status(db, task_id)
+    """Of a task that has ended, pauses what is outstanding."""
+    before = await _funds(db, checks.text("The task id", task_id))
     await _set_pause(db, task_id, True)
-    change = Change(task_id, await status(db, task_id), before != "paused")
-    return _checked(change, None if may_have_ended else "paused")
+    after = await _funds(db, task_id)
+    change = Change(task_id, after["status"], after["is_paused"] and not before["is_paused"])
+    return _checked(change, may_have_ended or after["is_paused"])
+
+
+async def is_paused(db: Database, task_id: str) -> bool:
+    return bool((await _funds(db, task_id))["is_paused"])
 
 
 async def resume(db: Database, task_id: str) -> Change:
     await status(db, task_id)
     changed = await _set_pause(db, task_id, False)
     funds = await _funds(db, task_id)
-    if funds["status"] == "paused" and funds["over_budget"]:
+    if funds["is_paused"] and funds["over_budget"]:
         raise PostbusError(
             f"Task {task_id!r} stays paused because its budget is spent: {spent_text(funds)}. "
             "Raise it with `postbus budget` or task.set_budget."
         )
-    if funds["status"] == "paused" and funds["lacks_price"]:
+    if funds["is_paused"] and funds["lacks_price"]:
         raise PostbusError(f"Task {task_id!r} stays paused. {_price_needed(funds)}")
+    if funds["is_paused"] and funds["paused_ancestor"]:
+        raise PostbusError(f"Task {task_id!r} stays paused. {_held_by_ancestor(funds)}")
     return Change(task_id, funds["status"], changed)
 
 
@@ -111,14 +118,19 @@ async def budget(db: Database, task_id: str) -> dict[str, Any]:
         funds["over_budget"] and f"Its budget is spent: {spent_text(funds)}. Set a limit above what is spent.",
         funds["lacks_price"] and _price_needed(funds),
         funds["paused_by_hand"] and "Someone paused it. It needs to be resumed.",
+        funds["paused_ancestor"] and _held_by_ancestor(funds),
     ]
-    because = " ".join(filter(None, causes)) if funds["status"] == "paused" else None
+    because = " ".join(filter(None, causes)) if funds["is_paused"] else None
     parts = {part: {"spent": funds[f"spent_{part}"], "limit": funds[f"max_{part}"]} for part in BUDGET_PARTS}
     return {"task_id": task_id, "status": funds["status"], "paused_because": because, **parts}
 
 
 def _price_needed(funds: asyncpg.Record) -> str:
     return f"{prices.missing_text(funds['unpriced_model'])} State it with `postbus price` or bus.set_price."
+
+
+def _held_by_ancestor(funds: asyncpg.Record) -> str:
+    return f"Its ancestor {funds['paused_ancestor']!r} is paused. Resume that task, or raise its budget."
 
 
 async def _funds(db: Database, task_id: str) -> asyncpg.Record:
@@ -157,9 +169,9 @@ async def _set_pause(db: Database, task_id: str, paused: bool) -> bool:
     return await db.transact(change)
 
 
-def _checked(change: Change, required: str | None) -> Change:
+def _checked(change: Change, is_well: bool) -> Change:
     if change.status is None:
         raise no_such_task(change.task_id)
-    if required not in (None, change.status):
+    if not is_well:
         raise PostbusError(f"Task {change.task_id!r} has already ended, and stays {change.status}.")
     return change

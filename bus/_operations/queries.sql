@@ -5,37 +5,38 @@ SELECT status FROM postbus.tasks WHERE task_id = $1;
 SELECT FROM postbus._tasks WHERE task_id = ANY ($1) ORDER BY task_id FOR NO KEY UPDATE;
 
 -- name: cancel_tasks
--- Those of the tasks $1 that have the status $2, or any if that is null. Returns the ids of those that it ended.
+-- Those of the tasks $1 that have the status $2, or any if that is null. Returns the ids of those that it stopped.
 SELECT array(
     SELECT id FROM unnest($1::text[]) id WHERE CASE
         WHEN $2::text IS NULL OR (SELECT status FROM postbus.tasks WHERE task_id = id) = $2
-        THEN postbus._set_outcome(id, 'cancelled', NULL, NULL) END);
+        THEN postbus._cancel(id) END);
 
 -- name: statuses_of_tasks
 SELECT id, (SELECT status FROM postbus.tasks WHERE task_id = id) FROM unnest($1::text[]) id;
 
--- name: withdraw_task_batch
-SELECT postbus._withdraw_task_batch($1);
+-- name: halt_batch
+SELECT postbus._halt_batch($1);
 
 -- name: set_pause
-UPDATE postbus._tasks SET paused_by_hand = $2 WHERE task_id = $1 AND outcome IS NULL AND paused_by_hand <> $2
+UPDATE postbus._tasks SET paused_by_hand = $2
+WHERE task_id = $1 AND paused_by_hand <> $2 AND (outcome IS NULL OR NOT $2 OR postbus._has_outstanding($1))
 RETURNING true;
 
 -- name: apply_pause
 SELECT postbus._apply_pause($1);
 
 -- name: set_budget
--- Messages are counted only under a limit, so a first limit starts from what is stored.
 UPDATE postbus._tasks t SET max_messages = coalesce($2, max_messages), max_tokens = coalesce($3, max_tokens),
     max_cost = coalesce($4, max_cost),
-    spent_messages = CASE WHEN max_messages IS NOT NULL OR $2::bigint IS NULL THEN spent_messages ELSE (
-        SELECT 1 + count(*) FROM postbus.outbox m
-        WHERE m.task_id = t.task_id AND sender <> 'postbus' AND message_id <> 'postbus.start:' || t.task_id) END
+    spent_messages = CASE WHEN max_messages IS NOT NULL OR $2::bigint IS NULL THEN spent_messages
+        ELSE postbus._count_messages(t.task_id) END
 WHERE task_id = $1 RETURNING true;
 
 -- name: budget
 SELECT max_messages, CASE WHEN max_messages IS NOT NULL THEN spent_messages END AS spent_messages,
-    max_tokens, spent_tokens, max_cost, spent_cost, paused_by_hand, over_budget, lacks_price, t.unpriced_model, status
+    max_tokens, spent_tokens, max_cost, spent_cost, paused_by_hand, over_budget, lacks_price, t.unpriced_model, status,
+    forgiven_messages, forgiven_tokens, forgiven_cost, postbus._pausing(ancestors) AS paused_ancestor,
+    postbus._is_paused(t) AND (outcome IS NULL OR postbus._has_outstanding(task_id)) AS is_paused
 FROM postbus._tasks t JOIN postbus.tasks USING (task_id) WHERE task_id = $1;
 
 -- name: set_price
@@ -54,7 +55,7 @@ SELECT name, schema FROM postbus._steps s WHERE delivery_id = $1 AND kind = 'sig
 SELECT postbus._lock_wait($1, $2, $3);
 
 -- name: wait_standing
-SELECT s.task_id, s.status, t.outcome, d.state, postbus._is_over(t, d.after_timeout, now) AS is_over,
+SELECT s.task_id, s.status, t.outcome, d.state, postbus._is_over(t, d.after_end, now) AS is_over,
     s.wake_at <= now AS is_late, g.signal_id IS NOT NULL AS has_answer, coalesce(s.actor, g.actor) AS actor, now
 FROM postbus._steps s JOIN postbus._tasks t USING (task_id) LEFT JOIN postbus._deliveries d ON d.id = s.delivery_id,
     postbus._clock() now, postbus._next_signal(s) g

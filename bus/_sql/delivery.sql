@@ -13,17 +13,8 @@ END $$;
 -- comes alone may have an id that its caller chose.
 CREATE FUNCTION postbus._publish_in_transaction(p_messages postbus._message[]) RETURNS text LANGUAGE plpgsql
 SET enable_seqscan = off AS $$
-DECLARE
-    m postbus._message := p_messages[1];
-    v_conflict text;
 BEGIN
-    IF m.task_id IS NOT NULL AND m.settings IS NOT NULL THEN
-        SELECT postbus._lost_limits(m.message_id, m.task_id, m.settings) INTO v_conflict FROM postbus._tasks
-        WHERE task_id = m.task_id AND NOT EXISTS (SELECT FROM postbus.outbox WHERE message_id = m.message_id);
-    END IF;
-    IF v_conflict IS NOT NULL THEN
-        RETURN v_conflict;
-    ELSIF postbus._relay_batch(p_messages, true, false) IS NULL THEN
+    IF postbus._relay_batch(p_messages, true, false) IS NULL THEN
         RETURN postbus._conflict(p_messages);
     END IF;
     RETURN NULL;
@@ -64,22 +55,22 @@ BEGIN
     WITH stored AS (
         INSERT INTO postbus.outbox (
             message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
-            caused_by, depth, after_timeout, wants_reply, trace, dropped, published_at, due_at, untyped, origin,
+            caused_by, depth, after_end, wants_reply, trace, dropped, published_at, due_at, untyped, origin,
             unchecked)
         SELECT message_id, task_id, topic, key, type, payload, recipient, coalesce(priority, 0), sender,
-            sender_key, caused_by, coalesce(depth, 0), after_timeout IS TRUE, wants_reply IS TRUE, trace, dropped,
+            sender_key, caused_by, coalesce(depth, 0), after_end IS TRUE, wants_reply IS TRUE, trace, dropped,
             v_now, v_now + make_interval(secs => delay), settings::json -> 'untyped' IS NOT NULL,
             settings::json ->> 'origin', postbus._unchecked(settings, sender, recipient)
         FROM unnest(p_messages)
         ON CONFLICT DO NOTHING
         RETURNING position, message_id, task_id, topic, key, type, recipient, priority, sender, sender_key,
-            after_timeout, wants_reply, due_at, dropped
+            after_end, wants_reply, due_at, dropped
     ), routes AS MATERIALIZED (
         SELECT * FROM (SELECT DISTINCT type, topic, recipient FROM stored) k,
             LATERAL (SELECT * FROM postbus._routes(k.type, k.topic, k.recipient) OFFSET 0) r
     ), routed AS (
         SELECT DISTINCT ON (position, agent, key) * FROM (
-            SELECT m.position, m.message_id, m.task_id, m.topic, m.type, m.priority, m.sender, m.after_timeout,
+            SELECT m.position, m.message_id, m.task_id, m.topic, m.type, m.priority, m.sender, m.after_end,
                 m.wants_reply, m.due_at, r.agent, r.per, r.counts,
                 postbus._instance(r.per, r.instance, m.key, m.task_id) AS key
             FROM stored m LEFT JOIN routes r
@@ -91,9 +82,9 @@ BEGIN
     ), delivered AS (
         -- A mailbox's later rows start parked: whoever ends the first one wakes the next.
         INSERT INTO postbus._deliveries (
-            message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
+            message_id, task_id, agent, key, type, mailbox, priority, after_end, wants_reply,
             place, queued_at, due_at, run_at, state)
-        SELECT message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
+        SELECT message_id, task_id, agent, key, type, mailbox, priority, after_end, wants_reply,
             position, v_now, due_at, coalesce(due_at, v_now),
             CASE WHEN mailbox IS NOT NULL AND due_at IS NULL
                 AND row_number() OVER (PARTITION BY queue, agent, key, due_at ORDER BY position) > 1
@@ -325,10 +316,10 @@ CREATE FUNCTION postbus._as_claimed(
     untyped boolean, unchecked text, ordinal bigint, state text
 ) RETURNS SETOF postbus._claimed LANGUAGE sql IMMUTABLE AS $$
     SELECT d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs, d.crashes,
-        d.priority, d.wants_reply, d.after_timeout, topic, coalesce(key, d.key), sender, coalesce(depth, 0),
+        d.priority, d.wants_reply, d.after_end, topic, coalesce(key, d.key), sender, coalesce(depth, 0),
         CASE WHEN octet_length(payload) <= 4096 THEN payload END,
         ordinal, CASE WHEN octet_length(state) <= 4096 THEN state END, octet_length(state) > 4096,
-        d.run_at, trace, untyped, unchecked, NULL::postbus._commit_notes
+        d.run_at, trace, untyped, unchecked, d.stopping, NULL::postbus._commit_notes
 $$;
 
 -- Looks up what _as_claimed needs. The planner inlines both in their callers' statements.
@@ -366,7 +357,7 @@ BEGIN
     WITH done AS (
         DELETE FROM postbus._deliveries g USING unnest(p_finished) p
         WHERE g.id = ANY (v_ids) AND g.token = p.token AND NOT stale
-            AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.after_timeout)))
+            AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.after_end)))
         RETURNING p.*, message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
             g.mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._parked_in(g.mailbox)) AS has_parked
     ), logged AS (
@@ -387,8 +378,9 @@ BEGIN
         array_agg(agent) FILTER (WHERE has_parked), array_agg(key) FILTER (WHERE has_parked),
         array_agg(message_id) FILTER (WHERE wants_reply),
         array_agg(ROW(task_id, agent, outcome, result, cardinality(messages), tokens,
-            postbus._whole_cost(task_id, agent, cost, calls), NOT EXISTS (
-            SELECT FROM unnest(messages) o WHERE o.task_id = done.task_id AND o.delay IS NULL))::postbus._task_effect
+            postbus._whole_cost(task_id, agent, cost, calls), message_id ^@ 'postbus.undo:' OR NOT EXISTS (
+            SELECT FROM unnest(messages) o WHERE o.task_id = done.task_id AND o.delay IS NULL),
+            CASE outcome WHEN 'failed' THEN array(SELECT o.message_id FROM unnest(messages) o) END)::postbus._task_effect
         ) FILTER (WHERE task_id IS NOT NULL OR tokens IS NOT NULL OR cost IS NOT NULL)
     INTO accepted, v_messages, v_agents, v_keys, v_requests, v_effects FROM done;
 
@@ -404,7 +396,7 @@ BEGIN
     -- What is ours but was refused goes back, to run on the new state or to be withdrawn.
     IF cardinality(accepted) IS DISTINCT FROM cardinality(v_ids) THEN
         FOR d IN SELECT * FROM postbus._deliveries WHERE id = ANY (v_ids) AND token = ANY (v_tokens) FOR UPDATE LOOP
-            fresh := fresh || postbus._end_unfinished(d, 'release', 0, NULL, NULL);
+            fresh := fresh || postbus._end_unfinished(d, CASE WHEN d.stale THEN 'release' ELSE 'stop' END, 0, NULL, NULL);
         END LOOP;
     END IF;
     IF v_effects IS NOT NULL THEN
@@ -470,7 +462,7 @@ BEGIN
     IF cardinality(p_finished) = 1 AND p_unfinished IS NULL THEN
         v_called := pg_advisory_xact_lock(hashtext('postbus.mailbox'), p_finished[1].mailbox) IS NULL;
         v_is_hop := cardinality(p_finished[1].messages) = 1 AND p_steps IS NULL
-            AND p_want > 0 AND p_since IS NULL AND p_limited IS NULL;
+            AND p_finished[1].outcome IS DISTINCT FROM 'failed' AND p_want > 0 AND p_since IS NULL AND p_limited IS NULL;
     ELSIF p_finished IS NOT NULL OR p_unfinished IS NOT NULL THEN
         PERFORM postbus._lock_mailboxes(array(
             SELECT mailbox FROM unnest(p_finished) UNION ALL SELECT mailbox FROM unnest(p_unfinished)));
@@ -478,7 +470,7 @@ BEGIN
     IF p_steps IS NOT NULL THEN
         v_stored := postbus._store_steps(p_steps);
         v_fresh := v_stored.fresh;
-        notes := (NULL, v_stored.refused, v_stored.waits, v_stored.paused, NULL)::postbus._commit_notes;
+        notes := (NULL, v_stored.refused, v_stored.waits, v_stored.paused, NULL, v_stored.halted)::postbus._commit_notes;
     END IF;
     FOREACH u IN ARRAY coalesce(p_unfinished, '{}') LOOP
         v_ended := postbus._commit_unfinished(u);

@@ -10,6 +10,11 @@ DECLARE
     v_now timestamptz := postbus._clock();
     v_run_at timestamptz := v_now + make_interval(secs => coalesce(p_delay, 0));
 BEGIN
+    IF p_kind = 'stop' THEN
+        -- A task that has failed refuses an undo without being halted. A replay may have reopened one since.
+        SELECT coalesce(halt, nullif(outcome, 'completed')) INTO p_error FROM postbus._tasks WHERE task_id = d.task_id;
+        p_kind := CASE WHEN p_error IS NULL THEN 'release' ELSE 'drop' END;
+    END IF;
     IF p_kind = 'drop' THEN
         UPDATE postbus._deliveries SET worker = NULL WHERE id = d.id;   -- so that the worker is asked for no recheck
         PERFORM postbus._withdraw_deliveries(ARRAY[d.id], p_error);
@@ -34,7 +39,7 @@ BEGIN
     END IF;
     IF p_kind = 'dead' OR d.crashes >= 5 THEN
         RETURN postbus._make_dead_letter(d, p_error);
-    ELSIF p_kind = 'wait' THEN
+    ELSIF p_kind = 'wait' AND NOT d.stopping THEN
         -- A wake-up takes this row's lock too. If it came first, this look sees what caused it.
         SELECT coalesce(min(CASE WHEN postbus._came_due(s, v_now) IS NULL THEN s.wake_at ELSE v_now END), 'infinity')
         INTO v_run_at FROM postbus._steps s WHERE delivery_id = d.id AND status || '' = 'waiting';
@@ -55,6 +60,11 @@ BEGIN
     SELECT * INTO d FROM postbus._deliveries WHERE id = u.id AND token = u.token FOR UPDATE;
     accepted := FOUND;
     IF accepted THEN
+        IF u.in_clean_up AND NOT d.stopping THEN
+            UPDATE postbus._deliveries SET stopping = true WHERE id = d.id RETURNING * INTO d;
+        ELSIF d.stopping AND u.in_clean_up IS NOT TRUE AND u.kind IN ('retry', 'dead') THEN
+            u.kind := 'stop';               -- it failed before it heard of the halt, and has cleaned up after that
+        END IF;
         fresh := postbus._end_unfinished(d, u.kind, u.delay, u.error, u.traceback);
         paused := postbus._charge(ARRAY[d.task_id], ARRAY[d.agent], ARRAY[0], ARRAY[u.tokens],
             ARRAY[postbus._whole_cost(d.task_id, d.agent, u.cost, u.calls)]);
@@ -70,7 +80,7 @@ DECLARE
     v_fresh bigint[];
 BEGIN
     UPDATE postbus._deliveries SET state = 'dead', worker = NULL, token = NULL, attempts = d.attempts,
-        held = held AND (SELECT holds_on_dead_letter FROM postbus._agents WHERE name = d.agent)
+        held = held AND NOT stopping AND (SELECT holds_on_dead_letter FROM postbus._agents WHERE name = d.agent)
     WHERE id = d.id;
     IF d.mailbox IS NOT NULL THEN
         v_fresh := postbus._wake_heads(ARRAY[d.agent], ARRAY[d.key]);
@@ -84,8 +94,9 @@ BEGIN
         v_fresh := v_fresh || postbus._relay_batch(ARRAY[postbus._event('DeliveryFailed', json_build_object(
             'message_id', d.message_id, 'type', d.type, 'topic', coalesce(m.topic, ''), 'agent', d.agent,
             'key', d.key, 'attempts', d.attempts, 'error', p_error
-        ), d.task_id, coalesce(m.key, d.key), d.message_id, m.depth + 1, d.after_timeout)], false);
-    ELSIF d.task_id IS NOT NULL THEN
+        ), d.task_id, coalesce(m.key, d.key), d.message_id, m.depth + 1, d.after_end OR d.stopping)], false);
+    END IF;
+    IF d.task_id IS NOT NULL THEN
         INSERT INTO postbus._stall_checks (task_id) VALUES (d.task_id);
     END IF;
     RETURN v_fresh;

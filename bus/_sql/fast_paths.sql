@@ -32,7 +32,7 @@ BEGIN
 
     WITH stored AS (
         INSERT INTO postbus.outbox (
-            message_id, key, payload, topic, type, published_at, priority, depth, after_timeout, wants_reply, untyped,
+            message_id, key, payload, topic, type, published_at, priority, depth, after_end, wants_reply, untyped,
             unchecked)
         SELECT unnest(p_ids), unnest(p_keys), unnest(p_payloads), p_topic, p_type, v_now, 0, 0, false, false, false,
             'publish'
@@ -49,7 +49,7 @@ BEGIN
                 FROM unnest(p_keys) WITH ORDINALITY k (key, place) ORDER BY place);
         END IF;
         INSERT INTO postbus._deliveries (
-            message_id, key, place, agent, type, mailbox, queued_at, run_at, state, priority, after_timeout,
+            message_id, key, place, agent, type, mailbox, queued_at, run_at, state, priority, after_end,
             wants_reply)
         SELECT id, key, place, route.agent, p_type,
             CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, key) END,
@@ -114,9 +114,9 @@ DECLARE
 BEGIN
     INSERT INTO postbus.outbox (
         message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
-        caused_by, depth, after_timeout, wants_reply, trace, published_at, due_at, untyped, origin, unchecked)
+        caused_by, depth, after_end, wants_reply, trace, published_at, due_at, untyped, origin, unchecked)
     VALUES (m.message_id, m.task_id, m.topic, m.key, m.type, m.payload, m.recipient, coalesce(m.priority, 0), m.sender,
-        m.sender_key, m.caused_by, coalesce(m.depth, 0), m.after_timeout IS TRUE, m.wants_reply IS TRUE, m.trace,
+        m.sender_key, m.caused_by, coalesce(m.depth, 0), m.after_end IS TRUE, m.wants_reply IS TRUE, m.trace,
         v_now, v_due_at, m.settings::json -> 'untyped' IS NOT NULL, m.settings::json ->> 'origin',
         postbus._unchecked(m.settings, m.sender, m.recipient))
     ON CONFLICT DO NOTHING RETURNING position INTO v_position;
@@ -125,10 +125,10 @@ BEGIN
     END IF;
     FOREACH r IN ARRAY p_recipients LOOP
         INSERT INTO postbus._deliveries (
-            message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
+            message_id, task_id, agent, key, type, mailbox, priority, after_end, wants_reply,
             place, queued_at, due_at, run_at, state, worker, token, held, runs, started_at)
         VALUES (m.message_id, m.task_id, r.agent, r.key, m.type, r.mailbox, coalesce(m.priority, 0),
-            m.after_timeout IS TRUE, m.wants_reply IS TRUE, v_position, v_now, v_due_at, coalesce(v_due_at, v_now),
+            m.after_end IS TRUE, m.wants_reply IS TRUE, v_position, v_now, v_due_at, coalesce(v_due_at, v_now),
             CASE WHEN p_worker IS NULL THEN 'ready' ELSE 'running' END, p_worker, p_token,
             p_worker IS NOT NULL AND r.mailbox IS NOT NULL, (p_worker IS NOT NULL)::integer,
             CASE WHEN p_worker IS NOT NULL THEN v_now END)
@@ -152,11 +152,12 @@ CREATE FUNCTION postbus._finish_one(
 DECLARE
     v_now timestamptz := postbus._clock();
     v_dead_end boolean;
+    v_failed_with text[];
     m postbus._message;
     ended record;
 BEGIN
     DELETE FROM postbus._deliveries g WHERE id = one.id AND token = one.token AND NOT stale
-        AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.after_timeout)))
+        AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.after_end)))
     RETURNING message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
         mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._parked_in(g.mailbox)) AS has_parked
     INTO ended;
@@ -191,9 +192,12 @@ BEGIN
             v_dead_end := (m.task_id = ended.task_id AND m.delay IS NULL) IS NOT TRUE;
             EXIT WHEN NOT v_dead_end;
         END LOOP;
+        IF one.outcome = 'failed' THEN
+            v_failed_with := array(SELECT message_id FROM unnest(one.messages));
+        END IF;
         paused := postbus._apply_effects(ARRAY[(ended.task_id, ended.agent, one.outcome, one.result,
             cardinality(one.messages), one.tokens, postbus._whole_cost(ended.task_id, ended.agent, one.cost, one.calls),
-            v_dead_end IS NOT FALSE)::postbus._task_effect]);
+            v_dead_end IS NOT FALSE OR ended.message_id ^@ 'postbus.undo:', v_failed_with)::postbus._task_effect]);
     END IF;
 END $$;
 

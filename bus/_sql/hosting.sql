@@ -65,7 +65,7 @@ BEGIN
             ), published AS (
                 -- A request is recorded by the step that answers it, so it dates from that step's start.
                 INSERT INTO postbus.outbox (
-                    published_at, depth, priority, wants_reply, after_timeout, message_id, task_id, topic, key, type,
+                    published_at, depth, priority, wants_reply, after_end, message_id, task_id, topic, key, type,
                     sender, sender_key, recipient, caused_by, payload)
                 SELECT p_now - make_interval(secs => CASE WHEN m.wants_reply THEN w.elapsed ELSE 0 END), 0, 0,
                     m.wants_reply IS TRUE, false, m.message_id, d.task_id, m.topic, m.key, m.type,

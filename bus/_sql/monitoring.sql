@@ -10,8 +10,9 @@ SELECT name, handles FROM postbus._live_http_workers;
 -- them; this one takes one pass over the deliveries. It must follow `pending` and _open_status.
 CREATE VIEW postbus._open_task_statuses AS
 SELECT t.task_id, t.created_at,
-    CASE WHEN t.paused_by_hand OR t.over_budget OR t.lacks_price THEN 'paused'
-        ELSE coalesce((ARRAY['waiting', 'failed', 'waiting', 'running'])[d.rank], 'stalled') END AS status
+    CASE WHEN postbus._is_paused(t) THEN 'paused' ELSE coalesce(
+        (ARRAY['waiting', 'failed', 'waiting', 'running'])[d.rank],
+        (SELECT 'waiting' FROM postbus._open_child(t.task_id)), 'stalled') END AS status
 FROM postbus._tasks t LEFT JOIN (
     SELECT d.task_id, max(CASE
         WHEN d.state = 'dead' THEN 2

@@ -57,10 +57,13 @@ BEGIN
             UPDATE postbus._usage SET cost = postbus._cost_at(p, input_tokens, output_tokens), unpriced_model = NULL
             WHERE unpriced_model = p_model RETURNING task_id, cost
         )
-        SELECT task_id, sum(cost) AS cost FROM priced WHERE task_id IS NOT NULL GROUP BY task_id ORDER BY task_id
+        SELECT payer AS task_id, sum(cost) AS cost
+        FROM priced, unnest((SELECT ancestors || task_id FROM postbus._tasks t WHERE t.task_id = priced.task_id)) payer
+        GROUP BY payer ORDER BY payer
     LOOP
-        SELECT postbus._is_paused(t) INTO v_was_paused FROM postbus._tasks t WHERE task_id = c.task_id FOR NO KEY UPDATE;
-        UPDATE postbus._tasks SET spent_cost = spent_cost + c.cost, unpriced_model = postbus._unpriced_model(task_id)
+        SELECT postbus._pauses(t) INTO v_was_paused FROM postbus._tasks t WHERE task_id = c.task_id FOR NO KEY UPDATE;
+        UPDATE postbus._tasks SET spent_cost = spent_cost + c.cost,
+            unpriced_model = postbus._unpriced_model(array(SELECT task_id FROM postbus._subtree(c.task_id)))
         WHERE task_id = c.task_id;
         IF v_was_paused THEN
             v_resumed := v_resumed + (NOT postbus._apply_pause(c.task_id))::integer;

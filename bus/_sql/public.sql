@@ -13,7 +13,7 @@ SELECT d.message_id, d.task_id, d.agent, d.key,
         WHEN d.state = 'running' THEN CASE
             WHEN EXISTS (SELECT FROM postbus._steps s WHERE s.delivery_id = d.id AND s.status = 'waiting' OFFSET 0)
             THEN 'waiting' ELSE 'running' END
-        WHEN (SELECT postbus._is_paused(t) FROM postbus._tasks t WHERE t.task_id = d.task_id) THEN 'paused'
+        WHEN NOT d.stopping AND (SELECT postbus._is_paused(t) FROM postbus._tasks t WHERE t.task_id = d.task_id) THEN 'paused'
         WHEN d.run_at > statement_timestamp() + postbus._skipped() THEN CASE
             WHEN d.state = 'waiting' THEN 'waiting' WHEN d.runs > 0 THEN 'retrying' ELSE 'delayed' END
         WHEN d.mailbox IS NULL OR d.held THEN 'ready'
@@ -112,6 +112,7 @@ BEGIN
         WHEN EXISTS (SELECT FROM postbus.pending WHERE task_id = p_task_id AND status <> 'blocked') THEN 'waiting'
         WHEN EXISTS (SELECT FROM postbus._deliveries WHERE task_id = p_task_id AND state || '' = 'dead') THEN 'failed'
         WHEN EXISTS (SELECT FROM postbus._deliveries WHERE task_id = p_task_id) THEN 'waiting'
+        WHEN EXISTS (SELECT FROM postbus._open_child(p_task_id)) THEN 'waiting'
         ELSE 'stalled' END;
 END $$;
 
@@ -119,7 +120,8 @@ END $$;
 CREATE VIEW postbus.tasks AS
 SELECT t.task_id, s.status, postbus._jsonb(t.result) AS result, coalesce(t.error, f.error) AS error, t.created_at,
     coalesce(t.finished_at, f.failed_at) AS finished_at, t.deadline, t.spent_tokens AS tokens, t.spent_cost AS cost,
-    t.unpriced_model
+    t.unpriced_model, t.parent_id,
+    (SELECT postbus._jsonb(value) FROM postbus._progress p WHERE p.task_id = t.task_id) AS progress, t.tenant
 FROM postbus._tasks t CROSS JOIN LATERAL (
     SELECT CASE WHEN t.outcome IS NOT NULL THEN t.outcome WHEN postbus._is_paused(t) THEN 'paused'
         ELSE postbus._open_status(t.task_id) END AS status OFFSET 0

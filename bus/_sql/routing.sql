@@ -86,7 +86,7 @@ DECLARE
     v_now timestamptz := postbus._clock();
 BEGIN
     WITH routed AS (
-        SELECT m.position, m.message_id, m.task_id, m.type, m.priority, m.after_timeout, m.wants_reply, m.due_at, r.*
+        SELECT m.position, m.message_id, m.task_id, m.type, m.priority, m.after_end, m.wants_reply, m.due_at, r.*
         FROM postbus.outbox m,
             postbus._recipients(m.message_id, m.type, m.topic, m.key, m.task_id, m.recipient, m.sender, m.sender_key) r
         WHERE m.message_id = ANY (p_message_ids) AND m.dropped IS NULL AND r.agent = coalesce(p_agent, r.agent)
@@ -100,9 +100,9 @@ BEGIN
         WHERE p_seen_before AND agent = ANY (array(SELECT DISTINCT agent FROM routed))
     ), added AS (
         INSERT INTO postbus._deliveries (
-            message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
+            message_id, task_id, agent, key, type, mailbox, priority, after_end, wants_reply,
             place, queued_at, due_at, run_at, state)
-        SELECT message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
+        SELECT message_id, task_id, agent, key, type, mailbox, priority, after_end, wants_reply,
             position, v_now, CASE WHEN due_at > v_now THEN due_at END, greatest(due_at, v_now), 'ready'
         FROM routed r
         WHERE NOT EXISTS (SELECT FROM had h WHERE (h.message_id, h.agent, h.key) = (r.message_id, r.agent, r.key))

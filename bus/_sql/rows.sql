@@ -4,10 +4,10 @@
 CREATE TYPE postbus._message AS (
     message_id text, task_id text, topic text, key text, type text, payload text,
     recipient text, delay float8, priority smallint,
-    sender text, sender_key text, caused_by text, depth integer, after_timeout boolean, wants_reply boolean,
+    sender text, sender_key text, caused_by text, depth integer, after_end boolean, wants_reply boolean,
     settings text,                          -- JSON, for what is rare: whether it is untyped or was checked by
-                                            -- interventions, its origin, and the deadline, budget and idle outcome of
-                                            -- the task that it starts
+                                            -- interventions, its origin, and the deadline, budget, parent and idle
+                                            -- outcome of the task that it starts
     trace text, dropped text
 );
 
@@ -21,11 +21,12 @@ CREATE TYPE postbus._finished AS (
     calls text                              -- JSON: the model calls, whose cost is not in `cost` (prices.sql)
 );
 
--- A run that ended otherwise. Its kind is retry, dead, crash, wait, drop (by an intervention), or release (handed back,
--- at no cost).
+-- A run that ended otherwise. Its kind is retry, dead, crash, wait, drop (by an intervention), stop (its task is halted),
+-- or release (handed back, at no cost).
 CREATE TYPE postbus._unfinished AS (
     id bigint, token bigint, mailbox integer, kind text, delay float8, error text, traceback text,
-    tokens bigint, cost numeric, calls text
+    tokens bigint, cost numeric, calls text,
+    in_clean_up boolean                     -- the run knew of its task's halt, so a failure is that of its clean-up
 );
 
 -- What a person is shown of a wait, and may answer. A step that is unsafe to repeat has the schema of its result.
@@ -36,7 +37,7 @@ CREATE TYPE postbus._question AS (
     kind text                               -- approval or turn, which take no queued signal; else null
 );
 
--- A step, flush or wait to store.
+-- A step, flush, wait or undo message to store.
 CREATE TYPE postbus._step_write AS (
     delivery_id bigint, token bigint, name text, kind text, status text, result text,
     elapsed float8,                         -- how long the step ran
@@ -47,7 +48,8 @@ CREATE TYPE postbus._step_write AS (
     -- A wait with a type takes no signal unseen. It names the one that it has checked, or '', and `error` says why
     -- that one does not fit. The answer to the write then has the next signal as its result.
     signal_id text,
-    calls text
+    calls text,
+    members text                            -- JSON: what a join is for, in its first write
 );
 
 -- How a wait stands, in answer to its _step_write.
@@ -61,16 +63,17 @@ CREATE TYPE postbus._step_state AS (
 -- What a worker learns from an exchange, beside its claims.
 CREATE TYPE postbus._commit_notes AS (
     next_in float8, refused bigint[], waits postbus._step_state[], paused text[],
-    swept_at timestamptz                    -- when the claim was made, if it passed over no row that it could have had
+    swept_at timestamptz,                   -- when the claim was made, if it passed over no row that it could have had
+    halted bigint[]                         -- the tokens of runs that must stop: see _store_steps
 );
 
 -- A claimed delivery. A payload or state past 4 kB is left out and fetched after the commit. A frozen client that has
 -- not read its answer would otherwise keep the transaction, and its locks, open.
 CREATE TYPE postbus._claimed AS (
     id bigint, token bigint, mailbox integer, agent text, key text, type text, message_id text, task_id text,
-    attempts integer, runs integer, crashes smallint, priority smallint, wants_reply boolean, after_timeout boolean,
+    attempts integer, runs integer, crashes smallint, priority smallint, wants_reply boolean, after_end boolean,
     topic text, message_key text, sender text, depth integer, payload text,
     ordinal bigint, state text, state_is_large boolean, run_at timestamptz, trace text, untyped boolean,
-    unchecked text,
+    unchecked text, stopping boolean,
     notes postbus._commit_notes             -- only in the last row of an exchange, which has nothing else
 );

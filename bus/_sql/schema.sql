@@ -11,7 +11,12 @@
 \ir rows.sql
 \ir routing.sql
 \ir mailboxes.sql
+\ir trees.sql
+\ir pauses.sql
 \ir tasks.sql
+\ir halts.sql
+\ir undo.sql
+\ir joins.sql
 \ir prices.sql
 \ir limits.sql
 \ir repeats.sql

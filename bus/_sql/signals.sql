@@ -62,11 +62,11 @@ BEGIN
     END IF;
 END $$;
 
--- Whether the task's end leaves nothing to approve. What descends from TaskTimedOut runs in the ended task.
-CREATE FUNCTION postbus._is_over(t postbus._tasks, p_after_timeout boolean, p_now timestamptz) RETURNS boolean
+-- Whether the task's end leaves nothing to approve. What is marked after_end runs in the ended task.
+CREATE FUNCTION postbus._is_over(t postbus._tasks, p_after_end boolean, p_now timestamptz) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE WHEN t.outcome IS NULL THEN (t.deadline <= p_now) IS TRUE
-        ELSE NOT (t.outcome = 'timed_out' AND p_after_timeout) END
+        ELSE t.halts_all OR NOT p_after_end END
 $$;
 
 -- The approval or turn that a signal would answer, and how its sending ends: see _send_signal. It locks that wait
@@ -88,7 +88,7 @@ BEGIN
         AND status = 'waiting' ORDER BY position FOR NO KEY UPDATE;
     SELECT count(*), min(postbus._wait_id(s)) AS id, bool_and(s.question IS NULL) AS queues,
         bool_or((postbus._next_signal(s)).wait_id IS NOT NULL) AS has_answer,
-        bool_or(s.question = 'approval' AND postbus._is_over(t, d.after_timeout, v_now)) AS is_over
+        bool_or(s.question = 'approval' AND postbus._is_over(t, d.after_end, v_now)) AS is_over
     INTO v FROM postbus._steps s JOIN postbus._deliveries d ON d.id = s.delivery_id, postbus._tasks t
     WHERE s.awaits = p_name AND coalesce(s.task_id, '') = p_task_id AND s.status = 'waiting'
         AND coalesce(s.wake_at, 'infinity') > v_now AND t.task_id = p_task_id;

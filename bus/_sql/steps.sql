@@ -18,7 +18,7 @@ RETURNS TABLE (status text, result text, result_type text, error text, ended_at 
 $$;
 
 -- Follows a request to whoever must finish first: the holder of its mailbox, else its own handler, and on
--- through their requests. Returns the path if it leads back to the asker.
+-- through their requests. Returns the path if it leads back to the asker, or to a join for the asker's task.
 CREATE FUNCTION postbus._wait_cycle(p_asker bigint, p_request text) RETURNS text LANGUAGE plpgsql STABLE
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
@@ -41,14 +41,20 @@ BEGIN
             WHERE b.id <> ALL (c.seen)
         )
         SELECT (SELECT agent || '/' || key FROM postbus._deliveries WHERE id = p_asker) || path
-        FROM chain WHERE p_asker = ANY (seen) LIMIT 1);
+        FROM chain WHERE p_asker = ANY (seen) OR (
+            SELECT true FROM postbus._awaited a WHERE a.task_id = (SELECT task_id FROM postbus._deliveries WHERE id = p_asker)
+                AND a.delivery_id + 0 = seen[cardinality(seen)]
+                AND (SELECT status FROM postbus._steps WHERE delivery_id = a.delivery_id AND name = a.name) = 'waiting'
+            LIMIT 1)
+        LIMIT 1);
 END $$;
 
 -- When the outcome came that _resolve_wait would find, a time-out included. Null while there is none.
 CREATE FUNCTION postbus._came_due(s postbus._steps, p_now timestamptz) RETURNS timestamptz LANGUAGE plpgsql STABLE
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
-    RETURN least(CASE WHEN s.wake_at <= p_now THEN s.wake_at END, CASE s.kind
+    RETURN least(CASE WHEN s.wake_at <= p_now THEN CASE WHEN postbus._time_is_up(s, p_now) THEN s.wake_at END END, CASE s.kind
+        WHEN 'join' THEN (SELECT met_at FROM postbus._joins WHERE delivery_id = s.delivery_id AND name = s.name)
         WHEN 'signal' THEN (postbus._next_signal(s)).sent_at
         WHEN 'ask' THEN coalesce((SELECT ended_at FROM postbus._answer(s.awaits)),
             CASE WHEN postbus._wait_cycle(s.delivery_id, s.awaits) IS NOT NULL THEN p_now END)
@@ -98,8 +104,12 @@ BEGIN
             END IF;
         END IF;
     END IF;
-    IF s.status = 'waiting' AND s.wake_at <= v_now THEN
-        s.status := CASE s.kind WHEN 'sleep' THEN 'done' ELSE 'timed_out' END;
+    IF s.kind = 'join' THEN
+        s := postbus._resolve_join(s, postbus._time_is_up(s, v_now));
+    ELSIF s.status = 'waiting' AND s.wake_at <= v_now THEN
+        IF postbus._time_is_up(s, v_now) THEN
+            s.status := CASE s.kind WHEN 'sleep' THEN 'done' ELSE 'timed_out' END;
+        END IF;
     END IF;
     IF s.status <> 'waiting' THEN
         UPDATE postbus._steps SET status = s.status, result = s.result, result_type = s.result_type,
@@ -112,9 +122,11 @@ END $$;
 -- Stores steps for the deliveries whose tokens still hold. Writing one twice changes nothing, so the
 -- client may repeat a call whose answer was lost. The caller holds the worker's lock, which keeps
 -- eviction out.
+-- `halted` has the tokens of the runs whose task is halted. Their steps and sleeps are stored, but no write that has
+-- messages or waits for others.
 CREATE FUNCTION postbus._store_steps(
     p_steps postbus._step_write[],
-    OUT refused bigint[], OUT waits postbus._step_state[], OUT fresh bigint[], OUT paused text[]
+    OUT refused bigint[], OUT waits postbus._step_state[], OUT fresh bigint[], OUT paused text[], OUT halted bigint[]
 ) LANGUAGE plpgsql SET enable_nestloop = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -124,19 +136,36 @@ DECLARE
     v_locking bigint[];
     v_has_records boolean;
     v_has_waits boolean;
+    v_has_undos boolean;
     v record;
     w record;
     s postbus._steps;
 BEGIN
     SELECT array_agg(DISTINCT delivery_id), array_agg(DISTINCT token), bool_or(status = 'recorded'),
-        array_agg(delivery_id) FILTER (WHERE kind <> 'step'), bool_or(status IN ('waiting', 'abandoned'))
-    INTO v_ids, v_tokens, v_has_records, v_locking, v_has_waits FROM unnest(p_steps);
+        array_agg(delivery_id) FILTER (WHERE kind <> 'step'), bool_or(status IN ('waiting', 'abandoned')),
+        bool_or(kind = 'undo')
+    INTO v_ids, v_tokens, v_has_records, v_locking, v_has_waits, v_has_undos FROM unnest(p_steps);
     -- Steps that publish or wait lock their delivery, so that they cannot follow its withdrawal.
     IF v_locking IS NOT NULL THEN
         PERFORM FROM postbus._deliveries WHERE id = ANY (v_locking) FOR KEY SHARE;
     END IF;
     IF v_has_records THEN
         p_steps := postbus._record_messages(p_steps, v_now);
+    END IF;
+    -- A run learns here of a halt or a spent budget, before its next step can begin.
+    SELECT array_agg(token) FILTER (WHERE bar = 'halted'), array_agg(task_id) FILTER (WHERE bar = 'paused')
+    INTO halted, paused FROM (
+        SELECT token, task_id, (
+            SELECT CASE WHEN postbus._is_halted(t, d.after_end) THEN 'halted' WHEN postbus._is_paused(t) THEN 'paused' END
+            FROM postbus._tasks t WHERE t.task_id = d.task_id) AS bar
+        FROM postbus._deliveries d WHERE id = ANY (v_ids) AND token = ANY (v_tokens) AND task_id || '' IS NOT NULL
+        OFFSET 0) runs;
+    IF v_has_undos THEN
+        halted := halted || postbus._store_undos(p_steps);
+    END IF;
+    IF v_has_undos OR halted IS NOT NULL THEN
+        p_steps := array(SELECT p FROM unnest(p_steps) p WHERE kind <> 'undo'
+            AND (token = ANY (halted) AND (messages IS NOT NULL OR status = 'waiting' AND kind <> 'sleep')) IS NOT TRUE);
     END IF;
 
     WITH held AS (
@@ -189,12 +218,13 @@ BEGIN
         fresh := postbus._relay_batch(v.messages, false);
     END IF;
     IF v.task_ids IS NOT NULL THEN
-        paused := postbus._charge(v.task_ids, v.agents, v.counts, v.tokens, v.costs);
+        paused := paused || postbus._charge(v.task_ids, v.agents, v.counts, v.tokens, v.costs);
     END IF;
     IF NOT v_has_waits THEN
         RETURN;
     END IF;
-    FOR w IN SELECT delivery_id, token, name, status, seen, digest, error, question, signal_id FROM unnest(p_steps)
+    FOR w IN SELECT delivery_id, token, name, status, seen, digest, error, question, signal_id, members
+        FROM unnest(p_steps)
         WHERE (status = 'waiting' OR status = 'abandoned' AND kind = 'signal') AND token <> ALL (refused)
     LOOP
         IF w.status = 'abandoned' THEN
@@ -207,6 +237,9 @@ BEGIN
             IF w.error IS NOT NULL THEN
                 PERFORM postbus._take_signal(s, w.signal_id, w.error);
             END IF;
+        END IF;
+        IF s.status = 'waiting' AND w.members IS NOT NULL THEN
+            PERFORM postbus._open_join(s, w.members);
         END IF;
         IF s.status = 'waiting' AND w.seen IS NOT NULL THEN
             s := postbus._resolve_wait(s, w.seen, w.signal_id);

@@ -12,8 +12,8 @@ BEGIN
         (SELECT 'wake_waiters' FROM postbus._wakeups ORDER BY id LIMIT 1),
         (SELECT 'route_unrouted' FROM postbus._unrouted WHERE NOT checked LIMIT 1),
         (SELECT 'fail_unknown_asks' FROM postbus._unrouted WHERE fails_at <= v_now LIMIT 1),
-        (SELECT 'time_out_tasks' FROM postbus._tasks WHERE deadline <= v_now AND outcome IS NULL LIMIT 1),
-        (SELECT 'withdraw_ended' FROM postbus._tasks WHERE withdrawing LIMIT 1),
+        (SELECT 'time_out_tasks' FROM postbus._tasks WHERE deadline <= v_now AND NOT deadline_is_over LIMIT 1),
+        (SELECT 'withdraw_ended' FROM postbus._tasks WHERE ending = 'halting' LIMIT 1),
         (SELECT 'expire_leases' FROM postbus._leases WHERE expires_at <= v_now LIMIT 1),
         (SELECT 'report_stalls' FROM postbus._stall_checks ORDER BY id LIMIT 1)], NULL);
 END $$;
@@ -85,38 +85,36 @@ BEGIN
     UPDATE postbus._unrouted SET fails_at = NULL
     WHERE message_id = ANY (p_ids) AND message_id NOT IN (SELECT message_id FROM gone);
     PERFORM postbus._announce_answers(p_ids);
+    -- A task that was started for one agent fails as an ask does.
+    PERFORM postbus._set_outcome(task_id, 'failed', NULL, reason) FROM postbus._withdrawn
+    WHERE message_id = ANY (p_ids) AND message_id || '' = 'postbus.start:' || task_id;
 END $$;
 
--- Ends the tasks whose deadline has passed, and publishes TaskTimedOut for each.
+-- Halts the tasks whose deadline has passed. One that has ended is halted only if some of its subtree is outstanding.
 CREATE FUNCTION postbus._time_out_tasks() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     v_now timestamptz := postbus._clock();
-    v_events postbus._message[] := '{}';
-    t postbus._tasks;
+    v_task_ids text[] := array(SELECT task_id FROM postbus._tasks WHERE deadline <= v_now AND NOT deadline_is_over
+        ORDER BY deadline LIMIT 200 FOR NO KEY UPDATE SKIP LOCKED);
+    v_id text;
 BEGIN
-    FOR t IN SELECT * FROM postbus._tasks WHERE deadline <= v_now AND outcome IS NULL
-        ORDER BY deadline LIMIT 200 FOR UPDATE SKIP LOCKED
+    UPDATE postbus._tasks SET deadline_is_over = true WHERE task_id = ANY (v_task_ids);
+    FOR v_id IN SELECT task_id FROM postbus._tasks
+        WHERE task_id = ANY (v_task_ids) AND halt IS NULL AND (outcome IS NULL OR postbus._has_outstanding(task_id))
+        ORDER BY deadline
     LOOP
-        PERFORM postbus._set_outcome(t.task_id, 'timed_out', NULL,
-            format('The deadline passed at %s.', date_trunc('second', t.deadline)));
-        v_events := v_events || postbus._event('TaskTimedOut',
-            json_build_object('task_id', t.task_id, 'deadline', t.deadline), t.task_id, t.key, NULL, 0, true);
+        PERFORM postbus._halt_tasks(ARRAY[v_id], 'timed_out', v_id);
     END LOOP;
-    PERFORM postbus._relay_batch(v_events, true);
-    RETURN cardinality(v_events);
+    RETURN cardinality(v_task_ids);
 END $$;
 
--- Goes on withdrawing the deliveries of a cancelled or timed-out task, should whoever ended it have died.
-CREATE FUNCTION postbus._withdraw_ended() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
-BEGIN
-    -- One task a transaction keeps the order of mailbox locks.
-    PERFORM postbus._withdraw_task_batch(task_id) FROM (SELECT task_id FROM postbus._tasks WHERE withdrawing LIMIT 1) t;
-    RETURN FOUND::integer;
-END $$;
+-- Goes on with the halting that a deadline or a failure began, or a caller that has died.
+CREATE FUNCTION postbus._withdraw_ended() RETURNS integer LANGUAGE sql SET lock_timeout = '200ms'
+AS $$ SELECT postbus._halt_batch(NULL) $$;
 
--- Publishes TaskStalled, once, for each task that has no outcome and no delivery left.
+-- Looks at the tasks in which something has ended. It publishes TaskStalled, once, for each that has no outcome, no
+-- delivery and no open child left.
 CREATE FUNCTION postbus._report_stalls() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -128,12 +126,15 @@ BEGIN
         WHERE id = ANY (array(SELECT id FROM postbus._stall_checks ORDER BY id LIMIT 2000 FOR UPDATE SKIP LOCKED))
         RETURNING task_id
     )
-    SELECT coalesce(array_agg(task_id), '{}') INTO v_task_ids FROM taken;
+    SELECT coalesce(array_agg(DISTINCT task_id), '{}') INTO v_task_ids FROM taken;
+    PERFORM postbus._go_on_ending(v_task_ids);
+    PERFORM postbus._count_endings(v_task_ids);
     PERFORM postbus._wake_idle_waiters(v_task_ids);
     WITH stalled AS (
         UPDATE postbus._tasks t SET stall_reported = true
         WHERE task_id = ANY (v_task_ids) AND outcome IS NULL AND NOT stall_reported
             AND (SELECT true FROM postbus._deliveries d WHERE d.task_id = t.task_id LIMIT 1) IS NULL
+            AND (SELECT * FROM postbus._open_child(t.task_id)) IS NULL
         RETURNING task_id, key, idle_outcome
     )
     SELECT array_agg(postbus._event('TaskStalled', json_build_object('task_id', task_id), task_id, key, NULL, 0, false))

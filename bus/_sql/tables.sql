@@ -10,7 +10,7 @@ CREATE TABLE postbus.outbox (
     depth integer NOT NULL,
     priority smallint NOT NULL,
     wants_reply boolean NOT NULL,
-    after_timeout boolean NOT NULL,         -- descends from TaskTimedOut, so it runs in the ended task
+    after_end boolean NOT NULL,         -- tells of its task's halt, undoes a step, or descends from such
     message_id text COLLATE "C" PRIMARY KEY,
     task_id text COLLATE "C",
     topic text COLLATE "C" NOT NULL,
@@ -76,7 +76,7 @@ CREATE TABLE postbus._deliveries (
     held boolean NOT NULL DEFAULT false,    -- owns its mailbox, from its first claim on
     stale boolean NOT NULL DEFAULT false,   -- the state was replaced under this run, which must run again
     wants_reply boolean NOT NULL,
-    after_timeout boolean NOT NULL,
+    after_end boolean NOT NULL,
     state text COLLATE "C" NOT NULL,
     message_id text COLLATE "C" NOT NULL,
     task_id text COLLATE "C",
@@ -84,7 +84,8 @@ CREATE TABLE postbus._deliveries (
     key text COLLATE "C" NOT NULL,
     type text COLLATE "C" NOT NULL,
     worker text COLLATE "C",
-    place bigint NOT NULL                   -- its message's position, which orders a mailbox's queue
+    place bigint NOT NULL,                  -- its message's position, which orders a mailbox's queue
+    stopping boolean NOT NULL DEFAULT false -- its task is halted, and it runs only to clean up
 ) WITH (
     autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 2000,
     autovacuum_vacuum_cost_delay = 0,
@@ -204,26 +205,65 @@ CREATE TABLE postbus._tasks (
     outcome text,                           -- completed, failed, cancelled or timed_out
     result text,
     error text,
-    withdrawing boolean NOT NULL DEFAULT false,     -- cancelled or timed out, with deliveries left to withdraw
     stall_reported boolean NOT NULL DEFAULT false,
     paused_by_hand boolean NOT NULL DEFAULT false,
     max_messages bigint,
     max_tokens bigint,
     max_cost numeric,
+    -- What is spent includes the task's descendants.
     spent_messages bigint NOT NULL DEFAULT 1,       -- counted only while max_messages is set
     spent_tokens bigint NOT NULL DEFAULT 0,
     spent_cost numeric NOT NULL DEFAULT 0,
-    over_budget boolean GENERATED ALWAYS AS (
-        (spent_messages > max_messages OR spent_tokens >= max_tokens OR spent_cost >= max_cost) IS TRUE
-    ) STORED,
     idle_outcome text,                      -- completed or failed: how it ends where another task would stall
     idle_result text,                       -- the result or the reason that goes with idle_outcome
     unpriced_model text COLLATE "C",        -- one whose calls are missing from spent_cost
-    lacks_price boolean GENERATED ALWAYS AS (max_cost IS NOT NULL AND unpriced_model IS NOT NULL) STORED
+    parent_id text COLLATE "C",
+    ancestors text[] COLLATE "C",           -- the root first; null for a root
+    tenant text COLLATE "C",
+    deadline_is_over boolean NOT NULL DEFAULT false,        -- the sweeper has acted on it
+    paused_at timestamptz,                  -- since when it is itself a cause of a pause
+    halt text,                              -- cancelled, timed_out or failed: see halts.sql. The outcome may be older.
+    halted_by text COLLATE "C",             -- the task that this halt came from: itself or an ancestor
+    halts_all boolean NOT NULL DEFAULT false,       -- also what is marked after_end
+    ending text,                            -- halting, stopping or undoing
+    -- What was spent before a halt. The events and undo messages that follow it have the budget anew.
+    forgiven_messages bigint NOT NULL DEFAULT 0,
+    forgiven_tokens bigint NOT NULL DEFAULT 0,
+    forgiven_cost numeric NOT NULL DEFAULT 0,
+    over_budget boolean GENERATED ALWAYS AS ((
+        (halt IS NULL OR spent_messages > forgiven_messages OR spent_tokens > forgiven_tokens OR spent_cost > forgiven_cost)
+        AND (spent_messages - forgiven_messages > max_messages OR spent_tokens - forgiven_tokens >= max_tokens
+            OR spent_cost - forgiven_cost >= max_cost)) IS TRUE
+    ) STORED,
+    lacks_price boolean GENERATED ALWAYS AS (halt IS NULL AND max_cost IS NOT NULL AND unpriced_model IS NOT NULL) STORED
 ) WITH (fillfactor = 90);
 CREATE INDEX tasks_by_age ON postbus._tasks (created_at);
-CREATE INDEX tasks_by_deadline ON postbus._tasks (deadline) WHERE deadline IS NOT NULL AND outcome IS NULL;
-CREATE INDEX tasks_withdrawing ON postbus._tasks (task_id) WHERE withdrawing;
+CREATE INDEX tasks_by_deadline ON postbus._tasks (deadline) WHERE deadline IS NOT NULL AND NOT deadline_is_over;
+CREATE INDEX tasks_halting ON postbus._tasks (halted_by) WHERE ending = 'halting';
+-- All children, and the three kinds that a parent waits for. Each of those is found without reading the others.
+CREATE INDEX tasks_by_parent ON postbus._tasks (parent_id, created_at) WHERE parent_id IS NOT NULL;
+CREATE INDEX tasks_open_children ON postbus._tasks (parent_id) WHERE parent_id IS NOT NULL AND outcome IS NULL;
+CREATE INDEX tasks_unhalted_children ON postbus._tasks (parent_id) WHERE parent_id IS NOT NULL AND halt IS NULL;
+CREATE INDEX tasks_ending_children ON postbus._tasks (parent_id) WHERE parent_id IS NOT NULL AND ending IS NOT NULL;
+
+-- The latest value of ctx.progress. Apart from the task's row, which others wait for.
+CREATE TABLE postbus._progress (
+    task_id text COLLATE "C" PRIMARY KEY REFERENCES postbus._tasks ON DELETE CASCADE,
+    at timestamptz NOT NULL,
+    value text NOT NULL
+) WITH (fillfactor = 70);
+
+-- The undo message of each step that has one, in the order in which the steps began.
+CREATE TABLE postbus._undos (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,     -- its message gets the id postbus.undo:<id>
+    delivery_id bigint NOT NULL,
+    published_at timestamptz,
+    task_id text COLLATE "C" NOT NULL REFERENCES postbus._tasks ON DELETE CASCADE,
+    name text COLLATE "C" NOT NULL,         -- of the step
+    message json NOT NULL,                  -- a _message
+    UNIQUE (delivery_id, name)
+);
+CREATE INDEX undos_by_task ON postbus._undos (task_id, id);
 
 -- Each call of ctx.spend that reached a commit. Only inserted, so that agents share no row.
 CREATE TABLE postbus._usage (
@@ -281,7 +321,7 @@ CREATE TABLE postbus._workers (
 ) WITH (fillfactor = 30, vacuum_truncate = false);
 
 -- The journal of each delivery: its steps and waits. It outlasts the delivery, for rebuilds and for people.
--- kind:   step, flush, value (the time, an id or a seed), run (of a framework), or a wait: sleep, signal, ask
+-- kind:   step, flush, value (the time, an id or a seed), run (of a framework), or a wait: sleep, signal, ask, join
 -- status: started (a step that is unsafe to repeat), waiting, abandoned (nobody awaits it), or final: done, failed,
 --         timed_out
 -- The columns from `seen` on let a later run retrace this one: see _engine/retrace. Revision 0002 left them null.
@@ -326,6 +366,30 @@ CREATE INDEX steps_awaiting ON postbus._steps (awaits, coalesce(task_id, ''))
     WHERE status = 'waiting' AND awaits IS NOT NULL;
 CREATE INDEX steps_questions ON postbus._steps (task_id, awaits) WHERE question IS NOT NULL;
 
+-- What a wait of the kind 'join' is for, and how far it has come.
+CREATE TABLE postbus._joins (
+    delivery_id bigint,
+    met_at timestamptz,                     -- since when it has an outcome to take
+    at_least integer,
+    endings_left integer,
+    completions_left integer,               -- null without at_least
+    name text COLLATE "C",
+    refusal text,                           -- why it could never end
+    task_ids text[] COLLATE "C" NOT NULL,
+    PRIMARY KEY (delivery_id, name),
+    FOREIGN KEY (delivery_id, name) REFERENCES postbus._steps ON DELETE CASCADE
+);
+
+-- The tasks whose endings a join has yet to count.
+CREATE TABLE postbus._awaited (
+    delivery_id bigint,
+    name text COLLATE "C",
+    task_id text COLLATE "C",
+    PRIMARY KEY (delivery_id, name, task_id),
+    FOREIGN KEY (delivery_id, name) REFERENCES postbus._joins ON DELETE CASCADE
+);
+CREATE INDEX awaited_by_task ON postbus._awaited (task_id);
+
 -- Steps that someone settled as not done. No run sees them here, and a correction moves one back.
 CREATE TABLE postbus._steps_not_done (LIKE postbus._steps, PRIMARY KEY (delivery_id, name));
 CREATE INDEX steps_not_done_by_task ON postbus._steps_not_done (task_id);
@@ -359,7 +423,8 @@ CREATE TABLE postbus._wakeups (
     awaits text COLLATE "C" NOT NULL
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000, vacuum_truncate = false);
 
--- A task may have nothing left to do, for the sweeper to decide.
+-- A task may have nothing left to do, have ended for a join, or be ready for the next part of its ending. The sweeper
+-- decides.
 CREATE TABLE postbus._stall_checks (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     task_id text COLLATE "C" NOT NULL

@@ -37,7 +37,7 @@ WITH clock AS (
     FROM postbus._deliveries LEFT JOIN throttled USING (agent), clock
     WHERE $1::jsonb -> agent ? type AND state IN ('ready', 'waiting', 'running')
     UNION ALL
-    SELECT deadline, false FROM postbus._tasks WHERE outcome IS NULL
+    SELECT deadline, false FROM postbus._tasks WHERE NOT deadline_is_over
     UNION ALL
     SELECT fails_at, false FROM postbus._unrouted WHERE fails_at IS NOT NULL
 )

@@ -58,7 +58,7 @@ class DeadLetters:
         for row in self.rows:
             findings += [_unknown(row, step, _settling(row, step), _TO_GO_ON) for step in row["unknown"]]
             if _needs_more_than_settling(row):
-                standing = row["id"] in self.overtaken, row["id"] in self.doubles, row["after_timeout"]
+                standing = row["id"] in self.overtaken, row["id"] in self.doubles, row["after_end"]
                 alike[row["agent"], row["type"], row["error"], *standing].append(row)
         # A caller that failed with its callee comes after the callee.
         groups = sorted(alike.values(), key=lambda rows: rows[0]["error"].startswith("AskFailed"))
@@ -100,7 +100,7 @@ class DeadLetters:
     def _replays(self, rows: list[asyncpg.Record], wanted: list[dict[str, Any]], lines: list[str]) -> Iterator[str]:
         """The commands with the wanted options that would be admitted. It adds to `lines` what is in the way."""
         row, task_id = rows[0], rows[0]["task_id"]
-        is_late = row["is_late"] and not row["after_timeout"]
+        is_late = row["is_late"] and not row["after_end"]
         is_whole = is_late and row["has_timed_out"]  # such a task reopens whole or not at all
         if is_overtaken := bool(self.overtaken) if is_whole else row["id"] in self.overtaken:
             lines.append(OVERTAKEN)
@@ -112,7 +112,7 @@ class DeadLetters:
                     lines.append(f"To run it afresh, {admission.repeat_warning(barring)}")
                 continue
             # What descends from a time-out is replayed one by one.
-            is_general = self.task_id and not row["after_timeout"] and "payload" not in options
+            is_general = self.task_id and not row["after_end"] and "payload" not in options
             if is_general and not (options or is_overtaken):
                 tasks, which = [task_id], {}
             elif is_general and len(rows) > 1:

@@ -37,7 +37,7 @@ SELECT count(*) FROM postbus._withdrawn WHERE task_id = $1 AND reason = 'discard
 
 -- name: dead_letters
 -- Those of the task $1, or the one with the id $2.
-SELECT id, message_id, task_id, agent, d.key, type, attempts, held, after_timeout,
+SELECT id, message_id, task_id, agent, d.key, type, attempts, held, after_end,
     coalesce((SELECT error FROM postbus._last_failure(d.id)), '') AS error,
     array(SELECT name FROM postbus._unsettled_steps(d.id) ORDER BY position) AS unknown,
     array(SELECT name FROM postbus._steps s WHERE delivery_id = d.id AND postbus._may_correct(s) ORDER BY position)
@@ -58,7 +58,7 @@ SELECT d.message_id, d.agent, d.key, d.reason, s.name, s.ref FROM (
     UNION ALL
     SELECT id, message_id, agent, d.key, outcome FROM postbus._deliveries d JOIN postbus._tasks USING (task_id)
     WHERE task_id = $1 AND state <> 'running'
-        AND (outcome = 'cancelled' OR outcome = 'timed_out' AND state <> 'dead' AND NOT after_timeout)
+        AND (outcome = 'cancelled' OR outcome = 'timed_out' AND state <> 'dead' AND NOT after_end)
 ) d, postbus._steps_to_settle(d.id) s
 WHERE s.status = 'started' AND (d.reason <> 'timed_out' OR s.name IN (SELECT name FROM postbus._unsettled_steps(d.id)))
 ORDER BY s.place;
@@ -113,9 +113,9 @@ SELECT DISTINCT topic, type, agent FROM postbus._subscribers WHERE topic <> '*';
 -- name: pending_deliveries
 -- $2 is the present. $3 says that the task has timed out, so that only what descends from TaskTimedOut runs.
 SELECT id, message_id, agent, key, type, state, worker, attempts, runs, started_at, run_at <= $2 AS is_due,
-    (SELECT postbus._is_over(t, d.after_timeout, $2) FROM postbus._tasks t WHERE t.task_id = $1) AS is_over,
+    (SELECT postbus._is_over(t, d.after_end, $2) FROM postbus._tasks t WHERE t.task_id = $1) AS is_over,
     nullif(run_at, 'infinity') AS run_at, (SELECT error FROM postbus._last_failure(d.id) WHERE runs > 0) AS error
-FROM postbus._deliveries d WHERE task_id = $1 AND state <> 'dead' AND (after_timeout OR NOT $3) ORDER BY d.run_at, id;
+FROM postbus._deliveries d WHERE task_id = $1 AND state <> 'dead' AND (after_end OR NOT $3) ORDER BY d.run_at, id;
 
 -- name: waits
 SELECT s.delivery_id, s.kind, s.awaits, s.wake_at, s.started_at, m.recipient, m.type, s.error,

@@ -72,7 +72,7 @@ class Admission:
             if task and (task["outcome"] == "cancelled" or (task["outcome"] == "timed_out" and selection.failed)):
                 continue
             # What descends from TaskTimedOut runs in the ended task, so it can be replayed alone.
-            is_alone = row["after_timeout"] and (selection.message_id or selection.is_by_ref)
+            is_alone = row["after_end"] and (selection.message_id or selection.is_by_ref)
             if task and _is_late(task, now) and not (is_alone or has_deadline):
                 late.append(row["task_id"])
             else:

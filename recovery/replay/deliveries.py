@@ -11,7 +11,7 @@ import asyncpg
 from postbus._db.database import Database
 from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
-from postbus._model.addressing import new_id
+from postbus._model import addressing
 from postbus._model.errors import InvalidInput, NotFound
 from postbus._model.json_text import json_object
 from postbus._operations import audit
@@ -162,7 +162,7 @@ async def _correct(connection: Connection, rows: list[asyncpg.Record], payload: 
     """
     message_id = rows[0]["message_id"]
     for agent in sorted({row["agent"] for row in rows}):
-        corrected_id = new_id()
+        corrected_id = addressing.corrected_id(message_id)
         copy = await connection.fetchrow(sql.copy_message, message_id, corrected_id, payload, agent)
         if copy is None:
             raise NotFound(f"Message {message_id!r} is gone from postbus.outbox. Discard its dead letter.")

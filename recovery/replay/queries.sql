@@ -18,7 +18,7 @@ SET LOCAL plan_cache_mode = force_custom_plan;
 -- name: find_deliveries
 -- Dead letters or, with $1, unfinished deliveries that are not running. The rest are the fields of a Selection.
 -- Each bound on the time of the last failure comes as an instant or as an age.
-SELECT id, message_id, task_id, agent, key, type, after_timeout, l.ref, l.error
+SELECT id, message_id, task_id, agent, key, type, after_end, l.ref, l.error
 FROM postbus._deliveries d, postbus._listed(d.id) l
 WHERE CASE WHEN $1 THEN state NOT IN ('dead', 'running') ELSE state = 'dead' END
     AND ($2::text[] IS NULL OR task_id = ANY ($2)) AND ($3::text IS NULL OR message_id = $3)
@@ -76,13 +76,13 @@ SELECT postbus._notify_unclaimed($1);
 SELECT t.outcome IS NOT NULL FROM postbus.outbox m JOIN postbus._tasks t USING (task_id) WHERE m.message_id = $1;
 
 -- name: lock_out_withdrawal
--- Takes the lock that _withdraw_task_batch takes, for each of the tasks $1.
-SELECT pg_advisory_xact_lock(hashtext('postbus.task'), hashtext(id)) FROM unnest($1::text[]) id;
+-- Takes the lock that _halt_batch takes, if there are tasks $1.
+SELECT pg_advisory_xact_lock_shared(hashtext('postbus.halting'), 0) WHERE cardinality($1::text[]) > 0;
 
 -- name: time_out_notices
 -- The TaskTimedOut deliveries that no handler has acted on. Handled later, one would give up on the reopened task.
 SELECT array(SELECT id FROM postbus._deliveries
-    WHERE task_id = ANY ($1) AND type = 'TaskTimedOut' AND after_timeout AND (runs = 0 OR state = 'dead'));
+    WHERE task_id = ANY ($1) AND type = 'TaskTimedOut' AND after_end AND (runs = 0 OR state = 'dead'));
 
 -- name: lock_mailboxes
 SELECT postbus._lock_mailboxes(array(SELECT mailbox FROM postbus._deliveries WHERE id = ANY ($1)));
@@ -161,7 +161,7 @@ WHERE s.imported_at IS NOT NULL
 
 -- name: withdrawn_by_time_outs
 -- What restore_timed_out would bring back for the tasks $1, with the columns of find_deliveries.
-SELECT w.delivery_id AS id, message_id, w.task_id, w.agent, w.key, m.type, m.after_timeout, l.ref, l.error
+SELECT w.delivery_id AS id, message_id, w.task_id, w.agent, w.key, m.type, m.after_end, l.ref, l.error
 FROM postbus._withdrawn w JOIN postbus.outbox m USING (message_id), postbus._listed(w.delivery_id) l
 WHERE w.task_id = ANY ($1) AND w.reason = 'timed_out' ORDER BY w.delivery_id;
 
@@ -178,18 +178,19 @@ SELECT postbus._withdraw_deliveries($1, $2);
 WITH back AS (
     DELETE FROM postbus._withdrawn w USING postbus.outbox m
     WHERE w.task_id = ANY ($1) AND w.reason = 'timed_out' AND m.message_id = w.message_id
-    RETURNING w.*, m.position, m.type, m.priority, m.wants_reply, m.after_timeout, m.due_at
+    RETURNING w.*, m.position, m.type, m.priority, m.wants_reply, m.after_end, m.due_at
 )
 INSERT INTO postbus._deliveries (
-    id, message_id, task_id, agent, key, type, priority, wants_reply, after_timeout, queued_at, due_at, run_at,
+    id, message_id, task_id, agent, key, type, priority, wants_reply, after_end, queued_at, due_at, run_at,
     place, runs, state)
-SELECT delivery_id, message_id, task_id, agent, key, type, priority, wants_reply, after_timeout, now, due_at, now,
+SELECT delivery_id, message_id, task_id, agent, key, type, priority, wants_reply, after_end, now, due_at, now,
     position, CASE WHEN due_at > now THEN 0 ELSE 1 END, 'dead'
 FROM back, postbus._clock() now;
 
 -- name: clear_outcomes
-UPDATE postbus._tasks t SET outcome = NULL, error = NULL, finished_at = NULL, withdrawing = false,
-    stall_reported = false, deadline = coalesce(r.deadline, t.deadline)
+UPDATE postbus._tasks t SET outcome = NULL, error = NULL, finished_at = NULL, halt = NULL, halted_by = NULL,
+    halts_all = false, ending = NULL, forgiven_messages = 0, forgiven_tokens = 0, forgiven_cost = 0,
+    deadline_is_over = false, stall_reported = false, deadline = coalesce(r.deadline, t.deadline)
 FROM unnest($1::text[], $2::timestamptz[]) r (task_id, deadline) WHERE t.task_id = r.task_id;
 
 -- name: recheck_tasks
@@ -201,9 +202,9 @@ INSERT INTO postbus._stall_checks (task_id) SELECT id FROM unnest($1::text[]) id
 -- routed nor counted against a budget: it takes over deliveries that exist.
 INSERT INTO postbus.outbox (
     message_id, payload, recipient, caused_by, published_at,
-    task_id, topic, key, type, sender, sender_key, depth, priority, wants_reply, after_timeout, trace, unchecked)
+    task_id, topic, key, type, sender, sender_key, depth, priority, wants_reply, after_end, trace, unchecked)
 SELECT $2, $3, $4, message_id, postbus._clock(),
-    task_id, topic, key, type, sender, sender_key, depth, priority, wants_reply, after_timeout, trace, unchecked
+    task_id, topic, key, type, sender, sender_key, depth, priority, wants_reply, after_end, trace, unchecked
 FROM postbus.outbox WHERE message_id = $1 RETURNING wants_reply, task_id;
 
 -- name: repoint_deliveries

@@ -29,7 +29,7 @@ def deadline_at(deadline: Duration | datetime | None, now: datetime) -> datetime
 
 
 async def hold_off_withdrawal(connection: Connection, task_ids: list[str]) -> list[int]:
-    """Keeps postbus._withdraw_task_batch away from the tasks until commit. Call this before any other lock.
+    """Keeps postbus._halt_batch away from the tasks until commit. Call this before any other lock.
 
     Returns the deliveries that reopening would withdraw, whose mailboxes are to be locked next.
     """

@@ -89,7 +89,7 @@ class Selection:
                 raise NotFound(f"There is no message {self.message_id!r}. `postbus show TASK` lists a task's messages.")
             named.add(row["task_id"])
         if self.is_by_ref:
-            named.update(row["task_id"] for row in await self.find(connection) if not row["after_timeout"])
+            named.update(row["task_id"] for row in await self.find(connection) if not row["after_end"])
         return sorted(named - {None})
 
 

@@ -46,7 +46,7 @@ WITH ids AS (
     SELECT id, id, at + random() * interval '1 min', at, 'completed' FROM ids WHERE is_task
 ), messages AS (
     INSERT INTO postbus.outbox (
-        published_at, depth, priority, wants_reply, after_timeout, message_id, task_id, topic, key, type, payload)
+        published_at, depth, priority, wants_reply, after_end, message_id, task_id, topic, key, type, payload)
     SELECT at, 0, 0, false, false, id, CASE WHEN is_task THEN id END, 'Case', id, 'Case', '{}' FROM ids
 )
 INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, attempts, message_id, agent, key, task_id, worker)

@@ -206,7 +206,7 @@ class BusMachine(RuleBasedStateMachine):
         model, task = self.model, picked(list(self.model.tasks), pick)
         ends = model.end_task(task, "cancelled")
         if ends and dies_halfway:
-            assert self.rig.value("SELECT postbus._set_outcome($1, 'cancelled', NULL, NULL)", task)
+            assert self.rig.value("SELECT postbus._cancel($1)", task)
             if victims := [d for d in self.running() if d.message.task == task]:
                 self.complete(self.running().index(victims[0]), [("all", "a", False)], "completed", in_session=False)
                 self.the_views_show_the_model()

@@ -137,7 +137,7 @@ class History:
             delay=self.sometimes(1.0, 3600.0),
             priority=self.sometimes(0, 0, 1),
             wants_reply=self.sometimes(True),
-            after_timeout=self.sometimes(True),
+            after_end=self.sometimes(True),
             settings=self.sometimes('{"messages": 4}', '{"deadline": 3}', '{"tokens": 5}'),
             trace=self.sometimes("a trace"),
             dropped=self.sometimes(None, "dropped by a hook"),
@@ -189,7 +189,7 @@ class History:
             "UPDATE postbus._tasks SET paused_by_hand = NOT paused_by_hand; "
             "SELECT postbus._apply_pause(task_id) FROM postbus._tasks ORDER BY task_id",
             "UPDATE postbus._tasks SET max_messages = spent_messages",
-            "SELECT postbus._set_outcome('t2', 'cancelled', NULL, NULL)",
+            "SELECT postbus._cancel('t2')",
             "UPDATE postbus._deliveries SET crashes = 3 WHERE state = 'ready' AND key = 'b'",
             "UPDATE postbus._deliveries SET stale = true WHERE state = 'running' AND mailbox IS NOT NULL AND key = 'b'",
         ]

@@ -74,7 +74,7 @@ class Entry:
     def is_binding(self) -> bool:
         """Whether the same code must come to it again. A loop that polls may well leave out its sleeps."""
         is_live = self.status != "abandoned" and not (self.excused or self.is_forgone) and self.fork is not None
-        return is_live and self.kind in ("step", "ask", "signal") and self.cancellation is None
+        return is_live and self.kind in ("step", "ask", "signal", "join") and self.cancellation is None
 
     @property
     def has_had_effect(self) -> bool:
@@ -103,7 +103,7 @@ class Entry:
         fields = (
             claim.id, claim.token, self.name, self.kind, status, result, elapsed, awaits, timeout, messages, None, None,
             seen, self.version, self.follows, self.fork, self.within, self.subject, self.digest, self.site,
-            raised, error, question, None, None,
+            raised, error, question, None, None, None,
         )  # fmt: skip
         return tuple.__new__(StepWrite, fields)  # at half the cost of a call
 
@@ -113,6 +113,8 @@ class Entry:
                 return f"step {self.name!r}"
             case "signal":
                 return f"a wait for the signal {self.subject!r}"
+            case "join":
+                return f"a wait for other tasks in ctx.{self.subject}"
             case _ if self.name:
                 return f"the {self.kind} {self.name!r}"
             case "ask":

@@ -44,7 +44,7 @@ ORDER BY v.created_at DESC, v.task_id DESC;
 
 -- name: number_task_events
 -- The statement's snapshot is older than the function's, so all that led to the task's end is numbered.
-SELECT status IN ('completed', 'failed', 'cancelled', 'timed_out') AND NOT withdrawing AS has_ended,
+SELECT status IN ('completed', 'failed', 'cancelled', 'timed_out') AND ending IS DISTINCT FROM 'halting' AS has_ended,
     postbus._number_task_events(task_id) AS last_number
 FROM postbus.tasks JOIN postbus._tasks USING (task_id) WHERE task_id = $1;
 

@@ -4,13 +4,13 @@
 LOCK postbus._schedules;
 
 ALTER TABLE postbus._workers RENAME recalls TO rechecks;
-ALTER TABLE postbus._deliveries RENAME aftermath TO after_timeout;
-ALTER TABLE postbus.outbox RENAME aftermath TO after_timeout;
+ALTER TABLE postbus._deliveries RENAME aftermath TO after_end;
+ALTER TABLE postbus.outbox RENAME aftermath TO after_end;
 ALTER TABLE postbus.inbox RENAME turn TO ordinal;
 ALTER TABLE postbus._states RENAME turn TO ordinal;
 
 -- These types are altered and not made anew, as the prepared statements of running processes know them by OID.
-ALTER TYPE postbus._message RENAME ATTRIBUTE aftermath TO after_timeout;
+ALTER TYPE postbus._message RENAME ATTRIBUTE aftermath TO after_end;
 ALTER TYPE postbus._done RENAME ATTRIBUTE turn TO ordinal;
 ALTER TYPE postbus._done RENAME TO _finished;
 ALTER TYPE postbus._undone RENAME TO _unfinished;

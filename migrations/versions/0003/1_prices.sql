@@ -7,8 +7,7 @@ CREATE TABLE postbus._prices (
 );
 ALTER TABLE postbus._usage ADD unpriced_model text COLLATE "C", ADD input_tokens bigint, ADD output_tokens bigint;
 CREATE INDEX usage_unpriced ON postbus._usage (task_id, unpriced_model) WHERE unpriced_model IS NOT NULL;
-ALTER TABLE postbus._tasks ADD unpriced_model text COLLATE "C",
-    ADD lacks_price boolean GENERATED ALWAYS AS (max_cost IS NOT NULL AND unpriced_model IS NOT NULL) STORED;
+ALTER TABLE postbus._tasks ADD unpriced_model text COLLATE "C";
 ALTER TYPE postbus._finished ADD ATTRIBUTE calls text;
 ALTER TYPE postbus._unfinished ADD ATTRIBUTE calls text;
 ALTER TYPE postbus._step_write ADD ATTRIBUTE calls text;

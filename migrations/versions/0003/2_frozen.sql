@@ -40,7 +40,11 @@ DROP FUNCTION postbus._halted(text,boolean);
 
 DROP FUNCTION postbus._signal(text,text,text,text);
 
+DROP FUNCTION postbus._store_steps(postbus._step_write[]);
+
 DROP FUNCTION postbus._answer(text);
+
+DROP TYPE postbus._task_effect CASCADE;
 
 DROP FUNCTION postbus._end_task(text,text,text,text);
 
@@ -53,6 +57,8 @@ DROP FUNCTION postbus._event(text,json,text,text,text,integer,boolean);
 DROP FUNCTION postbus._publish(postbus._message[]);
 
 DROP FUNCTION postbus._relay(postbus._message[],boolean);
+
+DROP INDEX postbus.tasks_by_deadline;
 
 DROP INDEX postbus.unrouted_unchecked;
 
@@ -86,11 +92,27 @@ CREATE INDEX deliveries_queued ON postbus._deliveries (agent, key, due_at NULLS 
 
 CREATE INDEX unrouted_unchecked ON postbus._unrouted (routing_version) WHERE NOT checked;
 
+CREATE INDEX tasks_by_deadline ON postbus._tasks (deadline) WHERE deadline IS NOT NULL AND NOT deadline_is_over;
+
+CREATE INDEX tasks_halting ON postbus._tasks (halted_by) WHERE ending = 'halting';
+
+CREATE INDEX tasks_by_parent ON postbus._tasks (parent_id, created_at) WHERE parent_id IS NOT NULL;
+
+CREATE INDEX tasks_open_children ON postbus._tasks (parent_id) WHERE parent_id IS NOT NULL AND outcome IS NULL;
+
+CREATE INDEX tasks_unhalted_children ON postbus._tasks (parent_id) WHERE parent_id IS NOT NULL AND halt IS NULL;
+
+CREATE INDEX tasks_ending_children ON postbus._tasks (parent_id) WHERE parent_id IS NOT NULL AND ending IS NOT NULL;
+
+CREATE INDEX undos_by_task ON postbus._undos (task_id, id);
+
 CREATE INDEX task_log_by_task ON postbus._task_log (task_id) WHERE task_id IS NOT NULL;
 
 CREATE INDEX task_log_by_age ON postbus._task_log (at);
 
 CREATE INDEX steps_questions ON postbus._steps (task_id, awaits) WHERE question IS NOT NULL;
+
+CREATE INDEX awaited_by_task ON postbus._awaited (task_id);
 
 CREATE INDEX signals_for_one_wait ON postbus._signals (wait_id) WHERE wait_id IS NOT NULL AND taken_at IS NULL;
 
@@ -98,15 +120,16 @@ CREATE INDEX signals_by_age ON postbus._signals (sent_at) WHERE actor IS NOT NUL
 
 CREATE TYPE postbus._commit_notes AS (
     next_in float8, refused bigint[], waits postbus._step_state[], paused text[],
-    swept_at timestamptz                    -- when the claim was made, if it passed over no row that it could have had
+    swept_at timestamptz,                   -- when the claim was made, if it passed over no row that it could have had
+    halted bigint[]                         -- the tokens of runs that must stop: see _store_steps
 );
 
 CREATE TYPE postbus._claimed AS (
     id bigint, token bigint, mailbox integer, agent text, key text, type text, message_id text, task_id text,
-    attempts integer, runs integer, crashes smallint, priority smallint, wants_reply boolean, after_timeout boolean,
+    attempts integer, runs integer, crashes smallint, priority smallint, wants_reply boolean, after_end boolean,
     topic text, message_key text, sender text, depth integer, payload text,
     ordinal bigint, state text, state_is_large boolean, run_at timestamptz, trace text, untyped boolean,
-    unchecked text,
+    unchecked text, stopping boolean,
     notes postbus._commit_notes             -- only in the last row of an exchange, which has nothing else
 );
 
@@ -157,7 +180,7 @@ DECLARE
     v_now timestamptz := postbus._clock();
 BEGIN
     WITH routed AS (
-        SELECT m.position, m.message_id, m.task_id, m.type, m.priority, m.after_timeout, m.wants_reply, m.due_at, r.*
+        SELECT m.position, m.message_id, m.task_id, m.type, m.priority, m.after_end, m.wants_reply, m.due_at, r.*
         FROM postbus.outbox m,
             postbus._recipients(m.message_id, m.type, m.topic, m.key, m.task_id, m.recipient, m.sender, m.sender_key) r
         WHERE m.message_id = ANY (p_message_ids) AND m.dropped IS NULL AND r.agent = coalesce(p_agent, r.agent)
@@ -171,9 +194,9 @@ BEGIN
         WHERE p_seen_before AND agent = ANY (array(SELECT DISTINCT agent FROM routed))
     ), added AS (
         INSERT INTO postbus._deliveries (
-            message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
+            message_id, task_id, agent, key, type, mailbox, priority, after_end, wants_reply,
             place, queued_at, due_at, run_at, state)
-        SELECT message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
+        SELECT message_id, task_id, agent, key, type, mailbox, priority, after_end, wants_reply,
             position, v_now, CASE WHEN due_at > v_now THEN due_at END, greatest(due_at, v_now), 'ready'
         FROM routed r
         WHERE NOT EXISTS (SELECT FROM had h WHERE (h.message_id, h.agent, h.key) = (r.message_id, r.agent, r.key))
@@ -313,112 +336,139 @@ BEGIN
     FROM postbus._deliveries WHERE id = ANY (p_ids) AND token IS NULL GROUP BY agent;
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._lost_limits(id text, task_id text, settings text) RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT format('The task id %L belongs to a task that another message opened, so it can take no deadline or budget. '
-        'Nothing was published. Start a task before publishing to it, or use set_budget.', task_id)
-    WHERE id = 'postbus.start:' || task_id AND settings::jsonb ?| '{deadline,deadline_at,messages,tokens,cost}'
-$$;
-
-CREATE OR REPLACE FUNCTION postbus._open_tasks(p_messages postbus._message[], p_now timestamptz) RETURNS void LANGUAGE plpgsql
+CREATE OR REPLACE FUNCTION postbus._ancestors_under(p_parent_id text) RETURNS text[] LANGUAGE plpgsql STRICT
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_opened text[];
-    v_conflict text;
+    v_line text[] := (SELECT ancestors || task_id FROM postbus._tasks WHERE task_id = p_parent_id);
 BEGIN
-    WITH opened AS (
-        INSERT INTO postbus._tasks (
-            task_id, key, created_at, deadline, max_messages, max_tokens, max_cost, idle_outcome)
-        SELECT m.task_id, m.key, p_now,
-            coalesce((s ->> 'deadline_at')::timestamptz, p_now + make_interval(secs => (s ->> 'deadline')::float8)),
-            (s ->> 'messages')::bigint, (s ->> 'tokens')::bigint, (s ->> 'cost')::numeric, s ->> 'idle_outcome'
-        FROM unnest(p_messages) WITH ORDINALITY m, CAST(m.settings AS jsonb) s
-        WHERE postbus._opens_task(m.message_id, m.task_id, m.sender)
-            AND m.task_id = (SELECT o.task_id FROM postbus.outbox o WHERE o.message_id = m.message_id)
-        ORDER BY m.task_id, nullif(s - 'untyped' - 'checked' - 'origin', '{}') IS NULL, m.ordinality
-        ON CONFLICT DO NOTHING RETURNING task_id
-    )
-    SELECT array(SELECT task_id FROM opened) INTO v_opened;
-    IF cardinality(v_opened) < cardinality(p_messages) THEN
-        SELECT conflict INTO v_conflict
-        FROM unnest(p_messages) m, postbus._lost_limits(m.message_id, m.task_id, m.settings) conflict
-        WHERE conflict IS NOT NULL AND m.task_id <> ALL (v_opened)
-            AND p_now = (SELECT o.published_at FROM postbus.outbox o WHERE o.message_id = m.message_id);
-        IF FOUND THEN
-            RAISE EXCEPTION USING ERRCODE = 'PB422', MESSAGE = v_conflict;
-        END IF;
+    IF cardinality(v_line) > 50 THEN
+        RAISE EXCEPTION USING ERRCODE = 'PB422', MESSAGE = format(
+            'A child of task %L would have more than 50 ancestors, so tasks may be starting each other for ever. '
+            'Nothing was published. If a task is meant to start its successor, pass detached=True to ctx.start, '
+            'and replay.', p_parent_id);
     END IF;
+    RETURN v_line;
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._is_paused(t postbus._tasks) RETURNS boolean LANGUAGE sql IMMUTABLE
-AS $$ SELECT t.outcome IS NULL AND (t.paused_by_hand OR t.over_budget OR t.lacks_price) $$;
-
-CREATE OR REPLACE FUNCTION postbus._bars_claims(t postbus._tasks, p_now timestamptz) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
-    SELECT CASE WHEN t.outcome IS NULL THEN postbus._is_paused(t) OR t.deadline <= p_now
-        ELSE t.outcome IN ('cancelled', 'timed_out') END
+CREATE OR REPLACE FUNCTION postbus._subtree(p_task_id text) RETURNS TABLE (task_id text) LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE tree (task_id) AS (
+        SELECT p_task_id COLLATE "C"
+        UNION ALL
+        SELECT unnest(array(SELECT c.task_id FROM postbus._tasks c WHERE c.parent_id = tree.task_id)) FROM tree
+    )
+    SELECT task_id FROM tree
 $$;
 
-CREATE OR REPLACE FUNCTION postbus._drop_halted(p_ids bigint[], p_task_ids text[], p_now timestamptz) RETURNS bigint[]
-LANGUAGE plpgsql
+CREATE OR REPLACE FUNCTION postbus._has_outstanding(p_task_id text) RETURNS boolean LANGUAGE plpgsql STABLE
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
-DECLARE
-    t record;
-    v record;
 BEGIN
-    FOR t IN SELECT task_id, outcome, postbus._is_paused(h) AS is_paused FROM postbus._tasks h
-        WHERE task_id = ANY (p_task_ids) AND postbus._bars_claims(h, p_now) FOR SHARE
-    LOOP
-        SELECT array_agg(id) AS ids, array_agg(agent) AS agents, array_agg(key) AS keys INTO v
-        FROM postbus._deliveries
-        WHERE id = ANY (p_ids) AND task_id || '' = t.task_id
-            AND (t.outcome IS DISTINCT FROM 'timed_out' OR NOT after_timeout);
-        IF t.is_paused THEN
-            UPDATE postbus._deliveries SET state = 'paused' WHERE id = ANY (v.ids);
-            PERFORM postbus._notify_unclaimed(postbus._wake_heads(v.agents, v.keys));
-        ELSIF t.outcome IS NULL THEN
-            -- The task is past its deadline, and the sweeper is about to time it out.
-            UPDATE postbus._deliveries SET run_at = p_now + interval '100ms' WHERE id = ANY (v.ids);
-        ELSE
-            PERFORM postbus._withdraw_deliveries(v.ids, t.outcome);
-        END IF;
-        p_ids := array(SELECT id FROM unnest(p_ids) id WHERE id <> ALL (coalesce(v.ids, '{}')));
-    END LOOP;
-    RETURN p_ids;
+    RETURN EXISTS (SELECT FROM postbus._subtree(p_task_id) t
+        WHERE (SELECT true FROM postbus._deliveries d WHERE d.task_id = t.task_id AND state || '' <> 'dead' LIMIT 1));
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._halted(p_task_id text, p_after_timeout boolean) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
-    SELECT true FROM postbus._tasks
-    WHERE task_id = p_task_id AND (outcome = 'cancelled' OR outcome = 'timed_out' AND NOT p_after_timeout) OFFSET 0
+CREATE OR REPLACE FUNCTION postbus._open_child(p_task_id text) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
+    SELECT true FROM postbus._tasks WHERE parent_id = p_task_id AND outcome IS NULL LIMIT 1
 $$;
+
+CREATE OR REPLACE FUNCTION postbus._pauses(t postbus._tasks) RETURNS boolean LANGUAGE sql IMMUTABLE
+AS $$ SELECT t.paused_by_hand OR t.over_budget OR t.lacks_price $$;
+
+CREATE OR REPLACE FUNCTION postbus._is_overdue(t postbus._tasks, p_now timestamptz) RETURNS boolean LANGUAGE sql IMMUTABLE
+AS $$ SELECT (t.deadline <= p_now) IS TRUE AND NOT t.deadline_is_over $$;
+
+CREATE OR REPLACE FUNCTION postbus._pausing(p_task_ids text[]) RETURNS text LANGUAGE plpgsql STABLE
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    RETURN (SELECT task_id FROM postbus._tasks t WHERE task_id = ANY (p_task_ids) AND postbus._pauses(t)
+        ORDER BY array_position(p_task_ids, task_id) LIMIT 1);
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._is_paused(t postbus._tasks) RETURNS boolean LANGUAGE sql STABLE
+AS $$ SELECT postbus._pauses(t) OR t.ancestors IS NOT NULL AND postbus._pausing(t.ancestors) IS NOT NULL $$;
+
+CREATE OR REPLACE FUNCTION postbus._bars(t postbus._tasks, p_now timestamptz) RETURNS boolean LANGUAGE sql IMMUTABLE
+AS $$ SELECT t.halt IS NOT NULL OR postbus._pauses(t) OR postbus._is_overdue(t, p_now) $$;
+
+CREATE OR REPLACE FUNCTION postbus._ancestor_bars(p_ancestors text[], p_now timestamptz) RETURNS boolean LANGUAGE plpgsql STABLE
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM postbus._tasks t
+        WHERE task_id = ANY (p_ancestors) AND (postbus._bars(t, p_now) OR outcome = 'failed'));
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._bars_claims(t postbus._tasks, p_now timestamptz) RETURNS boolean LANGUAGE sql STABLE
+AS $$ SELECT postbus._bars(t, p_now) OR t.ancestors IS NOT NULL AND postbus._ancestor_bars(t.ancestors, p_now) $$;
+
+CREATE OR REPLACE FUNCTION postbus._paused_since(p_task_ids text[]) RETURNS timestamptz LANGUAGE plpgsql STABLE STRICT
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    RETURN (SELECT min(paused_at) FROM postbus._tasks WHERE task_id = ANY (p_task_ids));
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._time_is_up(s postbus._steps, p_now timestamptz) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN (s.wake_at <= p_now) IS NOT TRUE THEN false WHEN s.kind NOT IN ('ask', 'join') THEN true
+        ELSE (s.wake_at > (SELECT postbus._paused_since(ancestors || task_id) FROM postbus._tasks
+            WHERE task_id = s.task_id)) IS NOT TRUE END
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._put_off_time_outs(t postbus._tasks, p_subtree text[], p_now timestamptz) RETURNS void
+LANGUAGE plpgsql SET enable_nestloop = on AS $$
+BEGIN
+    UPDATE postbus._steps s SET wake_at = wake_at + greatest(interval '0', least(p_now, (
+            SELECT postbus._paused_since(array_remove(ancestors || task_id, t.task_id)) FROM postbus._tasks
+            WHERE task_id = s.task_id)) - greatest(t.paused_at, s.started_at))
+    WHERE delivery_id = ANY (array(SELECT id FROM postbus._deliveries WHERE task_id = ANY (p_subtree)))
+        AND kind IN ('ask', 'join') AND status || '' = 'waiting' AND wake_at > t.paused_at;
+END $$;
 
 CREATE OR REPLACE FUNCTION postbus._apply_pause(p_task_id text) RETURNS boolean LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     v_now timestamptz := postbus._clock();
+    v_subtree text[];
     v_ids bigint[];
+    t postbus._tasks;
 BEGIN
-    IF (SELECT postbus._is_paused(t) FROM postbus._tasks t WHERE task_id = p_task_id) THEN
-        -- Every worker: one may be claiming a delivery of this task right now, unseen.
-        PERFORM postbus._request_recheck(array(SELECT name FROM postbus._workers));
+    SELECT * INTO t FROM postbus._tasks WHERE task_id = p_task_id;
+    IF postbus._pauses(t) THEN
+        IF t.paused_at IS NULL THEN
+            UPDATE postbus._tasks SET paused_at = v_now WHERE task_id = p_task_id;
+            -- Every worker: one may be claiming a delivery of this task right now, unseen.
+            PERFORM postbus._request_recheck(array(SELECT name FROM postbus._workers));
+        END IF;
         RETURN true;
     END IF;
+    v_subtree := array(SELECT task_id FROM postbus._subtree(p_task_id));
+    IF t.paused_at IS NOT NULL THEN
+        PERFORM postbus._put_off_time_outs(t, v_subtree, v_now);
+        UPDATE postbus._tasks SET paused_at = NULL WHERE task_id = p_task_id;
+    END IF;
+    -- A claim sets aside again what another pause still holds.
     WITH resumed AS (
         UPDATE postbus._deliveries SET state = 'ready', run_at = v_now
-        WHERE task_id = p_task_id AND state = 'paused' RETURNING id
+        WHERE task_id = ANY (v_subtree) AND state = 'paused' RETURNING id
     )
     SELECT array_agg(id) INTO v_ids FROM resumed;
     PERFORM postbus._notify_unclaimed(v_ids);
-    RETURN false;
+    RETURN postbus._is_paused(t);
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._unpriced_model(p_task_id text) RETURNS text LANGUAGE plpgsql
+CREATE OR REPLACE FUNCTION postbus._count_messages(p_task_id text) RETURNS bigint LANGUAGE sql STABLE AS $$
+    SELECT 1 + count(*) FROM postbus.outbox
+    WHERE task_id = ANY (array(SELECT task_id FROM postbus._subtree(p_task_id)))
+        AND sender <> 'postbus' AND message_id <> 'postbus.start:' || p_task_id
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._unpriced_model(p_task_ids text[]) RETURNS text LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
-    RETURN (SELECT min(unpriced_model) FROM postbus._usage WHERE task_id = p_task_id AND unpriced_model IS NOT NULL);
+    RETURN (
+        SELECT min(unpriced_model) FROM postbus._usage WHERE task_id = ANY (p_task_ids) AND unpriced_model IS NOT NULL);
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._charge(
     p_task_ids text[], p_agents text[], p_messages integer[], p_tokens bigint[], p_costs numeric[]
-) RETURNS text[] LANGUAGE plpgsql
+) RETURNS text[] LANGUAGE plpgsql SET enable_nestloop = on
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     c record;
@@ -432,67 +482,128 @@ BEGIN
         WHERE tokens > 0 OR cost > 0;
     ELSIF (0 < ANY (p_messages)) IS NOT TRUE THEN
         RETURN NULL;
-    ELSIF NOT EXISTS (SELECT FROM postbus._tasks WHERE task_id = ANY (p_task_ids) AND max_messages IS NOT NULL) THEN
+    ELSIF NOT EXISTS (
+        SELECT FROM postbus._tasks WHERE task_id = ANY (p_task_ids) AND (max_messages IS NOT NULL OR ancestors IS NOT NULL))
+    THEN
         RETURN NULL;
     END IF;
     FOR c IN
-        SELECT task_id, coalesce(sum(messages), 0) AS messages, coalesce(sum(tokens), 0) AS tokens,
-            coalesce(sum(cost), 0) AS cost
-        FROM unnest(p_task_ids, p_messages, p_tokens, p_costs) u (task_id, messages, tokens, cost)
-        WHERE task_id IS NOT NULL AND (tokens > 0 OR cost > 0 OR messages > 0
-            AND (SELECT t.max_messages FROM postbus._tasks t WHERE t.task_id = u.task_id) IS NOT NULL)
-        GROUP BY task_id ORDER BY task_id
+        SELECT payer, array_agg(DISTINCT u.task_id) AS spenders, coalesce(sum(messages), 0) AS messages,
+            coalesce(sum(tokens), 0) AS tokens, coalesce(sum(cost), 0) AS cost
+        FROM unnest(p_task_ids, p_messages, p_tokens, p_costs) u (task_id, messages, tokens, cost),
+            unnest((SELECT t.ancestors || t.task_id FROM postbus._tasks t WHERE t.task_id = u.task_id)) payer
+        WHERE tokens > 0 OR cost > 0
+            OR messages > 0 AND (SELECT t.max_messages FROM postbus._tasks t WHERE t.task_id = payer) IS NOT NULL
+        GROUP BY payer ORDER BY payer
     LOOP
         UPDATE postbus._tasks SET spent_messages = spent_messages + c.messages,
             spent_tokens = spent_tokens + c.tokens, spent_cost = spent_cost + c.cost,
-            unpriced_model = coalesce(unpriced_model, CASE WHEN c.tokens > 0 THEN postbus._unpriced_model(task_id) END)
-        WHERE task_id = c.task_id RETURNING (over_budget OR lacks_price) AND outcome IS NULL INTO v_over;
-        IF v_over AND postbus._apply_pause(c.task_id) THEN
-            v_paused := v_paused || c.task_id;
+            unpriced_model = coalesce(unpriced_model, CASE WHEN c.tokens > 0 THEN postbus._unpriced_model(c.spenders) END)
+        WHERE task_id = c.payer RETURNING over_budget OR lacks_price INTO v_over;
+        IF v_over AND postbus._apply_pause(c.payer) THEN
+            v_paused := v_paused || c.spenders;
         END IF;
     END LOOP;
     RETURN v_paused;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._start_late(p_task_id text, s jsonb) RETURNS void LANGUAGE plpgsql
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    v_at timestamptz := (SELECT published_at FROM postbus.outbox WHERE message_id = 'postbus.start:' || p_task_id);
+    v_ancestors text[] := postbus._ancestors_under(s ->> 'parent');
+    t postbus._tasks;
+BEGIN
+    IF (v_at >= transaction_timestamp() + postbus._skipped()) IS NOT TRUE THEN
+        RETURN;
+    END IF;
+    UPDATE postbus._tasks SET
+        deadline = coalesce((s ->> 'deadline_at')::timestamptz, v_at + make_interval(secs => (s ->> 'deadline')::float8)),
+        max_messages = coalesce((s ->> 'messages')::bigint, max_messages),
+        max_tokens = coalesce((s ->> 'tokens')::bigint, max_tokens), max_cost = coalesce((s ->> 'cost')::numeric, max_cost),
+        spent_messages = postbus._count_messages(task_id), parent_id = s ->> 'parent', ancestors = v_ancestors
+    WHERE task_id = p_task_id RETURNING * INTO t;
+    IF p_task_id = ANY (v_ancestors) THEN
+        RAISE EXCEPTION USING ERRCODE = 'PB422', MESSAGE = format(
+            'The task id %L is that of this task or an ancestor, so it cannot be a child. Nothing was published. '
+            'Pass another task_id, or none.', p_task_id);
+    ELSIF v_ancestors IS NOT NULL THEN
+        UPDATE postbus._tasks SET ancestors = v_ancestors || ancestors
+        WHERE task_id = ANY (array(SELECT task_id FROM postbus._subtree(p_task_id))) AND task_id <> p_task_id;
+        UPDATE postbus._tasks SET spent_tokens = spent_tokens + t.spent_tokens, spent_cost = spent_cost + t.spent_cost,
+            unpriced_model = coalesce(unpriced_model, t.unpriced_model)
+        WHERE task_id = ANY (v_ancestors) AND (t.spent_tokens > 0 OR t.spent_cost > 0);
+    END IF;
+    PERFORM postbus._apply_pause(task_id) FROM postbus._tasks l
+    WHERE task_id = ANY (v_ancestors || p_task_id) AND (postbus._pauses(l) OR paused_at IS NOT NULL);
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._open_tasks(p_messages postbus._message[], p_now timestamptz) RETURNS void LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_opened text[];
+BEGIN
+    WITH opened AS (
+        INSERT INTO postbus._tasks (
+            task_id, key, created_at, deadline, max_messages, max_tokens, max_cost, idle_outcome, parent_id, ancestors)
+        SELECT m.task_id, m.key, p_now,
+            coalesce((s ->> 'deadline_at')::timestamptz, p_now + make_interval(secs => (s ->> 'deadline')::float8)),
+            (s ->> 'messages')::bigint, (s ->> 'tokens')::bigint, (s ->> 'cost')::numeric, s ->> 'idle_outcome',
+            s ->> 'parent', postbus._ancestors_under(s ->> 'parent')
+        FROM unnest(p_messages) WITH ORDINALITY m, CAST(m.settings AS jsonb) s
+        WHERE postbus._opens_task(m.message_id, m.task_id, m.sender)
+            AND m.task_id = (SELECT o.task_id FROM postbus.outbox o WHERE o.message_id = m.message_id)
+        ORDER BY m.task_id, nullif(s - 'untyped' - 'checked' - 'origin', '{}') IS NULL, m.ordinality
+        ON CONFLICT DO NOTHING RETURNING task_id
+    )
+    SELECT array(SELECT task_id FROM opened) INTO v_opened;
+    IF cardinality(v_opened) < cardinality(p_messages) THEN
+        PERFORM postbus._start_late(m.task_id, s) FROM unnest(p_messages) m, CAST(m.settings AS jsonb) s
+        WHERE m.message_id = 'postbus.start:' || m.task_id AND s ?| '{deadline,deadline_at,messages,tokens,cost,parent}'
+            AND m.task_id NOT IN (SELECT unnest(v_opened))
+            AND p_now = (SELECT o.published_at FROM postbus.outbox o WHERE o.message_id = m.message_id);
+    END IF;
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._set_outcome(p_task_id text, p_outcome text, p_result text, p_error text) RETURNS boolean
 LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    v_was_paused boolean;
+    v_parent_id text;
 BEGIN
-    UPDATE postbus._tasks SET outcome = p_outcome, result = p_result, error = p_error,
-        finished_at = postbus._clock(), withdrawing = p_outcome IN ('cancelled', 'timed_out')
-    WHERE task_id = p_task_id AND outcome IS NULL RETURNING paused_by_hand OR over_budget OR lacks_price INTO v_was_paused;
-    IF v_was_paused THEN
-        PERFORM postbus._apply_pause(p_task_id);
-    END IF;
-    RETURN v_was_paused IS NOT NULL;
-END $$;
-
-CREATE OR REPLACE FUNCTION postbus._withdraw_task_batch(p_task_id text) RETURNS boolean LANGUAGE plpgsql
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
-DECLARE
-    v_outcome text;
-    v_ids bigint[];
-BEGIN
-    -- Not a lock on the task's row, which an exchange may wait for while it holds a mailbox. A replay that
-    -- reopens the task takes this lock too.
-    PERFORM pg_advisory_xact_lock(hashtext('postbus.task'), hashtext(p_task_id));
-    SELECT outcome INTO v_outcome FROM postbus._tasks WHERE task_id = p_task_id AND withdrawing;
+    UPDATE postbus._tasks SET outcome = p_outcome, result = p_result, error = p_error, finished_at = postbus._clock()
+    WHERE task_id = p_task_id AND outcome IS NULL RETURNING parent_id INTO v_parent_id;
     IF NOT FOUND THEN
         RETURN false;
     END IF;
-    SELECT array_agg(id) INTO v_ids FROM (
-        SELECT id FROM postbus._deliveries
-        WHERE task_id = p_task_id AND (v_outcome = 'cancelled' OR NOT after_timeout AND (state <> 'dead' OR held))
-        LIMIT 1000) batch;
-    IF v_ids IS NULL THEN
-        UPDATE postbus._tasks SET withdrawing = false WHERE task_id = p_task_id;
-        RETURN false;
+    IF p_outcome = 'failed' THEN
+        IF EXISTS (SELECT FROM postbus._undos WHERE task_id = p_task_id) THEN
+            PERFORM postbus._halt_tasks(ARRAY[p_task_id], 'failed', p_task_id);
+        ELSIF EXISTS (SELECT FROM postbus._tasks WHERE parent_id = p_task_id) THEN
+            UPDATE postbus._tasks SET ending = 'halting', halted_by = task_id WHERE task_id = p_task_id;
+        END IF;
     END IF;
-    PERFORM postbus._withdraw_deliveries(v_ids, v_outcome);
+    -- For the joins that wait for it, and for a parent that may now be stalled.
+    IF v_parent_id IS NOT NULL OR EXISTS (SELECT FROM postbus._awaited WHERE task_id = p_task_id) THEN
+        INSERT INTO postbus._stall_checks (task_id) SELECT unnest(array_remove(ARRAY[p_task_id, v_parent_id], NULL));
+        PERFORM pg_notify('postbus_answers', '');
+    END IF;
     RETURN true;
 END $$;
+
+CREATE OR REPLACE FUNCTION postbus._spare_messages(p_task_id text, p_message_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF (SELECT halt FROM postbus._tasks WHERE task_id = p_task_id) = 'failed' THEN
+        UPDATE postbus.outbox SET after_end = true WHERE message_id = ANY (p_message_ids) AND task_id || '' = p_task_id;
+        UPDATE postbus._deliveries SET after_end = true WHERE task_id = p_task_id AND message_id || '' = ANY (p_message_ids);
+    END IF;
+END $$;
+
+CREATE TYPE postbus._task_effect AS (
+    task_id text, agent text, outcome text, result text, messages integer, tokens bigint, cost numeric,
+    dead_end boolean,                       -- it published nothing in the task, or only with a delay, or was an undo
+    message_ids text[]                      -- what it published, if it failed the task
+);
 
 CREATE OR REPLACE FUNCTION postbus._apply_effects(p_effects postbus._task_effect[]) RETURNS text[] LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
@@ -512,12 +623,16 @@ BEGIN
             PERFORM postbus._set_outcome(e.task_id, e.outcome,
                 CASE e.outcome WHEN 'completed' THEN e.result END, CASE e.outcome WHEN 'failed' THEN e.result END);
         END IF;
+        IF cardinality(e.message_ids) > 0 THEN
+            PERFORM postbus._spare_messages(e.task_id, e.message_ids);
+        END IF;
     END LOOP;
     -- Two last handlers may commit at once and each see the other outstanding, so the sweeper decides.
     INSERT INTO postbus._stall_checks (task_id)
     SELECT task_id FROM unnest(p_effects) effect WHERE task_id IS NOT NULL
     GROUP BY task_id HAVING CASE WHEN bool_or(outcome IN ('completed', 'failed'))
         THEN EXISTS (SELECT FROM postbus._deliveries d WHERE d.task_id = effect.task_id AND type = 'postbus.Idle' OFFSET 0)
+            OR (SELECT ending FROM postbus._tasks t WHERE t.task_id = effect.task_id) IS NOT NULL
         ELSE bool_or(dead_end) END;
     RETURN (
         SELECT postbus._charge(
@@ -526,12 +641,470 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._event(
-    p_type text, p_payload json, p_task_id text, p_key text, p_caused_by text, p_depth integer, p_after_timeout boolean
+    p_type text, p_payload json, p_task_id text, p_key text, p_caused_by text, p_depth integer, p_after_end boolean
 ) RETURNS postbus._message LANGUAGE sql AS $$
     SELECT gen_random_uuid()::text, p_task_id, p_type, p_key, p_type, p_payload::text, NULL, NULL::float8,
-        0::smallint, 'postbus', NULL, p_caused_by, p_depth, p_after_timeout, false, NULL,
+        0::smallint, 'postbus', NULL, p_caused_by, p_depth, p_after_end, false, NULL,
         (SELECT trace FROM postbus.outbox WHERE message_id = coalesce(p_caused_by, 'postbus.start:' || p_task_id)), NULL
 $$;
+
+CREATE OR REPLACE FUNCTION postbus._is_halted(t postbus._tasks, p_after_end boolean) RETURNS boolean LANGUAGE sql IMMUTABLE
+AS $$ SELECT t.halt IS NOT NULL AND (t.halts_all OR NOT p_after_end) $$;
+
+CREATE OR REPLACE FUNCTION postbus._halted(p_task_id text, p_after_end boolean) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
+    SELECT true FROM postbus._tasks t WHERE task_id = p_task_id AND postbus._is_halted(t, p_after_end) OFFSET 0
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._halt_tasks(p_task_ids text[], p_halt text, p_by text) RETURNS void LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._clock();
+    cause postbus._tasks;
+    v_own_error text;
+    v_error text;
+    v record;
+BEGIN
+    SELECT * INTO cause FROM postbus._tasks WHERE task_id = p_by;
+    IF p_halt = 'timed_out' THEN
+        v_own_error := format('The deadline passed at %s.', date_trunc('second', cause.deadline));
+        v_error := format('The deadline of its ancestor %L passed at %s.', p_by, date_trunc('second', cause.deadline));
+    ELSE
+        v_error := format('Its ancestor %L %s.', p_by, CASE cause.outcome WHEN 'failed' THEN 'failed' ELSE 'was cancelled' END);
+    END IF;
+    WITH halted AS (
+        UPDATE postbus._tasks SET halt = p_halt, halted_by = p_by, ending = 'halting', paused_by_hand = false,
+            forgiven_messages = spent_messages, forgiven_tokens = spent_tokens, forgiven_cost = spent_cost,
+            outcome = coalesce(outcome, p_halt), finished_at = coalesce(finished_at, v_now),
+            error = CASE WHEN outcome IS NOT NULL THEN error WHEN task_id = p_by THEN v_own_error ELSE v_error END
+        WHERE task_id = ANY (p_task_ids) AND halt IS NULL RETURNING task_id, key, parent_id, paused_at, finished_at
+    ), checks AS (
+        INSERT INTO postbus._stall_checks (task_id)
+        SELECT DISTINCT id FROM halted, unnest(ARRAY[task_id, parent_id]) id WHERE finished_at = v_now AND id IS NOT NULL
+    )
+    SELECT array_agg(task_id) FILTER (WHERE paused_at IS NOT NULL) AS paused,
+        array_agg(postbus._event('TaskTimedOut', json_build_object('task_id', task_id, 'deadline', cause.deadline),
+            task_id, key, NULL, 0, true)) FILTER (WHERE p_halt = 'timed_out' AND finished_at = v_now) AS events
+    INTO v FROM halted;
+    PERFORM postbus._apply_pause(id) FROM unnest(v.paused) id;
+    IF v.events IS NOT NULL THEN
+        PERFORM postbus._relay_batch(v.events, true);
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._halt_children(parent postbus._tasks, p_task_ids text[]) RETURNS void LANGUAGE sql AS $$
+    SELECT postbus._halt_tasks(p_task_ids, CASE parent.halt WHEN 'timed_out' THEN 'timed_out' ELSE 'cancelled' END,
+        coalesce(parent.halted_by, parent.task_id))
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._cancel(p_task_id text) RETURNS boolean LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    t postbus._tasks;
+BEGIN
+    SELECT * INTO t FROM postbus._tasks WHERE task_id = p_task_id FOR NO KEY UPDATE;
+    IF t.halt IS NULL THEN
+        IF NOT FOUND OR t.outcome IS NOT NULL AND NOT postbus._has_outstanding(p_task_id) THEN
+            RETURN false;
+        END IF;
+        PERFORM postbus._halt_tasks(ARRAY[p_task_id], 'cancelled', p_task_id);
+        RETURN true;
+    END IF;
+    -- What a time-out set going may be stopped too, but never an undo. A second cancel changes nothing.
+    UPDATE postbus._tasks h SET halts_all = true, ending = 'halting'
+    WHERE task_id = ANY (array(SELECT task_id FROM postbus._subtree(p_task_id))) AND t.halt = 'timed_out'
+        AND halt = 'timed_out' AND NOT halts_all
+        AND (SELECT true FROM postbus._undos u WHERE u.task_id = h.task_id LIMIT 1) IS NULL
+        AND (SELECT true FROM postbus._deliveries d WHERE d.task_id = h.task_id AND after_end AND state || '' <> 'dead' LIMIT 1);
+    RETURN FOUND;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._stop_deliveries(p_ids bigint[]) RETURNS void LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._clock();
+    v record;
+    gone record;
+BEGIN
+    PERFORM postbus._lock_mailboxes(array(SELECT mailbox FROM postbus._deliveries WHERE id = ANY (p_ids)));
+    -- This waits for a flush that is under way, and a later one sees the halt.
+    PERFORM FROM postbus._deliveries WHERE id = ANY (p_ids) ORDER BY id FOR UPDATE;
+    WITH marked AS (
+        UPDATE postbus._deliveries d SET stopping = true, run_at = least(run_at, v_now),
+            state = CASE WHEN state IN ('waiting', 'paused') THEN 'ready' ELSE state END
+        WHERE id = ANY (p_ids) AND CASE state
+            WHEN 'dead' THEN false
+            WHEN 'running' THEN (SELECT true FROM postbus._workers WHERE name = d.worker)
+            ELSE runs > 0 AND (SELECT true FROM postbus._steps WHERE delivery_id = d.id LIMIT 1) END
+        RETURNING id, worker
+    )
+    SELECT array_agg(id) AS ids, array_agg(DISTINCT worker) AS workers INTO v FROM marked;
+    FOR gone IN
+        SELECT (SELECT halt FROM postbus._tasks WHERE task_id = d.task_id) AS reason, array_agg(id) AS ids
+        FROM postbus._deliveries d WHERE id = ANY (array(SELECT unnest(p_ids) EXCEPT SELECT unnest(v.ids))) GROUP BY 1
+    LOOP
+        PERFORM postbus._withdraw_deliveries(gone.ids, gone.reason);
+    END LOOP;
+    PERFORM postbus._notify_unclaimed(v.ids);
+    PERFORM postbus._request_recheck(v.workers);
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._halt_batch(p_causes text[]) RETURNS integer LANGUAGE plpgsql SET enable_nestloop = on
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_task_ids text[];
+    v_ids bigint[];
+    v_children text[];
+    v_room integer := 2000;
+    parent postbus._tasks;
+BEGIN
+    -- Not a lock on a task's row, which an exchange may wait for while it holds a mailbox. A replay that reopens a task
+    -- takes this lock too.
+    PERFORM pg_advisory_xact_lock(hashtext('postbus.halting'), 0);
+    v_task_ids := array(SELECT task_id FROM postbus._tasks
+        WHERE ending = 'halting' AND (p_causes IS NULL OR halted_by = ANY (p_causes)) LIMIT 500);
+    -- A time-out leaves the dead letters that hold no mailbox, for a replay.
+    v_ids := array(
+        SELECT d.id FROM postbus._tasks t, LATERAL (
+            SELECT id FROM postbus._deliveries
+            WHERE task_id = t.task_id AND postbus._is_halted(t, after_end) AND NOT stopping
+                AND (t.halt <> 'timed_out' OR state <> 'dead' OR held) OFFSET 0) d
+        WHERE t.task_id = ANY (v_task_ids) AND t.halt IS NOT NULL LIMIT 1000);
+    IF cardinality(v_ids) > 0 THEN
+        PERFORM postbus._stop_deliveries(v_ids);
+    END IF;
+    FOR parent IN SELECT * FROM postbus._tasks t WHERE task_id = ANY (v_task_ids)
+        AND (SELECT true FROM postbus._tasks c WHERE c.parent_id = t.task_id AND c.halt IS NULL LIMIT 1)
+    LOOP
+        v_children := array(
+            SELECT task_id FROM postbus._tasks WHERE parent_id = parent.task_id AND halt IS NULL LIMIT v_room);
+        PERFORM postbus._halt_children(parent, v_children);
+        v_room := v_room - cardinality(v_children);
+        EXIT WHEN v_room = 0;
+    END LOOP;
+    IF cardinality(v_ids) = 0 AND v_children IS NULL THEN
+        -- A task that was cancelled meanwhile has a new halt, which this batch may not have seen.
+        WITH done AS (
+            UPDATE postbus._tasks t SET ending = 'stopping' WHERE task_id = ANY (v_task_ids) AND (
+                SELECT true FROM postbus._deliveries WHERE task_id = t.task_id AND postbus._is_halted(t, after_end)
+                    AND NOT stopping AND state || '' <> 'dead' LIMIT 1) IS NULL
+            RETURNING task_id
+        )
+        INSERT INTO postbus._stall_checks (task_id) SELECT task_id FROM done;
+    END IF;
+    RETURN cardinality(v_task_ids);
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._go_on_ending(p_task_ids text[]) RETURNS void LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v record;
+BEGIN
+    p_task_ids := array(SELECT task_id FROM postbus._tasks
+        WHERE task_id = ANY (p_task_ids) AND ending || '' IN ('stopping', 'undoing') ORDER BY task_id FOR NO KEY UPDATE);
+    IF cardinality(p_task_ids) = 0 THEN
+        RETURN;
+    END IF;
+    -- What the stopped handlers spent must not hold up the undo.
+    WITH stopped AS (
+        UPDATE postbus._tasks t SET ending = 'undoing', (forgiven_messages, forgiven_tokens, forgiven_cost) = (
+            SELECT spent_messages, spent_tokens, spent_cost WHERE halt IS NOT NULL UNION ALL SELECT 0, 0, 0 LIMIT 1)
+        WHERE task_id = ANY (p_task_ids) AND ending || '' = 'stopping' AND (
+            SELECT true FROM postbus._deliveries WHERE task_id = t.task_id AND stopping AND state || '' <> 'dead' LIMIT 1
+        ) IS NULL
+        RETURNING task_id, key, outcome, paused_at
+    )
+    SELECT array_agg(task_id) FILTER (WHERE paused_at IS NOT NULL) AS paused,
+        array_agg(postbus._event('TaskCancelled', json_build_object('task_id', task_id), task_id, key, NULL, 0, true))
+            FILTER (WHERE outcome = 'cancelled') AS events
+    INTO v FROM stopped;
+    PERFORM postbus._apply_pause(id) FROM unnest(v.paused) id;
+    IF v.events IS NOT NULL THEN
+        PERFORM postbus._relay_batch(v.events, true);
+    END IF;
+    p_task_ids := array(SELECT task_id FROM postbus._tasks t WHERE task_id = ANY (p_task_ids) AND CASE
+        WHEN ending <> 'undoing' THEN false
+        WHEN (SELECT true FROM postbus._tasks c WHERE c.parent_id = t.task_id AND c.ending IS NOT NULL LIMIT 1) THEN false
+        WHEN (SELECT true FROM postbus._undos u WHERE u.task_id = t.task_id LIMIT 1) THEN NOT postbus._go_on_undoing(t)
+        ELSE true END);
+    WITH ended AS (UPDATE postbus._tasks SET ending = NULL WHERE task_id = ANY (p_task_ids) RETURNING parent_id)
+    INSERT INTO postbus._stall_checks (task_id) SELECT DISTINCT parent_id FROM ended WHERE parent_id IS NOT NULL;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._drop_halted(p_ids bigint[], p_task_ids text[], p_now timestamptz) RETURNS bigint[]
+LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_barred text[] := array(
+        SELECT task_id FROM postbus._tasks t WHERE task_id = ANY (p_task_ids) AND postbus._bars_claims(t, p_now));
+    v_lines text[];
+    v record;
+BEGIN
+    IF cardinality(v_barred) = 0 THEN
+        RETURN p_ids;
+    END IF;
+    -- A child that was started as its ancestor ended, or that _halt_batch has yet to come to.
+    PERFORM postbus._halt_children(a, ARRAY[t.task_id]) FROM postbus._tasks t, LATERAL (
+        SELECT l AS a FROM postbus._tasks l WHERE task_id = ANY (t.ancestors) AND (halt IS NOT NULL OR outcome = 'failed')
+        ORDER BY cardinality(ancestors) DESC NULLS LAST LIMIT 1) nearest
+    WHERE t.task_id = ANY (v_barred) AND t.halt IS NULL;
+    v_lines := array(SELECT DISTINCT unnest(ancestors || task_id) FROM postbus._tasks WHERE task_id = ANY (v_barred));
+    v_lines := array(SELECT task_id FROM postbus._tasks t
+        WHERE task_id = ANY (v_lines) AND postbus._bars(t, p_now) ORDER BY task_id FOR SHARE);
+    SELECT array_agg(id) FILTER (WHERE bar = 'halted') AS halted, array_agg(id) FILTER (WHERE bar = 'overdue') AS overdue,
+        array_agg(id) FILTER (WHERE bar = 'paused') AS paused, array_agg(agent) FILTER (WHERE bar = 'paused') AS agents,
+        array_agg(key) FILTER (WHERE bar = 'paused') AS keys
+    INTO v FROM (
+        -- Only a row that is locked counts: a pause that began since may end without seeing what is set aside here.
+        SELECT id, agent, key, (
+            SELECT min(CASE WHEN l.task_id = d.task_id AND postbus._is_halted(l, d.after_end) THEN 'halted'
+                WHEN postbus._is_overdue(l, p_now) THEN 'overdue' WHEN postbus._pauses(l) THEN 'paused' END COLLATE "C")
+            FROM postbus._tasks l WHERE l.task_id || '' = ANY (v_lines)
+                AND l.task_id = ANY ((SELECT ancestors || task_id FROM postbus._tasks WHERE task_id = d.task_id)::text[])
+        ) AS bar
+        FROM postbus._deliveries d WHERE id = ANY (p_ids) AND task_id || '' = ANY (v_barred) OFFSET 0) barred;
+    IF v.halted IS NOT NULL THEN
+        PERFORM postbus._stop_deliveries(v.halted);
+    END IF;
+    IF v.paused IS NOT NULL THEN
+        UPDATE postbus._deliveries SET state = 'paused' WHERE id = ANY (v.paused);
+        PERFORM postbus._notify_unclaimed(postbus._wake_heads(v.agents, v.keys));
+    END IF;
+    IF v.overdue IS NOT NULL THEN           -- the sweeper is about to time it out
+        UPDATE postbus._deliveries SET run_at = p_now + interval '100ms' WHERE id = ANY (v.overdue);
+    END IF;
+    RETURN array(SELECT id FROM unnest(p_ids) given (id) WHERE id <> ALL (coalesce(v.paused || v.overdue, '{}'))
+        AND (SELECT true FROM postbus._deliveries d WHERE d.id = given.id));
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._store_undos(p_steps postbus._step_write[]) RETURNS bigint[] LANGUAGE plpgsql
+SET enable_nestloop = on AS $$
+DECLARE
+    w record;
+    v_late bigint[];
+BEGIN
+    FOR w IN SELECT p.delivery_id, p.token, p.name, p.messages[1] AS message, d.task_id
+        FROM unnest(p_steps) WITH ORDINALITY p, LATERAL (
+            SELECT task_id FROM postbus._deliveries WHERE id = p.delivery_id AND token = p.token AND NOT after_end
+            OFFSET 0) d
+        WHERE p.kind = 'undo' ORDER BY d.task_id, p.ordinality
+    LOOP
+        -- With this lock, a failure either sees the undo or is seen here.
+        IF (SELECT halt IS NOT NULL OR outcome = 'failed' FROM postbus._tasks WHERE task_id = w.task_id FOR NO KEY UPDATE)
+        THEN
+            v_late := v_late || w.token;
+        ELSE
+            INSERT INTO postbus._undos (task_id, delivery_id, name, message)
+            VALUES (w.task_id, w.delivery_id, w.name, to_json(w.message)) ON CONFLICT DO NOTHING;
+        END IF;
+    END LOOP;
+    RETURN v_late;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._go_on_undoing(t postbus._tasks) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    u postbus._undos;
+    m postbus._message;
+BEGIN
+    -- A replay with another payload gives the message a new id, which begins as the old one did.
+    IF EXISTS (SELECT FROM postbus._deliveries WHERE task_id = t.task_id AND starts_with(message_id || '', 'postbus.undo:'))
+        OR EXISTS (SELECT FROM postbus._unrouted WHERE message_id = (
+            SELECT 'postbus.undo:' || id FROM postbus._undos WHERE task_id = t.task_id AND published_at IS NOT NULL
+            ORDER BY id LIMIT 1))
+    THEN
+        RETURN true;
+    END IF;
+    SELECT * INTO u FROM postbus._undos WHERE task_id = t.task_id AND published_at IS NULL AND (t.outcome <> 'completed'
+        OR delivery_id IN (SELECT delivery_id FROM postbus._withdrawn WHERE task_id = t.task_id AND reason = t.halt))
+    ORDER BY id DESC LIMIT 1;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    UPDATE postbus._undos SET published_at = postbus._clock() WHERE id = u.id;
+    m := json_populate_record(m, u.message);
+    m.message_id := 'postbus.undo:' || u.id;
+    m.after_end := true;
+    m.sender_key := NULL;                   -- so that the mailbox that stored it may handle it
+    PERFORM postbus._relay_batch(ARRAY[m], true);
+    RETURN true;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._ended_as(t postbus._tasks) RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce(t.outcome, CASE
+        WHEN (SELECT true FROM postbus._deliveries WHERE task_id = t.task_id AND state || '' = 'dead' LIMIT 1)
+        THEN CASE postbus._open_status(t.task_id) WHEN 'failed' THEN 'failed' END END);
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._endings_of(p_task_ids text[]) RETURNS TABLE (task_id text, status text)
+LANGUAGE sql STABLE AS $$
+    SELECT * FROM (
+        SELECT id, (SELECT postbus._ended_as(t) FROM postbus._tasks t WHERE t.task_id = id UNION ALL SELECT 'failed' LIMIT 1)
+        FROM unnest(p_task_ids) id OFFSET 0
+    ) e (task_id, status) WHERE status IS NOT NULL
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._recount_join(j postbus._joins) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    v_ended text[];
+    v_completed bigint;
+    v_is_met boolean;
+BEGIN
+    SELECT array_agg(task_id), count(*) FILTER (WHERE status = 'completed') INTO v_ended, v_completed
+    FROM postbus._endings_of(j.task_ids);
+    j.endings_left := cardinality(j.task_ids) - coalesce(cardinality(v_ended), 0);
+    j.completions_left := j.at_least - v_completed;
+    v_is_met := least(j.endings_left, j.completions_left) <= 0;
+    UPDATE postbus._joins SET endings_left = j.endings_left, completions_left = j.completions_left,
+        met_at = CASE WHEN v_is_met THEN coalesce(met_at, postbus._clock()) END
+    WHERE delivery_id = j.delivery_id AND name = j.name;
+    DELETE FROM postbus._awaited WHERE delivery_id = j.delivery_id AND name = j.name;
+    IF NOT v_is_met THEN
+        -- A task that is ending right now does not see its row here, so the sweeper looks at each once more.
+        WITH awaited AS (
+            INSERT INTO postbus._awaited (delivery_id, name, task_id)
+            SELECT j.delivery_id, j.name, id FROM (SELECT unnest(j.task_ids) EXCEPT SELECT unnest(v_ended)) open (id)
+            RETURNING task_id
+        )
+        INSERT INTO postbus._stall_checks (task_id) SELECT task_id FROM awaited;
+    END IF;
+    RETURN v_is_met;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._join_refusal(s postbus._steps, p_task_ids text[]) RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_line text[] := (SELECT ancestors || task_id FROM postbus._tasks WHERE task_id = s.task_id);
+    v_id text;
+BEGIN
+    SELECT id INTO v_id FROM unnest(p_task_ids) id
+    WHERE (SELECT true FROM postbus._tasks WHERE task_id = id) IS NULL LIMIT 1;
+    IF FOUND THEN
+        RETURN format('There is no task %L to wait for. Pass the id that start returned. If the task has ended, '
+            'retention may have removed it.', v_id);
+    END IF;
+    SELECT id INTO v_id FROM unnest(p_task_ids) id WHERE id = ANY (v_line) LIMIT 1;
+    IF FOUND THEN
+        RETURN format('Task %L cannot wait for %s. Pass what it needs in its first message, or ask for it.', s.task_id,
+            CASE WHEN v_id = s.task_id THEN 'itself' ELSE format('its ancestor %L', v_id) END);
+    END IF;
+    SELECT q.task_id INTO v_id FROM postbus._deliveries q
+    WHERE agent = s.agent AND key = s.key AND mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked')
+        AND q.task_id || '' IN (SELECT unnest(p_task_ids))
+        AND (SELECT held FROM postbus._deliveries WHERE id = s.delivery_id)
+        AND (SELECT outcome IS NULL FROM postbus._tasks WHERE task_id = q.task_id)
+        AND (wants_reply OR (SELECT true FROM postbus._deliveries o
+            WHERE o.task_id = q.task_id AND (o.agent || '', o.key || '') <> (s.agent, s.key) LIMIT 1) IS NULL)
+    LIMIT 1;
+    IF FOUND THEN
+        RETURN format('Wait cycle: task %L needs the mailbox %s/%s, which this handler holds while it waits for that '
+            'task. Start the task with another key=.', v_id, s.agent, s.key);
+    END IF;
+    WITH RECURSIVE chain (first, task_id) AS (
+        SELECT id COLLATE "C", id COLLATE "C" FROM unnest(p_task_ids) id
+        WHERE (SELECT true FROM postbus._awaited WHERE task_id = s.task_id LIMIT 1) AND s.wake_at IS NULL
+        UNION
+        SELECT c.first, a.task_id FROM chain c, LATERAL (
+            SELECT w.delivery_id, w.name FROM postbus._deliveries d, LATERAL (
+                SELECT * FROM postbus._steps WHERE delivery_id = d.id AND kind = 'join' AND status || '' = 'waiting'
+                    AND wake_at IS NULL OFFSET 0) w
+            WHERE d.task_id = c.task_id OFFSET 0) waits, LATERAL (
+            SELECT task_id FROM postbus._awaited WHERE delivery_id = waits.delivery_id AND name = waits.name OFFSET 0) a
+    )
+    SELECT first INTO v_id FROM chain WHERE task_id = s.task_id LIMIT 1;
+    RETURN CASE WHEN FOUND THEN format('Wait cycle: task %L waits for task %L, which is waiting for it. Have one of them '
+        'send a message instead.', s.task_id, v_id) END;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._open_join(s postbus._steps, p_members text) RETURNS void LANGUAGE plpgsql
+SET enable_nestloop = on AS $$
+DECLARE
+    j postbus._joins;
+    v_task_ids text[];
+BEGIN
+    IF EXISTS (SELECT FROM postbus._joins WHERE delivery_id = s.delivery_id AND name = s.name) THEN
+        RETURN;
+    END IF;
+    v_task_ids := array(SELECT json_array_elements_text(p_members::json -> 'task_ids'));
+    INSERT INTO postbus._joins (delivery_id, name, task_ids, at_least, refusal)
+    VALUES (s.delivery_id, s.name, v_task_ids, (p_members::json ->> 'at_least')::integer,
+        postbus._join_refusal(s, v_task_ids))
+    RETURNING * INTO j;
+    IF j.refusal IS NULL THEN
+        PERFORM postbus._recount_join(j);
+    ELSE
+        UPDATE postbus._joins SET met_at = postbus._clock() WHERE delivery_id = s.delivery_id AND name = s.name;
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._resolve_join(s postbus._steps, p_time_is_up boolean) RETURNS postbus._steps LANGUAGE plpgsql
+SET enable_nestloop = on AS $$
+DECLARE
+    j postbus._joins;
+    v_is_met boolean;
+BEGIN
+    SELECT * INTO j FROM postbus._joins
+    WHERE delivery_id = s.delivery_id AND name = s.name AND (met_at IS NOT NULL OR p_time_is_up) FOR NO KEY UPDATE;
+    IF NOT FOUND THEN
+        RETURN s;
+    ELSIF j.refusal IS NOT NULL THEN
+        s.status := 'failed';
+        s.error := j.refusal;
+        RETURN s;
+    END IF;
+    -- One snapshot gives the result and says whether it is enough: a replay may have reopened a task since the count.
+    SELECT coalesce(json_agg(json_build_array(e.task_id, e.status, t.result, CASE
+            WHEN t.task_id IS NULL THEN 'The task was pruned.' WHEN t.outcome IS NOT NULL THEN t.error
+            ELSE (SELECT error FROM postbus.tasks WHERE task_id = e.task_id) END)), '[]')::text,
+        count(*) = cardinality(j.task_ids) OR (count(*) FILTER (WHERE e.status = 'completed') >= j.at_least) IS TRUE
+    INTO s.result, v_is_met FROM postbus._endings_of(j.task_ids) e LEFT JOIN LATERAL (
+        SELECT task_id, outcome, result, error FROM postbus._tasks WHERE task_id = e.task_id OFFSET 0) t ON true;
+    IF v_is_met OR p_time_is_up THEN
+        s.status := CASE WHEN v_is_met THEN 'done' ELSE 'timed_out' END;
+        DELETE FROM postbus._awaited WHERE delivery_id = s.delivery_id AND name = s.name;
+    ELSE
+        s.result := NULL;
+        PERFORM postbus._recount_join(j);
+    END IF;
+    RETURN s;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._count_endings(p_task_ids text[]) RETURNS void LANGUAGE plpgsql SET enable_nestloop = on AS $$
+DECLARE
+    v_locked text[];
+    c record;
+BEGIN
+    p_task_ids := array(SELECT DISTINCT task_id FROM postbus._awaited WHERE task_id = ANY (p_task_ids));
+    IF cardinality(p_task_ids) = 0 THEN
+        RETURN;
+    END IF;
+    -- A task whose row is held may be getting its outcome, in a transaction that saw no join. It comes up again.
+    v_locked := array(SELECT task_id FROM postbus._tasks WHERE task_id = ANY (p_task_ids) FOR SHARE SKIP LOCKED);
+    INSERT INTO postbus._stall_checks (task_id)
+    SELECT id FROM (SELECT unnest(p_task_ids) EXCEPT SELECT unnest(v_locked)) held (id)
+    WHERE (SELECT true FROM postbus._tasks WHERE task_id = id);
+    FOR c IN
+        SELECT delivery_id, name, array_agg(e.task_id) AS ended,
+            array_agg(e.task_id) FILTER (WHERE status = 'completed') AS completed
+        FROM postbus._endings_of(p_task_ids) e, LATERAL (
+            SELECT delivery_id, name FROM postbus._awaited WHERE task_id = e.task_id OFFSET 0) a
+        GROUP BY delivery_id, name ORDER BY delivery_id, name
+    LOOP
+        PERFORM FROM postbus._joins WHERE delivery_id = c.delivery_id AND name = c.name FOR NO KEY UPDATE;
+        WITH counted AS (
+            DELETE FROM postbus._awaited WHERE delivery_id = c.delivery_id AND name = c.name AND task_id = ANY (c.ended)
+            RETURNING task_id
+        ), counts AS (
+            SELECT count(*) AS endings, count(*) FILTER (WHERE task_id IN (SELECT unnest(c.completed))) AS completions
+            FROM counted
+        ), met AS (
+            UPDATE postbus._joins SET endings_left = endings_left - endings, completions_left = completions_left - completions,
+                met_at = CASE WHEN least(endings_left - endings, completions_left - completions) <= 0 THEN postbus._clock() END
+            FROM counts WHERE delivery_id = c.delivery_id AND name = c.name AND met_at IS NULL RETURNING met_at
+        )
+        INSERT INTO postbus._wakeups (task_id, awaits)
+        SELECT task_id, awaits FROM postbus._steps WHERE delivery_id = c.delivery_id AND name = c.name
+            AND (SELECT met_at FROM met) IS NOT NULL;
+    END LOOP;
+END $$;
 
 CREATE OR REPLACE VIEW postbus.prices AS
 SELECT model, input, output, set_at FROM postbus._prices;
@@ -585,10 +1158,13 @@ BEGIN
             UPDATE postbus._usage SET cost = postbus._cost_at(p, input_tokens, output_tokens), unpriced_model = NULL
             WHERE unpriced_model = p_model RETURNING task_id, cost
         )
-        SELECT task_id, sum(cost) AS cost FROM priced WHERE task_id IS NOT NULL GROUP BY task_id ORDER BY task_id
+        SELECT payer AS task_id, sum(cost) AS cost
+        FROM priced, unnest((SELECT ancestors || task_id FROM postbus._tasks t WHERE t.task_id = priced.task_id)) payer
+        GROUP BY payer ORDER BY payer
     LOOP
-        SELECT postbus._is_paused(t) INTO v_was_paused FROM postbus._tasks t WHERE task_id = c.task_id FOR NO KEY UPDATE;
-        UPDATE postbus._tasks SET spent_cost = spent_cost + c.cost, unpriced_model = postbus._unpriced_model(task_id)
+        SELECT postbus._pauses(t) INTO v_was_paused FROM postbus._tasks t WHERE task_id = c.task_id FOR NO KEY UPDATE;
+        UPDATE postbus._tasks SET spent_cost = spent_cost + c.cost,
+            unpriced_model = postbus._unpriced_model(array(SELECT task_id FROM postbus._subtree(c.task_id)))
         WHERE task_id = c.task_id;
         IF v_was_paused THEN
             v_resumed := v_resumed + (NOT postbus._apply_pause(c.task_id))::integer;
@@ -716,17 +1292,8 @@ END $$;
 
 CREATE OR REPLACE FUNCTION postbus._publish_in_transaction(p_messages postbus._message[]) RETURNS text LANGUAGE plpgsql
 SET enable_seqscan = off AS $$
-DECLARE
-    m postbus._message := p_messages[1];
-    v_conflict text;
 BEGIN
-    IF m.task_id IS NOT NULL AND m.settings IS NOT NULL THEN
-        SELECT postbus._lost_limits(m.message_id, m.task_id, m.settings) INTO v_conflict FROM postbus._tasks
-        WHERE task_id = m.task_id AND NOT EXISTS (SELECT FROM postbus.outbox WHERE message_id = m.message_id);
-    END IF;
-    IF v_conflict IS NOT NULL THEN
-        RETURN v_conflict;
-    ELSIF postbus._relay_batch(p_messages, true, false) IS NULL THEN
+    IF postbus._relay_batch(p_messages, true, false) IS NULL THEN
         RETURN postbus._conflict(p_messages);
     END IF;
     RETURN NULL;
@@ -763,22 +1330,22 @@ BEGIN
     WITH stored AS (
         INSERT INTO postbus.outbox (
             message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
-            caused_by, depth, after_timeout, wants_reply, trace, dropped, published_at, due_at, untyped, origin,
+            caused_by, depth, after_end, wants_reply, trace, dropped, published_at, due_at, untyped, origin,
             unchecked)
         SELECT message_id, task_id, topic, key, type, payload, recipient, coalesce(priority, 0), sender,
-            sender_key, caused_by, coalesce(depth, 0), after_timeout IS TRUE, wants_reply IS TRUE, trace, dropped,
+            sender_key, caused_by, coalesce(depth, 0), after_end IS TRUE, wants_reply IS TRUE, trace, dropped,
             v_now, v_now + make_interval(secs => delay), settings::json -> 'untyped' IS NOT NULL,
             settings::json ->> 'origin', postbus._unchecked(settings, sender, recipient)
         FROM unnest(p_messages)
         ON CONFLICT DO NOTHING
         RETURNING position, message_id, task_id, topic, key, type, recipient, priority, sender, sender_key,
-            after_timeout, wants_reply, due_at, dropped
+            after_end, wants_reply, due_at, dropped
     ), routes AS MATERIALIZED (
         SELECT * FROM (SELECT DISTINCT type, topic, recipient FROM stored) k,
             LATERAL (SELECT * FROM postbus._routes(k.type, k.topic, k.recipient) OFFSET 0) r
     ), routed AS (
         SELECT DISTINCT ON (position, agent, key) * FROM (
-            SELECT m.position, m.message_id, m.task_id, m.topic, m.type, m.priority, m.sender, m.after_timeout,
+            SELECT m.position, m.message_id, m.task_id, m.topic, m.type, m.priority, m.sender, m.after_end,
                 m.wants_reply, m.due_at, r.agent, r.per, r.counts,
                 postbus._instance(r.per, r.instance, m.key, m.task_id) AS key
             FROM stored m LEFT JOIN routes r
@@ -790,9 +1357,9 @@ BEGIN
     ), delivered AS (
         -- A mailbox's later rows start parked: whoever ends the first one wakes the next.
         INSERT INTO postbus._deliveries (
-            message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
+            message_id, task_id, agent, key, type, mailbox, priority, after_end, wants_reply,
             place, queued_at, due_at, run_at, state)
-        SELECT message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
+        SELECT message_id, task_id, agent, key, type, mailbox, priority, after_end, wants_reply,
             position, v_now, due_at, coalesce(due_at, v_now),
             CASE WHEN mailbox IS NOT NULL AND due_at IS NULL
                 AND row_number() OVER (PARTITION BY queue, agent, key, due_at ORDER BY position) > 1
@@ -1015,10 +1582,10 @@ CREATE OR REPLACE FUNCTION postbus._as_claimed(
     untyped boolean, unchecked text, ordinal bigint, state text
 ) RETURNS SETOF postbus._claimed LANGUAGE sql IMMUTABLE AS $$
     SELECT d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs, d.crashes,
-        d.priority, d.wants_reply, d.after_timeout, topic, coalesce(key, d.key), sender, coalesce(depth, 0),
+        d.priority, d.wants_reply, d.after_end, topic, coalesce(key, d.key), sender, coalesce(depth, 0),
         CASE WHEN octet_length(payload) <= 4096 THEN payload END,
         ordinal, CASE WHEN octet_length(state) <= 4096 THEN state END, octet_length(state) > 4096,
-        d.run_at, trace, untyped, unchecked, NULL::postbus._commit_notes
+        d.run_at, trace, untyped, unchecked, d.stopping, NULL::postbus._commit_notes
 $$;
 
 CREATE OR REPLACE FUNCTION postbus._claim_row(d postbus._deliveries) RETURNS SETOF postbus._claimed LANGUAGE sql STABLE AS $$
@@ -1052,7 +1619,7 @@ BEGIN
     WITH done AS (
         DELETE FROM postbus._deliveries g USING unnest(p_finished) p
         WHERE g.id = ANY (v_ids) AND g.token = p.token AND NOT stale
-            AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.after_timeout)))
+            AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.after_end)))
         RETURNING p.*, message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
             g.mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._parked_in(g.mailbox)) AS has_parked
     ), logged AS (
@@ -1073,8 +1640,9 @@ BEGIN
         array_agg(agent) FILTER (WHERE has_parked), array_agg(key) FILTER (WHERE has_parked),
         array_agg(message_id) FILTER (WHERE wants_reply),
         array_agg(ROW(task_id, agent, outcome, result, cardinality(messages), tokens,
-            postbus._whole_cost(task_id, agent, cost, calls), NOT EXISTS (
-            SELECT FROM unnest(messages) o WHERE o.task_id = done.task_id AND o.delay IS NULL))::postbus._task_effect
+            postbus._whole_cost(task_id, agent, cost, calls), message_id ^@ 'postbus.undo:' OR NOT EXISTS (
+            SELECT FROM unnest(messages) o WHERE o.task_id = done.task_id AND o.delay IS NULL),
+            CASE outcome WHEN 'failed' THEN array(SELECT o.message_id FROM unnest(messages) o) END)::postbus._task_effect
         ) FILTER (WHERE task_id IS NOT NULL OR tokens IS NOT NULL OR cost IS NOT NULL)
     INTO accepted, v_messages, v_agents, v_keys, v_requests, v_effects FROM done;
 
@@ -1090,7 +1658,7 @@ BEGIN
     -- What is ours but was refused goes back, to run on the new state or to be withdrawn.
     IF cardinality(accepted) IS DISTINCT FROM cardinality(v_ids) THEN
         FOR d IN SELECT * FROM postbus._deliveries WHERE id = ANY (v_ids) AND token = ANY (v_tokens) FOR UPDATE LOOP
-            fresh := fresh || postbus._end_unfinished(d, 'release', 0, NULL, NULL);
+            fresh := fresh || postbus._end_unfinished(d, CASE WHEN d.stale THEN 'release' ELSE 'stop' END, 0, NULL, NULL);
         END LOOP;
     END IF;
     IF v_effects IS NOT NULL THEN
@@ -1150,7 +1718,7 @@ BEGIN
     IF cardinality(p_finished) = 1 AND p_unfinished IS NULL THEN
         v_called := pg_advisory_xact_lock(hashtext('postbus.mailbox'), p_finished[1].mailbox) IS NULL;
         v_is_hop := cardinality(p_finished[1].messages) = 1 AND p_steps IS NULL
-            AND p_want > 0 AND p_since IS NULL AND p_limited IS NULL;
+            AND p_finished[1].outcome IS DISTINCT FROM 'failed' AND p_want > 0 AND p_since IS NULL AND p_limited IS NULL;
     ELSIF p_finished IS NOT NULL OR p_unfinished IS NOT NULL THEN
         PERFORM postbus._lock_mailboxes(array(
             SELECT mailbox FROM unnest(p_finished) UNION ALL SELECT mailbox FROM unnest(p_unfinished)));
@@ -1158,7 +1726,7 @@ BEGIN
     IF p_steps IS NOT NULL THEN
         v_stored := postbus._store_steps(p_steps);
         v_fresh := v_stored.fresh;
-        notes := (NULL, v_stored.refused, v_stored.waits, v_stored.paused, NULL)::postbus._commit_notes;
+        notes := (NULL, v_stored.refused, v_stored.waits, v_stored.paused, NULL, v_stored.halted)::postbus._commit_notes;
     END IF;
     FOREACH u IN ARRAY coalesce(p_unfinished, '{}') LOOP
         v_ended := postbus._commit_unfinished(u);
@@ -1268,7 +1836,7 @@ BEGIN
 
     WITH stored AS (
         INSERT INTO postbus.outbox (
-            message_id, key, payload, topic, type, published_at, priority, depth, after_timeout, wants_reply, untyped,
+            message_id, key, payload, topic, type, published_at, priority, depth, after_end, wants_reply, untyped,
             unchecked)
         SELECT unnest(p_ids), unnest(p_keys), unnest(p_payloads), p_topic, p_type, v_now, 0, 0, false, false, false,
             'publish'
@@ -1285,7 +1853,7 @@ BEGIN
                 FROM unnest(p_keys) WITH ORDINALITY k (key, place) ORDER BY place);
         END IF;
         INSERT INTO postbus._deliveries (
-            message_id, key, place, agent, type, mailbox, queued_at, run_at, state, priority, after_timeout,
+            message_id, key, place, agent, type, mailbox, queued_at, run_at, state, priority, after_end,
             wants_reply)
         SELECT id, key, place, route.agent, p_type,
             CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, key) END,
@@ -1346,9 +1914,9 @@ DECLARE
 BEGIN
     INSERT INTO postbus.outbox (
         message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
-        caused_by, depth, after_timeout, wants_reply, trace, published_at, due_at, untyped, origin, unchecked)
+        caused_by, depth, after_end, wants_reply, trace, published_at, due_at, untyped, origin, unchecked)
     VALUES (m.message_id, m.task_id, m.topic, m.key, m.type, m.payload, m.recipient, coalesce(m.priority, 0), m.sender,
-        m.sender_key, m.caused_by, coalesce(m.depth, 0), m.after_timeout IS TRUE, m.wants_reply IS TRUE, m.trace,
+        m.sender_key, m.caused_by, coalesce(m.depth, 0), m.after_end IS TRUE, m.wants_reply IS TRUE, m.trace,
         v_now, v_due_at, m.settings::json -> 'untyped' IS NOT NULL, m.settings::json ->> 'origin',
         postbus._unchecked(m.settings, m.sender, m.recipient))
     ON CONFLICT DO NOTHING RETURNING position INTO v_position;
@@ -1357,10 +1925,10 @@ BEGIN
     END IF;
     FOREACH r IN ARRAY p_recipients LOOP
         INSERT INTO postbus._deliveries (
-            message_id, task_id, agent, key, type, mailbox, priority, after_timeout, wants_reply,
+            message_id, task_id, agent, key, type, mailbox, priority, after_end, wants_reply,
             place, queued_at, due_at, run_at, state, worker, token, held, runs, started_at)
         VALUES (m.message_id, m.task_id, r.agent, r.key, m.type, r.mailbox, coalesce(m.priority, 0),
-            m.after_timeout IS TRUE, m.wants_reply IS TRUE, v_position, v_now, v_due_at, coalesce(v_due_at, v_now),
+            m.after_end IS TRUE, m.wants_reply IS TRUE, v_position, v_now, v_due_at, coalesce(v_due_at, v_now),
             CASE WHEN p_worker IS NULL THEN 'ready' ELSE 'running' END, p_worker, p_token,
             p_worker IS NOT NULL AND r.mailbox IS NOT NULL, (p_worker IS NOT NULL)::integer,
             CASE WHEN p_worker IS NOT NULL THEN v_now END)
@@ -1382,11 +1950,12 @@ CREATE OR REPLACE FUNCTION postbus._finish_one(
 DECLARE
     v_now timestamptz := postbus._clock();
     v_dead_end boolean;
+    v_failed_with text[];
     m postbus._message;
     ended record;
 BEGIN
     DELETE FROM postbus._deliveries g WHERE id = one.id AND token = one.token AND NOT stale
-        AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.after_timeout)))
+        AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.after_end)))
     RETURNING message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
         mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._parked_in(g.mailbox)) AS has_parked
     INTO ended;
@@ -1421,9 +1990,12 @@ BEGIN
             v_dead_end := (m.task_id = ended.task_id AND m.delay IS NULL) IS NOT TRUE;
             EXIT WHEN NOT v_dead_end;
         END LOOP;
+        IF one.outcome = 'failed' THEN
+            v_failed_with := array(SELECT message_id FROM unnest(one.messages));
+        END IF;
         paused := postbus._apply_effects(ARRAY[(ended.task_id, ended.agent, one.outcome, one.result,
             cardinality(one.messages), one.tokens, postbus._whole_cost(ended.task_id, ended.agent, one.cost, one.calls),
-            v_dead_end IS NOT FALSE)::postbus._task_effect]);
+            v_dead_end IS NOT FALSE OR ended.message_id ^@ 'postbus.undo:', v_failed_with)::postbus._task_effect]);
     END IF;
 END $$;
 
@@ -1532,6 +2104,11 @@ DECLARE
     v_now timestamptz := postbus._clock();
     v_run_at timestamptz := v_now + make_interval(secs => coalesce(p_delay, 0));
 BEGIN
+    IF p_kind = 'stop' THEN
+        -- A task that has failed refuses an undo without being halted. A replay may have reopened one since.
+        SELECT coalesce(halt, nullif(outcome, 'completed')) INTO p_error FROM postbus._tasks WHERE task_id = d.task_id;
+        p_kind := CASE WHEN p_error IS NULL THEN 'release' ELSE 'drop' END;
+    END IF;
     IF p_kind = 'drop' THEN
         UPDATE postbus._deliveries SET worker = NULL WHERE id = d.id;   -- so that the worker is asked for no recheck
         PERFORM postbus._withdraw_deliveries(ARRAY[d.id], p_error);
@@ -1556,7 +2133,7 @@ BEGIN
     END IF;
     IF p_kind = 'dead' OR d.crashes >= 5 THEN
         RETURN postbus._make_dead_letter(d, p_error);
-    ELSIF p_kind = 'wait' THEN
+    ELSIF p_kind = 'wait' AND NOT d.stopping THEN
         -- A wake-up takes this row's lock too. If it came first, this look sees what caused it.
         SELECT coalesce(min(CASE WHEN postbus._came_due(s, v_now) IS NULL THEN s.wake_at ELSE v_now END), 'infinity')
         INTO v_run_at FROM postbus._steps s WHERE delivery_id = d.id AND status || '' = 'waiting';
@@ -1576,6 +2153,11 @@ BEGIN
     SELECT * INTO d FROM postbus._deliveries WHERE id = u.id AND token = u.token FOR UPDATE;
     accepted := FOUND;
     IF accepted THEN
+        IF u.in_clean_up AND NOT d.stopping THEN
+            UPDATE postbus._deliveries SET stopping = true WHERE id = d.id RETURNING * INTO d;
+        ELSIF d.stopping AND u.in_clean_up IS NOT TRUE AND u.kind IN ('retry', 'dead') THEN
+            u.kind := 'stop';               -- it failed before it heard of the halt, and has cleaned up after that
+        END IF;
         fresh := postbus._end_unfinished(d, u.kind, u.delay, u.error, u.traceback);
         paused := postbus._charge(ARRAY[d.task_id], ARRAY[d.agent], ARRAY[0], ARRAY[u.tokens],
             ARRAY[postbus._whole_cost(d.task_id, d.agent, u.cost, u.calls)]);
@@ -1589,7 +2171,7 @@ DECLARE
     v_fresh bigint[];
 BEGIN
     UPDATE postbus._deliveries SET state = 'dead', worker = NULL, token = NULL, attempts = d.attempts,
-        held = held AND (SELECT holds_on_dead_letter FROM postbus._agents WHERE name = d.agent)
+        held = held AND NOT stopping AND (SELECT holds_on_dead_letter FROM postbus._agents WHERE name = d.agent)
     WHERE id = d.id;
     IF d.mailbox IS NOT NULL THEN
         v_fresh := postbus._wake_heads(ARRAY[d.agent], ARRAY[d.key]);
@@ -1603,8 +2185,9 @@ BEGIN
         v_fresh := v_fresh || postbus._relay_batch(ARRAY[postbus._event('DeliveryFailed', json_build_object(
             'message_id', d.message_id, 'type', d.type, 'topic', coalesce(m.topic, ''), 'agent', d.agent,
             'key', d.key, 'attempts', d.attempts, 'error', p_error
-        ), d.task_id, coalesce(m.key, d.key), d.message_id, m.depth + 1, d.after_timeout)], false);
-    ELSIF d.task_id IS NOT NULL THEN
+        ), d.task_id, coalesce(m.key, d.key), d.message_id, m.depth + 1, d.after_end OR d.stopping)], false);
+    END IF;
+    IF d.task_id IS NOT NULL THEN
         INSERT INTO postbus._stall_checks (task_id) VALUES (d.task_id);
     END IF;
     RETURN v_fresh;
@@ -1694,10 +2277,10 @@ BEGIN
     END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._is_over(t postbus._tasks, p_after_timeout boolean, p_now timestamptz) RETURNS boolean
+CREATE OR REPLACE FUNCTION postbus._is_over(t postbus._tasks, p_after_end boolean, p_now timestamptz) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE WHEN t.outcome IS NULL THEN (t.deadline <= p_now) IS TRUE
-        ELSE NOT (t.outcome = 'timed_out' AND p_after_timeout) END
+        ELSE t.halts_all OR NOT p_after_end END
 $$;
 
 CREATE OR REPLACE FUNCTION postbus._question_for(p_task_id text, p_name text, p_id text, OUT wait_id text, OUT ending text)
@@ -1717,7 +2300,7 @@ BEGIN
         AND status = 'waiting' ORDER BY position FOR NO KEY UPDATE;
     SELECT count(*), min(postbus._wait_id(s)) AS id, bool_and(s.question IS NULL) AS queues,
         bool_or((postbus._next_signal(s)).wait_id IS NOT NULL) AS has_answer,
-        bool_or(s.question = 'approval' AND postbus._is_over(t, d.after_timeout, v_now)) AS is_over
+        bool_or(s.question = 'approval' AND postbus._is_over(t, d.after_end, v_now)) AS is_over
     INTO v FROM postbus._steps s JOIN postbus._deliveries d ON d.id = s.delivery_id, postbus._tasks t
     WHERE s.awaits = p_name AND coalesce(s.task_id, '') = p_task_id AND s.status = 'waiting'
         AND coalesce(s.wake_at, 'infinity') > v_now AND t.task_id = p_task_id;
@@ -1788,10 +2371,41 @@ RETURNS TABLE (status text, result text, result_type text, error text, ended_at 
     LIMIT 1
 $$;
 
+CREATE OR REPLACE FUNCTION postbus._wait_cycle(p_asker bigint, p_request text) RETURNS text LANGUAGE plpgsql STABLE
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    RETURN (
+        WITH RECURSIVE chain (request, seen, path) AS (
+            SELECT p_request COLLATE "C", '{}'::bigint[], ''::text COLLATE "C"
+            UNION ALL
+            SELECT s.awaits, c.seen || b.id, c.path || ' -> ' || b.agent || '/' || b.key
+            FROM chain c CROSS JOIN LATERAL (
+                SELECT r.agent, r.key, coalesce(
+                    (SELECT h.id FROM postbus._deliveries h WHERE h.agent = r.agent AND h.key = r.key AND h.held),
+                    r.id) AS id
+                FROM postbus._deliveries r WHERE r.message_id = c.request AND r.wants_reply AND r.state <> 'dead'
+                LIMIT 1
+            ) b LEFT JOIN LATERAL (
+                SELECT awaits FROM postbus._steps
+                WHERE delivery_id = b.id AND b.id <> p_asker AND kind = 'ask' AND status || '' = 'waiting'
+                    AND coalesce(wake_at, 'infinity') > statement_timestamp() + postbus._skipped() OFFSET 0
+            ) s ON true
+            WHERE b.id <> ALL (c.seen)
+        )
+        SELECT (SELECT agent || '/' || key FROM postbus._deliveries WHERE id = p_asker) || path
+        FROM chain WHERE p_asker = ANY (seen) OR (
+            SELECT true FROM postbus._awaited a WHERE a.task_id = (SELECT task_id FROM postbus._deliveries WHERE id = p_asker)
+                AND a.delivery_id + 0 = seen[cardinality(seen)]
+                AND (SELECT status FROM postbus._steps WHERE delivery_id = a.delivery_id AND name = a.name) = 'waiting'
+            LIMIT 1)
+        LIMIT 1);
+END $$;
+
 CREATE OR REPLACE FUNCTION postbus._came_due(s postbus._steps, p_now timestamptz) RETURNS timestamptz LANGUAGE plpgsql STABLE
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
-    RETURN least(CASE WHEN s.wake_at <= p_now THEN s.wake_at END, CASE s.kind
+    RETURN least(CASE WHEN s.wake_at <= p_now THEN CASE WHEN postbus._time_is_up(s, p_now) THEN s.wake_at END END, CASE s.kind
+        WHEN 'join' THEN (SELECT met_at FROM postbus._joins WHERE delivery_id = s.delivery_id AND name = s.name)
         WHEN 'signal' THEN (postbus._next_signal(s)).sent_at
         WHEN 'ask' THEN coalesce((SELECT ended_at FROM postbus._answer(s.awaits)),
             CASE WHEN postbus._wait_cycle(s.delivery_id, s.awaits) IS NOT NULL THEN p_now END)
@@ -1839,8 +2453,12 @@ BEGIN
             END IF;
         END IF;
     END IF;
-    IF s.status = 'waiting' AND s.wake_at <= v_now THEN
-        s.status := CASE s.kind WHEN 'sleep' THEN 'done' ELSE 'timed_out' END;
+    IF s.kind = 'join' THEN
+        s := postbus._resolve_join(s, postbus._time_is_up(s, v_now));
+    ELSIF s.status = 'waiting' AND s.wake_at <= v_now THEN
+        IF postbus._time_is_up(s, v_now) THEN
+            s.status := CASE s.kind WHEN 'sleep' THEN 'done' ELSE 'timed_out' END;
+        END IF;
     END IF;
     IF s.status <> 'waiting' THEN
         UPDATE postbus._steps SET status = s.status, result = s.result, result_type = s.result_type,
@@ -1852,7 +2470,7 @@ END $$;
 
 CREATE OR REPLACE FUNCTION postbus._store_steps(
     p_steps postbus._step_write[],
-    OUT refused bigint[], OUT waits postbus._step_state[], OUT fresh bigint[], OUT paused text[]
+    OUT refused bigint[], OUT waits postbus._step_state[], OUT fresh bigint[], OUT paused text[], OUT halted bigint[]
 ) LANGUAGE plpgsql SET enable_nestloop = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -1862,19 +2480,36 @@ DECLARE
     v_locking bigint[];
     v_has_records boolean;
     v_has_waits boolean;
+    v_has_undos boolean;
     v record;
     w record;
     s postbus._steps;
 BEGIN
     SELECT array_agg(DISTINCT delivery_id), array_agg(DISTINCT token), bool_or(status = 'recorded'),
-        array_agg(delivery_id) FILTER (WHERE kind <> 'step'), bool_or(status IN ('waiting', 'abandoned'))
-    INTO v_ids, v_tokens, v_has_records, v_locking, v_has_waits FROM unnest(p_steps);
+        array_agg(delivery_id) FILTER (WHERE kind <> 'step'), bool_or(status IN ('waiting', 'abandoned')),
+        bool_or(kind = 'undo')
+    INTO v_ids, v_tokens, v_has_records, v_locking, v_has_waits, v_has_undos FROM unnest(p_steps);
     -- Steps that publish or wait lock their delivery, so that they cannot follow its withdrawal.
     IF v_locking IS NOT NULL THEN
         PERFORM FROM postbus._deliveries WHERE id = ANY (v_locking) FOR KEY SHARE;
     END IF;
     IF v_has_records THEN
         p_steps := postbus._record_messages(p_steps, v_now);
+    END IF;
+    -- A run learns here of a halt or a spent budget, before its next step can begin.
+    SELECT array_agg(token) FILTER (WHERE bar = 'halted'), array_agg(task_id) FILTER (WHERE bar = 'paused')
+    INTO halted, paused FROM (
+        SELECT token, task_id, (
+            SELECT CASE WHEN postbus._is_halted(t, d.after_end) THEN 'halted' WHEN postbus._is_paused(t) THEN 'paused' END
+            FROM postbus._tasks t WHERE t.task_id = d.task_id) AS bar
+        FROM postbus._deliveries d WHERE id = ANY (v_ids) AND token = ANY (v_tokens) AND task_id || '' IS NOT NULL
+        OFFSET 0) runs;
+    IF v_has_undos THEN
+        halted := halted || postbus._store_undos(p_steps);
+    END IF;
+    IF v_has_undos OR halted IS NOT NULL THEN
+        p_steps := array(SELECT p FROM unnest(p_steps) p WHERE kind <> 'undo'
+            AND (token = ANY (halted) AND (messages IS NOT NULL OR status = 'waiting' AND kind <> 'sleep')) IS NOT TRUE);
     END IF;
 
     WITH held AS (
@@ -1927,12 +2562,13 @@ BEGIN
         fresh := postbus._relay_batch(v.messages, false);
     END IF;
     IF v.task_ids IS NOT NULL THEN
-        paused := postbus._charge(v.task_ids, v.agents, v.counts, v.tokens, v.costs);
+        paused := paused || postbus._charge(v.task_ids, v.agents, v.counts, v.tokens, v.costs);
     END IF;
     IF NOT v_has_waits THEN
         RETURN;
     END IF;
-    FOR w IN SELECT delivery_id, token, name, status, seen, digest, error, question, signal_id FROM unnest(p_steps)
+    FOR w IN SELECT delivery_id, token, name, status, seen, digest, error, question, signal_id, members
+        FROM unnest(p_steps)
         WHERE (status = 'waiting' OR status = 'abandoned' AND kind = 'signal') AND token <> ALL (refused)
     LOOP
         IF w.status = 'abandoned' THEN
@@ -1945,6 +2581,9 @@ BEGIN
             IF w.error IS NOT NULL THEN
                 PERFORM postbus._take_signal(s, w.signal_id, w.error);
             END IF;
+        END IF;
+        IF s.status = 'waiting' AND w.members IS NOT NULL THEN
+            PERFORM postbus._open_join(s, w.members);
         END IF;
         IF s.status = 'waiting' AND w.seen IS NOT NULL THEN
             s := postbus._resolve_wait(s, w.seen, w.signal_id);
@@ -2020,7 +2659,7 @@ BEGIN
             ), published AS (
                 -- A request is recorded by the step that answers it, so it dates from that step's start.
                 INSERT INTO postbus.outbox (
-                    published_at, depth, priority, wants_reply, after_timeout, message_id, task_id, topic, key, type,
+                    published_at, depth, priority, wants_reply, after_end, message_id, task_id, topic, key, type,
                     sender, sender_key, recipient, caused_by, payload)
                 SELECT p_now - make_interval(secs => CASE WHEN m.wants_reply THEN w.elapsed ELSE 0 END), 0, 0,
                     m.wants_reply IS TRUE, false, m.message_id, d.task_id, m.topic, m.key, m.type,
@@ -2253,8 +2892,8 @@ BEGIN
         (SELECT 'wake_waiters' FROM postbus._wakeups ORDER BY id LIMIT 1),
         (SELECT 'route_unrouted' FROM postbus._unrouted WHERE NOT checked LIMIT 1),
         (SELECT 'fail_unknown_asks' FROM postbus._unrouted WHERE fails_at <= v_now LIMIT 1),
-        (SELECT 'time_out_tasks' FROM postbus._tasks WHERE deadline <= v_now AND outcome IS NULL LIMIT 1),
-        (SELECT 'withdraw_ended' FROM postbus._tasks WHERE withdrawing LIMIT 1),
+        (SELECT 'time_out_tasks' FROM postbus._tasks WHERE deadline <= v_now AND NOT deadline_is_over LIMIT 1),
+        (SELECT 'withdraw_ended' FROM postbus._tasks WHERE ending = 'halting' LIMIT 1),
         (SELECT 'expire_leases' FROM postbus._leases WHERE expires_at <= v_now LIMIT 1),
         (SELECT 'report_stalls' FROM postbus._stall_checks ORDER BY id LIMIT 1)], NULL);
 END $$;
@@ -2323,34 +2962,31 @@ BEGIN
     UPDATE postbus._unrouted SET fails_at = NULL
     WHERE message_id = ANY (p_ids) AND message_id NOT IN (SELECT message_id FROM gone);
     PERFORM postbus._announce_answers(p_ids);
+    -- A task that was started for one agent fails as an ask does.
+    PERFORM postbus._set_outcome(task_id, 'failed', NULL, reason) FROM postbus._withdrawn
+    WHERE message_id = ANY (p_ids) AND message_id || '' = 'postbus.start:' || task_id;
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._time_out_tasks() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     v_now timestamptz := postbus._clock();
-    v_events postbus._message[] := '{}';
-    t postbus._tasks;
+    v_task_ids text[] := array(SELECT task_id FROM postbus._tasks WHERE deadline <= v_now AND NOT deadline_is_over
+        ORDER BY deadline LIMIT 200 FOR NO KEY UPDATE SKIP LOCKED);
+    v_id text;
 BEGIN
-    FOR t IN SELECT * FROM postbus._tasks WHERE deadline <= v_now AND outcome IS NULL
-        ORDER BY deadline LIMIT 200 FOR UPDATE SKIP LOCKED
+    UPDATE postbus._tasks SET deadline_is_over = true WHERE task_id = ANY (v_task_ids);
+    FOR v_id IN SELECT task_id FROM postbus._tasks
+        WHERE task_id = ANY (v_task_ids) AND halt IS NULL AND (outcome IS NULL OR postbus._has_outstanding(task_id))
+        ORDER BY deadline
     LOOP
-        PERFORM postbus._set_outcome(t.task_id, 'timed_out', NULL,
-            format('The deadline passed at %s.', date_trunc('second', t.deadline)));
-        v_events := v_events || postbus._event('TaskTimedOut',
-            json_build_object('task_id', t.task_id, 'deadline', t.deadline), t.task_id, t.key, NULL, 0, true);
+        PERFORM postbus._halt_tasks(ARRAY[v_id], 'timed_out', v_id);
     END LOOP;
-    PERFORM postbus._relay_batch(v_events, true);
-    RETURN cardinality(v_events);
+    RETURN cardinality(v_task_ids);
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._withdraw_ended() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
-BEGIN
-    -- One task a transaction keeps the order of mailbox locks.
-    PERFORM postbus._withdraw_task_batch(task_id) FROM (SELECT task_id FROM postbus._tasks WHERE withdrawing LIMIT 1) t;
-    RETURN FOUND::integer;
-END $$;
+CREATE OR REPLACE FUNCTION postbus._withdraw_ended() RETURNS integer LANGUAGE sql SET lock_timeout = '200ms'
+AS $$ SELECT postbus._halt_batch(NULL) $$;
 
 CREATE OR REPLACE FUNCTION postbus._report_stalls() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
@@ -2363,12 +2999,15 @@ BEGIN
         WHERE id = ANY (array(SELECT id FROM postbus._stall_checks ORDER BY id LIMIT 2000 FOR UPDATE SKIP LOCKED))
         RETURNING task_id
     )
-    SELECT coalesce(array_agg(task_id), '{}') INTO v_task_ids FROM taken;
+    SELECT coalesce(array_agg(DISTINCT task_id), '{}') INTO v_task_ids FROM taken;
+    PERFORM postbus._go_on_ending(v_task_ids);
+    PERFORM postbus._count_endings(v_task_ids);
     PERFORM postbus._wake_idle_waiters(v_task_ids);
     WITH stalled AS (
         UPDATE postbus._tasks t SET stall_reported = true
         WHERE task_id = ANY (v_task_ids) AND outcome IS NULL AND NOT stall_reported
             AND (SELECT true FROM postbus._deliveries d WHERE d.task_id = t.task_id LIMIT 1) IS NULL
+            AND (SELECT * FROM postbus._open_child(t.task_id)) IS NULL
         RETURNING task_id, key, idle_outcome
     )
     SELECT array_agg(postbus._event('TaskStalled', json_build_object('task_id', task_id), task_id, key, NULL, 0, false))
@@ -2378,6 +3017,24 @@ BEGIN
     END IF;
     RETURN cardinality(v_task_ids);
 END $$;
+
+CREATE OR REPLACE VIEW postbus.pending AS
+SELECT d.message_id, d.task_id, d.agent, d.key,
+    CASE
+        WHEN d.state = 'running' THEN CASE
+            WHEN EXISTS (SELECT FROM postbus._steps s WHERE s.delivery_id = d.id AND s.status = 'waiting' OFFSET 0)
+            THEN 'waiting' ELSE 'running' END
+        WHEN NOT d.stopping AND (SELECT postbus._is_paused(t) FROM postbus._tasks t WHERE t.task_id = d.task_id) THEN 'paused'
+        WHEN d.run_at > statement_timestamp() + postbus._skipped() THEN CASE
+            WHEN d.state = 'waiting' THEN 'waiting' WHEN d.runs > 0 THEN 'retrying' ELSE 'delayed' END
+        WHEN d.mailbox IS NULL OR d.held THEN 'ready'
+        ELSE coalesce(
+            (SELECT CASE WHEN h.state IN ('dead', 'waiting', 'paused') THEN 'blocked' ELSE 'parked' END
+             FROM postbus._deliveries h WHERE h.agent = d.agent AND h.key = d.key AND h.held),
+            d.state)
+    END COLLATE "default" AS status,
+    d.attempts, nullif(d.run_at, 'infinity') AS run_at, d.worker, d.type, d.priority
+FROM postbus._deliveries d WHERE d.state <> 'dead';
 
 CREATE OR REPLACE VIEW postbus.usage AS
 SELECT task_id, agent, sum(tokens)::bigint AS tokens, sum(cost) AS cost, max(at) AS updated_at,
@@ -2406,10 +3063,24 @@ SELECT s.message_id, s.task_id, s.agent, s.key, s.name, s.shown_kind AS kind, s.
         AS idempotency_key
 FROM postbus._step_statuses s;
 
+CREATE OR REPLACE FUNCTION postbus._open_status(p_task_id text) RETURNS text LANGUAGE plpgsql STABLE
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    RETURN CASE
+        WHEN EXISTS (SELECT FROM postbus.pending
+            WHERE task_id = p_task_id AND status IN ('ready', 'running', 'retrying', 'parked')) THEN 'running'
+        WHEN EXISTS (SELECT FROM postbus.pending WHERE task_id = p_task_id AND status <> 'blocked') THEN 'waiting'
+        WHEN EXISTS (SELECT FROM postbus._deliveries WHERE task_id = p_task_id AND state || '' = 'dead') THEN 'failed'
+        WHEN EXISTS (SELECT FROM postbus._deliveries WHERE task_id = p_task_id) THEN 'waiting'
+        WHEN EXISTS (SELECT FROM postbus._open_child(p_task_id)) THEN 'waiting'
+        ELSE 'stalled' END;
+END $$;
+
 CREATE OR REPLACE VIEW postbus.tasks AS
 SELECT t.task_id, s.status, postbus._jsonb(t.result) AS result, coalesce(t.error, f.error) AS error, t.created_at,
     coalesce(t.finished_at, f.failed_at) AS finished_at, t.deadline, t.spent_tokens AS tokens, t.spent_cost AS cost,
-    t.unpriced_model
+    t.unpriced_model, t.parent_id,
+    (SELECT postbus._jsonb(value) FROM postbus._progress p WHERE p.task_id = t.task_id) AS progress, t.tenant
 FROM postbus._tasks t CROSS JOIN LATERAL (
     SELECT CASE WHEN t.outcome IS NOT NULL THEN t.outcome WHEN postbus._is_paused(t) THEN 'paused'
         ELSE postbus._open_status(t.task_id) END AS status OFFSET 0
@@ -2557,8 +3228,9 @@ SELECT name, handles FROM postbus._live_http_workers;
 
 CREATE OR REPLACE VIEW postbus._open_task_statuses AS
 SELECT t.task_id, t.created_at,
-    CASE WHEN t.paused_by_hand OR t.over_budget OR t.lacks_price THEN 'paused'
-        ELSE coalesce((ARRAY['waiting', 'failed', 'waiting', 'running'])[d.rank], 'stalled') END AS status
+    CASE WHEN postbus._is_paused(t) THEN 'paused' ELSE coalesce(
+        (ARRAY['waiting', 'failed', 'waiting', 'running'])[d.rank],
+        (SELECT 'waiting' FROM postbus._open_child(t.task_id)), 'stalled') END AS status
 FROM postbus._tasks t LEFT JOIN (
     SELECT d.task_id, max(CASE
         WHEN d.state = 'dead' THEN 2
@@ -2696,7 +3368,7 @@ $$;
 CREATE OR REPLACE VIEW postbus._open_waits AS
 SELECT postbus._wait_id(w) AS wait_id, w.position, w.delivery_id, w.name AS step, w.task_id, w.message_id, w.agent, w.key,
     w.awaits AS name, w.prompt, w.details, w.schema, w.question, w.started_at, w.wake_at,
-    postbus._is_over(t, d.after_timeout, statement_timestamp() + postbus._skipped()) AS is_over
+    postbus._is_over(t, d.after_end, statement_timestamp() + postbus._skipped()) AS is_over
 FROM postbus._steps w JOIN postbus._deliveries d ON d.id = w.delivery_id AND d.state <> 'dead'
 JOIN postbus._tasks t ON t.task_id = w.task_id
 WHERE w.status = 'waiting' AND w.kind = 'signal' AND w.awaits IS NOT NULL
@@ -2987,8 +3659,6 @@ DROP FUNCTION postbus._publish_plain(text,text,text,text,text);
 DROP FUNCTION postbus._plain(text,text,text,text,text);
 
 DROP FUNCTION postbus._relay_one(postbus._message,boolean);
-
-DROP VIEW postbus._open_tasks;
 
 DROP FUNCTION postbus._mirror_team_step();
 

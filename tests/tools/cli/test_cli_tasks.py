@@ -83,7 +83,7 @@ async def test_show_copes_with_a_deep_chain_in_a_large_task(cli, sql):
     await sql.execute("""
         SELECT postbus.publish('Link', '{}', task_id => 'big', id => '0');
         INSERT INTO postbus.outbox (message_id, caused_by, task_id, topic, key, type, payload, sender, sender_key,
-            published_at, depth, priority, wants_reply, after_timeout)
+            published_at, depth, priority, wants_reply, after_end)
         SELECT n, least(n - 1, 1500), 'big', 'Link', 'k', 'Link', '{}', 'A', 'k', now(), 0, 0, false, false
         FROM generate_series(1, 9999) n;
         INSERT INTO postbus.inbox (delivery_id, started_at, handled_at, attempts, message_id, agent, key, task_id,

@@ -115,7 +115,7 @@ async def test_the_quick_statuses_agree_with_the_tasks_view(sql):
         FROM kinds a, kinds b, unnest('{none,free,held}'::text[]) box;
         INSERT INTO postbus._tasks (task_id, key, created_at) SELECT id, id, now() FROM pairs;
         INSERT INTO postbus._deliveries (
-            queued_at, run_at, runs, mailbox, held, priority, wants_reply, after_timeout, state, message_id, task_id,
+            queued_at, run_at, runs, mailbox, held, priority, wants_reply, after_end, state, message_id, task_id,
             agent, key, type, place)
         SELECT now(), now() + due, runs, CASE WHEN box <> 'none' THEN 1 END, box = 'held' AND place = 1, 0, false,
             false, state, id || place, id, 'A', id, 'T', place

@@ -19,7 +19,7 @@ SELECT postbus._wait_id(found.s) AS wait_id, w.task_id, w.agent, w.key, w.awaits
     left(w.details, $3) AS details, length(w.details) AS details_length,
     w.started_at AS asked_at, w.wake_at, d.message_id, d.type,
     (SELECT status FROM postbus.tasks WHERE task_id = w.task_id) AS status,
-    (SELECT postbus._is_over(t, d.after_timeout, postbus._clock()) FROM postbus._tasks t WHERE task_id = w.task_id)
+    (SELECT postbus._is_over(t, d.after_end, postbus._clock()) FROM postbus._tasks t WHERE task_id = w.task_id)
         AS is_over,
     (SELECT left(payload, 200) FROM postbus.outbox WHERE message_id = d.message_id) AS payload_preview,
     (SELECT length(left(payload, 201)) > 200 FROM postbus.outbox WHERE message_id = d.message_id) AS is_payload_cut,
@@ -32,7 +32,7 @@ SELECT postbus._wait_id(found.s) AS wait_id, w.task_id, w.agent, w.key, w.awaits
 FROM unnest((SELECT $1::bigint[]), (SELECT $2::text[])) c (delivery_id, name)
 JOIN LATERAL (SELECT s FROM postbus._steps s WHERE delivery_id = c.delivery_id AND name = c.name OFFSET 0) found ON true,
     LATERAL (SELECT (found.s).*) w,
-    LATERAL (SELECT message_id, type, after_timeout FROM postbus._deliveries WHERE id = c.delivery_id OFFSET 0) d
+    LATERAL (SELECT message_id, type, after_end FROM postbus._deliveries WHERE id = c.delivery_id OFFSET 0) d
 ORDER BY w.position;
 
 -- name: whole_question

@@ -1,0 +1,57 @@
+-- Undo messages. A handler stores one before its step begins, and a halt publishes them, the last first.
+
+-- Stores the writes of the kind 'undo', each with one message. Returns the tokens of the runs that come too late, as
+-- their task was halted or has failed. What runs after a task's end has nothing that could undo it, and stores none.
+CREATE FUNCTION postbus._store_undos(p_steps postbus._step_write[]) RETURNS bigint[] LANGUAGE plpgsql
+SET enable_nestloop = on AS $$
+DECLARE
+    w record;
+    v_late bigint[];
+BEGIN
+    FOR w IN SELECT p.delivery_id, p.token, p.name, p.messages[1] AS message, d.task_id
+        FROM unnest(p_steps) WITH ORDINALITY p, LATERAL (
+            SELECT task_id FROM postbus._deliveries WHERE id = p.delivery_id AND token = p.token AND NOT after_end
+            OFFSET 0) d
+        WHERE p.kind = 'undo' ORDER BY d.task_id, p.ordinality
+    LOOP
+        -- With this lock, a failure either sees the undo or is seen here.
+        IF (SELECT halt IS NOT NULL OR outcome = 'failed' FROM postbus._tasks WHERE task_id = w.task_id FOR NO KEY UPDATE)
+        THEN
+            v_late := v_late || w.token;
+        ELSE
+            INSERT INTO postbus._undos (task_id, delivery_id, name, message)
+            VALUES (w.task_id, w.delivery_id, w.name, to_json(w.message)) ON CONFLICT DO NOTHING;
+        END IF;
+    END LOOP;
+    RETURN v_late;
+END $$;
+
+-- Publishes a task's next undo message, once the last is handled. Returns false if none is left. Of a task that had
+-- completed, only the handlers that its halt cut short are undone. The caller holds the task's row.
+CREATE FUNCTION postbus._go_on_undoing(t postbus._tasks) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    u postbus._undos;
+    m postbus._message;
+BEGIN
+    -- A replay with another payload gives the message a new id, which begins as the old one did.
+    IF EXISTS (SELECT FROM postbus._deliveries WHERE task_id = t.task_id AND starts_with(message_id || '', 'postbus.undo:'))
+        OR EXISTS (SELECT FROM postbus._unrouted WHERE message_id = (
+            SELECT 'postbus.undo:' || id FROM postbus._undos WHERE task_id = t.task_id AND published_at IS NOT NULL
+            ORDER BY id LIMIT 1))
+    THEN
+        RETURN true;
+    END IF;
+    SELECT * INTO u FROM postbus._undos WHERE task_id = t.task_id AND published_at IS NULL AND (t.outcome <> 'completed'
+        OR delivery_id IN (SELECT delivery_id FROM postbus._withdrawn WHERE task_id = t.task_id AND reason = t.halt))
+    ORDER BY id DESC LIMIT 1;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    UPDATE postbus._undos SET published_at = postbus._clock() WHERE id = u.id;
+    m := json_populate_record(m, u.message);
+    m.message_id := 'postbus.undo:' || u.id;
+    m.after_end := true;
+    m.sender_key := NULL;                   -- so that the mailbox that stored it may handle it
+    PERFORM postbus._relay_batch(ARRAY[m], true);
+    RETURN true;
+END $$;
