@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from postbus._engine.joins import Joined
     from postbus._engine.logs import log_ids
     from postbus._engine.schedule import Schedule
+    from postbus._engine.undoing import Undoing
     from postbus._model.agent import Agent, handler
     from postbus._model.errors import (
         AskFailed,
@@ -60,6 +61,7 @@ __all__ = [
     "TaskFailed",
     "TaskStalled",
     "TaskTimedOut",
+    "Undoing",
     "handler",
     "log_ids",
 ]

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextvars import ContextVar, copy_context
@@ -109,14 +110,16 @@ def _carry_out(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) ->
     if branch and threading.current_thread().name != THREAD_NAME:  # several of the user's may share one context
         branch = branch.scope.unplaced
 
-    async def as_the_thread() -> T:
+    async def as_the_thread(thread: int, handled: BaseException | None) -> T:
+        """retrace/whereabouts.py reads the arguments from its frame."""
         current_branch.set(branch)
         blocking_site.set(site)
         return await work
 
     context = copy_context()
     context.run(current_branch.set, None)
+    call = as_the_thread(threading.get_ident(), sys.exception())
     try:
-        return context.run(asyncio.run_coroutine_threadsafe, as_the_thread(), loop).result()
+        return context.run(asyncio.run_coroutine_threadsafe, call, loop).result()
     except concurrent.futures.CancelledError:
         raise asyncio.CancelledError from None  # `except Exception` must not catch a suspension

@@ -16,7 +16,7 @@ from postbus._engine.run import Run
 from postbus._engine.slots import Slots
 from postbus._model.error_logs import without_text
 from postbus._model.errors import PostbusError
-from postbus._model.rows import CommitNotes, Finished, StepState, StepWrite, Unfinished, deadline_for, weight
+from postbus._model.rows import NOT_STORED, CommitNotes, Finished, StepState, StepWrite, Unfinished, deadline_for, weight
 
 log = logging.getLogger("postbus")
 sql = Statements(__file__)
@@ -128,10 +128,16 @@ class Commits:
         if not batch.writes:
             return
         refused = set(notes.refused or ())
+        halted = {token: self._slots.runs.get(token) for token in notes.halted or ()}
         waits = {(wait["token"], wait["name"]): StepState(*wait) for wait in notes.waits or ()}
         for row, stored in batch.writes:
             if row.token in refused:
                 stored.cancel()
+            elif halted and row.token in halted and _is_barred_by_a_halt(row):
+                if not (run := halted[row.token]) or run.interrupted:
+                    stored.cancel()
+                elif not stored.done():
+                    stored.set_result(StepState(row.token, row.name, NOT_STORED, None, None, None, None, None))
             elif not stored.done():
                 stored.set_result(waits.get((row.token, row.name)) if waits else None)
 
@@ -156,3 +162,8 @@ class Commits:
                     await asyncio.sleep(5)
         self.acknowledge(Batch([item]), notes)
         self._wake.set()
+
+
+def _is_barred_by_a_halt(write: StepWrite) -> bool:
+    """As in postbus._store_steps."""
+    return write.messages is not None or (write.status == "waiting" and write.kind != "sleep")

@@ -23,6 +23,7 @@ from postbus._engine.retrace.entries import Entry
 from postbus._engine.retrace.requests import ask_digest, is_same_request
 from postbus._engine.signals import APPROVE, SignalWait
 from postbus._engine.steps import Step, Steps, decode
+from postbus._engine.undoing import Undoing
 from postbus._engine.values import BranchRandom, Values
 from postbus._engine.waits import Waits, WaitTimedOut
 from postbus._model import addressing, checks, origins, outcomes
@@ -53,6 +54,8 @@ class BaseRun(Protocol):
     """What a context runs on: a worker's run of a delivery, or a rerun on its stored entries alone."""
 
     interrupted: Setback | None
+    is_halted: bool
+    undoing: Undoing | None
 
     @property
     def agents(self) -> dict[str, Any]: ...
@@ -138,6 +141,11 @@ class Context:
     def attempt(self) -> int:
         """Counts from 1. A crash, a deploy or a wait uses none, and a replay starts the count again."""
         return self._claim.attempts + 1
+
+    @property
+    def undoing(self) -> Undoing | None:
+        """In the handler of an `undo=` message, the step that it makes up for. Elsewhere None."""
+        return self._run.undoing
 
     def publish(
         self,
@@ -390,6 +398,11 @@ class Context:
         step = Step(name, function, args, returns, once, check, retry, seconds, formers)
         if undo is not None:
             self._require_task("step(undo=...)")
+            if not isinstance(undo, Message):
+                raise Reject(
+                    f"Step {name!r} has undo={undo!r:.80}. Pass an instance of a postbus.Message subclass, and undo "
+                    "the step in that message's handler."
+                )
             step.undo = self._addressed(undo, None)
         return await self._steps.run(branch, step)
 
@@ -579,7 +592,7 @@ class Context:
 
     async def _cancel_task(self, task_id: str) -> bool:
         ((changed,),) = await self._run.fetch(sql.cancel_task, (task_id, self.agent), may_write=True)
-        if changed is None:
+        if changed is None and not self._run.is_halted:  # the halt may have kept the task from being started
             raise Reject(str(no_such_task(task_id)))
         return bool(changed)
 
@@ -618,6 +631,8 @@ class Context:
                 f"ctx.{method} was called inside step {step!r}, which a later run skips. "
                 "Return a value from the step, and make the call after it."
             )
+        if self._run.is_halted and not in_step and method != "replay" and (halt := self._run.journal.halt):
+            halt.warn_of(method)
         return self._effects
 
     def _addressed(self, message: Message, key: str | None, **address: Any) -> MessageRow:

@@ -105,6 +105,8 @@ class Flushes:
                     if here and not earlier:
                         await visit.retrace(here[0])
                     return
+            if journal.halt:
+                return await journal.halt.skip_flush(visit)
             await visit.prepare(new, checks=not (earlier or here))
             rows = await journal.run.intercepted([row for row, _ in marked])
             del self._effects.flushing[key]
@@ -113,10 +115,13 @@ class Flushes:
             spent = self._effects.spent.copy()
             write = journal.charged(new.write(journal.claim, "done", messages=rows, seen=visit.number()))
             try:
-                await journal.send(write)
+                refusal = await journal.send(write)
             except Conflict as conflict:  # a handler that caught it would go on without the other messages
                 self._effects.spent += spent  # for the failure to charge
                 await visit.stop(conflict)
+            if refusal and journal.halt:
+                self._effects.spent += spent
+                return await journal.halt.skip_flush(visit)
             await visit.hand_over()
 
     def _without_sent(self, marked: list[tuple[MessageRow, str]]) -> tuple[list[tuple[MessageRow, str]], list[Entry]]:

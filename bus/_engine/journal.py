@@ -3,10 +3,10 @@
 import asyncio
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from time import monotonic
-from typing import Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from postbus._engine.retrace import stops
 from postbus._engine.retrace.activity import activities
@@ -18,6 +18,9 @@ from postbus._engine.retrace.timers import tasks_around, timers_of
 from postbus._model.errors import Reject
 from postbus._model.outcomes import Effects
 from postbus._model.rows import Claimed, MessageRow, Setback, StepState, StepWrite
+
+if TYPE_CHECKING:
+    from postbus._engine.halt import Halt
 
 _LINGER = 1.0  # a wait that may end within this stays in memory
 _QUIET = 0.01  # lets the other branches of a gather reach their next step first
@@ -70,6 +73,9 @@ class _Visit(Protocol):
 
 
 class Journal:
+    halt: "Halt | None" = None  # once its task is halted
+    has_parked = False  # a visit was left for a later run
+
     def __init__(self, run: JournalRun, record: Record) -> None:
         self.run = run
         self.claim = run.claim
@@ -108,6 +114,18 @@ class Journal:
     @property
     def is_working(self) -> bool:
         return self._working > 0
+
+    @property
+    def visits(self) -> Iterable[_Visit]:
+        return self._visits
+
+    @property
+    def progress_at(self) -> float:
+        return self._progress_at
+
+    @property
+    def handler_ended(self) -> bool:
+        return self._handler_ended
 
     @property
     def is_over(self) -> bool:
@@ -191,6 +209,8 @@ class Journal:
 
     def leave(self, visit: _Visit) -> None:
         self._visits.discard(visit)
+        if self.halt:
+            self.halt.note_leaving(visit)
         if self._waits:
             self._waits.discard(visit)
         self._work(-1)
@@ -200,6 +220,8 @@ class Journal:
             return False
         if scope.step is not None:
             return True
+        if self.halt:  # which admits only a clean-up, and waits for that even after the handler's end
+            return not (self.has_parked or (entry.once and self.run.is_draining))
         if entry.kind not in ("step", "flush"):
             return not self._handler_ended
         # A step that cannot be repeated must not begin when a shutdown may cut it short.
@@ -214,7 +236,7 @@ class Journal:
         visit.leave_gate()
         if self._closed:
             raise asyncio.CancelledError
-        self._yielding = True
+        self._yielding = self.has_parked = True
         with self._idle(visit.scope):
             await asyncio.Future()
         raise AssertionError
@@ -291,16 +313,24 @@ class Journal:
 
     def yield_at_rest(self) -> None:
         """Starts no more steps, and hands the delivery back once the running ones are stored."""
-        self._yielding = True
+        if not self.halt:
+            self._yielding = True
+            self._review()
+
+    def begin_halt(self, halt: "Halt") -> None:
+        """From now on the handler is not suspended."""
+        self.halt, self._yielding = halt, self.has_parked
         self._review()
 
     async def finish_steps(self) -> None:
         """A step that fails under gather leaves other steps running. Those steps are paid for, so they may finish."""
         self._handler_ended = True
         self._review()
-        while self._working:
+        while self._working and not self.halt:
             self._at_rest = asyncio.get_running_loop().create_future()
             await self._at_rest
+        if self.halt:
+            await self.halt.finish()
         if self.pending:
             await self.save()
 
@@ -314,6 +344,8 @@ class Journal:
 
     def close(self) -> None:
         self._closed = True
+        if self.halt:
+            self.halt.close()
         self._review()
         if self._lent_slot:
             self._lent_slot.close()
@@ -329,10 +361,12 @@ class Journal:
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        if self._working:
+        if self._working and not self.halt:
             return
         if self._at_rest and not self._at_rest.done():
             self._at_rest.set_result(None)
+        if self.halt:
+            return
         if (self._yielding or (self._waits and not self._holding)) and not (self._closed or self._handler_ended):
             hurry = self._yielding or self.run.is_crowded or self.run.is_draining
             self._suspend_in(_QUIET if hurry else max(_QUIET, self._linger_until - now))

@@ -187,3 +187,23 @@ WITH moved AS (
     WHERE (name, number, cron, timezone) = ($1, $2, $3, $4) AND last_tick < $5 RETURNING name
 )
 SELECT postbus._relay_batch($6, true) FROM moved;
+
+-- name: undone_step
+-- The step that the undo message $1 of task $2 is for. A corrected payload is a new message, caused by the one before.
+-- The key is computed as in the view `steps`. A step with no row had that of the run that stored its undo.
+WITH RECURSIVE copies (message_id) AS (
+    SELECT $1::text COLLATE "C"
+    UNION ALL
+    SELECT caused_by FROM copies JOIN postbus.outbox USING (message_id) WHERE starts_with(caused_by, 'postbus.undo:')
+)
+SELECT u.name, CASE WHEN s.status IN ('done', 'failed') THEN s.status WHEN s.status = 'not done' THEN 'failed' ELSE 'unknown' END,
+    CASE s.status WHEN 'done' THEN s.result END,
+    encode(substr(sha256(convert_to(concat_ws(E'\x1f', coalesce(s.message_id, m.caused_by), m.sender,
+        coalesce(s.key, m.sender_key), u.name), 'UTF8')), 1, 16), 'hex')
+FROM postbus._undos u CROSS JOIN json_populate_record(NULL::postbus._message, u.message) m
+LEFT JOIN LATERAL (SELECT * FROM postbus._all_steps WHERE delivery_id = u.delivery_id AND name = u.name OFFSET 0) s ON true
+WHERE u.task_id = $2 AND u.id = ANY (array(
+    SELECT substring(message_id FROM '^postbus\.undo:(\d{1,18})$')::bigint FROM copies));
+
+-- name: task_is_stopped
+SELECT halt IS NOT NULL OR outcome = 'failed' FROM postbus._tasks WHERE task_id = $1;

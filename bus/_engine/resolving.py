@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from postbus._engine.retrace.entries import OPEN
 from postbus._engine.visit import Visit
-from postbus._model.rows import StepState, StepWrite
+from postbus._model.rows import NOT_STORED, StepState, StepWrite
 
 # Says why a signal's JSON does not fit its wait, or returns None.
 Misfit: TypeAlias = Callable[[str], str | None]
@@ -70,12 +70,17 @@ class Resolver:
     async def _send(self, write: StepWrite) -> StepState:
         if self._journal.is_over:  # an outcome that was taken now would wake nobody
             raise asyncio.CancelledError
+        if self._journal.halt:
+            await self._journal.halt.admit(self._visit, self._visit.entry)
         sent = self._journal.send(write)
         if write.within is not None:
             sent.add_done_callback(self._keep_outcome)
             sent = asyncio.shield(sent)
         state = await sent
         assert state is not None
+        if (halt := self._journal.halt) and state.status in ("waiting", NOT_STORED):
+            await halt.admit(self._visit, self._visit.entry)
+            halt.check_sleep(self._visit, state.remaining or 0)
         return state
 
     def _keep_outcome(self, sent: asyncio.Future[StepState | None]) -> None:
@@ -84,7 +89,7 @@ class Resolver:
         A signal is given back instead.
         """
         state, entry = None if sent.cancelled() or sent.exception() else sent.result(), self._visit.entry
-        if state and state.status not in OPEN and (entry.kind, state.status) != ("signal", "done"):
+        if state and state.status not in (*OPEN, NOT_STORED) and (entry.kind, state.status) != ("signal", "done"):
             entry.end_with(state)
 
     async def _pause(self, kind: str, state: StepState) -> None:

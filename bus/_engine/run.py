@@ -15,15 +15,17 @@ from postbus._db.database import LONG_DEADLINE, Database, is_outage, sqlstate
 from postbus._db.statements import Statements
 from postbus._engine import logs, tracing
 from postbus._engine.context import Context
+from postbus._engine.halt import Halt
 from postbus._engine.journal import Journal
 from postbus._engine.late_checks import GONE
 from postbus._engine.resources import Resources
-from postbus._engine.retrace import stops
-from postbus._engine.retrace.branches import current_branch, follow_tasks
+from postbus._engine.retrace import sites, stops, trail
+from postbus._engine.retrace.branches import Branch, current_branch, follow_tasks
 from postbus._engine.retrace.entries import Entry
 from postbus._engine.retrace.record import Record
 from postbus._engine.steps import FINAL, summary
 from postbus._engine.streams import Streams
+from postbus._engine.undoing import Undoing, undoing_of
 from postbus._model import outcomes
 from postbus._model.error_logs import payloads, without_text
 from postbus._model.errors import Conflict, DatabaseUnavailable, PostbusError, Reject
@@ -53,6 +55,7 @@ sql = Statements(__file__)
 
 _GRACE = 5.0  # how long a cancelled handler may take to stop before it is left behind
 _LONGEST_TIMER = 86400.0
+_IN_CLEAN_UP = "This was in the handler's clean-up, after its task was stopped."
 _NO_EFFECTS = Effects()
 _NO_EFFECTS.closed = True
 
@@ -62,6 +65,10 @@ Result: TypeAlias = Finished | Unfinished | BaseException | None
 class Run:
     task: asyncio.Task[None] | None = None  # while it runs
     interrupted: Setback | None = None
+    is_halted = False
+    cleans_up = True  # after a halt. A framework's handler cannot.
+    undoing: Undoing | None = None
+    _root: Branch | None = None  # while the handler's own code may run
     _cause: BaseException | None = None
     _journal: Journal | None = None
     _session: "Session | None" = None
@@ -209,8 +216,17 @@ class Run:
             self._set_timer(_GRACE, self._leave_behind)
 
     def halt(self) -> None:
-        """Its task was cancelled, has timed out, or is to be undone."""
-        self.interrupt("stop")
+        """Its task was cancelled, has timed out, or is to be undone. See halt.py."""
+        was_halted, self.is_halted = self.is_halted, True
+        if not self.cleans_up or (self._root is None and self.claim.runs == 1):
+            self.interrupt("stop")
+        elif self._root and not (was_halted or self.effects.closed):
+            self.journal.begin_halt(Halt(self.journal, self._root, self.handler.name))
+
+    def forgo_clean_up(self) -> None:
+        self.cleans_up = False
+        if self.is_halted:
+            self.interrupt("stop")
 
     def cut_session(self) -> None:
         if self._session:
@@ -284,8 +300,16 @@ class Run:
             self.watch_timeout()
         if claim.runs > 1:
             await self.load_journal()
+            await self._heed_stored_clean_up()
+        if claim.after_end:
+            self.undoing = await undoing_of(self.resources.connections.db, claim)
         context = Context(claim, self, self.effects, declaration.options.max_depth)
+        self._root = context._root
+        if self.is_halted:
+            self.journal.begin_halt(Halt(self.journal, self._root, self.handler.name))
         value, state = await declaration.invoke(self.handler, message, stored_state, context, self._after_handler)
+        if self.is_halted:
+            return self._unfinished("stop")
         if self._journal and not self.interrupted:
             await context._finish()
         if self._session and not self.interrupted:
@@ -307,6 +331,15 @@ class Run:
             spent=effects.spending(),
         )
 
+    async def _heed_stored_clean_up(self) -> None:
+        """A task that has failed stops a handler without marking its delivery, which a crash then leaves as it was."""
+        entries = self._journal.record.by_name.values() if self._journal and not self.is_halted else ()
+        if any(sites.follows_a_halt(entry.site) for entry in entries):
+            if await self.resources.connections.db.value(sql.task_is_stopped, self.claim.task_id):
+                self.is_halted = True
+            elif refusal := trail.cleaned_up(entries):
+                raise refusal
+
     async def _reply(self, value: Any) -> Reply:
         value, dropped = await self.chain.reply(value, self.claim) if self.chain.sees_replies else (value, None)
         return Reply(dropped=dropped) if dropped else encode_reply(self.handler, value)
@@ -321,6 +354,7 @@ class Run:
     async def _after_handler(self) -> None:
         if self._journal and not self.interrupted:
             await self._journal.finish_steps()
+        self._root, self.cleans_up = None, False
         if self._streams and not self.interrupted:
             self._streams.send_all()
             await self.resources.chunks.flush()
@@ -339,7 +373,7 @@ class Run:
         else:
             ending = self._ending(result)
         # Hundreds of runs stay until their commit. The less they hold, the less often the garbage collector works.
-        self.task = None
+        self.task = self._root = None
         if self._streams:
             self._streams = None
         if not (self._journal or self.interrupted or self.effects.spent):
@@ -347,9 +381,11 @@ class Run:
         self._on_end(self, ending)
 
     def _ending(self, result: Result) -> Finished | Unfinished:
+        if self._cause and isinstance(result, BaseException):  # shows where the handler was
+            self._cause.__traceback__ = result.__traceback__
+        if self.is_halted:
+            return self._halted_ending(result)
         if self._cause:
-            if isinstance(result, BaseException):  # shows where the handler was
-                self._cause.__traceback__ = result.__traceback__
             return self.failure(self._cause)
         if self.interrupted or result is None:
             return self._unfinished(self.interrupted or "release")
@@ -358,6 +394,20 @@ class Run:
         if isinstance(result, DatabaseUnavailable):
             return self._lost(result)
         return self.failure(result)
+
+    def _halted_ending(self, result: Result) -> Unfinished:
+        """Only a failure of the clean-up itself is one."""
+        halt = self._journal and self._journal.halt
+        if isinstance(result, DatabaseUnavailable) and not self.interrupted:
+            return self._lost(result)._replace(in_clean_up=True)
+        if self.interrupted and not self._cause:
+            return self._unfinished(self.interrupted)._replace(in_clean_up=True)
+        if halt and (halt.has_cancelled or halt.has_cleaned) and (error := self._cause or halt.failure(result)):
+            ending = self.failure(error)
+            return ending._replace(error=f"{ending.error}\n{_IN_CLEAN_UP}", in_clean_up=True)
+        if isinstance(left := self._cause or result, Exception):
+            log.warning("%s raised %s as its task was stopped.", self.handler.name, without_text(left))
+        return self._unfinished("stop")
 
     async def _end_session(self, session: "Session", result: Result) -> Finished | Unfinished | None:
         """Returns None once the delivery is committed."""
@@ -410,6 +460,8 @@ class Run:
             self._set_timer(min(max(self.time_left(), 0), _LONGEST_TIMER), self._time_out)
 
     def _time_out(self) -> None:
+        if self._journal and self._journal.halt and self._journal.halt.is_due:  # a clean-up has its own limit
+            return
         if (left := self.time_left()) > 0:
             self._set_timer(min(max(left, 0.01), _LONGEST_TIMER), self._time_out)
             return

@@ -96,12 +96,12 @@ class Steps:
             # Beside other branches the function gets copies, so that their changes are not taken for its own.
             step = replace(step, args=copied(step.args), function=_with_copied_arguments(step.function))
         try:
-            if visit.may_begin_at_once(new):
+            if visit.may_begin_at_once(new) and not journal.halt:
                 visit.begin(new)
-            elif await self._retrace_or_begin(visit, new, step.was):
+            elif await self._retrace_or_begin(visit, new, step):
                 return await self._stored_outcome(visit, returns)
             if step.undo:
-                await self._store_undo(visit.entry, step.undo)
+                await self._store_undo(visit, step.undo)
             visit.is_live, entry, began = True, visit.entry, monotonic()
             try:
                 if step.retry:
@@ -124,28 +124,45 @@ class Steps:
                 await visit.hand_over()
             return value
         except BaseException as error:
+            if journal.halt and isinstance(error, Exception):
+                journal.halt.note_error(visit, error)
             await visit.fail(error)
             raise
         finally:
             visit.close()
 
-    async def _retrace_or_begin(self, visit: Visit, new: Entry, former_names: tuple[str, ...]) -> bool:
+    async def _retrace_or_begin(self, visit: Visit, new: Entry, step: Step) -> bool:
         """Returns whether the step has a stored outcome."""
-        if stored := self._journal.record.named(new, former_names):
+        journal = self._journal
+        if stored := journal.record.named(new, step.was):
             if stored.name != new.name:
                 self.former_names[new.name] = self._names.take(stored.name)
+            if step.undo and stored.version != journal.version:  # the code that ran it may have had no undo=
+                journal.note(await self._undo_write(stored, step.undo, "late"))
             if await visit.retrace(stored):
                 return True
-            await visit.admit(stored)
-        else:
-            await visit.prepare(new)
+        if journal.halt:
+            await journal.halt.admit(visit, stored or new)
+        await (visit.admit(stored) if stored else visit.prepare(new))
+        if journal.halt:  # it may have come meanwhile
+            await journal.halt.admit(visit, stored or new)
+        if not stored:
             visit.begin(new)
         return False
 
-    async def _store_undo(self, entry: Entry, undo: MessageRow) -> None:
-        journal, claim = self._journal, self._journal.claim
-        messages = await journal.run.intercepted([undo])
-        await journal.send(StepWrite(claim.id, claim.token, entry.name, "undo", "done", messages=messages))
+    async def _store_undo(self, visit: Visit, undo: MessageRow) -> None:
+        journal = self._journal
+        if not journal.halt:
+            refusal = await journal.send(await self._undo_write(visit.entry, undo, "done"))
+            if journal.halt and not refusal:
+                return await journal.halt.admit(visit, visit.entry)
+        if journal.halt:
+            await journal.halt.admit_undo(visit)
+        return None
+
+    async def _undo_write(self, entry: Entry, undo: MessageRow, status: str) -> StepWrite:
+        claim, messages = self._journal.claim, await self._journal.run.intercepted([undo])
+        return StepWrite(claim.id, claim.token, entry.name, "undo", status, messages=messages)
 
     async def _stored_outcome(self, visit: Visit, returns: Any) -> Any:
         stored = visit.entry
@@ -187,6 +204,8 @@ class Steps:
                     return await self._attempt(visit, scope, step, returns, digest)
                 except Exception as error:
                     is_final = isinstance(error, FINAL) or journal.step_that_stored(error, scope)
+                    if journal.halt and not journal.halt.is_a_clean_up(visit):
+                        raise
                     asked = asked_wait(error)
                     is_too_long = asked > _LONGEST_ASKED_IN_MEMORY and self._rests_in_memory(visit)
                     if attempt >= retry.attempts or is_final or is_too_long:
@@ -202,6 +221,8 @@ class Steps:
         return bool(visit.scope.step) or not self._may_wait()
 
     async def _rest(self, visit: Visit, name: str, seconds: float, failure: str | None) -> None:
+        if (halt := self._journal.halt) and halt.is_a_clean_up(visit) and not failure:
+            return None  # an earlier run began this rest, which may be longer than the clean-up has
         if failure and self._rests_in_memory(visit):
             return await asyncio.sleep(seconds)
         scope = Scope(visit.scope.owner, Entry(visit.entry.name, "step"), visit.scope)
@@ -256,7 +277,15 @@ class Steps:
         visit.last_write = visit.entry.write(
             self._journal.claim, "started", question=Question(schema=schema_of(returns))
         )
-        await self._journal.send(visit.last_write)
+        try:
+            await self._journal.send(visit.last_write)
+            if self._journal.halt:
+                await self._journal.halt.admit(visit, visit.entry)
+        except asyncio.CancelledError:
+            if self._journal.halt:  # the function was not called, so nobody need find out what it did
+                visit.entry.status, visit.last_write = "abandoned", None
+                self._journal.note(visit.entry.write(self._journal.claim, "abandoned"))
+            raise
         visit.last_write = None
 
     async def _call_in_time(self, step: Step, returns: Any) -> Any:

@@ -62,7 +62,9 @@ class Waits:
             stored = await self._find(visit, new, old_stem, is_old_request) if may_be_stored else None
             messages = None
             if stored is None:
-                if refusal:
+                if journal.halt:
+                    await journal.halt.admit(visit, new)
+                elif refusal:
                     raise Reject(refusal)
                 await visit.prepare(new)
                 messages = await journal.run.intercepted([request]) if request else None

@@ -189,6 +189,9 @@ class StepWrite(NamedTuple):
     members: str | None = None
 
 
+NOT_STORED = "not stored"  # the status with which a write is answered that its task's halt has barred
+
+
 class StepState(NamedTuple):
     token: int
     name: str

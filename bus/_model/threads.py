@@ -28,7 +28,8 @@ async def in_thread(function: Callable[..., Any], *args: Any) -> Any:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True, name=THREAD_NAME).start()
+    thread = threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True, name=THREAD_NAME)
+    thread.start()  # _engine/retrace/whereabouts.py reads `thread` from this frame
     result = await asyncio.wrap_future(future)
     return await result if inspect.isawaitable(result) else result
 

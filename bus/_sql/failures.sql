@@ -14,6 +14,7 @@ BEGIN
         -- A task that has failed refuses an undo without being halted. A replay may have reopened one since.
         SELECT coalesce(halt, nullif(outcome, 'completed')) INTO p_error FROM postbus._tasks WHERE task_id = d.task_id;
         p_kind := CASE WHEN p_error IS NULL THEN 'release' ELSE 'drop' END;
+        d.stopping := false;
     END IF;
     IF p_kind = 'drop' THEN
         UPDATE postbus._deliveries SET worker = NULL WHERE id = d.id;   -- so that the worker is asked for no recheck
@@ -45,7 +46,7 @@ BEGIN
         INTO v_run_at FROM postbus._steps s WHERE delivery_id = d.id AND status || '' = 'waiting';
     END IF;
     UPDATE postbus._deliveries SET state = CASE p_kind WHEN 'wait' THEN 'waiting' ELSE 'ready' END,
-        run_at = v_run_at, worker = NULL, token = NULL, attempts = d.attempts, crashes = d.crashes
+        run_at = v_run_at, worker = NULL, token = NULL, attempts = d.attempts, crashes = d.crashes, stopping = d.stopping
     WHERE id = d.id;
     RETURN CASE WHEN isfinite(v_run_at) THEN ARRAY[d.id] END;
 END $$;

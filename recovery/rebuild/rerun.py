@@ -21,6 +21,7 @@ from postbus._engine.journal import Journal
 from postbus._engine.retrace.branches import follow_tasks
 from postbus._engine.retrace.entries import Entry
 from postbus._engine.retrace.record import Record
+from postbus._engine.undoing import Undoing, undoing_of
 from postbus._model.declaration import Declaration
 from postbus._model.errors import Diverged
 from postbus._model.message import Message
@@ -87,7 +88,8 @@ class StoredRun:
     """A run whose steps are all stored already. It is the BaseRun of its context, and the JournalRun of its journal."""
 
     interrupted: Setback | None = None
-    is_draining = is_crowded = cuts_short = False
+    is_draining = is_crowded = cuts_short = is_halted = False
+    undoing: Undoing | None = None
     _task: "asyncio.Task[str | None] | None" = None
 
     def __init__(
@@ -116,6 +118,7 @@ class StoredRun:
                 self.interrupt("dead", stop)
             return new_state
 
+        self.undoing = await undoing_of(self._db, self.claim)
         follow_tasks(asyncio.get_running_loop())
         self._task = asyncio.create_task(invoke())
         try:

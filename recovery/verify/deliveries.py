@@ -10,6 +10,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 from postbus._db.alchemy import make_engine
 from postbus._db.database import LONG_DEADLINE, Database
 from postbus._db.statements import Statements
+from postbus._engine.retrace import sites, trail
 from postbus._engine.retrace.entries import Entry
 from postbus._engine.retrace.record import Record
 from postbus._engine.steps import summary
@@ -93,7 +94,11 @@ class _Verifier:
 
     async def _rerun(self, declaration: Declaration, row: asyncpg.Record) -> _Outcome:
         claim = Claimed._make(row.get(name) for name in Claimed._fields)
-        record = Record(self._version, map(Entry.of, row["entries"]))
+        entries = list(map(Entry.of, row["entries"]))
+        if not (claim.stopping or row["is_dead"]) and (refusal := trail.cleaned_up(entries)):
+            return "stops", summary(refusal)
+        # A trial is never cancelled, so it does not come to a clean-up.
+        record = Record(self._version, (entry for entry in entries if not sites.follows_a_halt(entry.site)))
         trial = Trial(self._agents, self._db, self._engine, claim, record, row["now"])
         try:
             message, dropped = await declaration.receive(claim, row["payload"])

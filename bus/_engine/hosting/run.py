@@ -51,6 +51,7 @@ class HostedRun:
 
     def __init__(self, ctx: Context, worker: Worker, signals: Watcher) -> None:
         self._run = cast(Run, ctx._run)
+        self._run.forgo_clean_up()
         self._claim = claim = self._run.claim
         self.ctx = ctx
         self.delivery_id = claim.id

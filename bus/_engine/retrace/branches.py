@@ -4,13 +4,14 @@ import asyncio
 import random
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cached_property
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from postbus._engine.retrace import blocks
 from postbus._engine.retrace.entries import Entry, Place
 from postbus._engine.retrace.labels import Labels
 
@@ -80,6 +81,8 @@ class Branch:
     parent: "Branch | None" = None
     task: "asyncio.Task[Any] | None" = None
     creator: dict[str, Any] | None = None  # the globals of the code that created its task
+    born_at: "Sequence[blocks.Spot]" = ()  # the calls that led to that
+    born_cancelled = False  # they were handling a cancellation
     knows = 0  # how many errors its scope had met by then
     _cancels = 0  # of its task, when last counted
     _cancelled_after = 0  # how many errors its scope had met when that count last rose
@@ -222,6 +225,8 @@ class _TaskFactory:
         if not (parent.scope.has_ended or _is_the_engines(coroutine)):
             child = parent.fork(parent.labels.of(coroutine, sys._getframe(1)))
             child.creator = _creator(sys._getframe(1))
+            child.born_at = blocks.spots(sys._getframe(1))
+            child.born_cancelled = isinstance(sys.exception(), asyncio.CancelledError)
         elif not parent.scope.has_ended:
             parent = None
         if context is not None:

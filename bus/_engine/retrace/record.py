@@ -233,6 +233,8 @@ class Record:
             new.follows, new.fork = branch.places[0]
         if new.within is not None:  # the step around it may be tried again in this run
             self._within[new.within].append(new)
+            if (outer := branch.scope.outer) and outer.step:
+                new.site = sites.with_outer_steps(new.site, outer)
 
     def begin(self, branch: Branch, new: Entry) -> None:
         self.place(branch, new)

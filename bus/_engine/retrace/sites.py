@@ -17,7 +17,7 @@ from itertools import chain, islice, pairwise
 from types import CodeType, FrameType
 from typing import NamedTuple, Protocol, TypeVar
 
-from postbus._engine.retrace.branches import Branch
+from postbus._engine.retrace.branches import Branch, Scope
 from postbus._engine.retrace.gists import gist
 from postbus._engine.retrace.stacks import awaited_by
 from postbus._model.libraries import is_a_library, module_of
@@ -93,6 +93,32 @@ def is_a_clean_up(site: str | None) -> bool:
     return bool(_detail(site, 3))
 
 
+def after_a_halt(site: str | None) -> str:
+    return _with_detail(site, 3, "halt")
+
+
+def follows_a_halt(site: str | None) -> bool:
+    """Whether it is part of the clean-up of a handler that its task's halt had cancelled."""
+    return _detail(site, 3) == "halt"
+
+
+def mark_of(step: str) -> str:
+    return _digest(step)
+
+
+def with_outer_steps(site: str | None, scope: Scope | None) -> str:
+    """An entry names the step around it. That one has no entry until it ends, so the site lists those further out."""
+    marks = []
+    while scope and scope.step:
+        marks.append(mark_of(scope.step.name))
+        scope = scope.outer
+    return _with_detail(site, 4, " ".join(marks))
+
+
+def outer_steps(site: str | None) -> list[str]:
+    return _detail(site, 4).split()
+
+
 def have_same_gist(one: str | None, other: str | None) -> bool:
     return _detail(one, 2) == _detail(other, 2)
 
@@ -119,7 +145,11 @@ def are_apart(stored: str | None, new: str | None) -> bool:
 
 
 def _detail(site: str | None, index: int) -> str:
-    return f"{site or ''}|||".split("|")[index]
+    return f"{site or ''}||||".split("|")[index]
+
+
+def _with_detail(site: str | None, index: int, text: str) -> str:
+    return "|".join(text if each == index else _detail(site, each) for each in range(5))
 
 
 def _match(stored: tuple[_Call, ...], new: tuple[_Call, ...]) -> Match:

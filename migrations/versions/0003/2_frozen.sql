@@ -880,21 +880,38 @@ CREATE OR REPLACE FUNCTION postbus._store_undos(p_steps postbus._step_write[]) R
 SET enable_nestloop = on AS $$
 DECLARE
     w record;
+    t record;
+    v_id bigint;
     v_late bigint[];
 BEGIN
-    FOR w IN SELECT p.delivery_id, p.token, p.name, p.messages[1] AS message, d.task_id
+    FOR w IN SELECT p.delivery_id, p.token, p.name, p.status, p.messages[1] AS message, d.task_id
         FROM unnest(p_steps) WITH ORDINALITY p, LATERAL (
             SELECT task_id FROM postbus._deliveries WHERE id = p.delivery_id AND token = p.token AND NOT after_end
             OFFSET 0) d
         WHERE p.kind = 'undo' ORDER BY d.task_id, p.ordinality
     LOOP
         -- With this lock, a failure either sees the undo or is seen here.
-        IF (SELECT halt IS NOT NULL OR outcome = 'failed' FROM postbus._tasks WHERE task_id = w.task_id FOR NO KEY UPDATE)
-        THEN
+        SELECT halt, outcome, ending INTO t FROM postbus._tasks WHERE task_id = w.task_id FOR NO KEY UPDATE;
+        IF w.status = 'late' THEN
+            -- New code has given a stored step an undo. It counts until the undoing begins, and goes in its step's place.
+            INSERT INTO postbus._undos (task_id, delivery_id, name, message)
+            SELECT w.task_id, w.delivery_id, w.name, to_json(w.message)
+            WHERE t.halt IS NULL OR t.ending IN ('halting', 'stopping') ON CONFLICT DO NOTHING;
+            CONTINUE WHEN NOT FOUND;
+            FOR v_id IN SELECT u.id FROM postbus._undos u LEFT JOIN postbus._steps s USING (delivery_id, name)
+                WHERE u.delivery_id = w.delivery_id AND coalesce(s.started_at, 'infinity') > (
+                    SELECT started_at FROM postbus._steps WHERE delivery_id = w.delivery_id AND name = w.name)
+                ORDER BY u.id
+            LOOP
+                UPDATE postbus._undos SET id = DEFAULT WHERE id = v_id;
+            END LOOP;
+        ELSIF t.halt IS NOT NULL OR t.outcome = 'failed' THEN
             v_late := v_late || w.token;
         ELSE
+            -- A step that runs again may have other arguments, as after a corrected payload.
             INSERT INTO postbus._undos (task_id, delivery_id, name, message)
-            VALUES (w.task_id, w.delivery_id, w.name, to_json(w.message)) ON CONFLICT DO NOTHING;
+            VALUES (w.task_id, w.delivery_id, w.name, to_json(w.message))
+            ON CONFLICT (delivery_id, name) DO UPDATE SET message = excluded.message;
         END IF;
     END LOOP;
     RETURN v_late;
@@ -2108,6 +2125,7 @@ BEGIN
         -- A task that has failed refuses an undo without being halted. A replay may have reopened one since.
         SELECT coalesce(halt, nullif(outcome, 'completed')) INTO p_error FROM postbus._tasks WHERE task_id = d.task_id;
         p_kind := CASE WHEN p_error IS NULL THEN 'release' ELSE 'drop' END;
+        d.stopping := false;
     END IF;
     IF p_kind = 'drop' THEN
         UPDATE postbus._deliveries SET worker = NULL WHERE id = d.id;   -- so that the worker is asked for no recheck
@@ -2139,7 +2157,7 @@ BEGIN
         INTO v_run_at FROM postbus._steps s WHERE delivery_id = d.id AND status || '' = 'waiting';
     END IF;
     UPDATE postbus._deliveries SET state = CASE p_kind WHEN 'wait' THEN 'waiting' ELSE 'ready' END,
-        run_at = v_run_at, worker = NULL, token = NULL, attempts = d.attempts, crashes = d.crashes
+        run_at = v_run_at, worker = NULL, token = NULL, attempts = d.attempts, crashes = d.crashes, stopping = d.stopping
     WHERE id = d.id;
     RETURN CASE WHEN isfinite(v_run_at) THEN ARRAY[d.id] END;
 END $$;

@@ -1,0 +1,120 @@
+"""Whether running code is in a `finally` or an `except` block.
+
+It is read from the bytecode, since a `finally` that no exception led to leaves no other trace.
+"""
+
+import asyncio
+import dis
+import sys
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, TypeAlias
+
+from postbus._model.libraries import is_a_library
+
+# A frame as it stood: its code, its instruction and its globals.
+Spot: TypeAlias = tuple[CodeType, int, dict[str, Any]]
+
+_OURS = ("postbus._engine", "postbus._model", "postbus._db", "postbus.agents")
+_EXITS = ("__aexit__", "__exit__", "aclose")
+_MATCHES = {"CHECK_EXC_MATCH", "CHECK_EG_MATCH"}
+
+
+class Block(IntEnum):
+    NONE = 0
+    EXCEPT = 1
+    FINALLY = 2  # or the exit of a context manager, or an `except` that has caught a cancellation
+
+
+class _Code(NamedTuple):
+    offsets: list[int]
+    blocks: list[Block]
+    guarded: list[bool]
+
+
+def spot(frame: FrameType) -> Spot:
+    return frame.f_code, frame.f_lasti, frame.f_globals
+
+
+def callers(frame: FrameType | None) -> Iterator[FrameType]:
+    """The running frame and those that called it, as far as the top of its task or thread."""
+    task = asyncio.current_task() if asyncio._get_running_loop() else None
+    top = getattr(task.get_coro(), "cr_frame", None) if task else None
+    while frame:
+        yield frame
+        frame = None if frame is top else frame.f_back
+
+
+def spots(frame: FrameType) -> list[Spot]:
+    return [(each.f_code, each.f_lasti, each.f_globals) for each in callers(frame)]
+
+
+def block_of(spots: Iterable[Spot], *, in_libraries: bool = True) -> Block:
+    """The strongest block that the calls are in. A library's `except` is its own affair, and never counts."""
+    found = Block.NONE
+    for code, offset, names in spots:
+        module = str(names.get("__name__"))
+        if module.startswith(_OURS):
+            continue
+        is_exit = code.co_name in _EXITS[: 3 if module == "contextlib" else 2]
+        read = _read(code)
+        block = Block.FINALLY if is_exit else read.blocks[bisect_right(read.offsets, offset) - 1]
+        if block > found and (not is_a_library(names) or (in_libraries and block is Block.FINALLY)):
+            is_standard = module.partition(".")[0] in sys.stdlib_module_names and module != "contextlib"
+            found = found if is_standard else block
+    return found
+
+
+def is_guarded(spots: Iterable[Spot]) -> bool:
+    """Whether a cancellation there would lead to a clean-up in the program's own code."""
+    for code, offset, names in spots:
+        if not str(names.get("__name__")).startswith(_OURS):
+            read = _read(code)
+            if read.guarded[bisect_right(read.offsets, offset) - 1] and not is_a_library(names):
+                return True
+    return False
+
+
+@lru_cache(maxsize=1024)
+def _read(code: CodeType) -> _Code:
+    """The code that runs with an exception in hand begins with PUSH_EXC_INFO, and has one handler of its own."""
+    bytecode: Any = dis.Bytecode(code)
+    instructions: list[dis.Instruction] = list(bytecode)
+    handlers = {at: entry.target for entry in bytecode.exception_entries for at in range(entry.start, entry.end, 2)}
+    covered: defaultdict[int | None, list[dis.Instruction]] = defaultdict(list)
+    for each in instructions:
+        covered[handlers.get(each.offset)].append(each)
+    kinds: dict[int | None, Block] = {}  # by the handler of the block's own code
+    guards: set[int] = set()
+    for first, second in zip(instructions, instructions[1:], strict=False):
+        if first.opname == "PUSH_EXC_INFO":
+            own = covered[handler := handlers.get(first.offset)]
+            is_typed = any(each.opname in _MATCHES for each in own)
+            if second.opname != "WITH_EXCEPT_START":
+                kinds[handler] = Block.EXCEPT if is_typed or second.opname == "POP_TOP" else Block.FINALLY
+            if not is_typed or any(each.argval in ("CancelledError", "BaseException") for each in own):
+                guards.add(first.offset)
+
+    def around(offset: int) -> list[int]:
+        found: list[int] = []
+        while offset in handlers and handlers[offset] not in found:
+            found.append(offset := handlers[offset])
+        return found
+
+    chains = [around(each.offset) for each in instructions]
+    blocks = [max((kinds.get(handler, Block.NONE) for handler in chain), default=Block.NONE) for chain in chains]
+    # A `finally` is compiled again for each other way into it. Those copies have the same places in the source.
+    copied = {
+        each.positions
+        for each, block in zip(instructions, blocks, strict=True)
+        if block is Block.FINALLY and each.opname.startswith(("CALL", "SEND"))
+    }
+    return _Code(
+        [each.offset for each in instructions],
+        [Block.FINALLY if each.positions in copied else block for each, block in zip(instructions, blocks, strict=True)],
+        [not guards.isdisjoint(chain) for chain in chains],
+    )

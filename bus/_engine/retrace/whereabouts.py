@@ -1,0 +1,74 @@
+"""Where a task of a handler stands, with the thread that it waits for or stands for."""
+
+import asyncio
+import gc
+import sys
+from types import FrameType
+from typing import Any
+
+from postbus._engine.retrace import blocks
+from postbus._engine.retrace.blocks import Block
+from postbus._engine.retrace.branches import Branch
+from postbus._engine.retrace.stacks import awaited_by
+from postbus._model.libraries import module_of
+from postbus._model.threads import in_thread
+
+
+class Whereabouts:
+    """Of one task, at one moment. `frames` begins with the outermost."""
+
+    def __init__(self, task: asyncio.Task[Any]) -> None:
+        self.frames: list[FrameType]
+        if task is asyncio.current_task():
+            self.frames, held = list(blocks.callers(sys._getframe()))[::-1], [sys.exception()]
+        else:
+            links = list(awaited_by(task))
+            self.frames = [frame for _, frame in links]
+            held = [
+                each
+                for link, frame in links
+                if blocks.block_of([blocks.spot(frame)])
+                for each in gc.get_referents(link)
+            ]
+        self.awaits_thread = bool(self.frames) and self.frames[-1].f_code is in_thread.__code__
+        if self.awaits_thread:
+            self.frames += _stack(sys._current_frames().get(self.frames[-1].f_locals["thread"].ident))
+        elif self.frames and self.frames[0].f_code.co_name == "as_the_thread":  # see blocking.py
+            names = self.frames[0].f_locals
+            self.frames = _stack(sys._current_frames().get(names["thread"])) + self.frames
+            held.append(names["handled"])
+        self.handles_cancellation = any(isinstance(each, asyncio.CancelledError) for each in held)
+
+    @property
+    def is_guarded(self) -> bool:
+        return blocks.is_guarded(map(blocks.spot, self.frames))
+
+    @property
+    def own_block(self) -> Block:
+        """As far as the program's own code goes."""
+        block = blocks.block_of(map(blocks.spot, self.frames), in_libraries=False)
+        return Block.FINALLY if block and self.handles_cancellation else block
+
+    def block_around(self, visit: object) -> Block:
+        """The block in which that step or wait was called. What the step's function does is no part of it."""
+        for index, frame in enumerate(self.frames):
+            if module_of(frame).startswith("postbus._engine.") and frame.f_locals.get("visit") is visit:
+                return blocks.block_of(map(blocks.spot, self.frames[:index]))
+        return Block.NONE
+
+
+def block_at_birth(branch: Branch | None) -> Block:
+    """The block that started its task, or one that it descends from."""
+    found = Block.NONE
+    while branch:
+        found = max(found, Block.FINALLY if branch.born_cancelled else blocks.block_of(branch.born_at))
+        branch = branch.parent
+    return found
+
+
+def _stack(frame: FrameType | None) -> list[FrameType]:
+    frames = []
+    while frame:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1]
