@@ -106,7 +106,8 @@ class Flushes:
                         await visit.retrace(here[0])
                     return
             if journal.halt:
-                return await journal.halt.skip_flush(visit)
+                await journal.halt.skip_flush(visit)
+                return
             await visit.prepare(new, checks=not (earlier or here))
             rows = await journal.run.intercepted([row for row, _ in marked])
             del self._effects.flushing[key]
@@ -121,8 +122,9 @@ class Flushes:
                 await visit.stop(conflict)
             if refusal and journal.halt:
                 self._effects.spent += spent
-                return await journal.halt.skip_flush(visit)
-            await visit.hand_over()
+                await journal.halt.skip_flush(visit)
+            else:
+                await visit.hand_over()
 
     def _without_sent(self, marked: list[tuple[MessageRow, str]]) -> tuple[list[tuple[MessageRow, str]], list[Entry]]:
         fresh, earlier = [], []

@@ -66,9 +66,7 @@ class Halt:
 
     async def admit(self, visit: Visit, entry: Entry) -> None:
         """Returns if the step or wait may go on. If not, it is cancelled once the other branches have caught up."""
-        block = self._block(visit)
-        may_go_on = entry.kind == "step" or (entry.kind, entry.subject) == ("sleep", RETRY)
-        if block is Block.FINALLY or (block and may_go_on):
+        if _cleans_up(self._block(visit), entry):
             self._note_clean_up(visit)
             if entry.kind not in ("step", "sleep"):
                 raise self._refusal(f"{entry}, and a stopped task waits for nobody")
@@ -98,13 +96,15 @@ class Halt:
         """For a call whose effect would commit with the handler. It may come from any thread."""
         is_in_block = blocks.block_of(blocks.spots(sys._getframe()))
         if self.has_cancelled or (is_in_block and self._trail.is_at_last):
-            log.warning("%s called ctx.%s after its task was stopped, to no effect. %s", self._subject, method, _INSTEAD)
+            log.warning(
+                "%s called ctx.%s after its task was stopped, to no effect. %s", self._subject, method, _INSTEAD
+            )
 
     def is_a_clean_up(self, visit: Visit) -> bool:
-        return self._block(visit) > Block.NONE
+        return _cleans_up(self._block(visit), visit.entry)
 
     def note_error(self, visit: Visit, error: BaseException) -> None:
-        if self.is_a_clean_up(visit):
+        if self._block(visit):
             self._note_clean_up(visit)
             self._errors.append(error)
 
@@ -231,10 +231,9 @@ class Halt:
                 stuck.add(visit.task)
             elif not visit.is_live or (visit.entry.kind, visit.entry.status) == ("step", "done"):
                 is_settling = True  # an outcome that is on its way to the handler gets there first
-                cleaning.add(visit.task) if self._block(visit, places[visit.task]) else None
-            elif (block := self._block(visit, places[visit.task])) is Block.FINALLY or (
-                block and (visit.entry.kind == "step" or visit.entry.subject == RETRY)
-            ):
+                if self._block(visit, places[visit.task]):
+                    cleaning.add(visit.task)
+            elif _cleans_up(self._block(visit, places[visit.task]), visit.entry):
                 cleaning.add(visit.task)
                 self.has_cleaned = True
             elif visit.entry.kind != "step":
@@ -242,7 +241,7 @@ class Halt:
         if now > self._ends_at:
             return self._give_up(bool(cleaning) or any(where.is_guarded for where in places.values()))
         if journal.has_parked:  # as for a pause or a shutdown. The next run retraces to here, and is cancelled there.
-            if not any(visit.is_live and self._blocks.get(visit) for visit in visits):
+            if not any(visit.is_live and visit.task in cleaning - stuck for visit in visits):
                 journal.run.interrupt("release")
         elif not is_settling or now - self._progress_at > PATIENCE:
             self._cancel(parents, places, cleaning, stuck)
@@ -266,7 +265,11 @@ class Halt:
             for task, parent in parents.items()
             if not (task in spared or task in self._cancelled or (task is not root and task.cancelling()))
             if task is root
-            or (task in unfinished if parent is None else parent in threads or (parent in spared and parent not in cleaning))
+            or (
+                task in unfinished
+                if parent is None
+                else parent in threads or (parent in spared and parent not in cleaning)
+            )
         ]
         # What the cancellation did not reach, or has been through before, still must not wait for ever.
         for task in chosen or stuck:
@@ -284,7 +287,7 @@ class Halt:
             self._journal.run.interrupt("stop")
 
     def _parents(self, visits: list[Visit]) -> dict[Task, Task | None]:
-        """The handler's tasks, each with the nearest that it descends from. One that carries out a blocking call counts."""
+        """The handler's tasks, each with the nearest that it descends from. So is one for a blocking call."""
         root = None if self._journal.handler_ended else self._root.task
         scopes = {self._root.scope, *(visit.scope for visit in visits)}
         starts = {branch.task: branch.parent for scope in scopes for branch in scope.branches if branch.task}
@@ -306,7 +309,9 @@ class Halt:
                 found[branch.task] = max(found[branch.task], block_at_birth(branch))
         self._in_except = {task: self._in_except.get(task, now) for task in found if found[task] is Block.EXCEPT}
         since = {task: max(at, self._progress_at) for task, at in self._in_except.items()}
-        return {task for task in found if found[task] is Block.FINALLY or now - since.get(task, -1e9) < _PAUSE_IN_EXCEPT}
+        return {
+            task for task in found if found[task] is Block.FINALLY or now - since.get(task, -1e9) < _PAUSE_IN_EXCEPT
+        }
 
     def _threads(
         self, parents: dict[Task, Task | None], places: dict[Task, Whereabouts], busy: set[Task | None]
@@ -335,6 +340,12 @@ class Halt:
                 "longer belongs in the handler of an undo= message."
             )
         )
+
+
+def _cleans_up(block: Block, entry: Entry) -> bool:
+    """A wait in an `except` block is the job going on in another way, as after a time-out."""
+    is_work = entry.kind == "step" or (entry.kind, entry.subject) == ("sleep", RETRY)
+    return block is Block.FINALLY or (block is Block.EXCEPT and is_work)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

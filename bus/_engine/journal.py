@@ -185,6 +185,10 @@ class Journal:
             if error:
                 self.met(error, entry)
 
+    def keeps_cancellation(self, visit: Any) -> bool:
+        """Not that of a suspension or a halt: a later run, as of a reopened task, goes on from there."""
+        return not self.is_over and (self.halt is None or self.halt.is_a_clean_up(visit))
+
     def met(self, error: BaseException, entry: Entry) -> None:
         self._stored_errors.append((error, entry))
 

@@ -51,9 +51,8 @@ class Visit:
     async def fail(self, error: BaseException) -> None:
         if isinstance(error, Diverged):
             await self.stop(error)
-        if isinstance(error, asyncio.CancelledError) and self.is_live and not self.journal.is_over:
-            if not (halt := self.journal.halt) or halt.is_a_clean_up(self):  # a task that is reopened goes on from here
-                await self._note_cancellation()
+        if isinstance(error, asyncio.CancelledError) and self.is_live and self.journal.keeps_cancellation(self):
+            await self._note_cancellation()
 
     def close(self) -> None:
         if self.gate:

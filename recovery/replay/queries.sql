@@ -188,8 +188,6 @@ SELECT delivery_id, message_id, task_id, agent, key, type, priority, wants_reply
 FROM back, postbus._clock() now;
 
 -- name: clear_outcomes
--- A handler that has yet to clean up goes on instead.
-WITH resumed AS (UPDATE postbus._deliveries SET stopping = false WHERE task_id = ANY ($1) AND stopping)
 UPDATE postbus._tasks t SET outcome = NULL, error = NULL, finished_at = NULL, halt = NULL, halted_by = NULL,
     halts_all = false, ending = NULL, forgiven_messages = 0, forgiven_tokens = 0, forgiven_cost = 0,
     deadline_is_over = false, stall_reported = false, deadline = coalesce(r.deadline, t.deadline)

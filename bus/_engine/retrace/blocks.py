@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -88,11 +89,13 @@ def _read(code: CodeType) -> _Code:
     covered: defaultdict[int | None, list[dis.Instruction]] = defaultdict(list)
     for each in instructions:
         covered[handlers.get(each.offset)].append(each)
-    kinds: dict[int | None, Block] = {}  # by the handler of the block's own code
+    kinds: dict[int, Block] = {}  # by the handler of the block's own code
     guards: set[int] = set()
-    for first, second in zip(instructions, instructions[1:], strict=False):
+    own_handlers: dict[int, int] = {}  # by the block's first instruction
+    for first, second in pairwise(instructions):
         if first.opname == "PUSH_EXC_INFO":
-            own = covered[handler := handlers.get(first.offset)]
+            handler = own_handlers[first.offset] = handlers[first.offset]
+            own = covered[handler]
             is_typed = any(each.opname in _MATCHES for each in own)
             if second.opname != "WITH_EXCEPT_START":
                 kinds[handler] = Block.EXCEPT if is_typed or second.opname == "POP_TOP" else Block.FINALLY
@@ -103,6 +106,7 @@ def _read(code: CodeType) -> _Code:
         found: list[int] = []
         while offset in handlers and handlers[offset] not in found:
             found.append(offset := handlers[offset])
+            offset = own_handlers.get(offset, offset)  # what a block guards is not in that block
         return found
 
     chains = [around(each.offset) for each in instructions]
@@ -115,6 +119,9 @@ def _read(code: CodeType) -> _Code:
     }
     return _Code(
         [each.offset for each in instructions],
-        [Block.FINALLY if each.positions in copied else block for each, block in zip(instructions, blocks, strict=True)],
+        [
+            Block.FINALLY if each.positions in copied else block
+            for each, block in zip(instructions, blocks, strict=True)
+        ],
         [not guards.isdisjoint(chain) for chain in chains],
     )

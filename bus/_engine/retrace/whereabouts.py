@@ -33,7 +33,7 @@ class Whereabouts:
         self.awaits_thread = bool(self.frames) and self.frames[-1].f_code is in_thread.__code__
         if self.awaits_thread:
             self.frames += _stack(sys._current_frames().get(self.frames[-1].f_locals["thread"].ident))
-        elif self.frames and self.frames[0].f_code.co_name == "as_the_thread":  # see blocking.py
+        if self.frames and self.frames[0].f_code.co_name == "as_the_thread":  # see blocking.py
             names = self.frames[0].f_locals
             self.frames = _stack(sys._current_frames().get(names["thread"])) + self.frames
             held.append(names["handled"])
