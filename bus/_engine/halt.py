@@ -168,7 +168,7 @@ class Halt:
 
     def _note_clean_up(self, visit: Visit) -> None:
         self.has_cleaned = True
-        if visit.task and visit.task is visit.branch.task and not (visit.scope.step or block_at_birth(visit.branch)):
+        if visit.task and visit.task is visit.branch.task and not block_at_birth(visit.branch):
             self._cleaners.add(visit.task)
 
     def _refusal(self, what: str, remedy: str = _INSTEAD) -> Reject:
@@ -260,6 +260,9 @@ class Halt:
                 spared.add(task)
                 task = parents.get(task)
         unfinished = {task for task, where in places.items() if task in busy or task in cleaning or where.is_guarded}
+        # A framework that sees one of its tasks cancelled would cancel the one that is cleaning up.
+        if not spared.isdisjoint(of_libraries := self._tasks_of_libraries()):
+            spared, stuck = spared | of_libraries, stuck - of_libraries
         chosen = [
             task
             for task, parent in parents.items()
@@ -286,6 +289,10 @@ class Halt:
         elif not (unfinished or threads) and monotonic() > max(self._ends_at - GRACE, self._progress_at) + PATIENCE:
             self._journal.run.interrupt("stop")
 
+    def _tasks_of_libraries(self) -> set[Task]:
+        branches = self._root.scope.branches
+        return {each.task for each in branches if each.task and each.creator and is_a_library(each.creator)}
+
     def _parents(self, visits: list[Visit]) -> dict[Task, Task | None]:
         """The handler's tasks, each with the nearest that it descends from. So is one for a blocking call."""
         root = None if self._journal.handler_ended else self._root.task
@@ -304,8 +311,9 @@ class Halt:
     def _in_blocks(self, places: dict[Task, Whereabouts], now: float) -> set[Task]:
         """The tasks that are in a clean-up, whether or not in a step of it."""
         found = {task: where.own_block for task, where in places.items()}
+        of_libraries = self._tasks_of_libraries()
         for branch in self._root.scope.branches:
-            if branch.task in found and not (branch.creator and is_a_library(branch.creator)):
+            if branch.task in found and branch.task not in of_libraries:
                 found[branch.task] = max(found[branch.task], block_at_birth(branch))
         self._in_except = {task: self._in_except.get(task, now) for task in found if found[task] is Block.EXCEPT}
         since = {task: max(at, self._progress_at) for task, at in self._in_except.items()}

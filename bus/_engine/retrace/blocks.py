@@ -5,7 +5,6 @@ It is read from the bytecode, since a `finally` that no exception led to leaves 
 
 import asyncio
 import dis
-import sys
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -21,7 +20,7 @@ from postbus._model.libraries import is_a_library
 Spot: TypeAlias = tuple[CodeType, int, dict[str, Any]]
 
 _OURS = ("postbus._engine", "postbus._model", "postbus._db", "postbus.agents")
-_EXITS = ("__aexit__", "__exit__", "aclose")
+_EXITS = ("__aexit__", "__exit__")
 _MATCHES = {"CHECK_EXC_MATCH", "CHECK_EG_MATCH"}
 
 
@@ -51,23 +50,29 @@ def callers(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def spots(frame: FrameType) -> list[Spot]:
-    return [(each.f_code, each.f_lasti, each.f_globals) for each in callers(frame)]
+    """From the outermost call to that frame."""
+    return [(each.f_code, each.f_lasti, each.f_globals) for each in callers(frame)][::-1]
 
 
-def block_of(spots: Iterable[Spot], *, in_libraries: bool = True) -> Block:
-    """The strongest block that the calls are in. A library's `except` is its own affair, and never counts."""
-    found = Block.NONE
+def block_of(spots: Iterable[Spot]) -> Block:
+    """The strongest block of the program's own that the calls are in. They begin with the outermost.
+
+    A library's blocks do not count: it may do the whole job in one, as pydantic-ai runs tools in an __aexit__.
+    """
+    found, caller_is_own, in_contextlib = Block.NONE, False, False
     for code, offset, names in spots:
         module = str(names.get("__name__"))
-        if module.startswith(_OURS):
-            continue
-        is_exit = code.co_name in _EXITS[: 3 if module == "contextlib" else 2]
-        read = _read(code)
-        block = Block.FINALLY if is_exit else read.blocks[bisect_right(read.offsets, offset) - 1]
-        if block > found and (not is_a_library(names) or (in_libraries and block is Block.FINALLY)):
-            is_standard = module.partition(".")[0] in sys.stdlib_module_names and module != "contextlib"
-            found = found if is_standard else block
-    return found
+        is_own = not (module.startswith(_OURS) or is_a_library(names))
+        if is_own:
+            read = _read(code)
+            is_exit = code.co_name in _EXITS
+            found = max(found, Block.FINALLY if is_exit else read.blocks[bisect_right(read.offsets, offset) - 1])
+        elif module == "contextlib":
+            in_contextlib |= caller_is_own and code.co_name in (*_EXITS, "aclose")
+        elif code.co_name in _EXITS or not (module.startswith(("asyncio.", "threading", *_OURS))):
+            in_contextlib = False  # it leads into a library, or waits for a TaskGroup
+        caller_is_own = is_own
+    return Block.FINALLY if in_contextlib else found
 
 
 def is_guarded(spots: Iterable[Spot]) -> bool:

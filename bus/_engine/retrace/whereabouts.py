@@ -46,7 +46,7 @@ class Whereabouts:
     @property
     def own_block(self) -> Block:
         """As far as the program's own code goes."""
-        block = blocks.block_of(map(blocks.spot, self.frames), in_libraries=False)
+        block = blocks.block_of(map(blocks.spot, self.frames))
         return Block.FINALLY if block and self.handles_cancellation else block
 
     def block_around(self, visit: object) -> Block:
