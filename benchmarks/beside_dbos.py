@@ -11,11 +11,12 @@ from scratch import python
 from shapes import in_turn
 from timings import task_rate
 
-TARGET = 10.0
+TARGET = 20.0
+OURS = ("Postbus, counted", "Postbus, coordinated", "Postbus, child tasks")
 WAYS = {
-    "queued": "Child workflows on a queue",
-    "children": "Child workflows in the parent's process",
-    "steps": "Steps of one workflow",
+    "queued": "DBOS, child workflows on a queue",
+    "children": "DBOS, child workflows in the parent's process",
+    "steps": "DBOS, steps of one workflow",
 }
 
 
@@ -28,16 +29,15 @@ async def dbos_rate(server: str, way: str, count: int) -> float:
 
 async def run(server: str, options: Options) -> AsyncIterator[Table]:
     ours, theirs = options.size((1000, 100), (10, 5))
+    joins = [*JOINS, "joined"]
     rates = await in_turn(
         options,
-        *(partial(task_rate, server, join, ours) for join in JOINS),
+        *(partial(task_rate, server, join, ours) for join in joins),
         *(partial(dbos_rate, server, way, theirs) for way in WAYS),
     )
-    counted, coordinated, *others = rates
-    columns = ["The parts in DBOS", "DBOS", "Counted", "Times better", "Coordinated", "Times better, coordinated"]
-    table = Table("Whole tasks a second, beside DBOS", [*columns, "Target", MET])
-    for (way, name), rate in zip(WAYS.items(), others, strict=True):
-        # Only on a queue can any worker take a part, as in Postbus.
-        verdict = (TARGET, counted / rate >= TARGET) if way == "queued" else (None, None)
-        table.add(name, rate, counted, counted / rate, coordinated, coordinated / rate, *verdict)
+    table = Table("Whole tasks a second", ["Job", "A second", "Times DBOS on a queue", "Target", MET])
+    queued = rates[len(joins)]  # only on a queue can any worker take a part, as in Postbus
+    for name, rate in zip((*OURS, *WAYS.values()), rates, strict=True):
+        verdict = (TARGET, rate / queued >= TARGET) if name == OURS[0] else (None, None)
+        table.add(name, rate, rate / queued, *verdict)
     yield table

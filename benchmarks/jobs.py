@@ -112,6 +112,25 @@ class Joiner(Coordinator[Part]):
         ctx.complete(sum(part.number for part in result.parts))
 
 
+class Child(Agent):
+    @handler
+    async def on_piece(self, message: Piece, ctx: Context) -> int:
+        return message.number
+
+
+class HungChild(Agent, name="Child"):
+    @handler
+    async def on_piece(self, message: Piece, ctx: Context) -> None:
+        await ctx.wait_for("never")
+
+
+class Parent(Agent):
+    @handler
+    async def on_job(self, message: Job, ctx: Context) -> None:
+        children = [ctx.start(Piece(number=number), to="Child") for number in range(message.parts)]
+        ctx.complete(sum((await ctx.join(children, returns=int)).results.values()))
+
+
 def result_of(parts: int) -> int:
     return sum(range(parts))
 
@@ -128,3 +147,5 @@ JOINS: dict[str, Agents] = {"counted": [Counter, Solver], "coordinated": [Joiner
 plain = Bus(agents=[Plain])
 counted = Bus(agents=JOINS["counted"])
 coordinated = Bus(agents=JOINS["coordinated"])
+joined = Bus(agents=[Parent, Child])
+hung = Bus(agents=[Parent, HungChild])

@@ -27,6 +27,7 @@ import psutil
 import reaction_times
 import shapes
 import soak
+import trees
 import waiting_tasks
 from peers import compare
 from report import Options, Table, check
@@ -60,6 +61,7 @@ PARTS = {
     "growth": Part(growth.run, 15),
     "shapes": Part(shapes.run, 6),
     "dbos": Part(beside_dbos.run, 6),
+    "trees": Part(trees.run, 10),
     "footprint": Part(footprint.run, 3),
     "workers": Part(many_workers.run, 8),
     "capacity": Part(capacity.run, 4),

@@ -65,6 +65,6 @@ async def task_rate(server: str, join: str, count: int, concurrency: int = TUNED
         await start_all(lambda: client.start(Job(parts=PARTS)), count)
         await until(dsn, IS_DRAINED, True, worker, every=0.02)
         seconds = monotonic() - began
-        right = f"SELECT count(*) FROM postbus.tasks WHERE result = '{result_of(PARTS)}'"
+        right = f"SELECT count(*) FROM postbus.tasks WHERE result = '{result_of(PARTS)}' AND parent_id IS NULL"
         check("Tasks with the right result", await value(dsn, right), count)
     return count / seconds

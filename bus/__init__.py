@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from postbus._bus import Bus
     from postbus._engine.context import Context
-    from postbus._engine.joins import Joined
+    from postbus._engine.joins import JoinedTasks
     from postbus._engine.logs import log_ids
     from postbus._engine.schedule import Schedule
     from postbus._model.agent import Agent, handler
@@ -46,7 +46,7 @@ __all__ = [
     "Envelope",
     "Intervention",
     "InvalidInput",
-    "Joined",
+    "JoinedTasks",
     "Message",
     "NotFound",
     "PostbusError",

@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextvars import ContextVar, copy_context
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from postbus._engine.joins import Joined
+from postbus._engine.joins import JoinedTasks
 from postbus._engine.retrace import sites
 from postbus._engine.retrace.branches import current_branch
 from postbus._model.addressing import M, Recipient
@@ -58,8 +58,8 @@ class BlockingContext:
     def result(self, task_id: str, **options: Any) -> Any:
         return self._call(self._context.result(task_id, **options))
 
-    def join(self, task_ids: Iterable[str], **options: Any) -> Joined[Any]:
-        joined: Joined[Any] = self._call(self._context.join(task_ids, **options))
+    def join(self, task_ids: Iterable[str], **options: Any) -> JoinedTasks[Any]:
+        joined: JoinedTasks[Any] = self._call(self._context.join(task_ids, **options))
         return joined
 
     def cancel(self, task_id: str) -> bool:

@@ -14,7 +14,7 @@ from postbus._db.statements import Statements
 from postbus._engine import tracing
 from postbus._engine.blocking import BlockingContext, blocking_site, on_loop
 from postbus._engine.flushes import Flushes
-from postbus._engine.joins import Join, Joined, listed_ids
+from postbus._engine.joins import Join, JoinedTasks, listed_ids
 from postbus._engine.journal import Journal
 from postbus._engine.names import Names, old_digest
 from postbus._engine.retrace import sites
@@ -219,11 +219,11 @@ class Context:
     @overload
     async def join(
         self, task_ids: Iterable[str], *, returns: type[T], timeout: Duration | None = ..., at_least: int | None = ...
-    ) -> Joined[T]: ...
+    ) -> JoinedTasks[T]: ...
     @overload
     async def join(
         self, task_ids: Iterable[str], *, returns: Any = ..., timeout: Duration | None = ..., at_least: int | None = ...
-    ) -> Joined[Any]: ...
+    ) -> JoinedTasks[Any]: ...
     async def join(
         self,
         task_ids: Iterable[str],
@@ -231,7 +231,7 @@ class Context:
         returns: Any = None,
         timeout: Duration | None = None,
         at_least: int | None = None,
-    ) -> Joined[Any]:
+    ) -> JoinedTasks[Any]:
         """Flushes, and waits until all the tasks have ended, `at_least` have completed, or the time is up.
 
         Those that are still `pending` run on, unless you cancel them.
@@ -564,7 +564,7 @@ class Context:
         if journal.record.by_name:
             effects.messages = self._flushes.unsent(effects.messages) or []
 
-    async def _join(self, join: Join) -> Joined[Any]:
+    async def _join(self, join: Join) -> JoinedTasks[Any]:
         branch = await self._enter(join.method, in_step=True)
         await self._flush_first(branch)
         return await join.outcome(self._waits, branch, self._site(), self._why_not_wait(join.method))

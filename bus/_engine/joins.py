@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Joined(Generic[T]):
+class JoinedTasks(Generic[T]):
     """How the tasks stood when `ctx.join` returned. Each is in one of the three, in the order in which it was given."""
 
     results: dict[str, T]
@@ -39,9 +39,9 @@ class Join:
     timeout: float | None
     returns: Any
 
-    async def outcome(self, waits: Waits, branch: Branch, site: str, refusal: str | None) -> Joined[Any]:
+    async def outcome(self, waits: Waits, branch: Branch, site: str, refusal: str | None) -> JoinedTasks[Any]:
         if not self.task_ids:
-            return Joined({}, {}, [])
+            return JoinedTasks({}, {}, [])
         digest = fingerprint((sorted(self.task_ids), self.at_least), whole=True)
         entry = await waits.wait(
             branch,
@@ -56,8 +56,8 @@ class Join:
             raise Reject(entry.error)
         return self._joined({task_id: ending for task_id, *ending in json.loads(entry.result)})
 
-    def _joined(self, endings: dict[str, list[Any]]) -> Joined[Any]:
-        joined: Joined[Any] = Joined({}, {}, [])
+    def _joined(self, endings: dict[str, list[Any]]) -> JoinedTasks[Any]:
+        joined: JoinedTasks[Any] = JoinedTasks({}, {}, [])
         for task_id in self.task_ids:
             status, result, error = endings.get(task_id) or [None] * 3
             if status is None:

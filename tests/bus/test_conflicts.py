@@ -106,16 +106,16 @@ async def test_the_address_counts_and_a_default_does_not(dsn):
             await bus.publish(filled, id="m", key="k")
 
 
-async def test_a_start_whose_limits_would_be_lost_is_refused(dsn, sql):
-    async with Bus(dsn) as bus, sql.connection.transaction():
-        await bus.publish(Order(n=1), task_id="open")
-        for session in (None, sql.connection):
-            with pytest.raises(Conflict, match="no deadline or budget"):
-                await bus.start(Order(n=1), task_id="open", deadline=60, session=session)
-        await bus.start(Order(n=1), task_id="open")
+async def test_a_start_after_another_message_keeps_its_limits_and_a_repeat_changes_none(dsn, sql):
+    async with Bus(dsn) as bus:
+        for task_id, session in (("own", None), ("callers", sql.connection)):
+            await bus.publish(Order(n=1), task_id=task_id)
+            for deadline in (60, 6000):
+                async with sql.connection.transaction():
+                    await bus.start(Order(n=1), task_id=task_id, deadline=deadline, session=session)
         for _ in range(2):
             await asyncio.gather(*(bus.start(Order(n=1), task_id=id, deadline=60) for id in ("new", str(uuid4()))))
-        assert await sql.count("tasks WHERE deadline IS NOT NULL") == 3
+    assert await sql.count("tasks WHERE deadline < now() + interval '61s'") == 5
 
 
 async def test_of_concurrent_calls_only_those_with_other_content_fail(dsn, sql):

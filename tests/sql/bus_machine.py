@@ -201,21 +201,38 @@ class BusMachine(RuleBasedStateMachine):
             self.rig.exchange(self.workers[worker], undone=[failure_of(claim, how)])
 
     @precondition(lambda self: self.model.tasks)
-    @rule(pick=picks, dies_halfway=st.booleans())
-    def cancel(self, pick, dies_halfway):
+    @rule(pick=picks, dies_halfway=st.booleans(), how=st.sampled_from(["stop", "complete", "give up"]))
+    def cancel(self, pick, dies_halfway, how):
+        """A running handler stays until it has cleaned up, and commits nothing, however it ends."""
         model, task = self.model, picked(list(self.model.tasks), pick)
-        ends = model.end_task(task, "cancelled")
-        if ends and dies_halfway:
+        stops = model.cancel(task)
+        if stops and dies_halfway:
             assert self.rig.value("SELECT postbus._cancel($1)", task)
-            if victims := [d for d in self.running() if d.message.task == task]:
+            if victims := model.where("running", task=task):
                 self.complete(self.running().index(victims[0]), [("all", "a", False)], "completed", in_session=False)
                 self.the_views_show_the_model()
             while self.rig.value("SELECT postbus._withdraw_ended()"):
                 pass
         else:
-            assert self.run(self.rig.bus.task(task).cancel()) == ends
-        for delivery in model.where("queued", "running", "dead", task=task) if ends else []:
+            assert self.run(self.rig.bus.task(task).cancel()) == stops
+        if not stops:
+            return
+        for delivery in model.where("queued", "dead", task=task):
             model.withdraw(delivery)
+        for delivery in model.where("running", task=task):
+            self.rig.rows("SELECT postbus._go_on_ending($1)", [task])
+            self.the_views_show_the_model()
+            claim, worker = self.claims[delivery], self.workers[delivery.worker]
+            if how == "complete":
+                self.rig.exchange(worker, done=[done_with(claim, [], "completed")])
+            else:
+                ending = Unfinished(claim.id, claim.token, claim.mailbox, "stop")
+                self.rig.exchange(worker, undone=[ending if how == "stop" else failure_of(claim, how)])
+            model.withdraw(delivery)
+        self.rig.rows("SELECT postbus._go_on_ending($1)", [task])
+        if model.tasks[task].outcome == "cancelled":
+            key = self.rig.value("SELECT key FROM postbus._tasks WHERE task_id = $1", task)
+            model.reports.append(Message(None, "TaskCancelled", key, task, touched=model.hour))
 
     @precondition(lambda self: self.model.where("dead"))
     @rule(pick=picks, by=st.sampled_from(["task", "message", "failed"]), dry_run=rarely)

@@ -51,6 +51,7 @@ class Delivery:
 @dataclass
 class Task:
     outcome: str | None = None
+    is_halted: bool = False
     touched: int = 0
 
 
@@ -61,7 +62,7 @@ class Model:
     deliveries: list[Delivery] = field(default_factory=list)
     tasks: dict[str, Task] = field(default_factory=dict)
     states: dict[tuple[str, str], list[str]] = field(default_factory=dict)  # the messages that each mailbox handled
-    reports: list[Message] = field(default_factory=list)  # each DeliveryFailed, under the id of its cause
+    reports: list[Message] = field(default_factory=list)  # the bus's events, under the ids of their causes
     seen: Counter[str] = field(default_factory=Counter)  # the rarer cases
     _serials: count = field(default_factory=count)
 
@@ -84,7 +85,7 @@ class Model:
                 self.deliveries.append(Delivery(message, agent, key, serial, (due, serial), due))
 
     def is_doomed(self, delivery):
-        return delivery.message.task is not None and self.tasks[delivery.message.task].outcome == "cancelled"
+        return delivery.message.task is not None and self.tasks[delivery.message.task].is_halted
 
     def holder(self, mailbox):
         return next((d for d in self.deliveries if d.holds and d.mailbox == mailbox), None)
@@ -105,7 +106,7 @@ class Model:
     def complete(self, delivery, outgoing, outcome):
         if self.is_doomed(delivery):
             self.seen["commit after cancel"] += 1
-            self.release(delivery)
+            self.withdraw(delivery)
             return
         self._end(delivery, "handled")
         if delivery.mailbox:
@@ -137,6 +138,14 @@ class Model:
         if task.outcome:
             return False
         task.outcome, task.touched = outcome, self.hour
+        return True
+
+    def cancel(self, task_id):
+        """Of a task that has ended, it stops what is outstanding."""
+        task = self.tasks[task_id]
+        if task.is_halted or not (self.end_task(task_id, "cancelled") or self.where("queued", "running", task=task_id)):
+            return False
+        task.is_halted = True
         return True
 
     def withdraw(self, delivery):
