@@ -62,3 +62,20 @@ async def test_a_thousand_parts_are_each_counted_once(python, sql):
     assert "78,498 primes below 1,000,000, in 1,000 parts" in await output(await python("examples/fan_out.py"))
     handled = await sql.rows("SELECT agent, count(*) FROM postbus.handled GROUP BY agent ORDER BY agent")
     assert handled == [("PrimeCounter", 1000), ("PrimeTally", 1001)]
+
+
+@pytest.mark.slow
+async def test_an_order_that_cannot_be_shipped_is_taken_back(python):
+    _, *calls, last = (await output(await python("examples/order.py"))).splitlines()
+    assert [call.split()[0] for call in calls] == ["reserve", "charge", "ship", "recall", "refund", "release"]
+    assert last == "The order is failed."
+
+
+@pytest.mark.slow
+async def test_research_that_its_budget_paused_goes_on_with_the_printed_command(python, sql):
+    process = await python("examples/research.py", "--tokens", "1000", "--patience", "10")
+    (command,) = re.findall(r"To raise the budget: (.*)", (await process.stdout.readline()).decode())
+    await sql.until_count("tasks WHERE parent_id IS NULL AND status = 'paused'", 1)
+    await sql.skip(600)
+    await output(await python("-m", *shlex.split(command)))
+    assert await output(process) == "18 findings; 2 sub-jobs were stopped.\n"
