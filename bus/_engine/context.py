@@ -60,6 +60,9 @@ class BaseRun(Protocol):
     def journal(self) -> Journal: ...
 
     @property
+    def has_journal(self) -> bool: ...
+
+    @property
     def in_session(self) -> bool: ...
 
     async def session(self) -> "AsyncSession": ...
@@ -103,7 +106,7 @@ class Context:
         self._max_depth = max_depth
         self._loop = asyncio.get_running_loop()
         self._root = root = Branch(Scope(effects), "", ((None, ""),))
-        root.task = asyncio.current_task()
+        root.task, root.scope.run = asyncio.current_task(), run
         current_branch.set(root)
 
     @property

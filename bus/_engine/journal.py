@@ -79,6 +79,7 @@ class Journal:
         self.root: Scope | None = None  # the handler's own scope, once it has had a visit
         self.pending: deque[asyncio.Future[StepState | None]] = deque()  # writes that must precede any effect
         self.overdue: set[asyncio.Task[Any] | None] = set()  # cancelled by a timer of asyncio's, and yet to hear of it
+        self.fired: set[object] = set()  # the managers of the timers that ran out at their turn
         self.cuts_short = run.cuts_short
         self._stored_errors: list[tuple[BaseException, Entry]] = []
         self._visits: set[_Visit] = set()
@@ -195,6 +196,9 @@ class Journal:
             self._waits.discard(visit)
         self._work(-1)
 
+    def visits_in(self, scope: Scope) -> Iterator[_Visit]:
+        return (visit for visit in self._visits if visit.scope is scope)
+
     def may_begin(self, scope: Scope, entry: Entry) -> bool:
         if not self.run.may_begin(entry):
             return False
@@ -288,6 +292,16 @@ class Journal:
 
     def stop(self, error: Exception) -> None:
         self.run.interrupt("dead", error)
+
+    def refuse_past_deadline(self, lost: Entry, branch: Branch, task: asyncio.Task[Any] | None = None) -> None:
+        """The branch was cancelled short of that stored outcome. Looks at that task's timers, or at all around.
+
+        A timer that is set in the past asks the loop for no alarm, and so cannot be held: see alarms.py.
+        """
+        if self.record.is_strict(lost) and not self.is_over:
+            tasks = [task] if task else [each for each in tasks_around(branch, None) if each is not branch.task]
+            if any(timer.has_run_out and timer.manager not in self.fired for timer in timers_of(tasks)):
+                self.stop(stops.past_deadline(lost))
 
     def yield_at_rest(self) -> None:
         """Starts no more steps, and hands the delivery back once the running ones are stored."""

@@ -19,6 +19,7 @@ from postbus._engine.journal import Journal
 from postbus._engine.late_checks import GONE
 from postbus._engine.resources import Resources
 from postbus._engine.retrace import stops
+from postbus._engine.retrace.alarms import follow_timers
 from postbus._engine.retrace.branches import current_branch, follow_tasks
 from postbus._engine.retrace.entries import Entry
 from postbus._engine.retrace.record import Record
@@ -87,6 +88,7 @@ class Run:
 
     def start(self, loop: asyncio.AbstractEventLoop) -> None:
         """Where Python can, the handler runs at once until it first waits. One that never waits costs far less."""
+        follow_timers(loop)
         if follow_tasks(loop):  # the program has a task factory of its own
             self.task = loop.create_task(self._main(loop), name=self.handler.name)
         elif sys.version_info >= (3, 12):

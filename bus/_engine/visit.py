@@ -5,7 +5,7 @@ import json
 from collections.abc import Awaitable, Callable
 from datetime import datetime
 from functools import partial
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 
 from postbus._engine.journal import Journal
 from postbus._engine.retrace import shelters, stops
@@ -57,6 +57,8 @@ class Visit:
     def close(self) -> None:
         if self.gate:
             self.leave_gate()
+        elif self.scope.gate:  # a timer may be waiting there for this entry
+            self.scope.gate.stir()
         self.branch.is_busy = False
         self.journal.leave(self)
 
@@ -88,7 +90,7 @@ class Visit:
             cancellation = stored.cancellation
             if self.gate:
                 self._ticket = self.gate.ticket(stored.seen or 0)
-                await (self._despite_timer(self._turn) if cancellation else self._turn_in_time())
+                await (self._despite_timer(self._turn) if cancellation else self._stored_turn())
             if cancellation is None:
                 return True
             if self._is_overdue:
@@ -105,14 +107,18 @@ class Visit:
             self._resume_timer()
         return False
 
-    async def _turn_in_time(self) -> None:
-        """The last run got this outcome, so no timer may take its place."""
+    async def _stored_turn(self) -> None:
         try:
             await self._turn()
         except asyncio.CancelledError:
-            is_bound = self.journal.record.is_strict(self.entry) and not (self.journal.is_over or self._is_overdue)
-            if is_bound and await self._was_cancelled_by_timer():
-                self.journal.stop(stops.overtaken_by_timer(self.entry))
+            if not (self.journal.is_over or self._is_overdue):
+                refuse = partial(self.journal.refuse_past_deadline, self.entry, self.branch)
+                refuse()  # at once, as a task that has cancelled this one may go on to set a timer
+                if self.task:  # which shows its own timers only while it is suspended
+                    asyncio.get_running_loop().call_soon(refuse, self.task)
+                self.scope.stir()
+                await asyncio.sleep(0)
+                self.scope.stir()
             raise
 
     async def _await_cancellation(self, cancellation: Cancellation) -> None:
@@ -120,7 +126,11 @@ class Visit:
         if cancellation.timer is not None:
             for timer in (await self._timers())[cancellation.timer :][:1]:
                 if timer.fire:
+                    self.journal.fired.add(timer.manager)
                     timer.fire()
+        for branch in self.branch.lineage():
+            for alarm in branch.alarms:
+                alarm.free()
         with self.journal.holding():
             await asyncio.sleep(cancellation.after + (PATIENCE if self.entry.version == self.journal.version else 1))
 
@@ -262,15 +272,10 @@ class Visit:
             self.task.uncancel()
             self.task.cancel()
 
-    async def _was_cancelled_by_timer(self) -> bool:
-        """By its task's own, or its parent's. A parent that cancelled it may set another, so that is read at once."""
-        own, *around = tasks_around(self.branch, self.task)
-        return any(timer.is_sole_cause for timer in timers_of(around[:1]) + await self._timers([own]))
-
-    async def _timers(self, tasks: list[asyncio.Task[Any]] | None = None) -> list[Timer]:
+    async def _timers(self) -> list[Timer]:
         self.scope.stir()
         found: list[Timer] = []
-        tasks = tasks or tasks_around(self.branch, self.task)
+        tasks = tasks_around(self.branch, self.task)
 
         def look() -> None:
             for task in tasks:

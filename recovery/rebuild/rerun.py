@@ -18,6 +18,7 @@ from postbus._db import user_sql
 from postbus._db.database import Database, sqlstate
 from postbus._engine.context import Context
 from postbus._engine.journal import Journal
+from postbus._engine.retrace.alarms import follow_timers
 from postbus._engine.retrace.branches import follow_tasks
 from postbus._engine.retrace.entries import Entry
 from postbus._engine.retrace.record import Record
@@ -86,6 +87,7 @@ def _skip_writes(execution: ORMExecuteState) -> Result[Any]:
 class StoredRun:
     """A run whose steps are all stored already. It is the BaseRun of its context, and the JournalRun of its journal."""
 
+    has_journal = True
     interrupted: Setback | None = None
     is_draining = is_crowded = cuts_short = False
     _task: "asyncio.Task[str | None] | None" = None
@@ -117,6 +119,7 @@ class StoredRun:
             return new_state
 
         follow_tasks(asyncio.get_running_loop())
+        follow_timers(asyncio.get_running_loop())
         self._task = asyncio.create_task(invoke())
         try:
             async with asyncio.timeout(handler.options.timeout):

@@ -8,7 +8,7 @@ import asyncpg
 
 from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
-from postbus._engine.retrace.entries import REPAIRED
+from postbus._engine.retrace.entries import OPEN, REPAIRED
 from postbus._engine.retrace.stops import ASKED_A_PERSON
 from postbus._model.errors import InvalidInput
 from postbus.recovery._wording import counted, listed
@@ -87,6 +87,9 @@ class Outline:
         """The step and all that the handler saw after it."""
         first, outer = self.rows.get(step), set(self._around(step))
         later = [name for name, row in self.rows.items() if first and _came_after(row, first)]
+        # A timer that cancelled it would do so again.
+        cancelled = {name for name in (step, *outer) if name in self.rows and self.rows[name]["status"] in OPEN}
+        later += [name for name, row in self.rows.items() if cancelled.intersection(row["beneath"] or ())]
         # The steps around it must run again to come to it, and keep what they did before.
         found = self._with_followers([step, *(name for name in later if name not in outer)])
         found |= {name for name in self.rows if not found.isdisjoint(self._around(name))}

@@ -219,7 +219,7 @@ UPDATE postbus._steps SET awaits = $2 WHERE kind = 'ask' AND awaits = $1 AND ($3
 
 -- name: outlines
 -- `callee_step` is a step that is unsafe to repeat, begun for an ask by its callee or by one that this asked in turn.
--- `is_lost` says that the ask's request will never be answered.
+-- `is_lost` says that the ask's request will never be answered. `beneath` is what was under way as a timer ran out.
 WITH RECURSIVE begun (ask, request, agent, name, once) AS (
     SELECT position, awaits, agent, name, false FROM postbus._steps WHERE delivery_id = ANY ($1) AND kind = 'ask'
     UNION
@@ -232,6 +232,7 @@ WITH RECURSIVE begun (ask, request, agent, name, once) AS (
 SELECT delivery_id, position, s.agent, s.name, kind, status, s.once, seen, follows, within, started_at, finished_at,
     version IS NULL AS is_old, postbus._is_shown(s) AS is_shown, CASE kind WHEN 'ask' THEN awaits END AS request,
     b.agent AS callee, b.name AS callee_step,
+    CASE WHEN (kind, subject) = ('value', 'timer') THEN array(SELECT json_array_elements_text(result::json)) END AS beneath,
     postbus._is_unanswered(s) AND (
         SELECT true FROM postbus._withdrawn WHERE message_id = s.awaits AND reason <> 'timed_out' LIMIT 1) AS is_lost
 FROM postbus._steps s

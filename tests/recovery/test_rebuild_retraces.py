@@ -93,3 +93,16 @@ async def test_a_handler_that_strays_is_refused(dsn):
         assert "it strays from its stored steps (" in refusal
         assert said in refusal
         assert "--keep-steps" not in refusal
+
+
+async def test_a_timer_that_ran_out_before_a_result_does_so_again(dsn):
+    async def code(ctx):
+        released = asyncio.Event()
+        step = asyncio.create_task(ctx.step("slow", released.wait))
+        done, _ = await asyncio.wait([step], timeout=0.01)
+        released.set()
+        return [len(done), await step]
+
+    assert await handle(dsn, code) == ["0", "True"]
+    result = await rebuilt(dsn, code)
+    assert (result.refusal, result.derived) == (None, result.stored)

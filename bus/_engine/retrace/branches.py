@@ -15,6 +15,7 @@ from postbus._engine.retrace.entries import Entry, Place
 from postbus._engine.retrace.labels import Labels
 
 if TYPE_CHECKING:
+    from postbus._engine.retrace.alarms import Alarm
     from postbus._engine.retrace.gate import Gate
     from postbus._model.rows import StepWrite
 
@@ -25,7 +26,9 @@ class Scope:
     """The code of one handler, or of one step's function. Every handler and step makes one, so it starts out bare."""
 
     gate: "Gate | None" = None
+    run: Any = None  # in the handler's own scope, what has its journal
     forks = 0  # its tasks that are alive, beside the first
+    has_forked = False
     parked = 0  # the waits that are outstanding in it, or in the steps inside it
     errors = saved = 0  # how many errors and cancellations it has met, and stored
     has_ended = False
@@ -113,6 +116,23 @@ class Branch:
         """The latest of its children, by their label."""
         return {}
 
+    @cached_property
+    def alarms(self) -> "set[Alarm]":
+        """Its in-memory timers that have yet to fire."""
+        return set()
+
+    def lineage(self) -> "Iterator[Branch]":
+        """It, then those that it descends from."""
+        link: Branch | None = self
+        while link:
+            yield link
+            link = link.parent
+
+    @property
+    def run(self) -> Any:
+        *_, root = self.lineage()
+        return root.scope.run
+
     def widths(self) -> Iterator[int]:
         """The size of each fan-out that it is in, from the inside out."""
         if self._brood and self.parent:
@@ -139,6 +159,7 @@ class Branch:
         child._brood = self._broods[label] = brood if brood and brood[-1].task else []
         child._brood.append(child)
         self.scope.forks += 1
+        self.scope.has_forked = True
         self.scope.branches.add(child)
         return child
 
@@ -189,8 +210,8 @@ class Branch:
 
     def let_go(self) -> None:
         """Its task was cancelled, so it owes the entries ahead of it no more."""
-        if self.scope.gate and self.places:
-            self.scope.gate.let_go(self.places[0])
+        if self.scope.gate and self.places and (lost := self.scope.gate.let_go(self.places[0])) and self.run:
+            self.run.journal.refuse_past_deadline(lost, self)
 
     def _end(self, task: "asyncio.Task[Any] | None") -> None:
         if task and task.cancelled():

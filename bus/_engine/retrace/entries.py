@@ -11,6 +11,7 @@ from postbus._model.rows import Claimed, MessageRow, Question, StepState, StepWr
 Place: TypeAlias = tuple[str | None, str]
 
 RETRY = "retry"  # the subject of the sleep between two attempts of a step
+TIMER = "timer"  # the subject of the value that says when an in-memory timer ran out
 REPAIRED = "postbus:repaired"  # the version of an entry that a repair kept, while it dropped what led up to it
 OPEN = ("started", "waiting", "abandoned")
 
@@ -75,6 +76,10 @@ class Entry:
         """Whether the same code must come to it again. A loop that polls may well leave out its sleeps."""
         is_live = self.status != "abandoned" and not (self.excused or self.is_forgone) and self.fork is not None
         return is_live and self.kind in ("step", "ask", "signal") and self.cancellation is None
+
+    @property
+    def is_an_expiry(self) -> bool:
+        return self.kind == "value" and self.subject == TIMER
 
     @property
     def has_had_effect(self) -> bool:

@@ -53,6 +53,7 @@ class Gate:
         self._turns_left = 0
         self._timer: asyncio.TimerHandle | None = None
         self._is_patient = True
+        self.retraced_at = 0.0  # by the loop's clock, when a stored outcome was last handed over
         self.looking = 0  # waits whose first look at the database is under way
 
     def ticket(self, stored: int | None = None) -> Ticket:
@@ -69,6 +70,8 @@ class Gate:
 
     def tear_up(self, ticket: Ticket) -> None:
         ticket.is_void = True
+        if ticket.is_stored:
+            self.retraced_at = self._loop.time()
         self.stir()
 
     def ticket_when_due(self, kind: str, due_at: datetime | None) -> asyncio.Future[Ticket]:
@@ -85,16 +88,21 @@ class Gate:
         """Resolves once the stored outcomes are handed over. Until then, a branch may yet lose its race."""
         return self._join(self._held)
 
-    def let_go(self, place: Place) -> None:
-        """A branch was cancelled there. In an earlier run it may have got further before that, by mere timing."""
+    def let_go(self, place: Place) -> Entry | None:
+        """A branch was cancelled there. In an earlier run it may have got further before that, by mere timing.
+
+        Returns the first outcome that it got then.
+        """
         if not self._is_patient:  # an outcome was handed over ahead of its turn
-            return
-        places = [place]
+            return None
+        places, lost = [place], None
         for after, way in places:
             for entry in self._following.get(after, ()):
                 if not entry.is_reached and entry.fork == way:
+                    lost = lost or (entry if entry.has_outcome and entry.is_binding else None)
                     entry.is_forgone = True
                     places.append((entry.name, ""))
+        return lost
 
     def stir(self) -> None:
         """The handler's code has run, and may have more to do."""
@@ -148,9 +156,13 @@ class Gate:
         if not (self._coming and self._is_patient and (head is None or _number(self._coming[0]) < head.number)):
             return False
         if self._timer is None:
-            is_owed = self._coming[0].version == self._version and self._coming[0].is_binding
+            is_owed = self._is_owed(self._coming[0])
             self._timer = self._loop.call_later(PATIENCE if is_owed else _SHORT_PATIENCE, self._give_up, is_owed)
         return True
+
+    def _is_owed(self, entry: Entry) -> bool:
+        is_due = entry.is_binding or (entry.is_an_expiry and not (entry.excused or entry.is_forgone))
+        return is_due and entry.version == self._version
 
     def _give_up(self, was_owed: bool) -> None:
         """The straggler may be behind a semaphore that a branch here holds, or be gone from the code."""
@@ -158,7 +170,7 @@ class Gate:
         self._is_patient = not was_owed
         bound = min((t.number for t in self._tickets if not t.is_void), default=None)
         while self._coming and (bound is None or _number(self._coming[0]) < bound):
-            if self._coming[0].version == self._version and self._coming[0].is_binding and not was_owed:
+            if self._is_owed(self._coming[0]) and not was_owed:
                 break
             self._coming.popleft()
         self.wake()

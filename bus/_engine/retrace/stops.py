@@ -69,10 +69,10 @@ def not_cancelled(stored: Entry, after: Entry) -> Diverged:
     )
 
 
-def overtaken_by_timer(stored: Entry) -> Diverged:
+def past_deadline(stored: Entry) -> Diverged:
     return Diverged(
-        f"The last run got the outcome of {stored} in time. In this run a timer of asyncio's ran out first, while "
-        "another branch was slow to come to its own stored step. Move that branch's slow work into a step, and replay."
+        f"The last run got the outcome of {stored} in time. This run set a timer around it whose deadline had already "
+        "passed, so the timer could not wait for its turn. Give it a fixed duration, or race ctx.sleep, and replay."
     )
 
 

@@ -18,15 +18,13 @@ class Timer(NamedTuple):
     when: float  # by the loop's clock
     fire: Callable[[], None] | None = None
     is_sole_cause: bool = False  # it has run out, and nothing else has cancelled its task
+    manager: object = None  # of its block
+    has_run_out: bool = False
 
 
 def tasks_around(branch: Branch, task: asyncio.Task[Any] | None) -> list[asyncio.Task[Any]]:
     """The task, then those that it descends from."""
-    tasks = [task]
-    link: Branch | None = branch
-    while link:
-        tasks.append(link.task)
-        link = link.parent
+    tasks = [task, *(link.task for link in branch.lineage())]
     return [each for each in dict.fromkeys(tasks) if each]
 
 
@@ -60,10 +58,12 @@ def _entered(manager: Any, task: asyncio.Task[Any]) -> Iterator[Timer]:
     if kind is asyncio.Timeout:
         if (when := manager.when()) is not None:
             is_sole_cause = manager.expired() and task.cancelling() == getattr(manager, "_cancelling", 0) + 1
-            yield Timer(when, None if manager.expired() else partial(manager.reschedule, 0), is_sole_cause)
+            fire = None if manager.expired() else partial(manager.reschedule, 0)
+            yield Timer(when, fire, is_sole_cause, manager, manager.expired())
     elif kind.__name__ == "CancelScope" and kind.__module__.startswith("anyio"):
         if math.isfinite(manager.deadline):
-            yield Timer(manager.deadline, partial(setattr, manager, "deadline", 0))
+            has_run_out = manager.cancel_called and manager.deadline <= task.get_loop().time()
+            yield Timer(manager.deadline, partial(setattr, manager, "deadline", 0), False, manager, has_run_out)
     elif isinstance(manager, ExitStack | AsyncExitStack):
         for _, callback in vars(manager).get("_exit_callbacks", ()):
             yield from _entered(getattr(callback, "__self__", None), task)
@@ -74,6 +74,8 @@ def _entered(manager: Any, task: asyncio.Task[Any]) -> Iterator[Timer]:
 def _of_wait(coroutine: Any, frame: FrameType) -> Iterator[Timer]:
     """Of asyncio.wait, and of wait_for on Python 3.11."""
     names = frame.f_locals
+    if frame.f_code.co_name == "wait_for" and "waiter" not in names and _is_past(frame):
+        yield Timer(0, manager=coroutine, has_run_out=True)
     waiter = names.get("waiter")
     fire = partial(waiter.set_result, None) if waiter and not waiter.done() else None
     is_sole_cause = frame.f_code.co_name == "wait_for" and not (fire or _was_cancelled(coroutine, waiter))
@@ -83,6 +85,11 @@ def _of_wait(coroutine: Any, frame: FrameType) -> Iterator[Timer]:
             nap = getattr(rival.get_coro(), "cr_frame", None) if isinstance(rival, asyncio.Task) else None
             if nap and nap.f_code is asyncio.sleep.__code__:
                 yield from _due(nap.f_locals.get("h"))
+
+
+def _is_past(wait_for: FrameType) -> bool:
+    timeout = wait_for.f_locals.get("timeout")
+    return timeout is not None and timeout <= 0
 
 
 def _was_cancelled(coroutine: Any, waiter: asyncio.Future[None] | None) -> bool:

@@ -76,12 +76,12 @@ async def test_a_timer_that_runs_out_early_in_a_later_run_waits_for_its_turn(dsn
 
 
 @pytest.mark.parametrize("by", ["timeout", "wait_for"])
-async def test_a_timer_that_would_take_the_place_of_a_stored_result_stops_the_run(dsn, sql, by):
+async def test_a_timer_does_not_take_the_place_of_a_stored_result(dsn, by):
     async def work(ctx):
         first_is_done = asyncio.Event()
 
         async def straggler():
-            await asyncio.sleep(0 if ctx.attempt == 1 else 60)
+            await asyncio.sleep(0 if ctx.attempt == 1 else 0.1)
             await ctx.step("first", echo, 1)
             first_is_done.set()
 
@@ -101,10 +101,7 @@ async def test_a_timer_that_would_take_the_place_of_a_stored_result_stops_the_ru
         run_again(ctx)
         ctx.complete(result)
 
-    async with running(Bus(dsn, agents=[job(work)])) as bus:
-        await bus.start(Go())
-        error = (await dead_letter(sql))["error"]
-    assert error.startswith("Diverged: The last run got the outcome of step 'second' in time")
+    assert await result_of(dsn, work) == "in time"
 
 
 async def test_a_timer_that_is_set_after_a_race_is_not_blamed_for_its_losers(dsn):
