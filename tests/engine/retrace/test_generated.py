@@ -63,7 +63,7 @@ def forget_the_order(monkeypatch):
 
 
 def forget_errors(monkeypatch):
-    monkeypatch.setattr(Journal, "_note_unsaved", lambda journal, scope: setattr(scope, "unsaved", ()))
+    monkeypatch.setattr(Journal, "_note_unsaved", lambda journal, scope, *_: setattr(scope, "unsaved", ()))
 
 
 @pytest.mark.slow
