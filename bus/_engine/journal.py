@@ -5,6 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from time import monotonic
 from typing import Any, NoReturn, Protocol
 
@@ -116,8 +117,13 @@ class Journal:
 
     def gate(self, scope: Scope) -> Gate:
         if scope.gate is None:
-            scope.gate = Gate(self.record.within(scope.name), self.version, self.record.numbers)
+            scope.gate = Gate(
+                self.record.within(scope.name), self.version, self.record.numbers, partial(self._is_at_work, scope)
+            )
         return scope.gate
+
+    def _is_at_work(self, scope: Scope) -> bool:
+        return "working" in activities(visit.branch for visit in self.visits_in(scope))
 
     # Storing.
 

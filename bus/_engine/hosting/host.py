@@ -61,10 +61,18 @@ class Holder(NamedTuple):
 
 
 def opening_message(
-    task_id: str, type_name: str, payload: str, topic: str, *, ends_when_idle: bool = False, **address: str | None
+    task_id: str,
+    type_name: str,
+    payload: str,
+    topic: str,
+    *,
+    ends_when_idle: bool = False,
+    key: str | None = None,
+    to: str | None = None,
 ) -> MessageRow:
     """A task's first message. A task that `ends_when_idle` completes, or ends as proposed, where another stalls."""
-    row = addressing.starting((type_name, payload), task_id=task_id, deadline=None, budget=None, topic=topic, **address)
+    row = addressing.addressed((type_name, payload), task_id=task_id, topic=topic, to=to, key=key)
+    row = row._replace(message_id=addressing.start_id(task_id))
     return row._replace(settings='{"idle_outcome": "completed"}') if ends_when_idle else row
 
 

@@ -6,15 +6,16 @@ Live outcomes and stored ones pass alike, so a race has the same winner in every
 import asyncio
 import heapq
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from itertools import count
 
 from postbus._engine.retrace.entries import Entry, Place
 
 _QUIET_TURNS = 4  # of the event loop, in which no branch began, ended or came to the gate
-# How long a branch may take, with work outside steps, to come to a stored entry whose turn it is.
+# How long a branch may take to come to a stored entry whose turn it is, and how long while one is seen to be at work.
 PATIENCE = 5.0
+_LONGEST_PATIENCE = 60.0
 _SHORT_PATIENCE = 0.5  # for an entry that this code need not come to at all
 _LAST = datetime.max.replace(tzinfo=UTC)
 
@@ -35,11 +36,14 @@ class Ticket:
 
 
 class Gate:
-    def __init__(self, stored: list[Entry], version: str, numbers: Iterator[int]) -> None:
-        """`stored` are the scope's entries from earlier runs."""
+    def __init__(
+        self, stored: list[Entry], version: str, numbers: Iterator[int], is_at_work: Callable[[], bool]
+    ) -> None:
+        """`stored` are the scope's entries from earlier runs. `is_at_work` tells of work outside steps."""
         self._loop = asyncio.get_running_loop()
         self._version = version
         self._numbers = numbers
+        self._is_at_work = is_at_work
         self._coming = deque(sorted((e for e in stored if (e.seen or 0) > 0 and e.has_outcome), key=_number))
         self._following: defaultdict[str | None, list[Entry]] = defaultdict(list)
         for entry in stored:
@@ -164,8 +168,11 @@ class Gate:
         is_due = entry.is_binding or (entry.is_an_expiry and not (entry.excused or entry.is_forgone))
         return is_due and entry.version == self._version
 
-    def _give_up(self, was_owed: bool) -> None:
+    def _give_up(self, was_owed: bool, rounds: int = 1) -> None:
         """The straggler may be behind a semaphore that a branch here holds, or be gone from the code."""
+        if was_owed and rounds * PATIENCE < _LONGEST_PATIENCE and self._is_at_work():
+            self._timer = self._loop.call_later(PATIENCE, self._give_up, was_owed, rounds + 1)
+            return
         self._timer = None
         self._is_patient = not was_owed
         bound = min((t.number for t in self._tickets if not t.is_void), default=None)
