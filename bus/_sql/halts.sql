@@ -81,7 +81,8 @@ BEGIN
 END $$;
 
 -- Stops deliveries of halted tasks. A handler that is running in Python or has stored steps is marked as `stopping`,
--- and gets to clean up. The others are withdrawn. Pass at most a few thousand, as to _withdraw_deliveries.
+-- and gets to clean up. The others are withdrawn, as are those of a framework's agent, which takes any type and runs
+-- no clean-up. Pass at most a few thousand, as to _withdraw_deliveries.
 CREATE FUNCTION postbus._stop_deliveries(p_ids bigint[]) RETURNS void LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -99,6 +100,7 @@ BEGIN
             WHEN 'dead' THEN false
             WHEN 'running' THEN (SELECT true FROM postbus._workers WHERE name = d.worker)
             ELSE runs > 0 AND (SELECT true FROM postbus._steps WHERE delivery_id = d.id LIMIT 1) END
+            AND (SELECT '*' = ANY (types) FROM postbus._agents WHERE name = d.agent) IS NOT TRUE
         RETURNING id, worker
     )
     SELECT array_agg(id) AS ids, array_agg(DISTINCT worker) AS workers INTO v FROM marked;

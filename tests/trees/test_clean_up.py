@@ -181,7 +181,7 @@ async def until_staying(sql, lab, count=1):
     await (until_suspended(sql) if lab.how == "suspended" else until(lambda: lab.staying == count))
 
 
-@pytest.mark.parametrize("how", ["suspended", "in a step", "outside steps"])
+@pytest.mark.parametrize("how", ["suspended", "in a step", pytest.param("outside steps", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("shape", SHAPES)
 async def test_the_clean_up_runs_and_nothing_else(dsn, sql, shape, how):
     lab = Lab(how)
@@ -194,6 +194,7 @@ async def test_the_clean_up_runs_and_nothing_else(dsn, sql, shape, how):
     assert lab.did == ["rent", "back"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
 async def test_a_clean_up_that_is_cut_short_after_each_step_retraces(scratch_bus, shape):
     lab = Lab()

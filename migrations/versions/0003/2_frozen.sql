@@ -735,6 +735,7 @@ BEGIN
             WHEN 'dead' THEN false
             WHEN 'running' THEN (SELECT true FROM postbus._workers WHERE name = d.worker)
             ELSE runs > 0 AND (SELECT true FROM postbus._steps WHERE delivery_id = d.id LIMIT 1) END
+            AND (SELECT '*' = ANY (types) FROM postbus._agents WHERE name = d.agent) IS NOT TRUE
         RETURNING id, worker
     )
     SELECT array_agg(id) AS ids, array_agg(DISTINCT worker) AS workers INTO v FROM marked;
