@@ -25,8 +25,12 @@ SELECT EXISTS (SELECT FROM postbus.handled);
 
 -- name: is_work_done
 -- $1 names the publishers' connections. The connection of a publisher that was killed may yet commit.
+-- With nothing pending, the sweeper may still owe a task its time-out, its event or its next undo.
 SELECT NOT EXISTS (SELECT FROM pg_stat_activity WHERE datname = current_database() AND application_name = ANY ($1))
-    AND NOT EXISTS (SELECT FROM postbus.pending);
+    AND NOT EXISTS (SELECT FROM postbus.pending)
+    AND NOT EXISTS (SELECT FROM postbus._stall_checks)
+    AND NOT EXISTS (SELECT FROM postbus._tasks
+        WHERE ending = 'halting' OR outcome IS NULL AND deadline IS NOT NULL AND NOT deadline_is_over);
 
 -- name: workers_to_harm
 -- The oldest worker is left out for its first seconds. Were all killed within seconds, none would live to take over.

@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from postbus._tools.chaos import checker, scratch
+from postbus._tools.chaos import checker, scratch, trial
 from postbus._tools.chaos.checker import check
 from postbus._tools.chaos.journal import Journal
 from postbus._tools.chaos.workload import worker_bus
@@ -18,7 +18,7 @@ from postbus._tools.chaos.workload.polls import Poll, vote
 from postbus._tools.chaos.workload.routines import Routine
 from postbus._tools.chaos.workload.subject import Client
 from postbus._tools.chaos.workload.takeovers import Shift
-from tests.support import running
+from tests.support import running, until
 
 FIRST = "(SELECT message_id FROM postbus.outbox WHERE type = '{}' ORDER BY position LIMIT 1)"
 COUNTED, PIECE = FIRST.format("Counted"), FIRST.format("Piece")
@@ -164,7 +164,7 @@ async def make_history(dsn, sql, journals):
         await bus.task("errand").cancel()
         journal.write("cancelled", task_id="errand")
         journal.write("returned", message_id="errand.0")
-        await sql.until_count("pending", 0, timeout=60)
+        await until(lambda: sql.value(trial.sql.is_work_done, []), 60)
     (journals / "killed.jsonl").write_text('{"event": "beg')
 
 
@@ -176,12 +176,14 @@ async def test_each_kind_of_damage_is_named_with_its_promise(dsn, sql, tmp_path)
         "publishes": 10,
         "publishes_rolled_back": 1,
         "publishes_in_doubt": 2,
-        "messages": 25,
-        "deliveries_handled": 22,
+        "messages": 26,
+        "deliveries_handled": 23,
         "plain_deliveries": 1,
         "sql_rows": 6,
         "tasks_completed": 2,
         "tasks_cancelled": 1,
+        "tasks_timed_out": 0,
+        "child_tasks": 0,
         "steps_stored": 9,
         "asks_answered": 2,
         "timers_fired": 1,
@@ -205,6 +207,11 @@ async def test_each_kind_of_damage_is_named_with_its_promise(dsn, sql, tmp_path)
         "once": 0,
         "signals": 2,
         "cancels": 1,
+        "joins": 0,
+        "spending": 0,
+        "halts": 0,
+        "notices": 1,
+        "undo": 0,
         "attempts": 0,
     }
 

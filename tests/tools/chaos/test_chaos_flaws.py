@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 
 from postbus._tools.chaos import drills, trial
+from postbus._tools.chaos.checker import check
 from postbus._tools.chaos.faults import Faults
-from postbus._tools.chaos.workload import errands, notes, pages, polls, routines, takeovers
+from postbus._tools.chaos.workload import errands, notes, orders, pages, polls, routines, takeovers, trees
 from tests.support import drop_database
 from tests.support.cli import Cli
 from tests.support.flaws import rewritten
-from tests.tools.chaos.trials import BRIEFLY, after_setup, database_of, exists, processes_of
+from tests.tools.chaos.trials import BRIEFLY, after_setup, database_of, drilled, exists, processes_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
@@ -61,8 +62,11 @@ NO_PLAIN_INBOX_ROW = never_inserted("inbox", "NEW.ordinal IS NULL AND NEW.task_i
 # The start of a step is not stored, whichever column holds that status.
 NO_ONCE_MARKER = never_inserted("_steps", "'started' IN (SELECT value FROM jsonb_each_text(to_jsonb(NEW)))")
 NO_SIGNALS = never_inserted("_signals", "true")
-# A cancel still withdraws the deliveries, but a commit that comes before that is accepted.
-COMMITS_AFTER_CANCEL = rewritten("_halted", "outcome = 'cancelled'", "false")
+# A cancel still stops the deliveries, but a commit that comes before that is accepted. The random work is spared, in
+# which this would break other promises by chance.
+COMMITS_AFTER_CANCEL = rewritten(
+    "_halted", "task_id = p_task_id", "task_id = p_task_id AND NOT starts_with(task_id, 'drill')"
+)
 # A claim leaves a large state out, and does not say so.
 LARGE_STATE_FORGOTTEN = rewritten("_as_claimed", "octet_length(state) > 4096", "false")
 NO_TOKEN_CHECK = rewritten("_finish", "g.token = p.token", "g.id = p.id")
@@ -203,3 +207,61 @@ async def test_the_random_work_shows_a_flaw(flaw, fault, harm, promise, caught_a
 
     assert promise in broken(report), report
     assert all(report[check] and report["examples"][check] for check in caught_as), report
+
+
+ENDINGS_NOT_COUNTED = rewritten("_count_endings", "IF cardinality(p_task_ids) = 0 THEN", "IF true THEN")
+WRONG_RESULT = rewritten("_resolve_join", "e.status, t.result", """e.status, '"other"'""")
+JOIN_DOES_NOT_WAIT = rewritten("_open_join", "(p_members::json ->> 'at_least')::integer", "0")
+ANCESTORS_NOT_CHARGED = rewritten("_charge", "t.ancestors || t.task_id", "ARRAY[t.task_id]")
+SPENDING_DOUBLED = rewritten("_charge", "agent, coalesce(tokens, 0)", "agent, 2 * coalesce(tokens, 0)")
+CHILDREN_NOT_HALTED = rewritten("_halt_batch", "c.parent_id = t.task_id AND c.halt IS NULL", "false")
+ENDING_NEVER_OVER = rewritten("_go_on_ending", "WHEN ending <> 'undoing'", "WHEN parent_id IS NULL")
+NO_EVENT = rewritten("_go_on_ending", "WHERE outcome = 'cancelled'", "WHERE false")
+EVENT_WITH_EACH_UNDO = rewritten("_go_on_ending", "ending || '' = 'stopping'", "true")
+UNDO_NOT_STORED = never_inserted("_undos", "NEW.name = 'charge'")
+UNDO_STORED_TWICE = rewritten(
+    "_store_undos",
+    "to_json(w.message))",
+    "to_json(w.message)), (w.task_id, w.delivery_id, w.name || ' again', to_json(w.message))",
+)
+FIRST_UNDONE_FIRST = rewritten("_go_on_undoing", "ORDER BY id DESC", "ORDER BY id")
+PARENT_UNDONE_FIRST = rewritten("_go_on_ending", "c.parent_id = t.task_id", "c.task_id = t.parent_id") + rewritten(
+    "_go_on_ending",
+    "SELECT DISTINCT parent_id FROM ended WHERE parent_id IS NOT NULL",
+    "SELECT c.task_id FROM postbus._tasks c WHERE c.parent_id = ANY (p_task_ids)",
+)
+COMPLETED_IS_UNDONE = rewritten("_set_outcome", "IF p_outcome = 'failed'", "IF true") + rewritten(
+    "_go_on_undoing", "t.outcome <> 'completed'", "true"
+)
+HANDLERS_NOT_STOPPED = rewritten("_is_halted", "t.halt IS NOT NULL", "false") + rewritten(
+    "_store_undos", "halt IS NOT NULL OR outcome = 'failed'", "false"
+)
+
+OF_TREES = {
+    "asleep": (ENDINGS_NOT_COUNTED, trees._wake_a_suspended_parent, "joins", ["is asleep"]),
+    "result": (WRONG_RESULT, trees._wake_a_suspended_parent, "joins", ["gave ('completed', 'other')"]),
+    "early": (JOIN_DOES_NOT_WAIT, trees._give_up_on_children, "joins", ["returned early"]),
+    "ancestors": (ANCESTORS_NOT_CHARGED, trees._spend_a_budget, "spending", ["Tokens of", "Cost", "was spent"]),
+    "doubled": (SPENDING_DOUBLED, trees._spend_a_budget, "spending", ["itself: 20 stored"]),
+    "children": (CHILDREN_NOT_HALTED, trees._cancel_three_generations, "halts", ["was not stopped", "committed"]),
+    "ending": (ENDING_NEVER_OVER, trees._cancel_three_generations, "halts", ["is still undoing"]),
+    "no event": (NO_EVENT, trees._cancel_three_generations, "notices", ["0 stored, 1 owed"]),
+    "events": (EVENT_WITH_EACH_UNDO, orders._cancel_before_shipping, "notices", ["TaskCancelled messages"]),
+    "no undo": (UNDO_NOT_STORED, orders._cancel_before_shipping, "undo", ["(cancelled): 0 stored"]),
+    "two undos": (UNDO_STORED_TWICE, orders._cancel_before_shipping, "undo", ["(cancelled): 2 stored"]),
+    "first first": (FIRST_UNDONE_FIRST, orders._cancel_before_shipping, "undo", ["reserve before that of charge"]),
+    "parent first": (PARENT_UNDONE_FIRST, orders._cancel_before_shipping, "undo", ["before its descendants"]),
+    "completed": (COMPLETED_IS_UNDONE, orders._fail_time_out_and_complete, "undo", ["(completed): 1 stored"]),
+    "ships": (HANDLERS_NOT_STOPPED, orders._cancel_before_shipping, "undo", ["Step ship of task drill-0 began after"]),
+}
+
+
+@pytest.mark.parametrize(("flaw", "drill", "promise", "all_words"), OF_TREES.values(), ids=OF_TREES)
+async def test_a_drill_shows_a_flaw_of_trees_or_undo(flaw, drill, promise, all_words, dsn, sql, tmp_path):
+    """With no random work, which such flaws would strand or spoil by chance."""
+    await sql.execute(flaw)
+    journals = await drilled(dsn, sql, tmp_path, drill)
+
+    verdict = await check(sql.connection, journals)
+    found = " ".join(finding.sentence for finding in verdict.results[promise].findings)
+    assert [words for words in all_words if words not in found] == [], verdict.findings

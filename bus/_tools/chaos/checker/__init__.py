@@ -12,12 +12,17 @@ from postbus._tools.chaos.checker import (
     effects,
     endings,
     fencing,
+    halts,
+    joins,
+    notices,
     once,
     order,
     publishing,
     retracing,
     signals,
+    spending,
     steps,
+    undo,
     values,
 )
 from postbus._tools.chaos.checker.evidence import Evidence, gather
@@ -26,7 +31,25 @@ from postbus._tools.chaos.checker.verdict import Result, Verdict
 __all__ = ["Result", "Verdict", "check"]
 
 # Each has a `PROMISE`, and a `check` that adds findings and counts how often the promise was exercised.
-_RULES = (publishing, effects, order, fencing, endings, values, retracing, steps, once, signals, cancels, attempts)
+_RULES = (
+    publishing,
+    effects,
+    order,
+    fencing,
+    endings,
+    values,
+    retracing,
+    steps,
+    once,
+    signals,
+    cancels,
+    joins,
+    spending,
+    halts,
+    notices,
+    undo,
+    attempts,
+)
 
 
 async def check(connection: Any, journals: Path) -> Verdict:
@@ -52,6 +75,8 @@ def _work(e: Evidence) -> dict[str, int]:
         "sql_rows": sum(map(len, e.entries.values())) + e.receipts.total(),
         "tasks_completed": sum(task.status == "completed" for task in e.tasks.values()),
         "tasks_cancelled": sum(task.status == "cancelled" for task in e.tasks.values()),
+        "tasks_timed_out": sum(task.status == "timed_out" for task in e.tasks.values()),
+        "child_tasks": sum(task.parent_id is not None for task in e.tasks.values()),
         "steps_stored": len(e.steps),
         "asks_answered": sum(row.reply is not None for row in e.inbox),
         "timers_fired": e.timers,

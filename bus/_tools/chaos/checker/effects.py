@@ -37,10 +37,15 @@ def _check_effects(e: Evidence, result: Result, message: Message) -> None:
         case "Part":
             published("Question", done, at_most=1)
             published("Piece", done)
-        case "Piece":
+        case "Piece" | "TakeBack":
             result.count(f"SQL rows of {message}", e.receipts[message.id], done)
         case "Errand":
             result.count(f"SQL rows of {message}", e.receipts[message.id], done * message.payload["has_receipt"])
+        case "Limb" | "Order":
+            started = [child.task_id for child in e.caused(message.id, message.type)]
+            for label in (child["label"] for child in message.payload["children"]):
+                flushed = None if message.payload.get("waits") == "never" else 1
+                result.count(f"Child {label} of {message}", started.count(label), done, at_most=flushed)
         case "Shift":
             published("Logged", done)
 

@@ -1,10 +1,11 @@
-"""Reads the journals, and the database through its views."""
+"""Reads the journals, and the database, through its views where they tell enough."""
 
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -67,7 +68,14 @@ class Failure(NamedTuple):
 class Task(NamedTuple):
     id: str
     status: str
+    has_ended: bool  # unlike one whose status is failed for its dead letters
     result: Any
+    parent_id: str | None
+    deadline: datetime | None
+    tokens: int
+    cost: Decimal
+    halted_by: str | None  # the task whose cancel, deadline or failure reached it
+    ending: str | None  # what it has yet to finish after that
 
 
 @dataclass
@@ -84,6 +92,8 @@ class Evidence:
     unknown_outcomes: set[str]  # the messages with a step that is unsafe to repeat, began, and has no result
     timers: int
     tasks: dict[str, Task]
+    usage: dict[str, int]  # the tokens that each task spent itself
+    waiting_joins: set[str]  # by task
     entries: dict[str, list[dict[str, Any]]]
     receipts: Counter[str]
     orders: Counter[str]
@@ -129,6 +139,23 @@ class Evidence:
     def _effects(self) -> dict[tuple[str | None, str], list[Message]]:
         return grouped(self.messages.values(), lambda message: (message.caused_by, message.type))
 
+    @cached_property
+    def children(self) -> dict[str | None, list[Task]]:
+        return grouped(self.tasks.values(), lambda task: task.parent_id)
+
+    def subtree(self, task: Task) -> list[Task]:
+        """The task, and then its descendants."""
+        return [task, *(each for child in self.children.get(task.id, []) for each in self.subtree(child))]
+
+    def ancestors(self, task: Task) -> list[Task]:
+        """The parent first."""
+        parent = self.tasks.get(task.parent_id or "")
+        return [parent, *self.ancestors(parent)] if parent else []
+
+    def starts(self, *types: str) -> list[tuple[Message, Task]]:
+        """The messages of these types, each with the task that it began."""
+        return [(m, self.tasks[m.task_id]) for m in self.workload if m.type in types and m.task_id in self.tasks]
+
     def lines_by(self, event: str, field: str) -> dict[str, list[Line]]:
         return grouped(self.lines.get(event, []), lambda line: line[field])
 
@@ -153,8 +180,11 @@ class Evidence:
 
     def crashed_out(self, message_id: str) -> bool:
         """Whether the message is a dead letter by the rule of five crashes in a row, which bad luck can bring about."""
+        return message_id in self.dead and self.had_five_crashes(message_id)
+
+    def had_five_crashes(self, message_id: str) -> bool:
         last = self.failures.get(message_id, [])[-_CRASH_LIMIT:]
-        return message_id in self.dead and sum(failure.crashed for failure in last) == _CRASH_LIMIT
+        return sum(failure.crashed for failure in last) == _CRASH_LIMIT
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
@@ -182,6 +212,8 @@ async def gather(connection: Any, journals: Path) -> Evidence:
             unknown_outcomes={row["message_id"] for row in await fetch(sql.unknown_outcomes)},
             timers=sum(row["kind"] == "sleep" for row in steps),
             tasks={row["id"]: Task(**row) for row in await fetch(sql.tasks)},
+            usage=dict(await fetch(sql.usage)),
+            waiting_joins={row["task_id"] for row in await fetch(sql.waiting_joins)},
             entries=grouped([dict(row) for row in await fetch(sql.entries)], lambda row: row["message_id"]),
             receipts=Counter(row["message_id"] for row in await fetch(sql.receipts)),
             orders=Counter(row["publish"] for row in await fetch(sql.orders)),

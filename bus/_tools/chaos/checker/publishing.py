@@ -29,10 +29,12 @@ def check(e: Evidence, result: Result) -> None:
 
 def _check_deliveries(e: Evidence, result: Result) -> None:
     cancelled = e.lines_by("cancelling", "task_id")
+    causes = (t for t in e.tasks.values() if t.id in cancelled or t.deadline or (t.has_ended and t.status == "failed"))
+    may_be_halted = {task.id for cause in causes for task in e.subtree(cause)}
     for message in e.workload:
         if not e.has_run(message.id):  # otherwise the outcome is one of its handler's effects
             result.count(f"The delivery of {message}", e.outcomes(message.id), 1)
-        if message.id in e.withdrawn and message.task_id not in cancelled:
+        if message.id in e.withdrawn and message.task_id not in may_be_halted:
             result.add("lost", f"{message} was withdrawn, and nobody cancelled its task.")
     for message_id in (e.entries.keys() | e.receipts.keys()) - e.messages.keys():
         result.add("lost", f"Message {message_id} was handled, and is not stored.")

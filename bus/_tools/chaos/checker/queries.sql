@@ -26,7 +26,15 @@ SELECT message_id, name, kind, result::json FROM postbus.steps WHERE status = 'd
 SELECT message_id FROM postbus.steps WHERE status = 'outcome unknown';
 
 -- name: tasks
-SELECT task_id AS id, status, result::json FROM postbus.tasks;
+SELECT task_id AS id, v.status, t.outcome IS NOT NULL AS has_ended, v.result::json, v.parent_id, v.deadline, v.tokens, v.cost,
+    t.halted_by, t.ending
+FROM postbus.tasks v JOIN postbus._tasks t USING (task_id);
+
+-- name: usage
+SELECT task_id, sum(tokens)::bigint FROM postbus.usage GROUP BY task_id;
+
+-- name: waiting_joins
+SELECT task_id FROM postbus.steps WHERE kind = 'join' AND status = 'waiting';
 
 -- name: entries (any revision)
 SELECT * FROM chaos.entries;

@@ -5,10 +5,25 @@ Each message has one handler, and each handler leaves a trace that tells its run
 
 from postbus import Bus
 from postbus._tools.chaos.journal import Journal
-from postbus._tools.chaos.workload import charges, counters, errands, jobs, notes, pages, polls, routines, takeovers
+from postbus._tools.chaos.workload import (
+    charges,
+    counters,
+    errands,
+    jobs,
+    notes,
+    orders,
+    pages,
+    polls,
+    routines,
+    takeovers,
+    trees,
+)
 
 # In the order of their drills. The first two need workers that have nothing else to commit.
-SUBJECTS = [module.SUBJECT for module in (takeovers, errands, polls, jobs, routines, counters, notes, charges, pages)]
+SUBJECTS = [
+    module.SUBJECT
+    for module in (takeovers, errands, trees, orders, polls, jobs, routines, counters, notes, charges, pages)
+]
 
 
 def worker_bus(url: str, journal: Journal) -> Bus:

@@ -25,10 +25,16 @@ class Journaling(Agent):
         self.journal = journal
 
     async def step(
-        self, ctx: Context, name: str, function: Callable[..., Awaitable[str]], *args: Any, once: bool = False
+        self,
+        ctx: Context,
+        name: str,
+        function: Callable[..., Awaitable[str]],
+        *args: Any,
+        once: bool = False,
+        undo: Message | None = None,
     ) -> str:
         """Each call of `function` must make another value, so that a second value shows that the step ran again."""
-        value = await ctx.step(name, function, *args, once=once)
+        value = await ctx.step(name, function, *args, once=once, undo=undo)
         self.journal.write("step", message_id=ctx.message_id, name=name, value=value)
         return value
 

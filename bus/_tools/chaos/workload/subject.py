@@ -9,7 +9,7 @@ from pathlib import Path
 from random import Random
 from typing import Any, TypeVar
 
-from postbus import Bus, Message, Task
+from postbus import Agent, Budget, Bus, Message, Task
 from postbus._db.database import Database
 from postbus._tools.chaos.journal import Journal
 from postbus._tools.chaos.network import Proxy
@@ -49,9 +49,17 @@ class Client:
         with self.publishing(name, keys):
             await self.bus.publish_many(keys, key=keys.__getitem__)
 
-    async def start(self, name: str, message: Message) -> Task:
+    async def start(
+        self,
+        name: str,
+        message: Message,
+        *,
+        to: type[Agent] | None = None,
+        deadline: float | None = None,
+        budget: Budget | None = None,
+    ) -> Task:
         with self.publishing(name, {message: name}):
-            return await self.bus.start(message, task_id=name)
+            return await self.bus.start(message, to=to, task_id=name, deadline=deadline, budget=budget)
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,12 @@ class Drill:
 
     def gate(self) -> Gate:
         return Gate(self.folder / f"gate-{self.client.new_name()}")
+
+    async def at_once(self, *parts: Callable[["Drill"], Awaitable[None]]) -> None:
+        """Unlike a TaskGroup, it raises a part's bare error, and lets the others finish first."""
+        for outcome in await asyncio.gather(*(part(self) for part in parts), return_exceptions=True):
+            if outcome is not None:
+                raise outcome
 
     async def until(self, look: Callable[[], T]) -> T:
         while not (found := look()):
