@@ -211,6 +211,7 @@ async def test_each_kind_of_damage_is_named_with_its_promise(dsn, sql, tmp_path)
         "spending": 0,
         "halts": 0,
         "notices": 1,
+        "cleanup": 0,
         "undo": 0,
         "attempts": 0,
     }

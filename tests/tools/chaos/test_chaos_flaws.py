@@ -221,8 +221,8 @@ EVENT_WITH_EACH_UNDO = rewritten("_go_on_ending", "ending || '' = 'stopping'", "
 UNDO_NOT_STORED = never_inserted("_undos", "NEW.name = 'charge'")
 UNDO_STORED_TWICE = rewritten(
     "_store_undos",
-    "to_json(w.message))",
-    "to_json(w.message)), (w.task_id, w.delivery_id, w.name || ' again', to_json(w.message))",
+    "VALUES (",
+    "VALUES (w.task_id, w.delivery_id, w.name || ' again', to_json(w.message)), (",
 )
 FIRST_UNDONE_FIRST = rewritten("_go_on_undoing", "ORDER BY id DESC", "ORDER BY id")
 PARENT_UNDONE_FIRST = rewritten("_go_on_ending", "c.parent_id = t.task_id", "c.task_id = t.parent_id") + rewritten(
@@ -234,10 +234,12 @@ COMPLETED_IS_UNDONE = rewritten("_set_outcome", "IF p_outcome = 'failed'", "IF t
     "_go_on_undoing", "t.outcome <> 'completed'", "true"
 )
 HANDLERS_NOT_STOPPED = rewritten("_is_halted", "t.halt IS NOT NULL", "false") + rewritten(
-    "_store_undos", "halt IS NOT NULL OR outcome = 'failed'", "false"
+    "_store_undos", "t.halt IS NOT NULL OR t.outcome = 'failed'", "false"
 )
+SUSPENDED_IS_WITHDRAWN = rewritten("_stop_deliveries", "ELSE runs > 0", "ELSE false")
 
 OF_TREES = {
+    "finally": (SUSPENDED_IS_WITHDRAWN, orders._cancel_a_suspended_order, "cleanup", ["never gave its machine back"]),
     "asleep": (ENDINGS_NOT_COUNTED, trees._wake_a_suspended_parent, "joins", ["is asleep"]),
     "result": (WRONG_RESULT, trees._wake_a_suspended_parent, "joins", ["gave ('completed', 'other')"]),
     "early": (JOIN_DOES_NOT_WAIT, trees._give_up_on_children, "joins", ["returned early"]),
@@ -248,7 +250,7 @@ OF_TREES = {
     "no event": (NO_EVENT, trees._cancel_three_generations, "notices", ["0 stored, 1 owed"]),
     "events": (EVENT_WITH_EACH_UNDO, orders._cancel_before_shipping, "notices", ["TaskCancelled messages"]),
     "no undo": (UNDO_NOT_STORED, orders._cancel_before_shipping, "undo", ["(cancelled): 0 stored"]),
-    "two undos": (UNDO_STORED_TWICE, orders._cancel_before_shipping, "undo", ["(cancelled): 2 stored"]),
+    "two undos": (UNDO_STORED_TWICE, orders._cancel_before_shipping, "undo", ["(cancelled): 2 stored", "was told"]),
     "first first": (FIRST_UNDONE_FIRST, orders._cancel_before_shipping, "undo", ["reserve before that of charge"]),
     "parent first": (PARENT_UNDONE_FIRST, orders._cancel_before_shipping, "undo", ["before its descendants"]),
     "completed": (COMPLETED_IS_UNDONE, orders._fail_time_out_and_complete, "undo", ["(completed): 1 stored"]),
@@ -259,8 +261,7 @@ OF_TREES = {
 @pytest.mark.parametrize(("flaw", "drill", "promise", "all_words"), OF_TREES.values(), ids=OF_TREES)
 async def test_a_drill_shows_a_flaw_of_trees_or_undo(flaw, drill, promise, all_words, dsn, sql, tmp_path):
     """With no random work, which such flaws would strand or spoil by chance."""
-    await sql.execute(flaw)
-    journals = await drilled(dsn, sql, tmp_path, drill)
+    journals = await drilled(dsn, sql, tmp_path, drill, flaw=flaw)
 
     verdict = await check(sql.connection, journals)
     found = " ".join(finding.sentence for finding in verdict.results[promise].findings)

@@ -8,7 +8,7 @@ from postbus._tools.chaos.checker import check
 from postbus._tools.chaos.workload import orders, trees
 from tests.tools.chaos.trials import drilled
 
-PROMISES = ("joins", "spending", "halts", "notices", "undo")
+PROMISES = ("joins", "spending", "halts", "notices", "cleanup", "undo")
 
 
 @pytest.mark.slow
@@ -19,7 +19,9 @@ async def test_the_drills_exercise_each_promise_and_damage_to_their_history_is_n
     assert not any(sound.findings.values()), sound.findings
     assert [name for name in PROMISES if sound.results[name].status != "held"] == []
 
-    lines = map(json.loads, (journals / "all.jsonl").read_text().splitlines())
+    lines = [json.loads(line) for line in (journals / "all.jsonl").read_text().splitlines()]
+    order = next(line["task_id"] for line in lines if line["event"] == "acted" and line["step"] == "ship")
+    gave_back = next(line for line in lines if line["event"] == "gave back" and line["task_id"] == order)
     joined = next(line for line in lines if line["event"] == "joined" and line["results"] and line["failures"])
     parent, undo = joined["task_id"], "(SELECT min(message_id) FROM postbus.outbox WHERE type = 'TakeBack')"
     for promise, words, damage in [
@@ -31,6 +33,8 @@ async def test_the_drills_exercise_each_promise_and_damage_to_their_history_is_n
         ("halts", "is stalled", f"UPDATE postbus._tasks SET outcome = NULL WHERE task_id = '{parent}'"),
         ("notices", "TaskTimedOut messages", "DELETE FROM postbus.outbox WHERE type = 'TaskTimedOut'"),
         ("notices", "The delivery of TaskCancelled", "DELETE FROM postbus.inbox WHERE agent = 'Watcher'"),
+        ("cleanup", "other than the one", gave_back | {"machine": "other"}),
+        ("cleanup", "went on to a step", gave_back | {"at": 0}),
         ("undo", "was withdrawn", f"UPDATE postbus._withdrawn SET message_id = {undo}, key = message_id"),
         ("effects", "SQL rows of TakeBack", "DELETE FROM chaos.receipts"),
         ("effects", f"Child {parent}.0", f"DELETE FROM postbus.outbox WHERE task_id = '{parent}.0'"),

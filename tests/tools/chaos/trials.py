@@ -59,11 +59,11 @@ AT_REST = """SELECT NOT EXISTS (SELECT FROM postbus.pending WHERE run_at IS NOT 
     AND NOT EXISTS (SELECT FROM postbus._tasks WHERE ending = 'halting')"""
 
 
-async def drilled(dsn, sql, folder, *drills):
+async def drilled(dsn, sql, folder, *drills, flaw=""):
     """Runs the drills on one worker in this process, until nothing more can happen. Returns the journals' folder."""
     (journals := folder / "journals").mkdir()
     journal = Journal(journals / "all.jsonl")
-    await sql.execute(scratch_sql.create_workload_tables)
+    await sql.execute(f"{scratch_sql.create_workload_tables}; {flaw}")
     async with running(worker_bus(dsn, journal)) as bus, Database(Dsn.resolve(dsn), 2) as db:
         await Drill(Client(bus, db, journal, "drill"), folder, 1, None).at_once(*drills)
         await until(lambda: sql.value(AT_REST), 120)

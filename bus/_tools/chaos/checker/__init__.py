@@ -9,6 +9,7 @@ from typing import Any
 from postbus._tools.chaos.checker import (
     attempts,
     cancels,
+    cleanup,
     effects,
     endings,
     fencing,
@@ -47,6 +48,7 @@ _RULES = (
     spending,
     halts,
     notices,
+    cleanup,
     undo,
     attempts,
 )

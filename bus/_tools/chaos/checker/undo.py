@@ -13,9 +13,11 @@ PROMISE = Promise("undo", "What began is undone once, the last first.", "steps t
 
 def check(e: Evidence, result: Result) -> None:
     acts, undoings = e.lines_by("acted", "task_id"), e.lines_by("undoing", "task_id")
-    for _, task in e.starts("Order"):
+    for order, task in e.starts("Order"):
         _check_counts(e, result, task, acts.get(task.id, []))
         _check_order(e, result, task)
+        for line in undoings.get(task.id, []):
+            _check_told(e, result, order, line, acts.get(task.id, []))
         # A worker that is frozen just before the function calls it late, so the call of ctx.step is what counts.
         for act in acts.get(task.id, []):
             if any(line["at"] < act["called_at"] for line in undoings.get(task.id, [])):
@@ -39,6 +41,19 @@ def _check_counts(e: Evidence, result: Result, task: Task, acts: list[Line]) -> 
         result.exercised += undo.id in e.handled and undo.payload["step"] in began
         if undo.id in e.withdrawn:
             result.add("lost", f"The undo of step {undo.payload['step']} of task {task.id} was withdrawn.")
+
+
+def _check_told(e: Evidence, result: Result, order: Message, line: Line, acts: list[Line]) -> None:
+    """What `ctx.undoing` gave the handler of an undo."""
+    if (undo := e.messages.get(line["message_id"])) is None:
+        result.add("lost", f"Undo {line['message_id']} ran, and is not stored.")
+        return
+    step, told = undo.payload["step"], line["told"] or {}
+    stored = e.steps.get((order.id, step))
+    owed = {"name": step, "status": "done" if stored else "unknown", "result": stored}
+    owed |= {"idempotency_key": act["key"] for act in acts if act["step"] == step}
+    if not owed.items() <= told.items():
+        result.add("lost", f"{undo} was told {told} of its step, and was owed {owed}.")
 
 
 def _check_order(e: Evidence, result: Result, task: Task) -> None:

@@ -1,4 +1,4 @@
-"""How trees and orders are stopped from outside, and who hears of it.
+"""How trees and orders are stopped from outside, who hears of it, and what they clean up.
 
 TaskCancelled, TaskTimedOut ─► Watcher
 """
@@ -8,7 +8,7 @@ from random import Random
 
 from postbus import Agent, Context, Message, Task, TaskCancelled, TaskTimedOut, handler
 from postbus._db.statements import Statements
-from postbus._tools.chaos.workload.scripted import Journaling
+from postbus._tools.chaos.workload.scripted import Journaling, work
 from postbus._tools.chaos.workload.subject import Client, Drill
 
 sql = Statements(__file__)
@@ -18,6 +18,21 @@ class Watcher(Journaling):
     @handler
     async def on_halt(self, message: TaskCancelled | TaskTimedOut, ctx: Context) -> None:
         self.journal.write("noticed", task_id=message.task_id)
+
+
+class Renter(Journaling):
+    """Its handlers rent a machine, and give it back in `finally`."""
+
+    async def rent(self, ctx: Context, pause: float) -> str:
+        return await self.step(ctx, "rent", work, pause)
+
+    async def give_back(self, ctx: Context, machine: str, pause: float) -> None:
+        async def give_back() -> str:
+            receipt = await work(pause)
+            self.journal.write("gave back", task_id=ctx.task_id, machine=machine)
+            return receipt
+
+        await self.step(ctx, "give back", give_back)
 
 
 async def cancel_tree(client: Client, task: Task) -> None:

@@ -5,16 +5,17 @@ Order ─► Seller ─ TakeBack, as an undo ─► Seller ─► chaos.receipts
             └─ Order, as a child task ─► Seller
 """
 
+from dataclasses import asdict
 from functools import partial
 from random import Random
 from time import monotonic_ns
 
 from postbus import Context, handler
+from postbus._db.statements import Statements
 from postbus._tools.chaos.workload.gates import hold
-from postbus._tools.chaos.workload.halts import cancel_tree, start_and_maybe_halt, until_ended
+from postbus._tools.chaos.workload.halts import Renter, cancel_tree, start_and_maybe_halt, until_ended
 from postbus._tools.chaos.workload.scripted import (
     RETRY,
-    Journaling,
     Scripted,
     fail_as_told,
     some_fails,
@@ -23,6 +24,8 @@ from postbus._tools.chaos.workload.scripted import (
     write_receipt,
 )
 from postbus._tools.chaos.workload.subject import Client, Drill, Subject
+
+sql = Statements(__file__)
 
 
 class Order(Scripted):
@@ -38,17 +41,21 @@ class TakeBack(Scripted):
     number: int  # of that step, from 0
 
 
-class Seller(Journaling):
+class Seller(Renter):
     @handler(retry=RETRY)
     async def on_order(self, message: Order, ctx: Context) -> None:
-        await self._act(message, ctx, "reserve", 0)
-        children = [ctx.start(child, to=Seller, task_id=child.label) for child in message.children]
-        await ctx.flush()
-        await self._act(message, ctx, "charge", 1)
-        if message.nap:
-            await ctx.sleep(message.nap)
-        await hold(message.gate, message.label)
-        await self._act(message, ctx, "ship", 2)
+        machine = await self.rent(ctx, message.pause)
+        try:
+            await self._act(message, ctx, "reserve", 0)
+            children = [ctx.start(child, to=Seller, task_id=child.label) for child in message.children]
+            await ctx.flush()
+            await self._act(message, ctx, "charge", 1)
+            if message.nap:
+                await ctx.sleep(message.nap)
+            await hold(message.gate, message.label)
+            await self._act(message, ctx, "ship", 2)
+        finally:
+            await self.give_back(ctx, machine, message.pause)
         if message.gives_up:
             ctx.fail("This task fails as told.")
         else:
@@ -58,16 +65,17 @@ class Seller(Journaling):
 
     @handler(retry=RETRY)
     async def on_take_back(self, message: TakeBack, ctx: Context) -> None:
-        self.journal.write("undoing", task_id=ctx.task_id, message_id=ctx.message_id)
+        told = ctx.undoing and asdict(ctx.undoing)
+        self.journal.write("undoing", task_id=ctx.task_id, message_id=ctx.message_id, told=told)
         await self.step(ctx, "take back", work, message.pause)
         await write_receipt(ctx)
         fail_as_told(message, ctx)
 
     async def _act(self, order: Order, ctx: Context, step: str, number: int) -> None:
-        called_at = monotonic_ns()
+        called_at, key = monotonic_ns(), ctx.idempotency_key(step)
 
         async def act() -> str:
-            self.journal.write("acted", task_id=ctx.task_id, step=step, called_at=called_at)
+            self.journal.write("acted", task_id=ctx.task_id, step=step, key=key, called_at=called_at)
             return await work(order.pause)
 
         undo = TakeBack(step=step, number=number, pause=order.pause / 2, fails=order.fails * (number % 2))
@@ -101,6 +109,16 @@ async def _cancel_before_shipping(drill: Drill) -> None:
         await until_ended(drill, task)
 
 
+async def _cancel_a_suspended_order(drill: Drill) -> None:
+    """No worker has it in memory, so one must retrace it to come to its `finally`."""
+    name = drill.client.new_name()
+    task = await drill.client.start(name, Order(label=name, nap=3600), to=Seller)
+    try:
+        await drill.until_true(sql.is_suspended, name)
+    finally:  # a drill that is given up must strand no task
+        await cancel_tree(drill.client, task)
+
+
 async def _fail_time_out_and_complete(drill: Drill) -> None:
     client = drill.client
     failing, late, sound = (client.new_name() for _ in range(3))
@@ -110,7 +128,7 @@ async def _fail_time_out_and_complete(drill: Drill) -> None:
 
 
 async def _undo_orders(drill: Drill) -> None:
-    await drill.at_once(_cancel_before_shipping, _fail_time_out_and_complete)
+    await drill.at_once(_cancel_before_shipping, _cancel_a_suspended_order, _fail_time_out_and_complete)
 
 
 SUBJECT = Subject(agents=lambda journal: [partial(Seller, journal)], drill=_undo_orders, ways={_order: 8})

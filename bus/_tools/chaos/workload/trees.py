@@ -11,10 +11,9 @@ from typing import Literal
 from postbus import Budget, Context, handler
 from postbus._db.statements import Statements
 from postbus._tools.chaos.workload.gates import hold
-from postbus._tools.chaos.workload.halts import Watcher, cancel_tree, start_and_maybe_halt, until_ended
+from postbus._tools.chaos.workload.halts import Renter, Watcher, cancel_tree, start_and_maybe_halt, until_ended
 from postbus._tools.chaos.workload.scripted import (
     RETRY,
-    Journaling,
     Scripted,
     fail_as_told,
     some_fails,
@@ -42,7 +41,7 @@ class Limb(Scripted):
     gives_up: bool = False
 
 
-class Grower(Journaling):
+class Grower(Renter):
     @handler(retry=RETRY)
     async def on_limb(self, message: Limb, ctx: Context) -> str:
         async def spend() -> str:
@@ -51,12 +50,16 @@ class Grower(Journaling):
             return await work(message.pause)
 
         value = await self.step(ctx, "spend", spend)
-        children = [ctx.start(child, to=Grower, task_id=child.label) for child in message.children]
-        if children and message.waits != "never":
-            await self._join(message, children, ctx)
-        if message.nap:
-            await ctx.sleep(message.nap)
-        await hold(message.gate, message.label)
+        machine = await self.rent(ctx, message.pause)
+        try:
+            children = [ctx.start(child, to=Grower, task_id=child.label) for child in message.children]
+            if children and message.waits != "never":
+                await self._join(message, children, ctx)
+            if message.nap:
+                await ctx.sleep(message.nap)
+            await hold(message.gate, message.label)
+        finally:
+            await self.give_back(ctx, machine, message.pause)
         fail_as_told(message, ctx)
         if message.gives_up:
             ctx.fail("This task fails as told.")
