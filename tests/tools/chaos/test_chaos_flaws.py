@@ -9,6 +9,7 @@ from postbus._tools.chaos import drills, trial
 from postbus._tools.chaos.checker import check
 from postbus._tools.chaos.faults import Faults
 from postbus._tools.chaos.workload import errands, notes, orders, pages, polls, routines, takeovers, trees
+from postbus._tools.chaos.workload.halts import until_ended
 from tests.support import drop_database
 from tests.support.cli import Cli
 from tests.support.flaws import rewritten
@@ -238,11 +239,18 @@ HANDLERS_NOT_STOPPED = rewritten("_is_halted", "t.halt IS NOT NULL", "false") + 
 )
 SUSPENDED_IS_WITHDRAWN = rewritten("_stop_deliveries", "ELSE runs > 0", "ELSE false")
 
+
+async def end_before_the_child(drill):
+    with drill.gate() as gate:
+        parent = trees.Limb(label="parent", children=(trees.Limb(label="child", gate=gate.path),))
+        await until_ended(drill, await drill.client.start("parent", parent, to=trees.Grower))
+
+
 OF_TREES = {
     "finally": (SUSPENDED_IS_WITHDRAWN, orders._cancel_a_suspended_order, "cleanup", ["never gave its machine back"]),
     "asleep": (ENDINGS_NOT_COUNTED, trees._wake_a_suspended_parent, "joins", ["is asleep"]),
     "result": (WRONG_RESULT, trees._wake_a_suspended_parent, "joins", ["gave ('completed', 'other')"]),
-    "early": (JOIN_DOES_NOT_WAIT, trees._give_up_on_children, "joins", ["returned early"]),
+    "early": (JOIN_DOES_NOT_WAIT, end_before_the_child, "joins", ["returned early"]),
     "ancestors": (ANCESTORS_NOT_CHARGED, trees._spend_a_budget, "spending", ["Tokens of", "Cost", "was spent"]),
     "doubled": (SPENDING_DOUBLED, trees._spend_a_budget, "spending", ["itself: 20 stored"]),
     "children": (CHILDREN_NOT_HALTED, trees._cancel_three_generations, "halts", ["was not stopped", "committed"]),

@@ -34,7 +34,8 @@ FROM postbus.tasks v JOIN postbus._tasks t USING (task_id);
 SELECT task_id, sum(tokens)::bigint FROM postbus.usage GROUP BY task_id;
 
 -- name: waiting_joins
-SELECT task_id FROM postbus.steps WHERE kind = 'join' AND status = 'waiting';
+SELECT task_id FROM postbus.steps
+WHERE kind = 'join' AND status = 'waiting' AND message_id IN (SELECT message_id FROM postbus.pending);
 
 -- name: entries (any revision)
 SELECT * FROM chaos.entries;

@@ -51,7 +51,8 @@ def _check_told(e: Evidence, result: Result, order: Message, line: Line, acts: l
     step, told = undo.payload["step"], line["told"] or {}
     stored = e.steps.get((order.id, step))
     owed = {"name": step, "status": "done" if stored else "unknown", "result": stored}
-    owed |= {"idempotency_key": act["key"] for act in acts if act["step"] == step}
+    if keys := [act["key"] for act in acts if act["step"] == step]:
+        owed["idempotency_key"] = keys[0]
     if not owed.items() <= told.items():
         result.add("lost", f"{undo} was told {told} of its step, and was owed {owed}.")
 
