@@ -243,7 +243,7 @@ class Halt:
         if journal.has_parked:  # as for a pause or a shutdown. The next run retraces to here, and is cancelled there.
             if not any(visit.is_live and visit.task in cleaning - stuck for visit in visits):
                 journal.run.interrupt("release")
-        elif not is_settling or now - self._progress_at > PATIENCE:
+        elif not is_settling or now - max(self._ends_at - GRACE, self._progress_at) > PATIENCE:
             self._cancel(parents, places, cleaning, stuck)
         return None
 
