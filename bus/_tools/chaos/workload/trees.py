@@ -24,6 +24,8 @@ from postbus._tools.chaos.workload.subject import Client, Drill, Subject
 
 sql = Statements(__file__)
 
+Waits = Literal["never", "join", "join and cancel"]
+
 _TOKENS = 10
 _AMPLE = Budget(tokens=1_000_000)
 _HANG = 20.0  # seconds. It has an end, since the parent that would cancel it may become a dead letter.
@@ -33,7 +35,7 @@ class Limb(Scripted):
     label: str  # also the id of its task
     tokens: int = _TOKENS  # what it spends before it starts its children
     children: tuple["Limb", ...] = ()
-    waits: Literal["never", "join", "join and cancel"] = "join"
+    waits: Waits = "join"
     at_least: int | None = None
     timeout: float | None = None
     nap: float = 0
@@ -85,7 +87,7 @@ def _some_limb(chance: Random, label: str, levels: int) -> Limb:
     children = [
         _some_limb(chance, f"{label}.{n}", chance.randrange(levels)) for n in range(levels and chance.randint(1, 3))
     ]
-    waits = chance.choice(("never", "join", "join", "join and cancel", "join and cancel"))
+    waits: Waits = chance.choice(("never", "join", "join", "join and cancel", "join and cancel"))
     timeout = chance.choice((None, None, 0.3, 1.5))
     if children and timeout and waits == "join and cancel":
         children.append(Limb(label=f"{label}.hung", nap=_HANG))
