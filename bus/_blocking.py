@@ -196,5 +196,8 @@ class BlockingTask:
     def replay(self, **options: Any) -> Replay:
         return self._bus._call(lambda bus: bus.task(self.id).replay(**options))
 
+    def fork(self, **options: Any) -> "BlockingTask":
+        return BlockingTask(self._bus._call(lambda bus: bus.task(self.id).fork(**options)).id, self._bus)
+
     def explain(self) -> Explanation:
         return self._bus._call(lambda bus: bus.task(self.id).explain())

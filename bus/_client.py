@@ -231,7 +231,7 @@ class Client:
         return task
 
     def task(self, task_id: str) -> Task:
-        return Task(task_id, self._ready)
+        return Task(task_id, self._ready, self._declared)
 
     async def answer(self, wait_id: str, value: Any, *, by: str | None = None) -> None:
         """Answers that one wait of the view `postbus.waits`. `by` goes on record in place of the system user.

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, TypeVar, overload
 
@@ -10,14 +10,18 @@ from postbus._db import callers
 from postbus._db.database import Database
 from postbus._engine.connections import Connections
 from postbus._model import checks, origins
+from postbus._model.addressing import encoded
 from postbus._model.checks import Duration
 from postbus._model.codec import Undecodable, decode_untyped, encode_plain
+from postbus._model.declaration import Declaration
 from postbus._model.errors import InvalidInput, TaskFailed, no_such_task
+from postbus._model.message import Message
 from postbus._model.policies import Budget
 from postbus._operations import answers, control
 from postbus._operations.reading.live_text import Chunk, Follower
 from postbus.recovery import Explanation, Replay
 from postbus.recovery.explain.findings import explain
+from postbus.recovery.fork.forks import fork
 from postbus.recovery.replay.deliveries import replay
 
 T = TypeVar("T")
@@ -27,9 +31,12 @@ log = logging.getLogger("postbus")
 class Task:
     """Get one from `bus.start` or `bus.task`. It holds no state, and works in any process."""
 
-    def __init__(self, id: str, connections: Callable[[], Awaitable[Connections]]) -> None:
+    def __init__(
+        self, id: str, connections: Callable[[], Awaitable[Connections]], agents: Mapping[str, Declaration]
+    ) -> None:
         self.id = checks.text("task_id", id)
         self._connections = connections
+        self._agents = agents
 
     def __repr__(self) -> str:
         return f"Task({self.id!r})"
@@ -124,7 +131,7 @@ class Task:
         deadline: Duration | datetime | None = None,
         dry_run: bool = False,
     ) -> Replay:
-        """Runs the task's dead letters again, with their stored steps, and reopens it.
+        """Runs the dead letters of the task and its descendants again, with their stored steps, and reopens it.
 
         from_step     drops that step and all later ones, but for finished steps that are unsafe to repeat
         keep_steps    goes on with the stored steps although the run differs from them
@@ -144,6 +151,35 @@ class Task:
             deadline=deadline,
             dry_run=dry_run,
         )
+
+    async def fork(
+        self,
+        *,
+        from_step: str | None = None,
+        message: Message | None = None,
+        task_id: str | None = None,
+        repeat: Sequence[str] = (),
+    ) -> "Task":
+        """Starts a new task that reuses the work before `from_step`, or none, and leaves this one as it is.
+
+        message  takes the place of the first message
+        task_id  the same id twice is one fork
+        repeat   names the steps that may run a second time although they are unsafe to repeat
+        """
+        type, payload = (None, None) if message is None else encoded(message)
+        forked = await fork(
+            await self._db(),
+            self.id,
+            from_step=from_step,
+            payload=payload,
+            type=type,
+            task_id=task_id,
+            repeat=repeat,
+            agents=self._agents,
+        )
+        for note in forked.notes:
+            log.warning("Task %r is a fork of %r. %s", forked.task_id, self.id, note)
+        return Task(forked.task_id, self._connections, self._agents)
 
     async def explain(self) -> Explanation:
         """Why the task has not completed, and the commands that would mend it."""

@@ -23,6 +23,7 @@ from postbus._engine.retrace.entries import Entry
 from postbus._engine.retrace.requests import ask_digest, is_same_request
 from postbus._engine.signals import APPROVE, SignalWait
 from postbus._engine.steps import Step, Steps, decode
+from postbus._engine.task_ids import TaskIds
 from postbus._engine.values import BranchRandom, Values
 from postbus._engine.waits import Waits, WaitTimedOut
 from postbus._model import addressing, checks, origins, outcomes
@@ -541,6 +542,10 @@ class Context:
         return Flushes(self._run.journal, self._names)
 
     @cached_property
+    def _task_ids(self) -> TaskIds:
+        return TaskIds(self._claim, self._run.journal.record)
+
+    @cached_property
     def _values(self) -> Values:
         return Values(self._run.journal, self._names, self._run.now)
 
@@ -644,7 +649,7 @@ class Context:
             stem = "start" if is_first else f"start:{old_digest([*content, topic, key])}"
         else:
             stem = f"start:{fingerprint((content[0], topic, key, None if is_first else message))}"
-        return str(UUID(self.idempotency_key(self._names.by_order(stem))))
+        return self._task_ids.of(self._names.by_order(stem), is_in_order=is_first)
 
     def _require_task(self, method: str) -> None:
         if self.task_id is None:

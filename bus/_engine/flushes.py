@@ -157,8 +157,13 @@ class Flushes:
         return left
 
     def _mark(self, row: MessageRow) -> str:
-        address = fingerprint((row.type, row.topic, row.recipient, row.task_id))[:12]
+        address = address_mark(row.type, row.topic, row.recipient, row.task_id)
         return f"{address}:{fingerprint((row.key, self._effects.sources.get(row.message_id)))}"
+
+
+def address_mark(type: str, topic: str, recipient: str | None, task_id: str | None) -> str:
+    """The first half of a message's mark in the digest of a flush."""
+    return fingerprint((type, topic, recipient, task_id))[:12]
 
 
 def _is_start(row: MessageRow) -> bool:

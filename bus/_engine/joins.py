@@ -31,6 +31,10 @@ def listed_ids(task_ids: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(checks.text("A task's id", task_id) for task_id in task_ids))
 
 
+def join_digest(task_ids: list[str], at_least: int | None) -> str:
+    return fingerprint((sorted(task_ids), at_least), whole=True)
+
+
 @dataclass(frozen=True)
 class Join:
     method: str
@@ -42,7 +46,7 @@ class Join:
     async def outcome(self, waits: Waits, branch: Branch, site: str, refusal: str | None) -> Joined[Any]:
         if not self.task_ids:
             return Joined({}, {}, [])
-        digest = fingerprint((sorted(self.task_ids), self.at_least), whole=True)
+        digest = join_digest(self.task_ids, self.at_least)
         entry = await waits.wait(
             branch,
             Entry("", "join", self.method, digest, site),

@@ -215,7 +215,7 @@ BEGIN
     -- A child that was started as its ancestor ended, or that _halt_batch has yet to come to.
     PERFORM postbus._halt_children(a, ARRAY[t.task_id]) FROM postbus._tasks t, LATERAL (
         SELECT l AS a FROM postbus._tasks l WHERE task_id = ANY (t.ancestors) AND (halt IS NOT NULL OR outcome = 'failed')
-        ORDER BY cardinality(ancestors) DESC NULLS LAST LIMIT 1) nearest
+        ORDER BY cardinality(ancestors) DESC NULLS LAST LIMIT 1 FOR SHARE) nearest   -- a replay may be reopening it
     WHERE t.task_id = ANY (v_barred) AND t.halt IS NULL;
     v_lines := array(SELECT DISTINCT unnest(ancestors || task_id) FROM postbus._tasks WHERE task_id = ANY (v_barred));
     v_lines := array(SELECT task_id FROM postbus._tasks t

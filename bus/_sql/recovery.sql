@@ -16,7 +16,7 @@ $$;
 CREATE FUNCTION postbus._is_shown(s postbus._steps) RETURNS boolean LANGUAGE sql IMMUTABLE
 AS $$ SELECT s.kind NOT IN ('value', 'run') AND (s.kind, s.subject) IS DISTINCT FROM ('sleep', 'retry') $$;
 
--- Whether the handler caught the failure of this ask and went on, so that other entries depend on it.
+-- Whether the handler caught the failure of this ask or join and went on, so that other entries depend on it.
 CREATE FUNCTION postbus._went_on_after(s postbus._steps) RETURNS boolean LANGUAGE sql STABLE AS $$
     SELECT EXISTS (
         SELECT FROM postbus._steps l
@@ -25,10 +25,17 @@ CREATE FUNCTION postbus._went_on_after(s postbus._steps) RETURNS boolean LANGUAG
             AND (l.fork IS NOT NULL OR l.seen IS NOT NULL OR l.version IS NULL))
 $$;
 
--- Whether this is an ask that may yet be answered. If the handler went on without a reply, that stands.
+-- Whether this is a join that was refused, or found that one of its tasks had not completed.
+CREATE FUNCTION postbus._is_failed_join(s postbus._steps) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN s.kind <> 'join' THEN false WHEN s.status <> 'done' THEN s.status = 'failed'
+        ELSE EXISTS (SELECT FROM json_array_elements(s.result::json) ending WHERE ending ->> 1 <> 'completed') END
+$$;
+
+-- Whether this is an ask or a join that may yet be answered. If the handler went on after its failure, that stands.
 CREATE FUNCTION postbus._is_unanswered(s postbus._steps) RETURNS boolean LANGUAGE sql STABLE AS $$
-    SELECT s.kind = 'ask' AND s.raised IS NULL
-        AND CASE s.status WHEN 'failed' THEN NOT postbus._went_on_after(s) ELSE s.status IN ('waiting', 'abandoned') END
+    SELECT s.kind IN ('ask', 'join') AND s.raised IS NULL AND CASE
+        WHEN s.status = 'failed' OR postbus._is_failed_join(s) THEN NOT postbus._went_on_after(s)
+        ELSE s.status IN ('waiting', 'abandoned') END
 $$;
 
 -- How an error names a step. Python's quoting is not repeated here, so a name that needs it matches any.
@@ -36,12 +43,14 @@ CREATE FUNCTION postbus._as_named(p_name text) RETURNS text LANGUAGE sql IMMUTAB
 AS $$ SELECT CASE WHEN p_name ~ '[[:cntrl:]''\\]' THEN '' ELSE '''' || p_name || '''' END $$;
 
 -- The entry whose stored outcome made the delivery fail, and which a plain replay meets again: a step's error, a
--- time-out, or the failure of an ask. The words are those of _engine/retrace/stops.py, where Python quotes the name.
+-- time-out, or the failure of an ask or a join. The words are those of _engine/retrace/stops.py, where Python quotes the name.
 CREATE FUNCTION postbus._stored_failure(p_delivery_id bigint) RETURNS TABLE (name text, kind text, status text)
 LANGUAGE sql STABLE AS $$
     SELECT s.name, s.kind, s.status FROM postbus._last_failure(p_delivery_id) f, postbus._steps s
     WHERE s.delivery_id = p_delivery_id AND CASE
         WHEN s.status = 'timed_out' THEN starts_with(f.error, 'TimeoutError')
+        WHEN s.kind = 'join' THEN postbus._is_failed_join(s) AND postbus._went_on_after(s)
+            AND starts_with(f.error, coalesce('Reject: ' || left(s.error, 200), 'TaskFailed'))
         WHEN s.status <> 'failed' THEN false
         WHEN s.kind = 'ask' THEN starts_with(f.error, 'AskFailed: ' || left(s.error, 200)) AND postbus._went_on_after(s)
         ELSE strpos(f.error, 'That error is stored with step ' || postbus._as_named(s.name)) > 0 END

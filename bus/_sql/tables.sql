@@ -261,8 +261,9 @@ CREATE TABLE postbus._undos (
     task_id text COLLATE "C" NOT NULL REFERENCES postbus._tasks ON DELETE CASCADE,
     name text COLLATE "C" NOT NULL,         -- of the step
     message json NOT NULL,                  -- a _message
-    UNIQUE (delivery_id, name)
+    dropped_step json                       -- if a replay dropped the finished step: its result, once and message_id
 );
+CREATE UNIQUE INDEX undos_of_steps ON postbus._undos (delivery_id, name) WHERE dropped_step IS NULL;
 CREATE INDEX undos_by_task ON postbus._undos (task_id, id);
 
 -- Each call of ctx.spend that reached a commit. Only inserted, so that agents share no row.

@@ -19,6 +19,10 @@ BEGIN
         THEN
             v_late := v_late || w.token;
         ELSE
+            -- A replay has the step run again. If that is safe and its undo is the same, one undo covers both runs.
+            DELETE FROM postbus._undos WHERE task_id = w.task_id AND dropped_step IS NOT NULL
+                AND delivery_id = w.delivery_id AND name = w.name AND dropped_step ->> 'once' IS DISTINCT FROM 'true'
+                AND (message ->> 'type', message ->> 'payload') = ((w.message).type, (w.message).payload);
             INSERT INTO postbus._undos (task_id, delivery_id, name, message)
             VALUES (w.task_id, w.delivery_id, w.name, to_json(w.message)) ON CONFLICT DO NOTHING;
         END IF;
@@ -26,8 +30,16 @@ BEGIN
     RETURN v_late;
 END $$;
 
--- Publishes a task's next undo message, once the last is handled. Returns false if none is left. Of a task that had
--- completed, only the handlers that its halt cut short are undone. The caller holds the task's row.
+-- Whether a halt of the task publishes that undo. Of a task that had completed, only the handlers that the halt cuts
+-- short are undone.
+CREATE FUNCTION postbus._would_undo(t postbus._tasks, u postbus._undos) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT t.outcome IS DISTINCT FROM 'completed' OR u.published_at IS NOT NULL
+        OR EXISTS (SELECT FROM postbus._withdrawn WHERE task_id = t.task_id AND reason = t.halt AND delivery_id = u.delivery_id)
+        OR EXISTS (SELECT FROM postbus._deliveries WHERE id = u.delivery_id AND (stopping OR held OR state || '' <> 'dead'))
+$$;
+
+-- Publishes a task's next undo message, once the last is handled. Returns false if none is left. The caller holds the
+-- task's row.
 CREATE FUNCTION postbus._go_on_undoing(t postbus._tasks) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     u postbus._undos;
@@ -41,9 +53,8 @@ BEGIN
     THEN
         RETURN true;
     END IF;
-    SELECT * INTO u FROM postbus._undos WHERE task_id = t.task_id AND published_at IS NULL AND (t.outcome <> 'completed'
-        OR delivery_id IN (SELECT delivery_id FROM postbus._withdrawn WHERE task_id = t.task_id AND reason = t.halt))
-    ORDER BY id DESC LIMIT 1;
+    SELECT * INTO u FROM postbus._undos due
+    WHERE task_id = t.task_id AND published_at IS NULL AND postbus._would_undo(t, due) ORDER BY id DESC LIMIT 1;
     IF NOT FOUND THEN
         RETURN false;
     END IF;

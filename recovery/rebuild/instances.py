@@ -70,6 +70,26 @@ async def rebuild(
         await engine.dispose()
 
 
+async def earlier_state(
+    db: Database,
+    agents: dict[str, Declaration],
+    declaration: Declaration,
+    key: str,
+    ordinal: int,
+    latest: tuple[int, str | None],
+) -> str | None:
+    """The state after that many messages. It raises unless the rest lead to `latest`, the stored ordinal and state."""
+    engine = make_engine(db.dsn, 1)
+    try:
+        derivation = _Derivation(db, engine, agents, declaration, key, "")
+        state = await derivation.up_to(ordinal)
+        if await derivation.up_to(latest[0]) != latest[1]:
+            raise _Refusal("Its handlers now give another state than the stored one: see `postbus rebuild --check`.")
+        return state
+    finally:
+        await engine.dispose()
+
+
 class _Derivation:
     def __init__(
         self,
@@ -113,6 +133,15 @@ class _Derivation:
             return Rebuilt(self._key, self.count, stored, self._state)
 
         return await self._db.transact(finish)
+
+    async def up_to(self, ordinal: int) -> str | None:
+        while (left := min(ordinal - self._ordinal, _PAGE)) > 0:
+            mailbox = self._declaration.name, self._key
+            if not (rows := await self._db.fetch(sql.handled_messages, *mailbox, self._position, left, deadline=60)):
+                raise self._pruned()
+            for row in rows:
+                await self._apply(row)
+        return self._state
 
     async def _catch_up(self, fetch: Callable[..., Awaitable[list[asyncpg.Record]]]) -> None:
         while True:

@@ -1,7 +1,6 @@
 """Decides which of the selected deliveries a replay runs, and which need an option that it was not given."""
 
 from collections.abc import Sequence
-from datetime import datetime
 
 import asyncpg
 
@@ -12,6 +11,8 @@ from postbus.recovery._wording import command, counted, quoted
 from postbus.recovery.replay import entries, order
 from postbus.recovery.replay.options import Options
 from postbus.recovery.replay.selection import Selection
+from postbus.recovery.replay.trees import reopening
+from postbus.recovery.replay.trees.standing import Standing, runs_after_halt
 
 sql = Statements(__file__)
 
@@ -19,28 +20,27 @@ _NAMED = 5
 
 
 class Admission:
-    """It only reads. A timed-out task reopens whole or not at all."""
+    """It only reads. A timed-out task reopens whole or not at all, with the descendants that its deadline halted."""
 
-    def __init__(self, selection: Selection, options: Options, tasks: dict[str, asyncpg.Record]) -> None:
+    def __init__(self, selection: Selection, options: Options, standing: Standing, named: list[str]) -> None:
         self._selection = selection
         self._options = options
-        self._tasks = tasks
+        self._standing = standing
+        self._named = named
         self.rows: list[asyncpg.Record] = []  # dead letters, and what the time-outs of `reopening` withdrew
         self.plans: dict[int, entries.Plan] = {}
-        self.reopening: list[str] = []
+        self.reopening: dict[str, str] = {}  # each with the task that it reopens with
         self.needs: dict[str, list[str]] = {}  # by the option that is lacking: what is left, and why
+        self.refusals: dict[str, None] = {}  # what no option would overcome
         self.barring: list[asyncpg.Record] = []
         self.overtaken: list[asyncpg.Record] = []  # whether they run or not
         self.notes: list[str] = []
 
-    async def decide(
-        self, connection: Connection, dead: Sequence[asyncpg.Record], named: list[str], now: datetime
-    ) -> None:
-        timed_out = [each for each in named if each in self._tasks and self._tasks[each]["outcome"] == "timed_out"]
-        self._check_tasks(dead, timed_out, now)
-        if self._options.deadline is not None and timed_out:
-            self.reopening = timed_out
-            self.rows += await withdrawn_by_time_outs(connection, timed_out)
+    async def decide(self, connection: Connection, dead: Sequence[asyncpg.Record]) -> None:
+        self._check_tasks(dead)
+        if self.reopening:
+            self.rows += await withdrawn_by_time_outs(connection, list(self.reopening))
+            await self._check_handlers(connection)
             self._check_preview()
         await self._check_steps(connection)
         await self._check_order(connection)
@@ -49,38 +49,90 @@ class Admission:
 
     def refuse_if_thwarted(self) -> None:
         """Whoever names a task or a message gets an error, where a bulk replay goes on with the rest."""
-        if not self._selection.is_bulk and ("deadline" in self.needs or (self.needs and not self.rows)):
+        lacks_deadline = "deadline" in self.needs and not any(map(self.stays_halted, self.rows))
+        if not self._selection.is_bulk and (lacks_deadline or (self._reasons() and not (self.rows or self.reopening))):
             raise InvalidInput("\n".join(self._reasons()))
 
     def is_corrected(self, row: asyncpg.Record) -> bool:
         is_named = row["message_id"] == self._selection.message_id and self._selection.agent in (None, row["agent"])
         return self._options.payload is not None and is_named
 
-    def takes_deadline(self, task: asyncpg.Record, now: datetime) -> bool:
-        """A bulk replay gives no deadline to a task that did not need one."""
-        if task["outcome"] == "timed_out":
-            return task["task_id"] in self.reopening
-        return _is_late(task, now) or not self._selection.is_bulk
+    def keeps_steps(self, row: asyncpg.Record) -> bool:
+        """A handler comes to its clean-up only by way of its stored steps, whatever its payload."""
+        return self._options.keep_steps or (row["stopping"] and self.is_corrected(row) and self.stays_halted(row))
+
+    def stays_halted(self, row: asyncpg.Record) -> bool:
+        return row["task_id"] not in self.reopening and runs_after_halt(row, self._standing.tasks.get(row["task_id"]))
+
+    def takes_deadline(self, task: asyncpg.Record) -> bool:
+        """A descendant, or a task in a bulk replay, gets no deadline unless it is past its own."""
+        is_named = task["task_id"] in self._named and not self._selection.is_bulk
+        return self._standing.is_past_deadline(task) or is_named
 
     def _reasons(self) -> list[str]:
-        return [text for texts in self.needs.values() for text in texts]
+        return [*self.refusals, *(text for texts in self.needs.values() for text in texts)]
 
-    def _check_tasks(self, dead: Sequence[asyncpg.Record], timed_out: list[str], now: datetime) -> None:
-        selection, has_deadline, late = self._selection, self._options.deadline is not None, []
+    def _check_tasks(self, dead: Sequence[asyncpg.Record]) -> None:
+        standing = self._standing
+        lines = sorted(filter(None, map(standing.line, self._named)), key=len)
+        timed_out = [line for line in lines if line[-1]["halt"] == "timed_out"]
+        if self._options.deadline is not None:
+            for line in timed_out:
+                if line[-1]["task_id"] not in self.reopening and self._may_go_on(line, reopens=True):
+                    first = next(
+                        filter(None, (self.reopening.get(each["task_id"]) for each in line)), line[-1]["task_id"]
+                    )
+                    self.reopening |= {each["task_id"]: first for each in standing.reached_by(line[-1])}
+        verdicts: dict[str | None, bool] = {}
         for row in dead:
-            task = self._tasks.get(row["task_id"])
-            if task and (task["outcome"] == "cancelled" or (task["outcome"] == "timed_out" and selection.failed)):
-                continue
-            # What descends from TaskTimedOut runs in the ended task, so it can be replayed alone.
-            is_alone = row["after_end"] and (selection.message_id or selection.is_by_ref)
-            if task and _is_late(task, now) and not (is_alone or has_deadline):
-                late.append(row["task_id"])
-            else:
+            task_id = row["task_id"]
+            if not self.stays_halted(row) and task_id not in verdicts:
+                verdicts[task_id] = self._may_go_on(standing.line(task_id))
+            if self.stays_halted(row) or verdicts[task_id]:
                 self.rows.append(row)
-        if not (has_deadline or self.rows):
-            late += timed_out
-        if late:
-            self.needs["deadline"] = [_needs_deadline(self._tasks[task_id]) for task_id in dict.fromkeys(late)]
+        if not (self.rows or self.reopening):
+            for line in lines:
+                if line[-1]["halt"] in ("timed_out", "failed") or standing.why_undone(line[-1]):
+                    self._may_go_on(line)
+
+    def _may_go_on(self, line: list[asyncpg.Record], *, reopens: bool = False) -> bool:
+        """Whether the last of these tasks may run more than its ending. If not, it keeps the reason."""
+        standing = self._standing
+        for task in line:
+            task_id, is_own = task["task_id"], task is line[-1]
+            if task_id in self.reopening and (is_own or task["outcome"] != "failed"):
+                continue
+            if undone := standing.why_undone(task):
+                self.refusals[undone] = None
+            elif task["halt"] in ("cancelled", "failed"):
+                pass
+            elif not is_own and (task["outcome"] == "failed" or standing.is_late(task)):
+                if task_id in self._named and task["outcome"] != "failed" and not task["halt"]:
+                    if self._options.deadline is not None:
+                        continue
+                    self._need_deadline(task)
+                elif task_id in self._named and standing.is_late(task) and self._options.deadline is None:
+                    self._need_deadline(task)
+                else:
+                    self.refusals[_held_by_ancestor(line[-1], task)] = None
+            elif reopens or not standing.is_late(task) or (self._options.deadline is not None and not task["halt"]):
+                continue
+            elif task_id in self._named or self._selection.is_bulk:
+                self._need_deadline(task)
+            else:  # a descendant, whose parent may have gone on without it
+                self.refusals[_needs_deadline(task)] = None
+            return False
+        return True
+
+    def _need_deadline(self, task: asyncpg.Record) -> None:
+        if (text := _needs_deadline(task)) not in (texts := self.needs.setdefault("deadline", [])):
+            texts.append(text)
+
+    async def _check_handlers(self, connection: Connection) -> None:
+        """A handler that has been told to stop cannot go on."""
+        if running := await reopening.still_running(connection, list(self.reopening)):
+            self.refusals |= dict.fromkeys(map(_still_stopping, running))
+            self._close({row["task_id"] for row in running})
 
     def _check_preview(self) -> None:
         if self._selection.only is not None and not self._options.dry_run:
@@ -98,7 +150,7 @@ class Admission:
         for step in options.named_steps:
             entries.require_step(outlines.values(), step)
         for row in self.rows:
-            whole = self.is_corrected(row) and not options.keep_steps
+            whole = self.is_corrected(row) and not self.keeps_steps(row)
             self.plans[row["id"]] = outlines[row["id"]].for_replay(options.from_step, options.repeat, whole=whole)
         if barred := [row for row in self.rows if self.plans[row["id"]].barring]:
             self.barring = [step for row in barred for step in self.plans[row["id"]].barring]
@@ -106,7 +158,7 @@ class Admission:
             self._leave(barred)
 
     async def _check_order(self, connection: Connection) -> None:
-        ids = await order.overtaken(connection, [row["id"] for row in self.rows], self.reopening)
+        ids = await order.overtaken(connection, [row["id"] for row in self.rows], list(self.reopening))
         self.overtaken = [row for row in self.rows if row["id"] in ids]
         consent = self._options.out_of_order
         allowed = {row["ref"] for row in self.overtaken} if consent is True else set(consent or ())
@@ -119,14 +171,15 @@ class Admission:
             self.notes.append(f"{counted(len(going), 'delivery')} would run out of order: {_gone_ahead(going)}")
 
     def _leave(self, rows: list[asyncpg.Record]) -> None:
-        ids, closed = {row["id"] for row in rows}, {row["task_id"] for row in rows}.intersection(self.reopening)
-        self.rows = [row for row in self.rows if row["id"] not in ids and row["task_id"] not in closed]
-        self.reopening = [task_id for task_id in self.reopening if task_id not in closed]
+        ids = {row["id"] for row in rows}
+        self.rows = [row for row in self.rows if row["id"] not in ids]
+        self._close({row["task_id"] for row in rows})
 
-
-def _is_late(task: asyncpg.Record, now: datetime) -> bool:
-    has_passed = task["deadline"] is not None and task["deadline"] <= now
-    return bool(task["outcome"] == "timed_out" or (has_passed and task["outcome"] != "completed"))
+    def _close(self, task_ids: set[str]) -> None:
+        """Those of the tasks that were to reopen stay timed out, with all that was to reopen with them."""
+        firsts = {self.reopening[each] for each in task_ids if each in self.reopening}
+        self.rows = [row for row in self.rows if self.reopening.get(row["task_id"]) not in firsts]
+        self.reopening = {task_id: first for task_id, first in self.reopening.items() if first not in firsts}
 
 
 def repeat_warning(steps: list[asyncpg.Record]) -> str:
@@ -168,6 +221,20 @@ def _left(rows: list[asyncpg.Record]) -> str:
 
 
 def _needs_deadline(task: asyncpg.Record) -> str:
-    state = "timed out" if task["outcome"] == "timed_out" else "is past its deadline"
+    state = "timed out" if task["halt"] else "is past its deadline"
     fix = command("replay", task["task_id"], deadline="1h")
     return f"Task {task['task_id']!r} {state}, so it needs a new deadline, as in: {fix}"
+
+
+def _held_by_ancestor(task: asyncpg.Record, ancestor: asyncpg.Record) -> str:
+    text = f"Task {task['task_id']!r} does not go on alone, as its ancestor {ancestor['task_id']!r} "
+    if ancestor["outcome"] == "failed":
+        return f"{text}has failed. To do the job again: {command('fork', ancestor['task_id'])}"
+    return f"{text}is past its deadline. To go on with both: {command('replay', ancestor['task_id'], deadline='1h')}"
+
+
+def _still_stopping(row: asyncpg.Record) -> str:
+    return (
+        f"Task {row['task_id']!r} is not reopened yet: {row['agent']} is still stopping. Replay once it has stopped "
+        "or, if its worker has died, run `postbus sweep` first."
+    )

@@ -37,7 +37,9 @@ def delivered_already(row: asyncpg.Record) -> str:
     )
 
 
-async def nothing_to_run(connection: Connection, selection: Selection, idle_task_ids: list[str]) -> list[str]:
+async def nothing_to_run(
+    connection: Connection, selection: Selection, idle_task_ids: list[str], from_step: str | None
+) -> list[str]:
     matching = " that matches the filters" if selection.is_filtered else ""
     if selection.message_id is not None:
         return [f"Message {selection.message_id!r} has no dead letter{matching}."]
@@ -49,6 +51,8 @@ async def nothing_to_run(connection: Connection, selection: Selection, idle_task
             notes.append(f"Task {task_id!r} was cancelled, which is final.")
         else:
             notes.append(f"Task {task_id!r} has no dead letter{matching}, and stays {status}.")
+        if from_step is not None:
+            notes[-1] += f" To run it from that step as a new task: {command('fork', task_id, from_step=from_step)}"
     return notes
 
 
@@ -107,6 +111,10 @@ async def obstacles(connection: Connection, ids: list[int]) -> list[str]:
         notes.append(
             f"{caller} asked for this and stays a dead letter. For it to get the reply: "
             + command("replay", message=message_id, agent=caller)
+        )
+    for agent, task_id in await connection.fetch(sql.dead_joiners, ids):
+        notes.append(
+            f"{agent} waited for this and stays a dead letter. For it to wait again: {command('replay', task_id)}"
         )
     for (task_id,) in await connection.fetch(sql.paused_tasks, ids):
         notes.append(f"Task {task_id!r} is paused, so nothing runs yet. See: {command('explain', task_id)}")

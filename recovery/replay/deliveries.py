@@ -16,10 +16,12 @@ from postbus._model.errors import InvalidInput, NotFound
 from postbus._model.json_text import json_object
 from postbus._operations import audit
 from postbus.recovery._results import Replay, Rerun
-from postbus.recovery.replay import advice, entries, order, reopening
+from postbus.recovery.replay import advice, entries, order
 from postbus.recovery.replay.admission import Admission, addresses
 from postbus.recovery.replay.options import Options
 from postbus.recovery.replay.selection import Selection, by_task, for_the_record, listing
+from postbus.recovery.replay.trees import reopening
+from postbus.recovery.replay.trees.standing import Standing
 
 sql = Statements(__file__)
 
@@ -51,12 +53,13 @@ async def replay_for_handler(db: Database, actor: str, delivery: tuple[str, str,
     selection = Selection(message_id=message_id, agent=agent, key=key)
 
     async def work(connection: Connection) -> bool:
+        is_over = await connection.fetchval(sql.is_over_for_handlers, *delivery)
         await (savepoint := connection.transaction()).start()
         try:
             done = await replay_in(connection, selection, Options(out_of_order=out_of_order))
         except NotFound:
             return True
-        if done.reopened or await connection.fetchval(sql.task_of_message_has_ended, message_id):
+        if done.reopened or is_over:
             await savepoint.rollback()
         return not await selection.find(connection)
 
@@ -71,25 +74,35 @@ async def replay_in(
     named = await selection.named_tasks(connection)
     now: datetime = await connection.fetchval(sql.now)
     deadline = reopening.deadline_at(options.deadline, now)
-    notices = await reopening.hold_off_withdrawal(connection, named) if deadline else []
+    await reopening.hold_off_halting(connection)
+    trees, notices = await reopening.timed_out_trees(connection, named if deadline else [])
     found = await selection.find(connection)
-    await order.lock_mailboxes(connection, [row["id"] for row in found], named if deadline else [], notices)
+    await order.lock_mailboxes(connection, [row["id"] for row in found], trees, notices)
     dead = await selection.lock(connection, [row["ref"] for row in found])
-    task_ids = list({*named, *(row["task_id"] for row in dead)})
-    tasks = {row["task_id"]: row for row in await connection.fetch(sql.lock_tasks, task_ids)}
+    await reopening.hold_off_clean_ups(connection, trees)
+    standing = await Standing.lock(connection, {*named, *(row["task_id"] for row in dead)}, now)
 
-    admitted = Admission(selection, options, tasks)
-    await admitted.decide(connection, dead, named, now)
+    admitted = Admission(selection, options, standing, named)
+    await admitted.decide(connection, dead)
     if may_refuse:
         admitted.refuse_if_thwarted()
-    await reopening.restore_withdrawn(connection, admitted.reopening)
+    await reopening.restore_withdrawn(connection, list(admitted.reopening))
     rows, notes, dropped = await _run_again(connection, admitted, options, selection.error, now)
 
+    selected = {row["id"]: row for row in admitted.rows}
     of_task: dict[str | None, list[asyncpg.Record]] = {each: [] for each in admitted.reopening}
     of_task |= by_task(rows)
-    touched = [tasks[task_id] for task_id in of_task if task_id in tasks]
-    deadlines = {task["task_id"]: deadline for task in touched if admitted.takes_deadline(task, now)}
-    reopened, changes = await reopening.reopen(connection, touched, deadlines)
+    going_on = dict.fromkeys(row["task_id"] for row in rows if not admitted.stays_halted(selected[row["id"]]))
+    named_above = (task["task_id"] for each in going_on for task in standing.line(each) if task["task_id"] in named)
+    touched = [
+        standing.tasks[each]
+        for each in going_on | admitted.reopening | dict.fromkeys(named_above)
+        if each in standing.tasks
+    ]
+    deadlines = {task["task_id"]: deadline for task in touched if admitted.takes_deadline(task)}
+    rerun = {row["task_id"] for row in dead if row["id"] in selected and not row["stopping"]}
+    reopened, changes, about_children = await reopening.reopen(connection, touched, rerun, deadlines)
+    of_task = {task["task_id"]: [] for task in touched} | of_task
     records = {
         task_id: for_the_record(own) | _recorded(options, selection) | changes.get(task_id, {})
         for task_id, own in of_task.items()
@@ -97,14 +110,16 @@ async def replay_in(
     await audit.record(connection, "replayed", records)
 
     ids = [row["id"] for row in rows]
-    notes = [*admitted.notes, *notes, *await advice.left_out(connection, selection, [*dead, *admitted.rows])]
-    if not admitted.needs and (not rows or selection.task_ids):
-        notes += await advice.nothing_to_run(connection, selection, [each for each in named if each not in of_task])
+    notes = [*admitted.notes, *notes, *about_children]
+    notes += await advice.left_out(connection, selection, [*dead, *admitted.rows])
+    if not (admitted.needs or admitted.refusals) and (not rows or selection.task_ids):
+        busy = {task["task_id"] for each in of_task for task in standing.line(each)}
+        idle = [each for each in named if each not in busy]
+        notes += await advice.nothing_to_run(connection, selection, idle, options.from_step)
     if not (options.named_steps or options.keep_steps or options.payload):
         notes += await advice.divergences(connection, ids)
     notes += await advice.obstacles(connection, ids)
 
-    selected = {row["id"]: row for row in admitted.rows}
     reused_by, dropped_by = (
         _names_by_delivery(await connection.fetch(sql.reused_steps, ids)),
         _names_by_delivery(dropped),
@@ -137,7 +152,7 @@ async def _run_again(
     corrected = [row for row in admitted.rows if admitted.is_corrected(row)]
     if corrected and options.payload is not None:
         await _correct(connection, corrected, options.payload)
-    asks = await connection.fetchval(sql.unanswered_asks, ids)  # by what the handler did, before any of that is dropped
+    asks = await connection.fetchval(sql.unanswered_waits, ids)  # by what the handler did, before any is dropped
     notes = await entries.carry_out(connection, admitted.plans)
     dropped = [step for plan in admitted.plans.values() for step in plan.going if step["is_shown"]]
     rows, doubles = await addresses(connection, ids)
@@ -146,10 +161,10 @@ async def _run_again(
     await connection.execute(sql.make_ready, ids, [row["key"] for row in rows], [row["has_state"] for row in rows], now)
     await connection.execute(sql.drop_rests, ids)
     dropped += await connection.fetch(sql.drop_withdrawn_asks, ids, asks)
-    await connection.execute(sql.renew_asks, ids, asks, now)
-    if options.keep_steps:
-        corrected_ids = [row["id"] for row in corrected]
-        await entries.excuse(connection, ids, corrected_ids, error)
+    await connection.execute(sql.renew_waits, ids, asks, now)
+    if keeping := {row["id"] for row in admitted.rows if admitted.keeps_steps(row)}.intersection(ids):
+        corrected_ids = [row["id"] for row in corrected if row["id"] in keeping]
+        await entries.excuse(connection, list(keeping), corrected_ids, error)
         notes += await advice.answers_kept(connection, corrected_ids)
     await connection.execute(sql.notify_workers, ids)
     return rows, notes, dropped

@@ -8,6 +8,7 @@ import asyncpg
 
 from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
+from postbus._engine.flushes import address_mark
 from postbus._engine.retrace.entries import REPAIRED
 from postbus._engine.retrace.stops import ASKED_A_PERSON
 from postbus._model.errors import InvalidInput
@@ -41,18 +42,18 @@ class Outline:
     def for_replay(self, from_step: str | None = None, repeat: Collection[str] = (), *, whole: bool = False) -> Plan:
         """The named steps go, with all that came after them. With `whole`, as for a corrected payload, all go."""
         named = [step for step in (from_step, *repeat) if step is not None and self.has(step)]
-        reach = set(self.rows) if whole else {name for step in named for name in self._from(step)}
+        reach = set(self.rows) if whole else {name for step in named for name in self.from_step(step)}
         plan = self._plan(reach, named, repeat, has_new_input=whole)
         # A request that was withdrawn is sent afresh by any replay.
         needed = [name for name, row in self.rows.items() if row["is_lost"]]
-        needed += [name for step in named for name in (step, *self._around(step))]
+        needed += [name for step in named for name in (step, *self.around(step))]
         rows = (self.rows[name] for name in dict.fromkeys(needed) if name in self.rows and name not in repeat)
         plan.barring = [row for row in rows if _has_taken_effect(row)]
         return plan
 
     def for_new_result(self, step: str) -> Plan:
         """All that may rest on the step's old result goes."""
-        reach = {name for name in self._from(step) if step not in (name, *self._around(name))}
+        reach = {name for name in self.from_step(step) if step not in (name, *self.around(name))}
         plan = self._plan(reach, (), (), has_new_input=True)
         plan.barring = list(self._finished_once_around(step))
         return plan
@@ -64,6 +65,7 @@ class Outline:
                 continue
             # A flush that stays keeps the same messages from going out twice.
             is_sent = has_new_input and row["kind"] == "flush" and not row["is_old"] and name not in named
+            is_sent = is_sent or row["starts_child"]  # its ids are taken, so a run that starts others must stop
             if row["status"] == "started" or (_has_taken_effect(row) and name not in repeat) or is_sent:
                 plan.spared.append(row)
             elif has_new_input and row["kind"] == "value":
@@ -74,22 +76,22 @@ class Outline:
         (plan.spared if plan.spared else plan.going).extend(values)
         return plan
 
-    def _around(self, name: str) -> Iterator[str]:
+    def around(self, name: str) -> Iterator[str]:
         """The steps that it is within, from the inside out."""
         while name in self.rows and (name := self.rows[name]["within"]):
             yield name
 
     def _finished_once_around(self, name: str) -> Iterator[asyncpg.Record]:
-        outer = (self.rows[each] for each in self._around(name) if each in self.rows)
+        outer = (self.rows[each] for each in self.around(name) if each in self.rows)
         return (row for row in outer if row["once"] and row["status"] == "done")
 
-    def _from(self, step: str) -> set[str]:
+    def from_step(self, step: str) -> set[str]:
         """The step and all that the handler saw after it."""
-        first, outer = self.rows.get(step), set(self._around(step))
+        first, outer = self.rows.get(step), set(self.around(step))
         later = [name for name, row in self.rows.items() if first and _came_after(row, first)]
         # The steps around it must run again to come to it, and keep what they did before.
         found = self._with_followers([step, *(name for name in later if name not in outer)])
-        found |= {name for name in self.rows if not found.isdisjoint(self._around(name))}
+        found |= {name for name in self.rows if not found.isdisjoint(self.around(name))}
         return (found | outer) & self.rows.keys()
 
     def _with_followers(self, names: list[str]) -> set[str]:
@@ -126,7 +128,8 @@ def described(row: asyncpg.Record) -> str:
 
 async def outlines(connection: Connection, ids: list[int]) -> dict[int, Outline]:
     rows: dict[int, list[asyncpg.Record]] = {delivery_id: [] for delivery_id in ids}
-    for row in await connection.fetch(sql.outlines, ids) if ids else ():
+    starts = [address_mark(*row) for row in await connection.fetch(sql.child_starts, ids)] if ids else []
+    for row in await connection.fetch(sql.outlines, ids, starts) if ids else ():
         rows[row["delivery_id"]].append(row)
     return {delivery_id: Outline(own) for delivery_id, own in rows.items()}
 
@@ -153,6 +156,7 @@ async def carry_out(connection: Connection, plans: dict[int, Plan]) -> list[str]
     await connection.execute(sql.mark_entries, ids, marked, REPAIRED)
     outdated = [row["position"] for plan in plans.values() if plan.has_new_input for row in plan.going]
     set_aside = await connection.fetchval(sql.set_aside_queued_signals, ids, outdated)
+    await connection.execute(sql.set_undos_aside, ids, [row["position"] for row in going])
     await connection.execute(sql.drop_entries, ids, [row["position"] for row in going])
     await connection.execute(sql.excuse_runs, ids)
 
@@ -161,6 +165,11 @@ async def carry_out(connection: Connection, plans: dict[int, Plan]) -> list[str]
         if _has_taken_effect(row):
             since = " It ran before the correction, and does not reflect it." if plan.has_new_input else ""
             notes.append(f"{described(row)} is unsafe to repeat, so its outcome is kept.{since}")
+        elif row["starts_child"]:
+            notes.append(
+                f"The children that {row['agent']} has started stay, with what else it flushed. If it now gives them "
+                "other messages, it stops. To do the job with other children, use `postbus fork`."
+            )
         elif row["kind"] == "flush":
             notes.append(f"What {row['agent']} has flushed stays sent. Only messages that now differ are sent anew.")
     # The caller will send these requests afresh, and the callee must not work twice.

@@ -6,6 +6,9 @@ SELECT postbus._clock();
 -- name: first_unknown_task
 SELECT id FROM unnest($1::text[]) id WHERE NOT EXISTS (SELECT FROM postbus._tasks WHERE task_id = id) LIMIT 1;
 
+-- name: with_descendants
+SELECT array(SELECT s.task_id FROM unnest($1::text[]) id, postbus._subtree(id) s);
+
 -- name: task_of_message
 -- A dead letter may outlive its message.
 SELECT task_id FROM postbus.outbox WHERE message_id = $1
@@ -18,7 +21,7 @@ SET LOCAL plan_cache_mode = force_custom_plan;
 -- name: find_deliveries
 -- Dead letters or, with $1, unfinished deliveries that are not running. The rest are the fields of a Selection.
 -- Each bound on the time of the last failure comes as an instant or as an age.
-SELECT id, message_id, task_id, agent, key, type, after_end, l.ref, l.error
+SELECT id, message_id, task_id, agent, key, type, after_end, stopping, l.ref, l.error
 FROM postbus._deliveries d, postbus._listed(d.id) l
 WHERE CASE WHEN $1 THEN state NOT IN ('dead', 'running') ELSE state = 'dead' END
     AND ($2::text[] IS NULL OR task_id = ANY ($2)) AND ($3::text IS NULL OR message_id = $3)
@@ -30,8 +33,8 @@ WHERE CASE WHEN $1 THEN state NOT IN ('dead', 'running') ELSE state = 'dead' END
         OR (SELECT failed_at FROM postbus._last_failure(d.id)) >= coalesce($8, (SELECT postbus._clock() - $9)))
     AND ($10::timestamptz IS NULL AND $11::interval IS NULL
         OR (SELECT failed_at FROM postbus._last_failure(d.id)) <= coalesce($10, (SELECT postbus._clock() - $11)))
-    AND NOT EXISTS (
-        SELECT FROM postbus._tasks t WHERE $12 AND t.task_id = d.task_id AND t.outcome IN ('cancelled', 'timed_out'))
+    AND (NOT $12 OR after_end OR stopping OR NOT EXISTS (
+        SELECT FROM postbus._tasks t WHERE t.task_id = d.task_id AND t.halt IN ('cancelled', 'timed_out')))
 ORDER BY id;
 
 -- name: lock_deliveries
@@ -72,17 +75,12 @@ UPDATE postbus._steps s SET key = r.key FROM readied r WHERE s.delivery_id = r.i
 -- name: notify_workers
 SELECT postbus._notify_unclaimed($1);
 
--- name: task_of_message_has_ended
-SELECT t.outcome IS NOT NULL FROM postbus.outbox m JOIN postbus._tasks t USING (task_id) WHERE m.message_id = $1;
-
--- name: lock_out_withdrawal
--- Takes the lock that _halt_batch takes, if there are tasks $1.
-SELECT pg_advisory_xact_lock_shared(hashtext('postbus.halting'), 0) WHERE cardinality($1::text[]) > 0;
-
--- name: time_out_notices
--- The TaskTimedOut deliveries that no handler has acted on. Handled later, one would give up on the reopened task.
-SELECT array(SELECT id FROM postbus._deliveries
-    WHERE task_id = ANY ($1) AND type = 'TaskTimedOut' AND after_end AND (runs = 0 OR state = 'dead'));
+-- name: is_over_for_handlers
+-- Whether the dead letter of the message $1, the agent $2 and the key $3 is in a task that has ended, and is no undo,
+-- event or clean-up.
+SELECT t.outcome IS NOT NULL AND NOT (t.halt IS NOT NULL AND (d.after_end OR d.stopping))
+FROM postbus._deliveries d JOIN postbus._tasks t USING (task_id)
+WHERE d.message_id = $1 AND d.agent = $2 AND d.key = $3 AND d.state = 'dead';
 
 -- name: lock_mailboxes
 SELECT postbus._lock_mailboxes(array(SELECT mailbox FROM postbus._deliveries WHERE id = ANY ($1)));
@@ -160,42 +158,21 @@ WHERE s.imported_at IS NOT NULL
     AND s.imported_at > coalesce((SELECT due_at FROM postbus.outbox WHERE position = d.place LIMIT 1), d.queued_at));
 
 -- name: withdrawn_by_time_outs
--- What restore_timed_out would bring back for the tasks $1, with the columns of find_deliveries.
-SELECT w.delivery_id AS id, message_id, w.task_id, w.agent, w.key, m.type, m.after_end, l.ref, l.error
-FROM postbus._withdrawn w JOIN postbus.outbox m USING (message_id), postbus._listed(w.delivery_id) l
-WHERE w.task_id = ANY ($1) AND w.reason = 'timed_out' ORDER BY w.delivery_id;
+-- What reopening the tasks $1 would bring back, with the columns of find_deliveries. That includes the deliveries that
+-- have yet to clean up.
+SELECT w.*, l.ref, l.error FROM (
+    SELECT w.delivery_id AS id, message_id, w.task_id, w.agent, w.key, m.type, m.after_end, false AS stopping
+    FROM postbus._withdrawn w JOIN postbus.outbox m USING (message_id) WHERE w.task_id = ANY ($1) AND w.reason = 'timed_out'
+    UNION ALL
+    SELECT id, message_id, task_id, agent, key, type, after_end, stopping FROM postbus._deliveries
+    WHERE task_id = ANY ($1) AND stopping AND state <> 'dead'
+) w, postbus._listed(w.id) l ORDER BY w.id;
 
 -- name: lock_tasks
-SELECT task_id, outcome, error, deadline FROM postbus._tasks WHERE task_id = ANY ($1) ORDER BY task_id FOR UPDATE;
+SELECT FROM postbus._tasks WHERE task_id = ANY ($1) ORDER BY task_id FOR UPDATE;
 
 -- name: withdraw
 SELECT postbus._withdraw_deliveries($1, $2);
-
--- name: restore_timed_out
--- Undoes the withdrawals of the tasks $1. This is not the insert of routing.sql, which makes new, ready deliveries
--- for today's subscribers: each row gets its old id back, under which its steps and failures are stored, and its old
--- agent and key. It returns as a dead letter, which the replay treats like any other. `runs` makes a claim load steps.
-WITH back AS (
-    DELETE FROM postbus._withdrawn w USING postbus.outbox m
-    WHERE w.task_id = ANY ($1) AND w.reason = 'timed_out' AND m.message_id = w.message_id
-    RETURNING w.*, m.position, m.type, m.priority, m.wants_reply, m.after_end, m.due_at
-)
-INSERT INTO postbus._deliveries (
-    id, message_id, task_id, agent, key, type, priority, wants_reply, after_end, queued_at, due_at, run_at,
-    place, runs, state)
-SELECT delivery_id, message_id, task_id, agent, key, type, priority, wants_reply, after_end, now, due_at, now,
-    position, CASE WHEN due_at > now THEN 0 ELSE 1 END, 'dead'
-FROM back, postbus._clock() now;
-
--- name: clear_outcomes
-UPDATE postbus._tasks t SET outcome = NULL, error = NULL, finished_at = NULL, halt = NULL, halted_by = NULL,
-    halts_all = false, ending = NULL, forgiven_messages = 0, forgiven_tokens = 0, forgiven_cost = 0,
-    deadline_is_over = false, stall_reported = false, deadline = coalesce(r.deadline, t.deadline)
-FROM unnest($1::text[], $2::timestamptz[]) r (task_id, deadline) WHERE t.task_id = r.task_id;
-
--- name: recheck_tasks
--- A reopened task may be paused, or have nothing to run.
-INSERT INTO postbus._stall_checks (task_id) SELECT id FROM unnest($1::text[]) id, postbus._apply_pause(id);
 
 -- name: copy_message
 -- Stores message $1 again as $2, with the payload $3 and the recipient $4. Unlike a publish, the copy is neither
@@ -220,7 +197,8 @@ UPDATE postbus._steps SET awaits = $2 WHERE kind = 'ask' AND awaits = $1 AND ($3
 
 -- name: outlines
 -- `callee_step` is a step that is unsafe to repeat, begun for an ask by its callee or by one that this asked in turn.
--- `is_lost` says that the ask's request will never be answered.
+-- `is_lost` says that the ask's request will never be answered. `starts_child` holds for a flush whose marks have the
+-- address of a child's first message: $2 lists those.
 WITH RECURSIVE begun (ask, request, agent, name, once) AS (
     SELECT position, awaits, agent, name, false FROM postbus._steps WHERE delivery_id = ANY ($1) AND kind = 'ask'
     UNION
@@ -234,10 +212,25 @@ SELECT delivery_id, position, s.agent, s.name, kind, status, s.once, seen, follo
     version IS NULL AS is_old, postbus._is_shown(s) AS is_shown, CASE kind WHEN 'ask' THEN awaits END AS request,
     b.agent AS callee, b.name AS callee_step,
     postbus._is_unanswered(s) AND (
-        SELECT true FROM postbus._withdrawn WHERE message_id = s.awaits AND reason <> 'timed_out' LIMIT 1) AS is_lost
+        SELECT true FROM postbus._withdrawn WHERE message_id = s.awaits AND reason <> 'timed_out' LIMIT 1) AS is_lost,
+    kind = 'flush' AND EXISTS (SELECT FROM unnest(string_to_array(digest, ' ')) mark
+        WHERE split_part(mark, ':', 1) IN (SELECT unnest($2::text[]))) AS starts_child
 FROM postbus._steps s
 LEFT JOIN (SELECT DISTINCT ON (ask) * FROM begun WHERE once ORDER BY ask, agent, name) b ON b.ask = s.position
 WHERE delivery_id = ANY ($1) ORDER BY position;
+
+-- name: child_starts
+-- The first messages of the children of the tasks in which these deliveries have flushed.
+SELECT m.type, m.topic, m.recipient, m.task_id
+FROM postbus._tasks c JOIN postbus.outbox m ON m.message_id = 'postbus.start:' || c.task_id
+WHERE c.parent_id = ANY (array(SELECT DISTINCT task_id FROM postbus._steps WHERE delivery_id = ANY ($1) AND kind = 'flush'));
+
+-- name: set_undos_aside
+-- Those of the finished steps at the positions $2, which are to be dropped. They stay due: see _store_undos.
+UPDATE postbus._undos u SET dropped_step = json_build_object('result', s.result, 'once', s.once, 'message_id', s.message_id)
+FROM postbus._steps s
+WHERE u.delivery_id = ANY ($1) AND u.dropped_step IS NULL AND (s.delivery_id, s.name) = (u.delivery_id, u.name)
+    AND s.status = 'done' AND s.position IN (SELECT unnest($2::bigint[]));
 
 -- name: drop_entries
 -- $2 is their positions. An earlier attempt that was settled as not done must not show in the place of one.
@@ -296,7 +289,7 @@ DELETE FROM postbus._steps WHERE delivery_id = ANY ($1) AND kind = 'sleep' AND s
 SELECT postbus._withdraw_deliveries(array(SELECT id FROM postbus._deliveries WHERE message_id = ANY ($1) AND wants_reply),
     'a replay dropped the ask that sent it');
 
--- name: unanswered_asks
+-- name: unanswered_waits
 SELECT array(SELECT position FROM postbus._steps s WHERE delivery_id = ANY ($1) AND postbus._is_unanswered(s));
 
 -- name: drop_withdrawn_asks
@@ -305,12 +298,16 @@ DELETE FROM postbus._steps s WHERE delivery_id = ANY ($1) AND position IN (SELEC
     AND EXISTS (SELECT FROM postbus._withdrawn w WHERE w.message_id = s.awaits)
 RETURNING delivery_id, position, name;
 
--- name: renew_asks
--- The asks at the positions $2 wait again, with their whole time-outs from the present, $3. One that failed is
--- abandoned until the handler reaches it, and keeps `seen`: Record.may_stand_in then lets mended code ask otherwise.
-UPDATE postbus._steps SET status = CASE status WHEN 'failed' THEN 'abandoned' ELSE status END, error = NULL,
-    finished_at = NULL, started_at = $3, wake_at = $3::timestamptz + (wake_at - started_at)
-WHERE delivery_id = ANY ($1) AND position IN (SELECT unnest($2::bigint[]));
+-- name: renew_waits
+-- The asks and joins at the positions $2 wait again, with their whole time-outs from the present, $3. One that had
+-- ended is abandoned until the handler reaches it, and keeps `seen`: Record.may_stand_in then lets mended code ask
+-- otherwise. A join is opened afresh.
+WITH renewed AS (
+    UPDATE postbus._steps SET status = CASE WHEN status IN ('failed', 'done') THEN 'abandoned' ELSE status END,
+        result = NULL, error = NULL, finished_at = NULL, started_at = $3, wake_at = $3::timestamptz + (wake_at - started_at)
+    WHERE delivery_id = ANY ($1) AND position IN (SELECT unnest($2::bigint[])) RETURNING delivery_id, name
+)
+DELETE FROM postbus._joins WHERE delivery_id = ANY ($1) AND (delivery_id, name) IN (SELECT * FROM renewed);
 
 -- name: reused_steps
 SELECT delivery_id, position, name FROM postbus._steps s
@@ -321,7 +318,7 @@ WHERE delivery_id = ANY ($1) AND status IN ('done', 'failed', 'timed_out') AND p
 -- name: in_timed_out_tasks
 -- The task of each such delivery.
 SELECT array(SELECT task_id FROM postbus._deliveries JOIN postbus._tasks USING (task_id)
-    WHERE id = ANY ($1) AND outcome = 'timed_out' ORDER BY id);
+    WHERE id = ANY ($1) AND halt = 'timed_out' AND NOT (after_end OR stopping) ORDER BY id);
 
 -- name: task_statuses
 SELECT task_id, status FROM postbus.tasks WHERE task_id = ANY ($1) ORDER BY task_id;
@@ -353,6 +350,13 @@ SELECT DISTINCT caller.agent, caller.message_id
 FROM postbus._deliveries caller JOIN postbus._steps s ON s.delivery_id = caller.id
 WHERE caller.state = 'dead' AND s.kind = 'ask' AND NOT (s.status = 'failed' AND postbus._went_on_after(s))
     AND s.awaits IN (SELECT message_id FROM postbus._deliveries WHERE id = ANY ($1) AND wants_reply);
+
+-- name: dead_joiners
+-- The dead letters that ended over a wait for the tasks of these deliveries.
+SELECT DISTINCT p.agent, p.task_id FROM postbus._deliveries p JOIN postbus._steps s ON s.delivery_id = p.id
+JOIN postbus._joins j USING (delivery_id, name)
+WHERE p.state = 'dead' AND postbus._is_unanswered(s)
+    AND j.task_ids && array(SELECT DISTINCT task_id FROM postbus._deliveries WHERE id = ANY ($1));
 
 -- name: paused_tasks
 SELECT task_id FROM postbus._tasks t

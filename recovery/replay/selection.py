@@ -24,8 +24,9 @@ _RECORDED = 20
 class Selection:
     """Every part that is set must hold. `error`, `since` and `until` look at a delivery's last failure.
 
-    `failed` leaves out cancelled and timed-out tasks. A timedelta is that long ago. `only` holds the refs that a
-    preview gave, so a delivery that has failed again since is left out.
+    The dead letters of `task_ids` include their descendants'. Of cancelled and timed-out tasks, `failed` takes only the
+    undos, events and clean-ups. A timedelta is that long ago. `only` holds the refs that a preview gave, so a delivery
+    that has failed again since is left out.
     """
 
     task_ids: Sequence[str] = ()
@@ -68,7 +69,10 @@ class Selection:
         """The matching dead letters or, with `pending`, unfinished deliveries that are not running."""
         await connection.execute(sql.plan_for_each_call)
         ids = None if self.only is None else _ids(self.only)
-        filters = (list(self.task_ids) or None, self.message_id, ids, self.agent, self.key, self.error)
+        task_ids = list(self.task_ids) or None
+        if task_ids and not pending:
+            task_ids = await connection.fetchval(sql.with_descendants, task_ids)
+        filters = (task_ids, self.message_id, ids, self.agent, self.key, self.error)
         times = (*_instant_or_age(self.since), *_instant_or_age(self.until))
         rows = await connection.fetch(sql.find_deliveries, pending, *filters, *times, self.failed)
         shown = set(self.only or ())
@@ -89,7 +93,8 @@ class Selection:
                 raise NotFound(f"There is no message {self.message_id!r}. `postbus show TASK` lists a task's messages.")
             named.add(row["task_id"])
         if self.is_by_ref:
-            named.update(row["task_id"] for row in await self.find(connection) if not row["after_end"])
+            rows = await self.find(connection)
+            named.update(row["task_id"] for row in rows if not (row["after_end"] or row["stopping"]))
         return sorted(named - {None})
 
 

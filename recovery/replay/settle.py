@@ -18,6 +18,7 @@ from postbus.recovery.replay import entries
 from postbus.recovery.replay.deliveries import replay_in
 from postbus.recovery.replay.options import Options
 from postbus.recovery.replay.selection import Selection
+from postbus.recovery.replay.trees import reopening
 
 sql = Statements(__file__)
 
@@ -43,6 +44,7 @@ async def settle(
     text = None if result is None else json_value("The result", result)
 
     async def work(connection: Connection) -> Replay:
+        await reopening.hold_off_halting(connection)
         found = await to_settle(connection, selection, step)
         # The lock keeps claims away until the step is settled, and a replay from restoring a withdrawn delivery.
         delivery = await connection.fetchrow(sql.lock_delivery, found["id"])

@@ -14,6 +14,11 @@ def ask_digest(key: str, message: Message) -> str:
     return f"{fingerprint(key)[:8]}:{fingerprint(message)}"
 
 
+def with_key(digest: str, key: str) -> str:
+    """The digest of the same request to another key."""
+    return f"{fingerprint(key)[:8]}{digest[8:]}"
+
+
 def has_same_key(stored: Entry, new: Entry) -> bool:
     """Another instance's reply is never this request's."""
     ours = stored.digest or (stored.request and fingerprint(json.loads(stored.request)[0]))

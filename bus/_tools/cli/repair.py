@@ -20,8 +20,10 @@ T = TypeVar("T", "Replay", "Discarded")
 
 _LISTED = 50
 
-Tasks = Annotated[list[str] | None, typer.Argument(metavar="TASK", help="The dead letters of these tasks.")]
-Failed = Annotated[bool, typer.Option("--failed", help="Every dead letter outside cancelled and timed-out tasks.")]
+Tasks = Annotated[
+    list[str] | None, typer.Argument(metavar="TASK", help="The dead letters of these tasks and their descendants.")
+]
+Failed = Annotated[bool, typer.Option("--failed", help="Every dead letter that needs no timed-out task reopened.")]
 MessageId = Annotated[str | None, typer.Option("--message", metavar="ID", help="The dead letters of one message.")]
 AgentName = Annotated[str | None, typer.Option("--agent", metavar="NAME", help="Only those of this agent.")]
 Error = Annotated[str | None, typer.Option("--error", metavar="TEXT", help="Only those whose error holds this text.")]

@@ -14,7 +14,7 @@ from postbus._db.database import Database
 from postbus._db.dsn import Dsn
 from postbus._db.listener import Listener
 from postbus._model.errors import PostbusError
-from postbus._tools.server import agents, dashboard, events, health, messages, metrics, sign_in, tasks, waits
+from postbus._tools.server import agents, dashboard, events, forks, health, messages, metrics, sign_in, tasks, waits
 from postbus._tools.server.guard import Guard
 from postbus._tools.server.resources import ServingDatabase
 from postbus._tools.server.responses import handle_errors
@@ -60,7 +60,7 @@ def create_app(dsn: Dsn, settings: Settings, visitors: Visitors, stopping: async
     )
     app.state.settings, app.state.visitors, app.state.stopping = settings, visitors, stopping
     handle_errors(app)
-    for module in (messages, tasks, waits, events, agents, health, sign_in):
+    for module in (messages, tasks, forks, waits, events, agents, health, sign_in):
         app.include_router(module.router)
     for module in (metrics, dashboard):
         app.include_router(module.router, include_in_schema=False)

@@ -111,7 +111,7 @@ class Selected(Body):
 
     task_ids: list[Id] = []
     message_id: MessageId | None = None
-    failed: bool = Field(False, description="Every dead letter outside cancelled and timed-out tasks.")
+    failed: bool = Field(False, description="Every dead letter that needs no timed-out task reopened.")
     agent: Name | None = None
     key: Id | None = None
     error: Annotated[str, Field(min_length=1)] | None = Field(None, description="A part of the last error.")

@@ -2,6 +2,7 @@
 
 import { control } from "./controls.js";
 import { h } from "./dom.js";
+import { fork } from "./fork.js";
 import { clipped, duration, money, now, number } from "./format.js";
 import { interventions } from "./history.js";
 import { get } from "./http.js";
@@ -29,6 +30,7 @@ function header(task) {
     heading(
       [h("span.id", clipped(id, 200)), " ", badge(status)],
       null,
+      action("Fork…", () => fork(task)),
       !task.has_ended && status !== "paused" && action("Pause…", () => control(id, "pause")),
       !task.has_ended && action("Cancel…", () => control(id, "cancel")),
     ),

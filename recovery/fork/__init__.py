@@ -1,0 +1,1 @@
+"""A new task that reuses the work of another up to a step."""

@@ -1,0 +1,1 @@
+"""What a replay must know of tasks: their trees, their halts and their undo messages."""
