@@ -1,5 +1,6 @@
 """Why a fork would not be right. Each reason names a remedy."""
 
+import re
 from collections.abc import Collection, Iterator
 
 from postbus._engine.retrace import sites
@@ -88,7 +89,7 @@ def _children(cut: Cut) -> Iterator[str]:
         task_id = message["task_id"]
         if task_id == original.id or message["after_end"] or message["origin"] is None:
             continue
-        if original.id not in task_id:
+        if not re.search(rf"(?<![^\W_]){re.escape(original.id)}(?![^\W_])", task_id):
             yield (
                 f"Its code chose the id {task_id!r} for a task that it started, so a fork would get that same task. "
                 "Start a new task. To allow forks, leave out task_id= or build it from ctx.task_id."
