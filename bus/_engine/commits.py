@@ -16,16 +16,7 @@ from postbus._engine.run import Run
 from postbus._engine.slots import Slots
 from postbus._model.error_logs import without_text
 from postbus._model.errors import PostbusError
-from postbus._model.rows import (
-    NOT_STORED,
-    CommitNotes,
-    Finished,
-    StepState,
-    StepWrite,
-    Unfinished,
-    deadline_for,
-    weight,
-)
+from postbus._model.rows import NOT_STORED, CommitNotes, Finished, StepState, StepWrite, Unfinished, deadline_for, weight
 
 log = logging.getLogger("postbus")
 sql = Statements(__file__)

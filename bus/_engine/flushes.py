@@ -104,7 +104,7 @@ class Flushes:
                 if not marked:
                     if here and not earlier:
                         await visit.retrace(here[0])
-                    return None
+                    return
             if journal.halt:
                 return await journal.halt.skip_flush(visit)
             await visit.prepare(new, checks=not (earlier or here))

@@ -98,9 +98,7 @@ class Halt:
         """For a call whose effect would commit with the handler. It may come from any thread."""
         is_in_block = blocks.block_of(blocks.spots(sys._getframe()))
         if self.has_cancelled or (is_in_block and self._trail.is_at_last):
-            log.warning(
-                "%s called ctx.%s after its task was stopped, to no effect. %s", self._subject, method, _INSTEAD
-            )
+            log.warning("%s called ctx.%s after its task was stopped, to no effect. %s", self._subject, method, _INSTEAD)
 
     def is_a_clean_up(self, visit: Visit) -> bool:
         return self._block(visit) > Block.NONE
@@ -268,11 +266,7 @@ class Halt:
             for task, parent in parents.items()
             if not (task in spared or task in self._cancelled or (task is not root and task.cancelling()))
             if task is root
-            or (
-                task in unfinished
-                if parent is None
-                else parent in threads or (parent in spared and parent not in cleaning)
-            )
+            or (task in unfinished if parent is None else parent in threads or (parent in spared and parent not in cleaning))
         ]
         # What the cancellation did not reach, or has been through before, still must not wait for ever.
         for task in chosen or stuck:
@@ -312,9 +306,7 @@ class Halt:
                 found[branch.task] = max(found[branch.task], block_at_birth(branch))
         self._in_except = {task: self._in_except.get(task, now) for task in found if found[task] is Block.EXCEPT}
         since = {task: max(at, self._progress_at) for task, at in self._in_except.items()}
-        return {
-            task for task in found if found[task] is Block.FINALLY or now - since.get(task, -1e9) < _PAUSE_IN_EXCEPT
-        }
+        return {task for task in found if found[task] is Block.FINALLY or now - since.get(task, -1e9) < _PAUSE_IN_EXCEPT}
 
     def _threads(
         self, parents: dict[Task, Task | None], places: dict[Task, Whereabouts], busy: set[Task | None]

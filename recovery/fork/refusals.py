@@ -30,10 +30,8 @@ def _misplaced(cut: Cut) -> Iterator[str]:
     if any(row["version"] is None and row["kind"] != "step" for kept in cut.reruns.values() for row in kept.values()):
         yield f"Version 0.1.0 stored the waits or flushes before step {cut.step!r}. {from_start}"
     if cut.has_new_message and (first := original.first_message()):
-        if cut.forked.row["message_id"] != first["message_id"] or any(
-            original.uncorrected(each.row["message_id"]) == original.uncorrected(first["message_id"])
-            for each in cut.history
-        ):
+        handled = {original.uncorrected(each.row["message_id"]) for each in cut.history}
+        if cut.forked.row["message_id"] != first["message_id"] or original.uncorrected(first["message_id"]) in handled:
             yield (
                 f"The first message had been handled before step {cut.step!r} began, so another would have no effect. "
                 "Leave out the step or the message."
@@ -80,7 +78,8 @@ def _undone(cut: Cut) -> Iterator[str]:
         how = (
             "is undone with the original" if cut.original.task["halt"] else "would be undone if the original is stopped"
         )
-        yield f"Step {name!r} {how}, so a fork cannot rest on it. Run it anew: {command('fork', task_id, from_step=name)}"
+        anew = command("fork", task_id, from_step=name)
+        yield f"Step {name!r} {how}, so a fork cannot rest on it. Run it anew: {anew}"
 
 
 def _children(cut: Cut) -> Iterator[str]:
@@ -112,7 +111,8 @@ def _repeated(cut: Cut, repeat: Collection[str]) -> Iterator[str]:
         has = f"Those are {listed(names, 50)}." if names else "There is none, so leave it out."
         yield f"{unknown[0]!r} is not one of the once=True steps that the fork would run again. {has}"
     elif unasked := [name for name in names if name not in repeat]:
+        consent = " ".join(f"--repeat {quoted(name)}" for name in unasked[:50])
         yield (
             f"It would run {listed(unasked, 50)} a second time, which is unsafe to repeat. Fork from a later step or, "
-            f"only if that effect is to happen again, add {' '.join(f'--repeat {quoted(name)}' for name in unasked[:50])}."
+            f"only if that effect is to happen again, add {consent}."
         )

@@ -150,7 +150,8 @@ async def test_a_dead_clean_up_runs_again_in_its_cancelled_task(dsn, sql, payloa
         await bus.run_until_idle()
         assert await task.status() == "cancelled"
     assert calls == ["release", "release"]
-    assert await sql.count("dead_letters") == await sql.count("pending") == 0
+    assert await sql.column("SELECT error FROM postbus.dead_letters") == []
+    assert await sql.count("pending") == 0
 
 
 @pytest.mark.parametrize("has_stopped", [True, False])

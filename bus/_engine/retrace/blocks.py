@@ -115,9 +115,6 @@ def _read(code: CodeType) -> _Code:
     }
     return _Code(
         [each.offset for each in instructions],
-        [
-            Block.FINALLY if each.positions in copied else block
-            for each, block in zip(instructions, blocks, strict=True)
-        ],
+        [Block.FINALLY if each.positions in copied else block for each, block in zip(instructions, blocks, strict=True)],
         [not guards.isdisjoint(chain) for chain in chains],
     )
