@@ -19,7 +19,7 @@ async def test_a_fork_over_http_is_made_once(api, bus):
 
     assert (ok(first, 201)["reused_steps"], ok(again)["duplicate"]) == (["outline"], True)
     assert bench.calls() == FROM_DRAFT
-    assert (await api.post("/api/tasks/t/fork", json={"task_id": "f"})).status_code == 409
+    assert "another fork" in (await api.post("/api/tasks/t/fork", json={"task_id": "f"})).json()["detail"]
     assert (await api.post("/api/tasks/t/fork", json={"payload": 3})).status_code == 422
     assert (await api.post("/api/tasks/none/fork")).status_code == 404
 
@@ -31,7 +31,7 @@ async def test_the_command_prints_the_id_and_show_tells_where_the_fork_came_from
     await finished(bus, bus.task(fork_id))
 
     assert bench.calls() == FROM_DRAFT
-    assert "from_task: t" in (await cli.ok("show", fork_id)).replace('"', "")
+    assert "from step: draft; from task: t" in await cli.ok("show", fork_id)
     assert "JSON" in await cli.fails("fork", "t", "--payload", "{")
 
 
