@@ -5,12 +5,12 @@ It is read from the bytecode, since a `finally` that no exception led to leaves 
 
 import asyncio
 import dis
-import sys
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -20,7 +20,7 @@ from postbus._model.libraries import is_a_library
 Spot: TypeAlias = tuple[CodeType, int, dict[str, Any]]
 
 _OURS = ("postbus._engine", "postbus._model", "postbus._db", "postbus.agents")
-_EXITS = ("__aexit__", "__exit__", "aclose")
+_EXITS = ("__aexit__", "__exit__")
 _MATCHES = {"CHECK_EXC_MATCH", "CHECK_EG_MATCH"}
 
 
@@ -50,23 +50,29 @@ def callers(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def spots(frame: FrameType) -> list[Spot]:
-    return [(each.f_code, each.f_lasti, each.f_globals) for each in callers(frame)]
+    """From the outermost call to that frame."""
+    return [(each.f_code, each.f_lasti, each.f_globals) for each in callers(frame)][::-1]
 
 
-def block_of(spots: Iterable[Spot], *, in_libraries: bool = True) -> Block:
-    """The strongest block that the calls are in. A library's `except` is its own affair, and never counts."""
-    found = Block.NONE
+def block_of(spots: Iterable[Spot]) -> Block:
+    """The strongest block of the program's own that the calls are in. They begin with the outermost.
+
+    A library's blocks do not count: it may do the whole job in one, as pydantic-ai runs tools in an __aexit__.
+    """
+    found, caller_is_own, in_contextlib = Block.NONE, False, False
     for code, offset, names in spots:
         module = str(names.get("__name__"))
-        if module.startswith(_OURS):
-            continue
-        is_exit = code.co_name in _EXITS[: 3 if module == "contextlib" else 2]
-        read = _read(code)
-        block = Block.FINALLY if is_exit else read.blocks[bisect_right(read.offsets, offset) - 1]
-        if block > found and (not is_a_library(names) or (in_libraries and block is Block.FINALLY)):
-            is_standard = module.partition(".")[0] in sys.stdlib_module_names and module != "contextlib"
-            found = found if is_standard else block
-    return found
+        is_own = not (module.startswith(_OURS) or is_a_library(names))
+        if is_own:
+            read = _read(code)
+            is_exit = code.co_name in _EXITS
+            found = max(found, Block.FINALLY if is_exit else read.blocks[bisect_right(read.offsets, offset) - 1])
+        elif module == "contextlib":
+            in_contextlib |= caller_is_own and code.co_name in (*_EXITS, "aclose")
+        elif code.co_name in _EXITS or not (module.startswith(("asyncio.", "threading", *_OURS))):
+            in_contextlib = False  # it leads into a library, or waits for a TaskGroup
+        caller_is_own = is_own
+    return Block.FINALLY if in_contextlib else found
 
 
 def is_guarded(spots: Iterable[Spot]) -> bool:
@@ -88,11 +94,13 @@ def _read(code: CodeType) -> _Code:
     covered: defaultdict[int | None, list[dis.Instruction]] = defaultdict(list)
     for each in instructions:
         covered[handlers.get(each.offset)].append(each)
-    kinds: dict[int | None, Block] = {}  # by the handler of the block's own code
+    kinds: dict[int, Block] = {}  # by the handler of the block's own code
     guards: set[int] = set()
-    for first, second in zip(instructions, instructions[1:], strict=False):
+    own_handlers: dict[int, int] = {}  # by the block's first instruction
+    for first, second in pairwise(instructions):
         if first.opname == "PUSH_EXC_INFO":
-            own = covered[handler := handlers.get(first.offset)]
+            handler = own_handlers[first.offset] = handlers[first.offset]
+            own = covered[handler]
             is_typed = any(each.opname in _MATCHES for each in own)
             if second.opname != "WITH_EXCEPT_START":
                 kinds[handler] = Block.EXCEPT if is_typed or second.opname == "POP_TOP" else Block.FINALLY
@@ -103,6 +111,7 @@ def _read(code: CodeType) -> _Code:
         found: list[int] = []
         while offset in handlers and handlers[offset] not in found:
             found.append(offset := handlers[offset])
+            offset = own_handlers.get(offset, offset)  # what a block guards is not in that block
         return found
 
     chains = [around(each.offset) for each in instructions]
@@ -115,6 +124,9 @@ def _read(code: CodeType) -> _Code:
     }
     return _Code(
         [each.offset for each in instructions],
-        [Block.FINALLY if each.positions in copied else block for each, block in zip(instructions, blocks, strict=True)],
+        [
+            Block.FINALLY if each.positions in copied else block
+            for each, block in zip(instructions, blocks, strict=True)
+        ],
         [not guards.isdisjoint(chain) for chain in chains],
     )

@@ -33,7 +33,7 @@ class Whereabouts:
         self.awaits_thread = bool(self.frames) and self.frames[-1].f_code is in_thread.__code__
         if self.awaits_thread:
             self.frames += _stack(sys._current_frames().get(self.frames[-1].f_locals["thread"].ident))
-        elif self.frames and self.frames[0].f_code.co_name == "as_the_thread":  # see blocking.py
+        if self.frames and self.frames[0].f_code.co_name == "as_the_thread":  # see blocking.py
             names = self.frames[0].f_locals
             self.frames = _stack(sys._current_frames().get(names["thread"])) + self.frames
             held.append(names["handled"])
@@ -46,7 +46,7 @@ class Whereabouts:
     @property
     def own_block(self) -> Block:
         """As far as the program's own code goes."""
-        block = blocks.block_of(map(blocks.spot, self.frames), in_libraries=False)
+        block = blocks.block_of(map(blocks.spot, self.frames))
         return Block.FINALLY if block and self.handles_cancellation else block
 
     def block_around(self, visit: object) -> Block:
