@@ -18,7 +18,7 @@ class TaskIds:
         flushes = (each for each in record.by_name.values() if each.kind == "flush" and each.version is not None)
         self._message_id = next((each.message_id for each in flushes), None) or claim.message_id
         entry = record.by_name.get(INHERITED)
-        self._sources, self._copies = json.loads(entry.result) if entry and entry.result else ([], {})
+        self._sources, self._copies = _parsed(entry.result if entry else None)
         self._unclaimed = set(self._copies.values())
 
     def of(self, name: str, *, is_in_order: bool) -> str:
@@ -26,7 +26,7 @@ class TaskIds:
         for message_id, key in self._sources:
             if copy := self._copies.get(self._derived(message_id, key, name)):
                 self._unclaimed.discard(copy)
-                return str(copy)
+                return copy
         if self._unclaimed and is_in_order:
             raise Reject(
                 "This fork starts another task than its original did before the step that it was forked from, as when "
@@ -45,6 +45,11 @@ def inherited(earlier: str | None, sources: Iterable[tuple[str, str]], copies: M
 
     `earlier` is that of an original which is itself a fork.
     """
-    old_sources, old_copies = json.loads(earlier) if earlier else ([], {})
+    old_sources, old_copies = _parsed(earlier)
     passed_on = {first: copies[copy] for first, copy in old_copies.items() if copy in copies}
     return json.dumps([[*old_sources, *sources], passed_on | dict(copies)])
+
+
+def _parsed(result: str | None) -> tuple[list[tuple[str, str]], dict[str, str]]:
+    sources, copies = json.loads(result or "[[], {}]")
+    return sources, copies

@@ -149,7 +149,7 @@ class Copier:
 
     def _entry(self, stored: asyncpg.Record, addresses: Mapping[str, str]) -> Row:
         """A run takes it for earlier code's, as its arguments may hold the task's id or an idempotency key."""
-        row = self._moved(stored) | {"version": stored["version"] and REPAIRED}
+        row: Row = self._moved(stored) | {"version": stored["version"] and REPAIRED}
         row["excused"] = row["kind"] in ("flush", "run") or stored["version"] is None
         if row["kind"] == "flush":
             marks = (mark.partition(":") for mark in (row["digest"] or "").split())
@@ -177,7 +177,7 @@ class Copier:
             return []
         earlier = delivery.entries.get(INHERITED)
         result = inherited(
-            earlier and earlier["result"],
+            earlier["result"] if earlier else None,
             {(each["caused_by"], delivery.row["key"]) for each in starts},
             {each["task_id"]: self._key(each["task_id"]) for each in starts},
         )

@@ -41,7 +41,8 @@ class Cut:
 
     def _locate(self, step: str) -> tuple[datetime, Delivery]:
         """Of several deliveries with that step, the one that came to it first."""
-        found, names = [], {}
+        found = []
+        names: dict[str, None] = {}
         for delivery in self.original.deliveries:
             message, outline = self.original.messages.get(delivery.row["message_id"]), delivery.outline
             own = {name: row for name, row in delivery.entries.items() if not sites.follows_a_halt(row["site"])}

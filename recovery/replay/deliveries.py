@@ -102,7 +102,8 @@ async def replay_in(
     deadlines = {task["task_id"]: deadline for task in touched if admitted.takes_deadline(task)}
     rerun = {row["task_id"] for row in dead if row["id"] in selected and not row["stopping"]}
     reopened, changes, about_children = await reopening.reopen(connection, touched, rerun, deadlines)
-    of_task = {task["task_id"]: [] for task in touched} | of_task
+    for task in touched:
+        of_task.setdefault(task["task_id"], [])
     records = {
         task_id: for_the_record(own) | _recorded(options, selection) | changes.get(task_id, {})
         for task_id, own in of_task.items()

@@ -215,6 +215,42 @@ async def test_a_child_that_was_cancelled_with_the_original_starts_afresh(dsn, s
         assert await fork.status() == "completed"
 
 
+async def test_a_step_that_a_clean_up_may_have_taken_back_is_not_reused(dsn, calls):
+    async def work(ctx):
+        await calls.step(ctx, "hold")
+        try:
+            await calls.step(ctx, "use")
+            await forever(ctx)
+        finally:
+            await calls.step(ctx, "release")
+
+    async with Bus(dsn, agents=[job(work)]) as bus:
+        task = await settled(bus, bus.start(Go()))
+        await settled(bus, task.cancel())
+        with pytest.raises(InvalidInput, match=r"cleaned up with 'release'.*--from-step hold"):
+            await task.fork(from_step="use")
+        await settled(bus, task.fork(from_step="hold"))
+    assert calls == {"hold": 2, "use": 2, "release": 1}
+
+
+async def test_a_queued_signal_and_a_delayed_message_come_to_the_fork_too(dsn, sql, calls):
+    async def work(ctx):
+        ctx.publish(Part(), delay=600)
+        await ctx.flush()
+        await ctx.wait_for("first")
+        await calls.step(ctx, "think")
+        ctx.complete(await ctx.wait_for("second"))
+
+    async with Bus(dsn, agents=[job(work), child(lambda ctx, n: calls.step(ctx, "later"))]) as bus:
+        task = await settled(bus, bus.start(Go()))
+        await task.signal("second", "queued")
+        await settled(bus, task.signal("first"))
+        assert await result(bus, task.fork(from_step="think")) == "queued"
+        assert calls["later"] == 0
+        await settled(bus, sql.skip(600))
+    assert calls == {"think": 2, "later": 2}
+
+
 async def test_a_child_whose_id_is_fixed_refuses_a_fork(dsn):
     async def work(ctx):
         ctx.start(Part(), to="Child", task_id="only")

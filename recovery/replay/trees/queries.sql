@@ -10,7 +10,7 @@ SELECT array(SELECT DISTINCT s.task_id FROM postbus._tasks t, postbus._subtree(t
 
 -- name: lock_halted_deliveries
 -- No claim then begins a clean-up.
-SELECT FROM postbus._deliveries WHERE task_id = ANY ($1) AND NOT after_end ORDER BY id FOR UPDATE;
+SELECT FROM postbus._deliveries WHERE task_id = ANY ($1) ORDER BY id FOR UPDATE;
 
 -- name: lock_lines
 SELECT array(SELECT task_id FROM postbus._tasks
@@ -57,8 +57,14 @@ FROM back, postbus._clock() now;
 -- A reopened task may be paused, or have nothing to run.
 INSERT INTO postbus._stall_checks (task_id) SELECT id FROM unnest($1::text[]) id, postbus._apply_pause(id);
 
--- name: end_clean_ups
-UPDATE postbus._deliveries SET stopping = false WHERE task_id = ANY ($1) AND stopping;
+-- name: resume_deliveries
+-- A handler that has yet to clean up goes on instead. What the time-out set going is ordinary work from now on, which
+-- the next halt stops.
+WITH resumed AS (
+    UPDATE postbus._deliveries SET stopping = false, after_end = false
+    WHERE task_id = ANY ($1) AND (stopping OR after_end) RETURNING message_id
+)
+UPDATE postbus.outbox SET after_end = false WHERE after_end AND message_id IN (SELECT message_id FROM resumed);
 
 -- name: cancel_children
 -- A failure cancels the children, however far the sweeper has come with that.

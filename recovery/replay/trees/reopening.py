@@ -52,7 +52,7 @@ async def restore_withdrawn(connection: Connection, task_ids: list[str]) -> None
     if task_ids:
         await connection.execute(sql.withdraw, await connection.fetchval(sql.time_out_notices, task_ids))
         await connection.execute(sql.restore_timed_out, task_ids)
-        await connection.execute(sql.end_clean_ups, task_ids)
+        await connection.execute(sql.resume_deliveries, task_ids)
 
 
 async def reopen(
