@@ -98,7 +98,7 @@ BEGIN
         WHERE id = ANY (p_ids) AND CASE state
             WHEN 'dead' THEN false
             WHEN 'running' THEN (SELECT true FROM postbus._workers WHERE name = d.worker)
-            ELSE runs > 0 AND (SELECT true FROM postbus._steps WHERE delivery_id = d.id LIMIT 1) END
+            ELSE stopping OR runs > 0 AND (SELECT true FROM postbus._steps WHERE delivery_id = d.id LIMIT 1) END
         RETURNING id, worker
     )
     SELECT array_agg(id) AS ids, array_agg(DISTINCT worker) AS workers INTO v FROM marked;

@@ -175,6 +175,38 @@ async def test_a_new_deadline_reopens_the_tree_and_the_join_gets_every_finding(d
         assert await task.result(0) == [0, 1, 2]
 
 
+async def test_a_handler_that_is_stopping_bars_reopening_and_its_clean_up_is_replayed_with_no_step_stored(dsn, sql):
+    calls, may_go_on = [], asyncio.Event()
+
+    async def release():
+        calls.append("release")
+        await may_go_on.wait()
+        if calls.count("release") == 1:
+            raise Reject("busy")
+
+    async def work(ctx):
+        try:
+            calls.append("begun")
+            await asyncio.Event().wait()
+        finally:
+            await ctx.step("release", release)
+
+    async with Bus(dsn, agents=[job(work)]) as bus:
+        task = await bus.start(Go(), deadline=600)
+        working = asyncio.create_task(bus.run_until_idle())
+        await until(lambda: calls)
+        await sql.skip(700)
+        await until(lambda: "release" in calls)
+        with pytest.raises(InvalidInput, match="still stopping"):
+            await task.replay(deadline=3600)
+        may_go_on.set()
+        await working
+        await task.replay()
+        await bus.run_until_idle()
+        assert await task.status() == "timed_out"
+    assert calls.count("release") == 2
+
+
 async def test_a_completed_task_gets_back_what_its_deadline_withdrew_and_stays_completed(dsn, sql):
     async def work(ctx):
         ctx.start(Part(n=1), to="Child", task_id="c")
