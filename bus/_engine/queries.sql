@@ -201,7 +201,12 @@ SELECT u.name, CASE WHEN s.status IN ('done', 'failed') THEN s.status WHEN s.sta
     encode(substr(sha256(convert_to(concat_ws(E'\x1f', coalesce(s.message_id, m.caused_by), m.sender,
         coalesce(s.key, m.sender_key), u.name), 'UTF8')), 1, 16), 'hex')
 FROM postbus._undos u CROSS JOIN json_populate_record(NULL::postbus._message, u.message) m
-LEFT JOIN LATERAL (SELECT * FROM postbus._all_steps WHERE delivery_id = u.delivery_id AND name = u.name OFFSET 0) s ON true
+LEFT JOIN LATERAL (
+    SELECT status, result, message_id, key FROM postbus._all_steps
+    WHERE delivery_id = u.delivery_id AND name = u.name AND u.dropped_step IS NULL
+    UNION ALL
+    SELECT 'done', u.dropped_step ->> 'result', u.dropped_step ->> 'message_id', NULL WHERE u.dropped_step IS NOT NULL
+) s ON true
 WHERE u.task_id = $2 AND u.id = ANY (array(
     SELECT substring(message_id FROM '^postbus\.undo:(\d{1,18})$')::bigint FROM copies));
 

@@ -224,7 +224,7 @@ async def test_a_timed_out_task_needs_a_deadline_and_goes_on_from_its_steps(bus,
     await bus.publish(Part(name="later"), task_id=task.id, delay=7200)
     await bus.run_until_idle()
     await sql.skip(120)
-    await cli.ok("sweep")
+    await bus.run_until_idle()
     assert await sql.count("withdrawn") == 2
 
     refusal = await cli.fails("replay", task.id)
@@ -423,4 +423,5 @@ async def test_cancelling_a_reopened_task_stops_what_its_time_out_began(dsn, sql
         await task.replay(deadline=3600)
         assert await sql.count("pending") == 2
         await task.cancel()
+        await bus.run_until_idle()
     assert await sql.count("pending") == 0
