@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from typing import Any, TypeVar
@@ -22,6 +22,7 @@ from postbus._model.policies import Budget
 from postbus._model.rows import MessageRow
 from postbus._operations import answers
 from postbus._task import encoded_signal
+from postbus.events import Chunk, Event
 from postbus.recovery import Explanation, Replay
 
 T = TypeVar("T")
@@ -122,6 +123,12 @@ class BlockingBus:
         finally:
             future.cancel()  # after Ctrl-C
 
+    def _iterate(self, source: Callable[[Client], AsyncIterator[T]]) -> Iterator[T]:
+        """The source must hold nothing between its items, as it is left to the garbage collector."""
+        items = source(self._opened()[1])
+        while (item := self._call(lambda _: anext(items, None))) is not None:
+            yield item
+
     def _opened(self) -> tuple[asyncio.AbstractEventLoop, Client]:
         with self._lock:
             if self._open is None:
@@ -173,6 +180,12 @@ class BlockingTask:
 
     def result(self, timeout: Duration | None = None, *, returns: Any = None) -> Any:
         return self._bus._call(lambda bus: bus.task(self.id).result(timeout, returns=returns))
+
+    def stream(self) -> Iterator[Chunk]:
+        return self._bus._iterate(lambda bus: bus.task(self.id).stream())
+
+    def events(self, *, after: int | None = None, follow: bool = False) -> Iterator[Event]:
+        return self._bus._iterate(lambda bus: bus.task(self.id).events(after=after, follow=follow))
 
     def signal(self, name: str, value: Any = None, *, id: str | None = None, session: Any = None) -> None:
         if session is None:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, overload
 from postbus._db import callers
 from postbus._db.database import Database
 from postbus._engine.connections import Connections
+from postbus._feed import feed
 from postbus._model import checks, origins
 from postbus._model.checks import Duration
 from postbus._model.codec import Undecodable, decode_untyped, encode_plain
@@ -16,6 +17,8 @@ from postbus._model.errors import InvalidInput, TaskFailed, no_such_task
 from postbus._model.policies import Budget
 from postbus._operations import answers, control
 from postbus._operations.reading.live_text import Chunk, Follower
+from postbus._operations.reading.task_events import Watch
+from postbus.events import Event
 from postbus.recovery import Explanation, Replay
 from postbus.recovery.explain.findings import explain
 from postbus.recovery.replay.deliveries import replay
@@ -71,6 +74,16 @@ class Task:
         """Yields what the task's handlers pass to `ctx.stream`, until it ends. A late watcher catches up."""
         async for chunk in Follower(await self._db(), self.id).until_ended():
             yield chunk
+
+    async def events(self, *, after: int | None = None, follow: bool = False) -> AsyncIterator[Event]:
+        """Yields what happens in the task, from its start until it has ended. The classes are in `postbus.events`.
+
+        after   the `id` of the last event that you have
+        follow  goes on after the end, as for a replay
+        """
+        after = None if after is None else checks.whole("after", after, 0, 2**53)
+        async for event in feed(Watch(await self._db(), self.id, after, max_bytes=None), follow):
+            yield event
 
     async def signal(self, name: str, value: Any = None, *, id: str | None = None, session: Any = None) -> None:
         """Queues a value for `ctx.wait_for(name)`. The same `id` twice is one signal, or raises Conflict.

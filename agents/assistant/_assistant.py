@@ -13,10 +13,10 @@ from pydantic_core import to_json, to_jsonable_python
 from typing_extensions import TypeVar
 
 from postbus import Context, DeclarationError, Reject
-from postbus._engine.hosting import task_depth
+from postbus._engine.hosting import stopped_steps, task_depth
 from postbus.agents._spelling import unquoted
 from postbus.agents._tokens import estimated_tokens
-from postbus.agents.assistant import _history, _models, _settings
+from postbus.agents.assistant import _history, _models, _settings, _stopped
 from postbus.agents.assistant._durability import Durability
 from postbus.agents.assistant._memory import Memory
 from postbus.agents.assistant._names import digest
@@ -103,6 +103,10 @@ class Assistant(Participant[StateT]):
             no_limit = UsageLimits(request_limit=None)  # the cap on rounds bounds the requests
             result = await agent.run(prompt, message_history=given.earlier, usage_limits=no_limit)
         return self._message(ctx.agent, result, rules.offered)
+
+    async def _done_before_stop(self, message_id: str, ctx: Context) -> ChatMessage | None:
+        rounds = _stopped.tool_rounds(ctx.agent, await stopped_steps(ctx, message_id))
+        return ChatMessage(speaker=ctx.agent, text="(Stopped before the reply.)", notes=rounds) if rounds else None
 
     def _agent(
         self, ctx: Context, model: Model, memory: Memory | None, rules: ToolRules

@@ -156,6 +156,11 @@ def _has_effects(value: object) -> bool:
     return isinstance(value, dict) and value.keys() == {_EFFECTS, "result"}
 
 
+def stored_result(stored: Any) -> Any:
+    """A step's result, without the changes that were stored with it."""
+    return stored["result"] if _has_effects(stored) else stored
+
+
 def _context_field(params: object) -> str:
     return "ctx" if hasattr(params, "ctx") else "run_context"
 
@@ -197,7 +202,7 @@ async def _tool_call(step: _Step, call: Call) -> object:
     with hosting.sheltering_errors(step.scope.ctx):
         try:
             try:
-                return _recorded(await step.run(plainly, once=call.once))
+                return tool_outcome(await step.run(plainly, once=call.once))
             finally:
                 under_way.discard(ended)
                 ended.set_result(None)
@@ -217,7 +222,7 @@ def _plain(recorded: Any) -> Any:
     return value if is_ordinary and not _is_wrapped(value) else {_WRAPPED: recorded}
 
 
-def _recorded(stored: Any) -> object:
+def tool_outcome(stored: Any) -> Any:
     return stored[_WRAPPED] if _is_wrapped(stored) else {"kind": "tool_return", "result": stored}
 
 

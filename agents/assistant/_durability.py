@@ -46,7 +46,7 @@ from pydantic_ai.toolsets import DynamicToolset
 from postbus import InvalidInput, Reject
 from postbus._engine import hosting
 from postbus.agents.assistant._backend import StepBackend
-from postbus.agents.assistant._names import digest, name_part
+from postbus.agents.assistant._names import call_names, digest, name_part
 from postbus.agents.assistant._scope import AgentRun, Call, active, current, entered
 from postbus.agents.assistant._serving import Served
 
@@ -180,9 +180,7 @@ class Durability(BaseDurabilityCapability[AgentDepsT]):
             scope.names.check_once(scope.ctx, agent_run.label, agent_run.name, name_part(call.tool_name))
         # `replay --from-step` keeps a step that is unsafe to repeat, and the model then picks new ids, or the
         # old ones for other calls. Known by its arguments, the step is neither repeated nor taken for another.
-        stem = f"{agent_run.name}/{ctx.run_step}/{name_part(call.tool_name)}"
-        by_arguments = agent_run.calls(f"{stem}@{digest(sorted(call.args_as_dict().items()))}")
-        by_id = agent_run.calls(f"{stem}:{name_part(call.tool_call_id)}")
+        by_id, by_arguments = map(agent_run.calls, call_names(f"{agent_run.name}/{ctx.run_step}", call))
         paths = (by_arguments, by_id) if once else (by_id, by_arguments)  # new code may have set or dropped `once`
         path = next((path for path in paths if hosting.is_stored(scope.ctx, path)), paths[0])
         inside = replace(scope, name=None, old_name=None, step=None, call=Call(agent_run, path, call.tool_name, once))

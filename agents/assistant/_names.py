@@ -9,6 +9,7 @@ import hashlib
 import re
 from collections import Counter
 
+from pydantic_ai import ToolCallPart
 from pydantic_core import to_json
 
 from postbus import Context, Reject
@@ -72,6 +73,12 @@ def _changed_prompt(run: str, finding: str) -> Reject:
         f"Postbus 0.1.0 stored the agent run {run!r}, which is known by its prompt, and {finding}. "
         "Replay the job on code with the earlier prompts."
     )
+
+
+def call_names(round: str, call: ToolCallPart) -> tuple[str, str]:
+    """The two names that a tool call's step may have: by its id, and by its arguments."""
+    stem = f"{round}/{name_part(call.tool_name)}"
+    return f"{stem}:{name_part(call.tool_call_id)}", f"{stem}@{digest(sorted(call.args_as_dict().items()))}"
 
 
 def digest(content: object) -> str:

@@ -9,6 +9,8 @@ from sqlalchemy import Result, text
 from postbus import Context
 from postbus._engine.hosting import Statements
 from postbus.agents.chat._message import ChatMessage, for_others
+from postbus.agents.chat._protocol import conversation_of
+from postbus.agents.chat._stopped import StoppedTurn
 
 sql = Statements(__file__)
 
@@ -16,6 +18,10 @@ sql = Statements(__file__)
 def decoded(body: str, *, own: bool = False) -> ChatMessage:
     message = ChatMessage.model_validate_json(body)
     return message if own else for_others(message)
+
+
+def _entry_id(conversation: str, message_id: str, replier: str | None) -> str:
+    return hashlib.sha256(repr((conversation, message_id, replier)).encode()).hexdigest()[:32]
 
 
 class Log:
@@ -28,7 +34,10 @@ class Log:
         return int((await self._ctx.fetch(sql.history_end, self._ctx.agent, self.key))[0]["seq"])
 
     async def history(self, until: int, limit: int | None, *, with_own: bool = True) -> list[ChatMessage]:
-        rows = await self._ctx.fetch(sql.history, self._ctx.agent, self.key, until, limit, with_own)
+        """Without the message being handled, which is there already if it timed out and is replayed after others."""
+        ctx = self._ctx
+        asked = _entry_id(conversation_of(self.key, ctx.agent), ctx.message_id, None)
+        rows = await ctx.fetch(sql.history, ctx.agent, self.key, until, limit, with_own, asked)
         return [decoded(row["body"], own=row["own"]) for row in reversed(rows)]
 
     async def said(self, said: str) -> ChatMessage | None:
@@ -45,10 +54,26 @@ class Log:
         """Appends the message being handled, or the reply to it, and returns the entry's id. None: as published."""
         ctx = self._ctx
         replier, replier_key = (ctx.agent, ctx.key) if is_reply else (None, None)
-        said = hashlib.sha256(repr((conversation, ctx.message_id, replier)).encode()).hexdigest()[:32]
+        said = _entry_id(conversation, ctx.message_id, replier)
         body = message and message.model_dump_json()
         await self._execute(sql.append, said, conversation, ctx.task_id, ctx.message_id, replier, replier_key, body)
         return said
+
+    async def add_stopped(self, turn: StoppedTurn) -> str:
+        """Appends it to this instance's conversation and history. Returns the id of the entry for what was asked."""
+        conversation = conversation_of(self.key, self._ctx.agent)
+
+        async def add(message: ChatMessage, *, own: bool) -> str:
+            said = _entry_id(conversation, turn.message_id, "" if own else None)  # a replay may yet give the real reply
+            body = message.model_dump_json()
+            await self._execute(sql.append, said, conversation, turn.task_id, turn.message_id, None, None, body)
+            await self.hear(said, own=own)
+            return said
+
+        asked = await add(turn.asked, own=False)
+        if turn.done:
+            await add(turn.done, own=True)
+        return asked
 
     async def hear(self, said: str, *, instead: ChatMessage | None = None, own: bool = False) -> None:
         """Adds the entry to this instance's history."""

@@ -21,6 +21,7 @@ from postbus.agents.chat._protocol import (
     conversation_key,
     conversation_of,
 )
+from postbus.agents.chat._stopped import StoppedTurn, stopped_turns
 
 StateT = TypeVar("StateT", default=None)
 
@@ -29,6 +30,11 @@ sql = Statements(__file__)
 
 class _NoState(BaseModel):
     pass
+
+
+class _Earlier(BaseModel):
+    until: int  # where the stored history ends
+    stopped: list[StoppedTurn]
 
 
 class _WithOwnState(Agent[StateT]):
@@ -124,19 +130,30 @@ class Participant(_WithOwnState[StateT], _WithMailbox):
         if limit is not None and (not isinstance(limit, int) or limit < 1):
             raise Reject(f"{ctx.agent} has history_limit={limit!r}. Set a whole number from 1 up, or None.")
 
-        async def history_ends() -> int:
+        async def history_ends() -> int | _Earlier:
             await self._require_all_observed(ctx)
-            return await log.latest()
+            turns = await stopped_turns(ctx, Participant._on_message) if log.key == ctx.key else []
+            for turn in turns:
+                turn.done = await self._done_before_stop(turn.message_id, ctx)
+            return _Earlier(until=await log.latest(), stopped=turns) if turns else await log.latest()
 
-        until = await ctx.step("postbus.history", history_ends)
+        earlier = await ctx.step("postbus.history", history_ends)
+        until, stopped = (earlier, []) if isinstance(earlier, int) else (earlier.until, earlier.stopped)
         history = await log.history(until, None if limit is None else limit - len(asked))
-        reply = await called(self.reply, [*history, *asked], ctx)
+        history += [each for turn in stopped for each in (for_others(turn.asked), turn.done) if each]
+        reply = await called(self.reply, [*history, *asked][-(limit or 0) :], ctx)
         if isinstance(reply, str):
             reply = ChatMessage(text=reply)
         if not isinstance(reply, ChatMessage):
             raise Reject(f"{ctx.agent}.reply returned a {type(reply).__name__}. Return a string or a ChatMessage.")
         fields = {name: getattr(reply, name) for name in ChatMessage.model_fields} | {"speaker": ctx.agent}
+        for turn in stopped:
+            await log.add_stopped(turn)
         return with_thinking_apart(ChatMessage.model_validate(fields))
+
+    async def _done_before_stop(self, message_id: str, ctx: Context) -> ChatMessage | None:
+        """What stands for the reply to that message, whose turn was cancelled or timed out."""
+        return None
 
     async def _answer(self, reply: ChatMessage, ctx: Context) -> ChatMessage:
         """The hubs' other members get the reply in the commit that answers, and so ahead of any later turn."""

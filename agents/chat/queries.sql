@@ -2,10 +2,19 @@
 SELECT coalesce((SELECT max(seq) FROM postbus._chat_histories WHERE agent = $1 AND key = $2), 0) AS seq;
 
 -- name: history
--- The latest $4 entries up to $3, the newest first. $5 says whether the instance's own count.
+-- The latest $4 entries up to $3, the newest first. $5 says whether the instance's own count. The entry $6
+-- is left out.
 SELECT h.own, coalesce(h.body, s.body) AS body
 FROM postbus._chat_histories h CROSS JOIN LATERAL (SELECT body FROM postbus._chat_texts WHERE id = h.said OFFSET 0) s
-WHERE h.agent = $1 AND h.key = $2 AND h.seq <= $3 AND ($5 OR NOT h.own) ORDER BY h.seq DESC LIMIT $4;
+WHERE h.agent = $1 AND h.key = $2 AND h.seq <= $3 AND ($5 OR NOT h.own) AND h.said IS DISTINCT FROM $6
+ORDER BY h.seq DESC LIMIT $4;
+
+-- name: stopped_turns
+-- Those of the instance ($1, $2) that were in its queue ahead of the message $3.
+SELECT t.task_id, t.message_id FROM postbus._chat_stopped_turns t
+WHERE t.agent = $1 AND t.key = $2
+    AND (SELECT t.position < position OR t.due_at < due_at FROM postbus.outbox WHERE message_id = $3)
+ORDER BY t.position;
 
 -- name: entry
 SELECT body FROM postbus._chat_texts WHERE id = $1;

@@ -105,15 +105,39 @@ BEGIN
     ON CONFLICT (id) DO NOTHING;
 END $$;
 
--- Adds an entry to an instance's history. p_body is kept only if it differs from what was said.
+-- Adds an entry to an instance's history, once. p_body is kept only if it differs from what was said.
 CREATE PROCEDURE postbus._chat_add_to_history(p_said uuid, p_agent text, p_key text, p_own boolean, p_body text)
 LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO postbus._chat_histories (said, agent, key, own, body)
     SELECT id, p_agent, p_key, p_own, CASE WHEN p_body IS NOT NULL
         THEN nullif(p_body, (SELECT body FROM postbus._chat_texts WHERE id = p_said)) END
-    FROM postbus._chat_entries WHERE id = p_said;
+    FROM postbus._chat_entries WHERE id = p_said AND NOT EXISTS (
+        SELECT FROM postbus._chat_histories WHERE said = p_said AND agent || '' = p_agent AND key = p_key);
 END $$;
+
+-- The messages to a participant, and the first of a team's task, that a halt took away and that no later turn has
+-- added to a history. It may list other messages of theirs, which the handler's code tells apart.
+CREATE VIEW postbus._chat_stopped_turns AS
+SELECT w.agent, w.key, w.task_id, w.message_id, w.withdrawn_at, m.position, coalesce(m.due_at, m.published_at) AS due_at
+FROM postbus._withdrawn w, LATERAL (SELECT * FROM postbus.outbox WHERE message_id = w.message_id OFFSET 0) m
+WHERE w.reason IN ('cancelled', 'timed_out', 'failed') AND (m.due_at > w.withdrawn_at) IS NOT TRUE
+    AND (m.type = 'postbus.ChatMessage' OR NOT m.type ^@ 'postbus.') AND NOT m.topic ^@ 'postbus.hub:'
+    AND (SELECT 'postbus.Turn' = ANY (types)
+            AND ('postbus.Begin' <> ALL (types) OR w.message_id = 'postbus.start:' || w.task_id)
+        FROM postbus._agents WHERE name = w.agent)
+    AND (SELECT true FROM postbus._chat_histories WHERE agent || '' = w.agent AND said = ANY (array(
+        SELECT id FROM postbus._chat_entries WHERE task_id = w.task_id AND message_id = w.message_id)) LIMIT 1) IS NULL
+    -- A turn that had become a dead letter stays out, as it may be what the model refused.
+    AND (SELECT true FROM postbus.outbox WHERE task_id = w.task_id AND type = 'DeliveryFailed'
+        AND caused_by = w.message_id AND published_at >= w.started_at LIMIT 1) IS NULL
+    -- Revision 0002, whose steps have no version, went on without it. Now it would come out of order.
+    AND (SELECT true FROM postbus.inbox i WHERE agent = w.agent AND key = w.key AND ordinal IS NOT NULL AND CASE
+        WHEN handled_at <= w.withdrawn_at THEN false
+        WHEN (SELECT version FROM postbus._steps WHERE delivery_id = i.delivery_id AND name = 'postbus.history')
+            IS NOT NULL THEN false
+        ELSE (SELECT l.position > m.position AND l.type IN ('postbus.ChatMessage', 'postbus.Turn')
+            AND NOT l.topic ^@ 'postbus.hub:' FROM postbus.outbox l WHERE l.message_id = i.message_id) END LIMIT 1) IS NULL;
 
 -- The turns of people among `waits`.
 CREATE VIEW postbus.questions AS
@@ -129,7 +153,25 @@ RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
     WHERE said = p_id AND EXISTS (SELECT FROM postbus._mailbox_has_work(h.agent, h.key, p_prune_dead)) LIMIT 1
 $$;
 
--- The entry is awaited, or the last entry of its conversation is recent or belongs to a task that may go on.
+-- The instance has a stopped turn that is recent, or belongs to a task that may go on.
+CREATE FUNCTION postbus._chat_stopped_lately(
+    p_agent text, p_key text, p_cutoff timestamptz, p_prune_dead boolean, p_prune_timed_out boolean
+) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM postbus._chat_stopped_turns WHERE agent = p_agent AND key = p_key
+        AND (withdrawn_at >= p_cutoff OR EXISTS (SELECT FROM postbus._may_go_on(task_id, p_prune_dead, p_prune_timed_out))));
+END $$;
+
+-- The task has a stopped turn, which the next turn of a conversation that is in use will add to its history.
+CREATE FUNCTION postbus._chat_stopped_turn_in_use(
+    p_task_id text, p_cutoff timestamptz, p_prune_dead boolean, p_prune_timed_out boolean
+) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
+    SELECT true FROM postbus._chat_stopped_turns t WHERE task_id = p_task_id AND (
+        EXISTS (SELECT FROM postbus._mailbox_in_use(t.agent, t.key, p_cutoff, p_prune_dead))
+        OR postbus._chat_stopped_lately(t.agent, t.key, p_cutoff, p_prune_dead, p_prune_timed_out)) LIMIT 1
+$$;
+
+-- The entry is awaited, or its conversation's last entry or stopped turn is recent or belongs to a task that may go on.
 CREATE FUNCTION postbus._chat_entry_in_use(
     p_id uuid, p_conversation text, p_cutoff timestamptz, p_prune_dead boolean, p_prune_timed_out boolean
 ) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
@@ -137,4 +179,6 @@ CREATE FUNCTION postbus._chat_entry_in_use(
         SELECT said_at >= p_cutoff OR EXISTS (SELECT FROM postbus._may_go_on(task_id, p_prune_dead, p_prune_timed_out))
         FROM postbus._chat_entries WHERE conversation = p_conversation ORDER BY position DESC LIMIT 1
     ) OR EXISTS (SELECT FROM postbus._chat_entry_awaited(p_id, p_prune_dead))
+    OR (SELECT true FROM postbus._chat_histories WHERE said = p_id
+        AND postbus._chat_stopped_lately(agent, key, p_cutoff, p_prune_dead, p_prune_timed_out) LIMIT 1)
 $$;

@@ -6,17 +6,18 @@ from datetime import datetime
 from typing import ClassVar
 
 from postbus import Agent, Context, Message, Reject, handler
-from postbus._engine.hosting import Statements
+from postbus._engine.hosting import Statements, keep_task_open
 from postbus.agents._reflection import named_subclass
 from postbus.agents.chat._log import Log
 from postbus.agents.chat._message import ChatMessage
 from postbus.agents.chat._protocol import NO_KEY, SENT_ONLY, CatchUp, Overheard, Turn, TurnOver, conversation_of
+from postbus.agents.chat._stopped import stopped_turns
 from postbus.agents.teams._progress import Job, Progress
 from postbus.agents.teams._stop import ASKED_TO_STOP, Outside, StopCondition
 
 sql = Statements(__file__)
 
-_SENT = "postbus.ChatMessage"  # the topic of what is sent to a team, which never opens a job
+_SENT = "postbus.ChatMessage"  # the topic of what is sent to a team, which opens a job only by start(to=)
 
 
 class Begin(Message, name="postbus.Begin"):
@@ -65,6 +66,8 @@ class TeamAgent(Agent[Progress], on_dead_letter="hold", max_depth=None):
             return
         job, log, conversation = self.state.run, Log(ctx), conversation_of(ctx.key, ctx.agent)
         speaker = job.speaker if job and ctx.sender == job.speaker else None
+        for turn in await stopped_turns(ctx, getattr(type(self), "on_message")) if is_opening else ():  # noqa: B009
+            self._relay(await log.add_stopped(turn), ctx)
         said = await log.say(conversation, message)
         await log.hear(said)
         self._relay(said, ctx, but=speaker)
@@ -122,7 +125,7 @@ class TeamAgent(Agent[Progress], on_dead_letter="hold", max_depth=None):
         async def earlier_is_under_way() -> bool:
             return bool(await ctx.fetch(sql.task_under_way, earlier))
 
-        if ctx.topic == _SENT:
+        if not keep_task_open(ctx) and ctx.topic == _SENT:
             self._current_job(ctx)
             return False
         if ctx.key == NO_KEY:

@@ -1,6 +1,7 @@
 -- name: conversation_key
 -- No row if the task is missing, and a null key if the task is not one of the team $3, whose topic is $2.
-SELECT (SELECT key FROM postbus.messages WHERE task_id = $1 AND (topic = $2 OR recipient = $3 AND sender = $3) LIMIT 1)
+SELECT (SELECT key FROM postbus.messages WHERE task_id = $1
+    AND (topic = $2 OR recipient = $3 AND (sender = $3 OR message_id = 'postbus.start:' || $1)) LIMIT 1)
 FROM postbus.tasks WHERE task_id = $1;
 
 -- name: published_at

@@ -76,6 +76,8 @@ class BaseRun(Protocol):
 
     def restart_stream(self, name: str) -> None: ...
 
+    def progress(self, value: str, scope: Scope) -> None: ...
+
     def now(self) -> datetime: ...
 
 
@@ -187,10 +189,9 @@ class Context:
         if task_id is None:
             address = topic if to is None else f"to:{addressing.agent_name(to)}"
             task_id = self._new_task_id(message, content, address, key)
-        is_detached = detached or self._claim.after_end or self._effects.outcome == "failed"
         row = addressing.starting(
             content,
-            parent=None if is_detached else self.task_id,
+            parent=outcomes.parent_of_new_task(self._claim, self._effects.outcome, detached),
             to=to,
             topic=topic,
             key=self._claim.message_key if key is None else key,
@@ -334,6 +335,18 @@ class Context:
             self._run.restart_stream(name)
         if text and self.task_id is not None and not self._effects.closed:
             self._run.stream(name, text)
+
+    def progress(self, value: Any) -> None:
+        """Shows how far the task has come, in `tasks.progress` and `task.events()`. It never blocks.
+
+        The value is plain JSON, which may hold pydantic models, of 16 KiB at most. It does not wait for the handler's
+        commit. While a handler retraces its stored steps, its calls are passed over.
+        """
+        self._require_task("progress")
+        text = encode_plain("The progress", value, remedy="Convert it, or put it in a pydantic model.", models=True)
+        outcomes.check_progress(text)
+        if not self._effects.closed:
+            self._run.progress(text, self._branch().scope)
 
     async def flush(self, *, name: str | None = None) -> None:
         """Commits the buffered messages now. A later run does not send them again.

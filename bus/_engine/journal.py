@@ -113,6 +113,13 @@ class Journal:
     def is_over(self) -> bool:
         return self._closed or self.run.interrupted is not None
 
+    def is_retracing(self, scope: Scope) -> bool:
+        """Whether an earlier run got further in the scope than this one has. Any thread may ask."""
+        record = self.record
+        if not record.by_name or scope.name in record.extended:
+            return False
+        return record.has_unreached(scope.name) or bool(scope.gate and scope.gate.has_stored_outcomes)
+
     def gate(self, scope: Scope) -> Gate:
         if scope.gate is None:
             scope.gate = Gate(self.record.within(scope.name), self.version, self.record.numbers)

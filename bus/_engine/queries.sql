@@ -149,6 +149,9 @@ SELECT (SELECT changed FROM cancelled);
 -- name: write_chunks
 SELECT postbus._write_chunks($1, $2, $3, $4, $5, $6);
 
+-- name: write_progress
+SELECT postbus._write_progress($1, $2, $3);
+
 -- name: clear_old_chunks
 SELECT postbus._clear_old_chunks($1);
 

@@ -13,6 +13,7 @@ from postbus._engine.chunks import ChunkWriter
 from postbus._engine.clock import Clock
 from postbus._engine.connections import Connections
 from postbus._engine.late_checks import LateChecks
+from postbus._engine.progress import ProgressWriter
 from postbus._model.declaration import Declaration
 from postbus._model.rows import StepState, StepWrite
 
@@ -42,6 +43,9 @@ class Resources:
     history_readers: set[str] = field(default_factory=set)  # the agents that prune is known to have been told of
     kept: dict[type, Any] = field(default_factory=dict)  # see hosting/kept.py
     _sessions: "Sessions | None" = None
+
+    def __post_init__(self) -> None:
+        self.progress = ProgressWriter(self.connections, self.background)
 
     @cached_property
     def late_checks(self) -> LateChecks:

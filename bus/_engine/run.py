@@ -19,7 +19,7 @@ from postbus._engine.journal import Journal
 from postbus._engine.late_checks import GONE
 from postbus._engine.resources import Resources
 from postbus._engine.retrace import stops
-from postbus._engine.retrace.branches import current_branch, follow_tasks
+from postbus._engine.retrace.branches import Scope, current_branch, follow_tasks
 from postbus._engine.retrace.entries import Entry
 from postbus._engine.retrace.record import Record
 from postbus._engine.steps import FINAL, summary
@@ -67,6 +67,7 @@ class Run:
     _session: "Session | None" = None
     _timer: asyncio.TimerHandle | None = None
     _streams: Streams | None = None
+    _has_progress = False
     _in_handler = False
     _ended = False
     _is_yielding = False
@@ -153,6 +154,12 @@ class Run:
         """The next chunk of that name replaces its text. So it does for what a step of that name gave other names."""
         if streams := self._streams:
             streams.restart(name)
+
+    def progress(self, value: str, scope: Scope) -> None:
+        """For `Context.progress`, in any thread."""
+        if (task := self.task) and not (self._journal and self._journal.is_retracing(scope)):
+            self._has_progress = True
+            self.resources.progress.add(self.claim, value, task.get_loop())
 
     def _add_chunk(self, name: str, restarts: int, text: str) -> None:
         self.resources.chunks.add(self.claim, name, restarts, text)
@@ -305,6 +312,7 @@ class Run:
             outcome=effects.outcome,
             result=effects.result,
             spent=effects.spending(),
+            keeps_task_open=effects.keeps_task_open,
         )
 
     async def _reply(self, value: Any) -> Reply:
@@ -333,6 +341,8 @@ class Run:
             self._timer.cancel()
         if self._journal:
             self._journal.close()
+        if self._has_progress:
+            await self.resources.progress.flush()
         ending: Finished | Unfinished | None
         if self._session:
             ending = await self._end_session(self._session, result)

@@ -22,6 +22,8 @@ class Schedule:
 
     `message` may be a function of the tick's time. A new or changed schedule fires from its next tick on. Of the
     ticks missed while no worker ran, the latest fires once and the others are skipped.
+
+    `to` sends it to one agent. A task then completes with what that agent's handler returns.
     """
 
     name: str
@@ -32,6 +34,7 @@ class Schedule:
     topic: str | None = None
     key: str | None = None
     start: bool = False
+    to: addressing.Recipient | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -66,8 +69,8 @@ def tick_row(schedule: Schedule, tick: datetime, number: int = 1) -> MessageRow:
     content = addressing.encoded(made)
     id = f"{schedule.name}{f'#{number}' if number > 1 else ''}@{tick.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
     if schedule.start:
-        return addressing.starting(content, task_id=id, topic=schedule.topic, key=schedule.key)
-    return addressing.addressed(content, id=id, topic=schedule.topic, key=schedule.key)
+        return addressing.starting(content, task_id=id, topic=schedule.topic, key=schedule.key, to=schedule.to)
+    return addressing.addressed(content, id=id, topic=schedule.topic, key=schedule.key, to=schedule.to)
 
 
 class Times(NamedTuple):

@@ -22,11 +22,13 @@ from postbus._model.rows import (
     Unfinished,
 )
 
+MAX_PROGRESS_BYTES = 16 * 1024
+
 
 class Effects:
     """What a handler has asked for and not yet committed."""
 
-    __slots__ = ("closed", "flushing", "messages", "outcome", "result", "size", "sources", "spent")
+    __slots__ = ("closed", "flushing", "keeps_task_open", "messages", "outcome", "result", "size", "sources", "spent")
 
     def __init__(self) -> None:
         self.messages: list[MessageRow] = []
@@ -36,6 +38,7 @@ class Effects:
         self.outcome: str | None = None
         self.result: str | None = None
         self.spent: list[tuple[int, Decimal, ModelCall | None]] = []  # steps in threads append to it
+        self.keeps_task_open = False
         self.closed = False
 
     def outgoing(self) -> list[MessageRow] | None:
@@ -77,6 +80,16 @@ class Effects:
         return Spent(sum(tokens), sum(costs, Decimal()), json.dumps(listed, default=str) if listed else None)
 
 
+def check_progress(value: str) -> str:
+    """Takes JSON."""
+    if (size := len(value.encode(errors="replace"))) > MAX_PROGRESS_BYTES:
+        raise InvalidInput(
+            f"The progress has {size:,} bytes of JSON, and the limit is {MAX_PROGRESS_BYTES:,}. Report a summary, "
+            "and publish the rest as a message."
+        )
+    return value
+
+
 def check_depth(type_name: str, cause: Claimed, max_depth: int | None, remedy: str) -> None:
     """`remedy` says how the agent lifts the bound."""
     if max_depth is not None and cause.depth >= max_depth:
@@ -84,6 +97,11 @@ def check_depth(type_name: str, cause: Claimed, max_depth: int | None, remedy: s
             f"{type_name} would pass a causal depth of {max_depth:,} messages, so agents may be answering "
             f"each other for ever. If the loop is meant, {remedy.format(agent=cause.agent)} and replay."
         )
+
+
+def parent_of_new_task(cause: Claimed, outcome: str | None, detached: bool) -> str | None:
+    """A task that has ended or is failing would only stop its child."""
+    return None if detached or cause.after_end or outcome == "failed" else cause.task_id
 
 
 def descendant(row: MessageRow, cause: Claimed, max_depth: int | None, trace: str | None) -> MessageRow:
@@ -113,17 +131,18 @@ def finished(
     outcome: str | None,
     result: str | None,
     spent: Spent,
+    keeps_task_open: bool = False,
 ) -> Finished:
     """`new_state` is None for a state that is unchanged. The reply is kept only if the message was a request."""
     ordinal = (claim.ordinal or 0) + 1 if has_state else None
     text, type_tag, dropped = reply if claim.wants_reply else NO_REPLY
-    if claim.wants_reply and outcome is None and _began_its_task(claim):
+    if claim.wants_reply and outcome is None and not keeps_task_open and began_its_task(claim):
         outcome, result = ("failed", f"The reply of {claim.agent} was {dropped}") if dropped else ("completed", text)
     own = claim.id, claim.token, claim.mailbox, ordinal, new_state, messages or None, text, type_tag, outcome, result
     return Finished._make((*own, spent.tokens, spent.cost, dropped, spent.calls))
 
 
-def _began_its_task(claim: Claimed) -> bool:
+def began_its_task(claim: Claimed) -> bool:
     return claim.message_id == start_id(claim.task_id) or claim.message_id.startswith(RESTART)
 
 

@@ -92,6 +92,15 @@ async def extend(db: Database, lease: Lease, seconds: float | None) -> datetime:
     return expires_at or _lost(None)
 
 
+async def report_progress(db: Database, lease: Lease, value: str) -> None:
+    """Takes JSON. Does nothing if the lease has ended or is lost."""
+    outcomes.check_progress(value)
+    if claim := await _claim_of(db, lease):
+        if claim.task_id is None:
+            raise InvalidInput("This message belongs to no task, so there is no progress to show. Leave it out.")
+        await db.fetch(sql.write_progress, [lease.delivery_id], [lease.token], [value])
+
+
 async def complete(
     db: Database,
     lease: Lease,
@@ -113,7 +122,7 @@ async def complete(
         if outcome and claim.task_id is None:
             raise InvalidInput("This message belongs to no task, so there is none to end. Leave the outcome out.")
         try:
-            rows = [_descendant(draft, claim, max_depth) for draft in messages]
+            rows = [_descendant(draft, claim, outcome, max_depth) for draft in messages]
         except Reject as reason:
             await fail(db, lease, str(reason), None, Retry(attempts=1), None, spent)
             raise PostbusError(f"The delivery is now a dead letter. {reason}") from None
@@ -138,11 +147,12 @@ async def _claim_of(db: Database, lease: Lease) -> Claimed | None:
     return next((Claimed(*row) for row in await db.fetch(sql.leased_claim, *lease)), None)
 
 
-def _descendant(draft: Draft, claim: Claimed, max_depth: int | None) -> MessageRow:
+def _descendant(draft: Draft, claim: Claimed, outcome: str | None, max_depth: int | None) -> MessageRow:
     outcomes.check_depth(draft.type or "", claim, max_depth, 'complete with "max_depth": null,')
     if draft.key is None:
         draft = draft._replace(key=claim.message_key, inherits_key=True)
     draft = draft._replace(task_id=draft.task_id if draft.starts_task else claim.task_id).traced(claim.trace)
+    draft = draft._replace(parent=outcomes.parent_of_new_task(claim, outcome, draft.detached))
     return outcomes.descendant(draft.row(), claim, max_depth, draft.trace)
 
 

@@ -35,6 +35,8 @@ class Draft(NamedTuple):
     priority: int | None = None
     trace: str | None = None  # see _model/trace_context.py
     inherits_key: bool = False
+    parent: str | None = None  # of the task that it starts
+    detached: bool = False  # asks for no parent
 
     def traced(self, trace: str | None) -> "Draft":
         """Keeps its own trace, else takes this one."""
@@ -49,7 +51,9 @@ class Draft(NamedTuple):
             raise InvalidInput("A task's first message takes its id from the task; give a task_id instead of an id.")
         else:
             task_id = addressing.new_id() if self.task_id is None else self.task_id
-            row = addressing.starting(content, task_id=task_id, deadline=self.deadline, budget=self.budget, **address)
+            row = addressing.starting(
+                content, task_id=task_id, deadline=self.deadline, budget=self.budget, parent=self.parent, **address
+            )
         row = origins.for_id(self.task_id if self.starts_task else self.id, row, None, inherits_key=self.inherits_key)
         return row._replace(trace=self.trace).with_settings(untyped=True)
 

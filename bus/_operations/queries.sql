@@ -132,6 +132,9 @@ SELECT * FROM postbus._lease($1, $2, $3, $4, $5, $6, $7);
 -- Read with no lock: none of it changes while the token stands, and the commit checks the token.
 SELECT c.* FROM postbus._deliveries d, postbus._claim_row(d) c WHERE d.id = $1 AND d.token = $2;
 
+-- name: write_progress
+SELECT postbus._write_progress($1, $2, $3);
+
 -- name: renew_lease
 SELECT postbus._renew_lease($1, $2, $3);
 

@@ -146,7 +146,7 @@ END $$;
 
 -- What `publish` and `start` share: it checks the arguments, and relays the message.
 CREATE FUNCTION postbus._publish_from_sql(
-    p_id text, p_type text, p_payload text, p_topic text, p_key text, p_task_id text
+    p_id text, p_type text, p_payload text, p_topic text, p_key text, p_task_id text, p_to text
 ) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     m postbus._message;
@@ -157,8 +157,13 @@ BEGIN
     m.topic := postbus._checked('topic', coalesce(p_topic, p_type), 1000);
     m.task_id := postbus._checked('task_id', p_task_id, 1000);
     m.key := postbus._checked('key', coalesce(p_key, p_task_id, 'default'), 1000);
+    m.recipient := postbus._checked('to_agent', p_to, 200);
+    m.wants_reply := p_to IS NOT NULL;
     m.settings := '{"untyped": true, "origin": {}}';
-    IF right(m.topic, 1) = '*' THEN
+    IF p_to IS NOT NULL AND p_topic IS NOT NULL THEN
+        RAISE invalid_parameter_value USING MESSAGE =
+            'postbus: a task goes to one agent or to a topic''s subscribers; pass to_agent or topic, not both.';
+    ELSIF right(m.topic, 1) = '*' THEN
         RAISE invalid_parameter_value USING MESSAGE = format(
             'postbus: the topic %L ends in *, which only a subscription may; name one topic.', m.topic);
     END IF;
@@ -173,7 +178,7 @@ CREATE FUNCTION postbus.publish(
     task_id text DEFAULT NULL, id text DEFAULT NULL
 ) RETURNS text LANGUAGE sql
 AS $$ SELECT postbus._publish_from_sql(
-    coalesce(postbus._checked('id', id, 1000), gen_random_uuid()::text), type, payload, topic, key, task_id) $$;
+    coalesce(postbus._checked('id', id, 1000), gen_random_uuid()::text), type, payload, topic, key, task_id, NULL) $$;
 
 CREATE FUNCTION postbus.publish(
     type text, payload json, topic text DEFAULT NULL, key text DEFAULT NULL,
@@ -187,20 +192,23 @@ CREATE FUNCTION postbus.publish(
 ) RETURNS text LANGUAGE sql
 AS $$ SELECT postbus.publish(type, payload::text, topic, key, task_id, id) $$;
 
--- Like `publish`, for the first message of a task. Returns the task's id.
+-- Like `publish`, for the first message of a task. Returns the task's id. With to_agent, that agent's reply completes it.
 CREATE FUNCTION postbus.start(
-    type text, payload text, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL
+    type text, payload text, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL,
+    to_agent text DEFAULT NULL
 ) RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
     task_id := coalesce(task_id, gen_random_uuid()::text);
-    PERFORM postbus._publish_from_sql('postbus.start:' || task_id, type, payload, topic, key, task_id);
+    PERFORM postbus._publish_from_sql('postbus.start:' || task_id, type, payload, topic, key, task_id, to_agent);
     RETURN task_id;
 END $$;
 
 CREATE FUNCTION postbus.start(
-    type text, payload json, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL
-) RETURNS text LANGUAGE sql AS $$ SELECT postbus.start(type, payload::text, topic, key, task_id) $$;
+    type text, payload json, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL,
+    to_agent text DEFAULT NULL
+) RETURNS text LANGUAGE sql AS $$ SELECT postbus.start(type, payload::text, topic, key, task_id, to_agent) $$;
 
 CREATE FUNCTION postbus.start(
-    type text, payload jsonb, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL
-) RETURNS text LANGUAGE sql AS $$ SELECT postbus.start(type, payload::text, topic, key, task_id) $$;
+    type text, payload jsonb, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL,
+    to_agent text DEFAULT NULL
+) RETURNS text LANGUAGE sql AS $$ SELECT postbus.start(type, payload::text, topic, key, task_id, to_agent) $$;

@@ -32,6 +32,7 @@
 \ir sweeper.sql
 \ir public.sql
 \ir live_text.sql
+\ir progress.sql
 \ir task_events.sql
 \ir monitoring.sql
 \ir recovery.sql

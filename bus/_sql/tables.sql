@@ -136,6 +136,7 @@ CREATE TABLE postbus._withdrawn (
     PRIMARY KEY (message_id, agent, key)
 );
 CREATE INDEX withdrawn_by_task ON postbus._withdrawn (task_id) WHERE task_id IS NOT NULL;
+CREATE INDEX withdrawn_by_halts ON postbus._withdrawn (agent, key) WHERE reason IN ('cancelled', 'timed_out', 'failed');
 
 -- The messages that no subscription took. One that appears later gets them.
 CREATE TABLE postbus._unrouted (

@@ -1,4 +1,4 @@
--- The numbered events of a task, for the HTTP stream.
+-- The numbered events of a task, for the HTTP stream and task.events().
 
 -- Numbers a task's events in the order in which they became visible. Positions cannot serve as event ids,
 -- since a transaction may commit after one with a higher position. Only watched tasks have rows here.
@@ -7,9 +7,27 @@ CREATE TABLE postbus._task_events (
     number bigint,
     kind text COLLATE "C" NOT NULL,
     source bigint NOT NULL,                 -- tells its row from the others of that kind
-    data json NOT NULL,                     -- of a message, only its id
+    data json NOT NULL,                     -- of a message, only its id; a progress is JSON in a string
     PRIMARY KEY (task_id, number)
 );
+
+-- Whether the task's ending has more to tell, with no person's help. An undo that is held stops those of the ancestors.
+CREATE FUNCTION postbus._is_still_ending(t postbus._tasks) RETURNS boolean LANGUAGE plpgsql STABLE
+SET jit = off SET enable_seqscan = off AS $$
+BEGIN
+    IF t.ending IS DISTINCT FROM 'undoing' THEN
+        RETURN t.ending IS NOT NULL;
+    END IF;
+    RETURN NOT EXISTS (
+        SELECT FROM postbus._subtree(t.task_id) s, LATERAL (
+            SELECT FROM postbus._deliveries d
+            WHERE task_id = s.task_id AND starts_with(message_id || '', 'postbus.undo:') AND (state IN ('dead', 'paused')
+                OR (SELECT state IN ('dead', 'paused') FROM postbus._deliveries WHERE agent = d.agent AND key = d.key AND held))
+            UNION ALL
+            SELECT FROM postbus._undos u WHERE task_id = s.task_id AND published_at IS NOT NULL
+                AND (SELECT true FROM postbus._unrouted WHERE message_id = 'postbus.undo:' || u.id)
+            LIMIT 1) held);
+END $$;
 
 -- Numbers what is new, and returns the last number. With the lock held until commit, a reader that sees a
 -- number has all before it.
@@ -56,11 +74,31 @@ BEGIN
             hashtextextended(concat_ws('/', delivery_id, agent, key, extract(epoch FROM withdrawn_at)), 0) source
         WHERE task_id = p_task_id AND source NOT IN (SELECT k.source FROM known k WHERE kind = 'withdrawn')
         UNION ALL
-        SELECT 'infinity', 6, 'status', 0, json_build_object('task_id', task_id, 'status', status, 'error', error)
+        SELECT e.at, e.rank, 'child', source, json_build_object('task_id', c.task_id, 'status', e.status, 'error', e.error)
+        FROM postbus._tasks c, LATERAL (
+            SELECT c.created_at, 6, 'started', NULL
+            UNION ALL
+            SELECT finished_at, 7, status, error FROM postbus.tasks WHERE task_id = c.task_id
+                AND (c.outcome IS NOT NULL
+                    OR (SELECT true FROM postbus._deliveries WHERE task_id = c.task_id AND state || '' = 'dead' LIMIT 1))
+                AND (status = c.outcome OR status = 'failed')
+        ) e (at, rank, status, error), hashtextextended(concat_ws('/', c.task_id, e.rank, extract(epoch FROM e.at)), 0) source
+        WHERE c.parent_id = p_task_id AND source NOT IN (SELECT k.source FROM known k WHERE kind = 'child')
+        UNION ALL
+        SELECT at, 0, 'progress', source, json_build_object('value', value, 'reported_at', at)
+        FROM postbus._progress, hashtextextended(value, 0) source
+        WHERE task_id = p_task_id AND source NOT IN (SELECT k.source FROM known k WHERE kind = 'progress')
+        UNION ALL
+        SELECT 'infinity', 8, 'status', 0, json_build_object('task_id', task_id, 'status', status, 'error', error)
         FROM postbus.tasks WHERE task_id = p_task_id AND status IS DISTINCT FROM v_status
     )
     INSERT INTO postbus._task_events (task_id, number, kind, source, data)
     SELECT p_task_id, v_last + row_number() OVER (ORDER BY at, rank, source), kind, source, data FROM fresh;
     GET DIAGNOSTICS v_added = ROW_COUNT;
+    -- Only the latest progress is kept, so the numbers have gaps.
+    IF v_added > 0 THEN
+        DELETE FROM postbus._task_events WHERE task_id = p_task_id AND kind = 'progress' AND number <= v_last
+            AND EXISTS (SELECT FROM postbus._task_events WHERE task_id = p_task_id AND number > v_last AND kind = 'progress');
+    END IF;
     RETURN v_last + v_added;
 END $$;

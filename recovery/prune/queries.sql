@@ -54,6 +54,7 @@ SELECT t.task_id AS id, CASE
         OR (SELECT true FROM postbus._states s
             WHERE agent = ANY (array(SELECT name FROM postbus._agents WHERE per = 'task')) AND key = t.task_id
                 AND EXISTS (SELECT FROM postbus._mailbox_in_use(s.agent, s.key, $2, $3)) LIMIT 1)
+        OR EXISTS (SELECT FROM postbus._chat_stopped_turn_in_use(t.task_id, $2, $3, $4))
         OR (SELECT true FROM postbus._chat_entries e WHERE task_id = t.task_id
             AND EXISTS (SELECT FROM postbus._chat_entry_in_use(e.id, e.conversation, $2, $3, $4)) LIMIT 1) THEN 'in_use'
     END AS kept

@@ -18,7 +18,7 @@ from postbus._db import user_sql
 from postbus._db.database import Database, sqlstate
 from postbus._engine.context import Context
 from postbus._engine.journal import Journal
-from postbus._engine.retrace.branches import follow_tasks
+from postbus._engine.retrace.branches import Scope, follow_tasks
 from postbus._engine.retrace.entries import Entry
 from postbus._engine.retrace.record import Record
 from postbus._model.declaration import Declaration
@@ -162,6 +162,9 @@ class StoredRun:
         """Nobody watches a rebuild."""
 
     def restart_stream(self, name: str) -> None:
+        """Nobody watches a rebuild."""
+
+    def progress(self, value: str, scope: Scope) -> None:
         """Nobody watches a rebuild."""
 
     def now(self) -> datetime:

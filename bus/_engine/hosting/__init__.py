@@ -27,6 +27,8 @@ from postbus._engine.hosting.kept import kept_by_worker
 from postbus._engine.hosting.people import approval, turn
 from postbus._engine.hosting.run import HostedRun, RecordedHandling, RecordedMessage
 from postbus._engine.hosting.sections import Call
+from postbus._engine.hosting.stopped import StoppedStep, stopped_message, stopped_steps
+from postbus._engine.hosting.tasks import keep_task_open
 from postbus._engine.hosting.versions import version_of, version_with
 from postbus._engine.retrace.sites import are_apart, call_site, closest
 from postbus._engine.unknown_agents import require_declared
@@ -57,6 +59,7 @@ __all__ = [
     "RecordedMessage",
     "Remains",
     "Statements",
+    "StoppedStep",
     "TrustedId",
     "Undecodable",
     "approval",
@@ -74,6 +77,7 @@ __all__ = [
     "has_zone_rules",
     "is_a_library",
     "is_stored",
+    "keep_task_open",
     "kept_by_worker",
     "lent_state",
     "new_id",
@@ -89,6 +93,8 @@ __all__ = [
     "sheltering_errors",
     "state_of",
     "stop",
+    "stopped_message",
+    "stopped_steps",
     "task_depth",
     "turn",
     "unbind",

@@ -80,3 +80,13 @@ SELECT EXISTS (SELECT FROM postbus._deliveries WHERE agent = ANY ($1) AND key = 
 -- $1 are prefixes of agents' names.
 SELECT count(DISTINCT message_id) FROM postbus._deliveries
 WHERE agent ^@ ANY ($1::text[]) AND state NOT IN ('running', 'dead');
+
+-- name: stopped_message
+-- No row unless it is of one of the types $2. The columns are named as in a claim.
+SELECT message_id, task_id, type, topic, key AS message_key, sender, payload, untyped, unchecked
+FROM postbus.outbox WHERE message_id = $1 AND type = ANY ($2);
+
+-- name: stopped_steps
+SELECT name, status = 'done' AS is_done, result FROM postbus._steps
+WHERE delivery_id = (SELECT delivery_id FROM postbus._withdrawn WHERE (message_id, agent, key) = ($1, $2, $3))
+    AND kind = 'step' AND status IN ('done', 'started') ORDER BY position;

@@ -55,6 +55,10 @@ class Gate:
         self._is_patient = True
         self.looking = 0  # waits whose first look at the database is under way
 
+    @property
+    def has_stored_outcomes(self) -> bool:
+        return any(ticket.is_stored and not ticket.is_void for ticket in self._tickets)
+
     def ticket(self, stored: int | None = None) -> Ticket:
         """For the stored outcome of that number, or else for a new one."""
         ticket = Ticket(next(self._numbers) if stored is None else stored, stored is not None)

@@ -20,6 +20,7 @@ class Record:
         self.version = version
         self.by_name: dict[str, Entry] = {}
         self.unreached: defaultdict[str | None, int] = defaultdict(int)  # by the step that they are within
+        self.extended: set[str | None] = set()  # the steps, and None for the handler, in which this run began work
         self._within: defaultdict[str | None, list[Entry]] = defaultdict(list)
         self._at: defaultdict[Place, deque[Entry]] = defaultdict(deque)
         self._alike: defaultdict[tuple[object, ...], deque[Entry]] = defaultdict(deque)
@@ -50,6 +51,13 @@ class Record:
 
     def within(self, step: str | None) -> list[Entry]:
         return self._within.get(step, [])
+
+    def has_unreached(self, step: str | None) -> bool:
+        """Within the step. For the handler itself, also within any step that has to run again."""
+        if step is not None:
+            return self.unreached.get(step, 0) > 0
+        steps = (self.by_name.get(name or "") for name, left in self.unreached.copy().items() if left > 0)
+        return any(not (stored and stored.has_outcome) for stored in steps)
 
     def is_strict(self, stored: Entry) -> bool:
         return stored.version == self.version and not stored.excused
@@ -237,6 +245,8 @@ class Record:
     def begin(self, branch: Branch, new: Entry) -> None:
         self.place(branch, new)
         if self.by_name:
+            if new.kind != "value":
+                self.extended.add(new.within)
             self._after_loan = self._after_loan or (new if self._lent else None)
             self._advance(branch, new)
         elif branch.places:

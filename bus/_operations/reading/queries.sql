@@ -44,9 +44,9 @@ ORDER BY v.created_at DESC, v.task_id DESC;
 
 -- name: number_task_events
 -- The statement's snapshot is older than the function's, so all that led to the task's end is numbered.
-SELECT status IN ('completed', 'failed', 'cancelled', 'timed_out') AND ending IS DISTINCT FROM 'halting' AS has_ended,
+SELECT status IN ('completed', 'failed', 'cancelled', 'timed_out') AND NOT postbus._is_still_ending(t) AS has_ended,
     postbus._number_task_events(task_id) AS last_number
-FROM postbus.tasks JOIN postbus._tasks USING (task_id) WHERE task_id = $1;
+FROM postbus.tasks JOIN postbus._tasks t USING (task_id) WHERE task_id = $1;
 
 -- name: task_events_between
 SELECT number, kind, data FROM postbus._task_events WHERE task_id = $1 AND number > $2 AND number <= $3 ORDER BY number;

@@ -1,14 +1,17 @@
 """Follows a task: what was committed, numbered so that a watcher can resume, and the text that streams meanwhile."""
 
+import asyncio
 import json
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import replace
+from time import monotonic
 from typing import Any, NamedTuple
 
 from postbus._db.database import Database
 from postbus._db.statements import Statements
 from postbus._model import checks
-from postbus._model.errors import no_such_task
+from postbus._model.errors import DatabaseUnavailable, no_such_task
 from postbus._operations.exact_json import raw
 from postbus._operations.reading.lists import LISTED_BYTES
 from postbus._operations.reading.live_text import Chunk, Follower
@@ -18,6 +21,8 @@ sql = Statements(__file__)
 
 _PAGE = 200
 _DEADLINE = 60.0
+_SHORTEST_PAUSE = 0.05
+LONGEST_PAUSE = 0.4
 
 
 class Event(NamedTuple):
@@ -27,14 +32,19 @@ class Event(NamedTuple):
 
 
 class Watch:
-    """One watcher's place in a task's events. Call `look`, then read `news`, and so on."""
+    """One watcher's place in a task's events. Call `look`, read `news`, call `look_again`, and so on.
 
-    def __init__(self, db: Database, task_id: str, after: int | None) -> None:
+    A payload or result of more than `max_bytes` is left out.
+    """
+
+    def __init__(self, db: Database, task_id: str, after: int | None, max_bytes: int | None = LISTED_BYTES) -> None:
         self.has_ended = False
         self._db = db
         self._task_id = checks.text("The task id", task_id)
         self._sent = after or 0
         self._last = 0
+        self._max_bytes = max_bytes
+        self._pause, self._cost = _SHORTEST_PAUSE, 0.0
         self._follower = Follower(db, task_id)
         self._chunks: list[Chunk] = []
         self._is_resumed = after is not None
@@ -54,7 +64,18 @@ class Watch:
         if self._sent > self._last:  # the number is from another task of that id, or from before a restore
             self._sent = 0
 
+    async def look_again(self) -> None:
+        """After a pause. It sits an outage out."""
+        # A look costs more as the task grows, and must leave the database time for its work.
+        await asyncio.sleep(max(self._pause, min(4 * self._cost, 5)))
+        self._pause, began = min(self._pause * 1.3, LONGEST_PAUSE), monotonic()
+        with suppress(DatabaseUnavailable):
+            await self.look()
+            self._cost = monotonic() - began
+
     async def news(self) -> AsyncIterator[Event]:
+        if self.is_behind or self._chunks:
+            self._pause = _SHORTEST_PAUSE
         while self.is_behind:
             through = min(self._last, self._sent + _PAGE)
             for event in await self._page(through):
@@ -70,12 +91,14 @@ class Watch:
         rows = await self._db.fetch(sql.task_events_between, self._task_id, self._sent, through)
         events = [Event(number, kind, json.loads(data)) for number, kind, data in rows]
         ids = [event.data["message_id"] for event in events if event.kind == "message"]
-        messages = await describe_messages(self._db, ids)
+        messages = await describe_messages(self._db, ids, self._max_bytes)
         for _, kind, data in events:
             if kind == "message":
                 data |= messages.get(data["message_id"], {})
+            elif kind == "progress":
+                data["value"] = raw(data["value"])
             elif kind == "status" and data["status"] == "completed":
-                for task in await self._db.fetch(sql.describe_tasks, [self._task_id], LISTED_BYTES, None):
+                for task in await self._db.fetch(sql.describe_tasks, [self._task_id], self._max_bytes, None):
                     data |= {"result": raw(task["result"]), "result_bytes": task["result_bytes"]}
         return events
 

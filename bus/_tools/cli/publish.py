@@ -28,7 +28,9 @@ def publish(
         str | None, typer.Option("--file", metavar="F.jsonl", help="One message a line, or - for standard input.")
     ] = None,
     topic: Annotated[str | None, typer.Option("--topic", metavar="TOPIC", help="By default the type.")] = None,
-    to: Annotated[str | None, typer.Option(metavar="AGENT", help="Send it to this agent alone.")] = None,
+    to: Annotated[
+        str | None, typer.Option(metavar="AGENT", help="Send it to this agent alone. Its reply completes a new task.")
+    ] = None,
     key: Annotated[str | None, typer.Option("--key", metavar="KEY", help="Picks the agent's instance.")] = None,
     id: Annotated[str | None, typer.Option("--id", metavar="ID", help="The same id twice is one message.")] = None,
     task: Annotated[str | None, typer.Option("--task", metavar="TASK", help="The task that it belongs to.")] = None,

@@ -51,6 +51,7 @@ class Claim(Body):
 
 class Extension(Body):
     lease: LeaseSeconds | None = Field(None, description="Seconds from now. By default as in the claim.")
+    progress: AnyJson | None = Field(None, description="How far the task has come, in 16 KiB at most.")
 
 
 class Spending(Body):
@@ -72,17 +73,20 @@ class Spending(Body):
 class Outgoing(Start):
     """It inherits the task, key and priority of the message being handled."""
 
-    start: bool = Field(False, description="Open a new task with it. Only then task_id, deadline and budget apply.")
+    start: bool = Field(False, description="Open a child task with it. Only then task_id, deadline and budget apply.")
     task_id: Id | None = Field(None, description="Of the new task.")
+    detached: bool = Field(False, description="The new task is no child, and this task's limits do not reach it.")
 
     @model_validator(mode="after")
     def _only_with_start(self) -> Self:
-        if not self.start and (self.task_id, self.deadline, self.budget) != (None, None, None):
-            raise ValueError('task_id, deadline and budget are for a new task. Add "start": true, or leave them out')
+        if not self.start and (self.task_id, self.deadline, self.budget, self.detached) != (None, None, None, False):
+            raise ValueError(
+                'task_id, deadline, budget and detached are for a new task. Add "start": true, or leave them out'
+            )
         return self
 
     def draft(self, **more: Any) -> Draft:
-        return super().draft(starts_task=self.start, task_id=self.task_id, **more)
+        return super().draft(starts_task=self.start, task_id=self.task_id, detached=self.detached, **more)
 
 
 class Completion(Spending):

@@ -93,6 +93,8 @@ async def claim(request: Request, db: Db, name: str, key: IdempotencyKey, body: 
 @router.post("/leases/{lease:id}/extend", response_model=bodies.Extended)
 async def extend(db: Db, lease: str, body: bodies.Extension | None = None) -> Json:
     """Keeps the delivery for longer. A 409 means that it is lost: stop working on it."""
+    if body and body.progress:
+        await leases.report_progress(db, Lease.named(lease), body.progress.text)
     return Json({"expires_at": await leases.extend(db, Lease.named(lease), body.lease if body else None)})
 
 

@@ -20,7 +20,7 @@ M = TypeVar("M", bound=BaseModel)
 
 MAX_MESSAGES = 10_000  # in one request: reading more would keep the server from its other clients
 
-_EXACT = ("payload", "value", "state", "reply", "result")
+_EXACT = ("payload", "value", "state", "reply", "result", "progress")
 
 
 def _exact(value: Raw | None) -> Raw:

@@ -11,20 +11,20 @@ from starlette.responses import Response, StreamingResponse
 
 from postbus._model.errors import DatabaseUnavailable, NotFound, SchemaError
 from postbus._operations.exact_json import dumps
-from postbus._operations.reading.task_events import Event, Watch
+from postbus._operations.reading.task_events import LONGEST_PAUSE, Event, Watch
 from postbus._tools.server.bodies import api_router
 from postbus._tools.server.visitors import AccessEnded, Visitor
 
 router = api_router("tasks")
 
-_SHORTEST_PAUSE = 0.05
-_LONGEST_PAUSE = 0.4
 _KEEP_ALIVE = 15.0
 _EVENT = {
     "type": "object",
     "properties": {
-        "id": {"type": "string", "description": "Counts from 1. A chunk has none."},
-        "event": {"enum": ["message", "step", "failure", "handled", "withdrawn", "status", "chunk"]},
+        "id": {"type": "string", "description": "Rises from 1. A chunk has none."},
+        "event": {
+            "enum": ["message", "step", "failure", "handled", "withdrawn", "progress", "child", "status", "chunk"]
+        },
         "data": {"type": "string", "contentMediaType": "application/json"},
     },
 }
@@ -61,26 +61,21 @@ async def _stream(watch: Watch, follow: bool, visitor: Visitor, stopping: asynci
     yield "retry: 1000\n\n"
     # At a pruning, a migration or the end of the visitor's access, the stream ends. The next request is told why.
     with suppress(NotFound, SchemaError, AccessEnded):
-        pause, cost, sent_at = _SHORTEST_PAUSE, 0.0, monotonic()
+        sent_at = monotonic()
         while not stopping.is_set():
             # An EventSource gives up for good at a 503, so the stream sits an outage out.
             with suppress(DatabaseUnavailable):
                 await visitor.check()
                 async for event in watch.news():
                     yield _frame(event)
-                    pause, sent_at = _SHORTEST_PAUSE, monotonic()
-                    await visitor.check(unless_within=_LONGEST_PAUSE)  # a slow reader can make the news last
+                    sent_at = monotonic()
+                    await visitor.check(unless_within=LONGEST_PAUSE)  # a slow reader can make the news last
                 if watch.has_ended and not follow:
                     return
             if monotonic() - sent_at > _KEEP_ALIVE:
                 yield ": waiting\n\n"
                 sent_at = monotonic()
-            # A look costs more as the task grows, and must leave the database time for its work.
-            await asyncio.sleep(max(pause, min(4 * cost, 5)))
-            pause, began = min(pause * 1.3, _LONGEST_PAUSE), monotonic()
-            with suppress(DatabaseUnavailable):
-                await watch.look()
-                cost = monotonic() - began
+            await watch.look_again()
 
 
 def _frame(event: Event) -> str:

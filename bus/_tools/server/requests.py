@@ -71,7 +71,7 @@ class Addressed(Body):
     payload: JsonObject = Field(description="Its fields. The text is stored as it is sent.")
     topic: Id | None = Field(None, description="By default the type.")
     key: Id | None = Field(None, description="Picks the agent's instance.")
-    to: Name | None = Field(None, description="Send it to this agent alone.")
+    to: Name | None = Field(None, description="Send it to this agent alone. Its reply completes a new task.")
     delay: Seconds | None = None
     priority: Priority | None = None
 

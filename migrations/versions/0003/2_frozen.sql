@@ -90,6 +90,8 @@ END $$;
 CREATE INDEX deliveries_queued ON postbus._deliveries (agent, key, due_at NULLS FIRST, place)
     WHERE mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked');
 
+CREATE INDEX withdrawn_by_halts ON postbus._withdrawn (agent, key) WHERE reason IN ('cancelled', 'timed_out', 'failed');
+
 CREATE INDEX unrouted_unchecked ON postbus._unrouted (routing_version) WHERE NOT checked;
 
 CREATE INDEX tasks_by_deadline ON postbus._tasks (deadline) WHERE deadline IS NOT NULL AND NOT deadline_is_over;
@@ -3090,7 +3092,7 @@ FROM postbus._tasks t CROSS JOIN LATERAL (
 ) f ON true;
 
 CREATE OR REPLACE FUNCTION postbus._publish_from_sql(
-    p_id text, p_type text, p_payload text, p_topic text, p_key text, p_task_id text
+    p_id text, p_type text, p_payload text, p_topic text, p_key text, p_task_id text, p_to text
 ) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     m postbus._message;
@@ -3101,8 +3103,13 @@ BEGIN
     m.topic := postbus._checked('topic', coalesce(p_topic, p_type), 1000);
     m.task_id := postbus._checked('task_id', p_task_id, 1000);
     m.key := postbus._checked('key', coalesce(p_key, p_task_id, 'default'), 1000);
+    m.recipient := postbus._checked('to_agent', p_to, 200);
+    m.wants_reply := p_to IS NOT NULL;
     m.settings := '{"untyped": true, "origin": {}}';
-    IF right(m.topic, 1) = '*' THEN
+    IF p_to IS NOT NULL AND p_topic IS NOT NULL THEN
+        RAISE invalid_parameter_value USING MESSAGE =
+            'postbus: a task goes to one agent or to a topic''s subscribers; pass to_agent or topic, not both.';
+    ELSIF right(m.topic, 1) = '*' THEN
         RAISE invalid_parameter_value USING MESSAGE = format(
             'postbus: the topic %L ends in *, which only a subscription may; name one topic.', m.topic);
     END IF;
@@ -3115,7 +3122,7 @@ CREATE OR REPLACE FUNCTION postbus.publish(
     task_id text DEFAULT NULL, id text DEFAULT NULL
 ) RETURNS text LANGUAGE sql
 AS $$ SELECT postbus._publish_from_sql(
-    coalesce(postbus._checked('id', id, 1000), gen_random_uuid()::text), type, payload, topic, key, task_id) $$;
+    coalesce(postbus._checked('id', id, 1000), gen_random_uuid()::text), type, payload, topic, key, task_id, NULL) $$;
 
 CREATE OR REPLACE FUNCTION postbus.publish(
     type text, payload json, topic text DEFAULT NULL, key text DEFAULT NULL,
@@ -3130,21 +3137,24 @@ CREATE OR REPLACE FUNCTION postbus.publish(
 AS $$ SELECT postbus.publish(type, payload::text, topic, key, task_id, id) $$;
 
 CREATE OR REPLACE FUNCTION postbus.start(
-    type text, payload text, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL
+    type text, payload text, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL,
+    to_agent text DEFAULT NULL
 ) RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
     task_id := coalesce(task_id, gen_random_uuid()::text);
-    PERFORM postbus._publish_from_sql('postbus.start:' || task_id, type, payload, topic, key, task_id);
+    PERFORM postbus._publish_from_sql('postbus.start:' || task_id, type, payload, topic, key, task_id, to_agent);
     RETURN task_id;
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus.start(
-    type text, payload json, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL
-) RETURNS text LANGUAGE sql AS $$ SELECT postbus.start(type, payload::text, topic, key, task_id) $$;
+    type text, payload json, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL,
+    to_agent text DEFAULT NULL
+) RETURNS text LANGUAGE sql AS $$ SELECT postbus.start(type, payload::text, topic, key, task_id, to_agent) $$;
 
 CREATE OR REPLACE FUNCTION postbus.start(
-    type text, payload jsonb, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL
-) RETURNS text LANGUAGE sql AS $$ SELECT postbus.start(type, payload::text, topic, key, task_id) $$;
+    type text, payload jsonb, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL,
+    to_agent text DEFAULT NULL
+) RETURNS text LANGUAGE sql AS $$ SELECT postbus.start(type, payload::text, topic, key, task_id, to_agent) $$;
 
 CREATE OR REPLACE FUNCTION postbus._write_chunks(
     p_ids bigint[], p_tokens bigint[], p_names text[], p_restarts integer[], p_texts text[], p_batch bigint
@@ -3167,6 +3177,35 @@ BEGIN
             HAVING max(written_at) < postbus._clock() - make_interval(secs => p_age)
                 AND (SELECT d.state FROM postbus._deliveries d WHERE d.id = c.delivery_id) IS DISTINCT FROM 'running');
     END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._write_progress(p_ids bigint[], p_tokens bigint[], p_values text[]) RETURNS void
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    -- In the order of the tasks, so that two workers cannot deadlock.
+    INSERT INTO postbus._progress (task_id, at, value)
+    SELECT DISTINCT ON (d.task_id) d.task_id, postbus._clock(), p.value
+    FROM unnest(p_ids, p_tokens, p_values) WITH ORDINALITY p (id, token, value, place),
+        LATERAL (SELECT task_id FROM postbus._deliveries WHERE id = p.id AND token = p.token LIMIT 1) d
+    WHERE d.task_id IS NOT NULL ORDER BY d.task_id, p.place DESC
+    ON CONFLICT (task_id) DO UPDATE SET at = excluded.at, value = excluded.value;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._is_still_ending(t postbus._tasks) RETURNS boolean LANGUAGE plpgsql STABLE
+SET jit = off SET enable_seqscan = off AS $$
+BEGIN
+    IF t.ending IS DISTINCT FROM 'undoing' THEN
+        RETURN t.ending IS NOT NULL;
+    END IF;
+    RETURN NOT EXISTS (
+        SELECT FROM postbus._subtree(t.task_id) s, LATERAL (
+            SELECT FROM postbus._deliveries d
+            WHERE task_id = s.task_id AND starts_with(message_id || '', 'postbus.undo:') AND (state IN ('dead', 'paused')
+                OR (SELECT state IN ('dead', 'paused') FROM postbus._deliveries WHERE agent = d.agent AND key = d.key AND held))
+            UNION ALL
+            SELECT FROM postbus._undos u WHERE task_id = s.task_id AND published_at IS NOT NULL
+                AND (SELECT true FROM postbus._unrouted WHERE message_id = 'postbus.undo:' || u.id)
+            LIMIT 1) held);
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._number_task_events(p_task_id text) RETURNS bigint
@@ -3212,12 +3251,32 @@ BEGIN
             hashtextextended(concat_ws('/', delivery_id, agent, key, extract(epoch FROM withdrawn_at)), 0) source
         WHERE task_id = p_task_id AND source NOT IN (SELECT k.source FROM known k WHERE kind = 'withdrawn')
         UNION ALL
-        SELECT 'infinity', 6, 'status', 0, json_build_object('task_id', task_id, 'status', status, 'error', error)
+        SELECT e.at, e.rank, 'child', source, json_build_object('task_id', c.task_id, 'status', e.status, 'error', e.error)
+        FROM postbus._tasks c, LATERAL (
+            SELECT c.created_at, 6, 'started', NULL
+            UNION ALL
+            SELECT finished_at, 7, status, error FROM postbus.tasks WHERE task_id = c.task_id
+                AND (c.outcome IS NOT NULL
+                    OR (SELECT true FROM postbus._deliveries WHERE task_id = c.task_id AND state || '' = 'dead' LIMIT 1))
+                AND (status = c.outcome OR status = 'failed')
+        ) e (at, rank, status, error), hashtextextended(concat_ws('/', c.task_id, e.rank, extract(epoch FROM e.at)), 0) source
+        WHERE c.parent_id = p_task_id AND source NOT IN (SELECT k.source FROM known k WHERE kind = 'child')
+        UNION ALL
+        SELECT at, 0, 'progress', source, json_build_object('value', value, 'reported_at', at)
+        FROM postbus._progress, hashtextextended(value, 0) source
+        WHERE task_id = p_task_id AND source NOT IN (SELECT k.source FROM known k WHERE kind = 'progress')
+        UNION ALL
+        SELECT 'infinity', 8, 'status', 0, json_build_object('task_id', task_id, 'status', status, 'error', error)
         FROM postbus.tasks WHERE task_id = p_task_id AND status IS DISTINCT FROM v_status
     )
     INSERT INTO postbus._task_events (task_id, number, kind, source, data)
     SELECT p_task_id, v_last + row_number() OVER (ORDER BY at, rank, source), kind, source, data FROM fresh;
     GET DIAGNOSTICS v_added = ROW_COUNT;
+    -- Only the latest progress is kept, so the numbers have gaps.
+    IF v_added > 0 THEN
+        DELETE FROM postbus._task_events WHERE task_id = p_task_id AND kind = 'progress' AND number <= v_last
+            AND EXISTS (SELECT FROM postbus._task_events WHERE task_id = p_task_id AND number > v_last AND kind = 'progress');
+    END IF;
     RETURN v_last + v_added;
 END $$;
 
@@ -3628,8 +3687,30 @@ BEGIN
     INSERT INTO postbus._chat_histories (said, agent, key, own, body)
     SELECT id, p_agent, p_key, p_own, CASE WHEN p_body IS NOT NULL
         THEN nullif(p_body, (SELECT body FROM postbus._chat_texts WHERE id = p_said)) END
-    FROM postbus._chat_entries WHERE id = p_said;
+    FROM postbus._chat_entries WHERE id = p_said AND NOT EXISTS (
+        SELECT FROM postbus._chat_histories WHERE said = p_said AND agent || '' = p_agent AND key = p_key);
 END $$;
+
+CREATE OR REPLACE VIEW postbus._chat_stopped_turns AS
+SELECT w.agent, w.key, w.task_id, w.message_id, w.withdrawn_at, m.position, coalesce(m.due_at, m.published_at) AS due_at
+FROM postbus._withdrawn w, LATERAL (SELECT * FROM postbus.outbox WHERE message_id = w.message_id OFFSET 0) m
+WHERE w.reason IN ('cancelled', 'timed_out', 'failed') AND (m.due_at > w.withdrawn_at) IS NOT TRUE
+    AND (m.type = 'postbus.ChatMessage' OR NOT m.type ^@ 'postbus.') AND NOT m.topic ^@ 'postbus.hub:'
+    AND (SELECT 'postbus.Turn' = ANY (types)
+            AND ('postbus.Begin' <> ALL (types) OR w.message_id = 'postbus.start:' || w.task_id)
+        FROM postbus._agents WHERE name = w.agent)
+    AND (SELECT true FROM postbus._chat_histories WHERE agent || '' = w.agent AND said = ANY (array(
+        SELECT id FROM postbus._chat_entries WHERE task_id = w.task_id AND message_id = w.message_id)) LIMIT 1) IS NULL
+    -- A turn that had become a dead letter stays out, as it may be what the model refused.
+    AND (SELECT true FROM postbus.outbox WHERE task_id = w.task_id AND type = 'DeliveryFailed'
+        AND caused_by = w.message_id AND published_at >= w.started_at LIMIT 1) IS NULL
+    -- Revision 0002, whose steps have no version, went on without it. Now it would come out of order.
+    AND (SELECT true FROM postbus.inbox i WHERE agent = w.agent AND key = w.key AND ordinal IS NOT NULL AND CASE
+        WHEN handled_at <= w.withdrawn_at THEN false
+        WHEN (SELECT version FROM postbus._steps WHERE delivery_id = i.delivery_id AND name = 'postbus.history')
+            IS NOT NULL THEN false
+        ELSE (SELECT l.position > m.position AND l.type IN ('postbus.ChatMessage', 'postbus.Turn')
+            AND NOT l.topic ^@ 'postbus.hub:' FROM postbus.outbox l WHERE l.message_id = i.message_id) END LIMIT 1) IS NULL;
 
 CREATE OR REPLACE VIEW postbus.questions AS
 SELECT task_id, agent AS person, key, prompt, started_at AS asked_at, message_id, wait_id
@@ -3641,6 +3722,22 @@ RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
     WHERE said = p_id AND EXISTS (SELECT FROM postbus._mailbox_has_work(h.agent, h.key, p_prune_dead)) LIMIT 1
 $$;
 
+CREATE OR REPLACE FUNCTION postbus._chat_stopped_lately(
+    p_agent text, p_key text, p_cutoff timestamptz, p_prune_dead boolean, p_prune_timed_out boolean
+) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM postbus._chat_stopped_turns WHERE agent = p_agent AND key = p_key
+        AND (withdrawn_at >= p_cutoff OR EXISTS (SELECT FROM postbus._may_go_on(task_id, p_prune_dead, p_prune_timed_out))));
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._chat_stopped_turn_in_use(
+    p_task_id text, p_cutoff timestamptz, p_prune_dead boolean, p_prune_timed_out boolean
+) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
+    SELECT true FROM postbus._chat_stopped_turns t WHERE task_id = p_task_id AND (
+        EXISTS (SELECT FROM postbus._mailbox_in_use(t.agent, t.key, p_cutoff, p_prune_dead))
+        OR postbus._chat_stopped_lately(t.agent, t.key, p_cutoff, p_prune_dead, p_prune_timed_out)) LIMIT 1
+$$;
+
 CREATE OR REPLACE FUNCTION postbus._chat_entry_in_use(
     p_id uuid, p_conversation text, p_cutoff timestamptz, p_prune_dead boolean, p_prune_timed_out boolean
 ) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
@@ -3648,6 +3745,8 @@ CREATE OR REPLACE FUNCTION postbus._chat_entry_in_use(
         SELECT said_at >= p_cutoff OR EXISTS (SELECT FROM postbus._may_go_on(task_id, p_prune_dead, p_prune_timed_out))
         FROM postbus._chat_entries WHERE conversation = p_conversation ORDER BY position DESC LIMIT 1
     ) OR EXISTS (SELECT FROM postbus._chat_entry_awaited(p_id, p_prune_dead))
+    OR (SELECT true FROM postbus._chat_histories WHERE said = p_id
+        AND postbus._chat_stopped_lately(agent, key, p_cutoff, p_prune_dead, p_prune_timed_out) LIMIT 1)
 $$;
 
 DROP FUNCTION postbus._finish_plain(text,bigint[],bigint[]);
@@ -3697,6 +3796,12 @@ DROP FUNCTION postbus._parked(integer);
 DROP FUNCTION postbus._line(text,text);
 
 DROP FUNCTION postbus._head(text,text,timestamp with time zone);
+
+DROP FUNCTION postbus.start(text,jsonb,text,text,text);
+
+DROP FUNCTION postbus.start(text,json,text,text,text);
+
+DROP FUNCTION postbus.start(text,text,text,text,text);
 
 DROP FUNCTION postbus._publish_one(text,text,text,text,text,text);
 
