@@ -22,7 +22,7 @@ class StoppedStep(NamedTuple):
 
 
 async def stopped_message(ctx: Context, message_id: str, handler: Callable[..., Any]) -> Message | None:
-    """The message as that handler would have got it from the interventions. None if it would not have, or in a rerun."""
+    """The message as the interventions would have given it to that handler. None if they would not, or in a rerun."""
     run, declaration = ctx._run, ctx._run.agents[ctx.agent]
     if not isinstance(run, Run):
         return None

@@ -5,6 +5,6 @@ from postbus._model import outcomes
 
 
 def keep_task_open(ctx: Context) -> bool:
-    """Returns whether the message began its task. If it came by `start(to=)`, the handler's return does not end that."""
+    """Returns whether the message began its task. Under `start(to=)`, the handler's return then does not end it."""
     ctx._effects.keeps_task_open = True
     return outcomes.began_its_task(ctx._claim)

@@ -1,6 +1,7 @@
 """A chat turn as a task, and what the next turn knows of one that was stopped."""
 
 import asyncio
+from itertools import pairwise
 
 import pytest
 from pydantic import BaseModel
@@ -9,7 +10,7 @@ from pydantic_ai import ToolCallPart, ToolReturnPart
 from postbus import Budget, Bus, Drop, Intervention, Reject
 from postbus.agents.assistant import Assistant
 from postbus.agents.chat import ChatMessage, Participant
-from postbus.agents.teams import MaxTurns, RoundRobin
+from postbus.agents.teams import MaxTurns, RoundRobinTeam
 from postbus.recovery.rebuild.instances import rebuild
 from tests.apps.forecaster import Forecaster
 from tests.support import running, until
@@ -27,7 +28,7 @@ def say(bus, text, to="Support", **options):
 
 def told(messages):
     """A request in short. Each tool call must have its result in the next message."""
-    for asking, answering in zip(messages, messages[1:], strict=False):
+    for asking, answering in pairwise(messages):
         calls = [part.tool_call_id for part in asking.parts if isinstance(part, ToolCallPart)]
         assert calls == [part.tool_call_id for part in answering.parts if isinstance(part, ToolReturnPart)]
     return [(p.tool_name, p.args) if isinstance(p, ToolCallPart) else p.content for m in messages for p in m.parts]
@@ -178,6 +179,7 @@ async def test_a_rebuild_gives_each_turn_the_history_that_it_had(dsn):
     assert '[["one","two"],["one","two","ok","three","four"]]' in rebuilt.stored
 
 
+@pytest.mark.slow
 async def test_prune_keeps_a_stopped_turn_as_long_as_its_conversation(dsn, sql):
     agent, day = talker("Support", "A", "D"), 86_400
 
@@ -222,10 +224,10 @@ async def test_a_stopped_turn_that_revision_0002_went_past_is_not_added_out_of_o
 
 async def test_a_team_takes_a_task_by_name_and_hears_one_that_was_cancelled_unopened(dsn):
     ann = talker("ann", "A", "B", "C", "D")
-    team = RoundRobin("desk", [ann], stop=MaxTurns(2))
+    team = RoundRobinTeam("desk", [ann], stop=MaxTurns(2))
     async with Bus(dsn, agents=team.agents) as bus:
         await say(bus, "one", to=team.name)
-        assert (await team.run(bus, task_id="one")).text == "B"
+        assert (await team.run(bus, task_id="one")).messages[-1].text == "B"
         await (await say(bus, "two", to=team.name)).cancel()
         three = await say(bus, "three", to=team.name)
         await bus.run_until_idle()
