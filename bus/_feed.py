@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import Any
 
 from postbus import events
+from postbus._db.database import Database
 from postbus._model.errors import DatabaseUnavailable
 from postbus._operations.exact_json import Raw
 from postbus._operations.reading.task_events import Event, Watch
@@ -24,7 +25,8 @@ _CLASSES: dict[str, type[events.Event]] = {
 }
 
 
-async def feed(watch: Watch, follow: bool) -> AsyncIterator[events.Event]:
+async def feed(db: Database, task_id: str, after: int | None, follow: bool) -> AsyncIterator[events.Event]:
+    watch = Watch(db, task_id, after, max_bytes=None)
     await watch.look()
     while True:
         with suppress(DatabaseUnavailable):

@@ -9,7 +9,6 @@ from typing import Any, TypeVar, overload
 from postbus._db import callers
 from postbus._db.database import Database
 from postbus._engine.connections import Connections
-from postbus._feed import feed
 from postbus._model import checks, origins
 from postbus._model.checks import Duration
 from postbus._model.codec import Undecodable, decode_untyped, encode_plain
@@ -17,7 +16,6 @@ from postbus._model.errors import InvalidInput, TaskFailed, no_such_task
 from postbus._model.policies import Budget
 from postbus._operations import answers, control
 from postbus._operations.reading.live_text import Chunk, Follower
-from postbus._operations.reading.task_events import Watch
 from postbus.events import Event
 from postbus.recovery import Explanation, Replay
 from postbus.recovery.explain.findings import explain
@@ -81,8 +79,10 @@ class Task:
         after   the `id` of the last event that you have
         follow  goes on after the end, as for a replay
         """
+        from postbus._feed import feed  # SQLAlchemy is slow to import
+
         after = None if after is None else checks.whole("after", after, 0, 2**53)
-        async for event in feed(Watch(await self._db(), self.id, after, max_bytes=None), follow):
+        async for event in feed(await self._db(), self.id, after, follow):
             yield event
 
     async def signal(self, name: str, value: Any = None, *, id: str | None = None, session: Any = None) -> None:

@@ -117,26 +117,20 @@ BEGIN
 END $$;
 
 -- The messages to a participant, and the first of a team's task, that a halt took away and that no later turn has
--- added to a history. It may list other messages of theirs, which the handler's code tells apart.
+-- added to a history. It may list other messages of theirs, which the handler's code tells apart. A dead letter stays
+-- out, as it may be what the model refused.
 CREATE VIEW postbus._chat_stopped_turns AS
-SELECT w.agent, w.key, w.task_id, w.message_id, w.withdrawn_at, m.position, coalesce(m.due_at, m.published_at) AS due_at
-FROM postbus._withdrawn w, LATERAL (SELECT * FROM postbus.outbox WHERE message_id = w.message_id OFFSET 0) m
-WHERE w.reason IN ('cancelled', 'timed_out', 'failed') AND (m.due_at > w.withdrawn_at) IS NOT TRUE
-    AND (m.type = 'postbus.ChatMessage' OR NOT m.type ^@ 'postbus.') AND NOT m.topic ^@ 'postbus.hub:'
-    AND (SELECT 'postbus.Turn' = ANY (types)
-            AND ('postbus.Begin' <> ALL (types) OR w.message_id = 'postbus.start:' || w.task_id)
-        FROM postbus._agents WHERE name = w.agent)
-    AND (SELECT true FROM postbus._chat_histories WHERE agent || '' = w.agent AND said = ANY (array(
-        SELECT id FROM postbus._chat_entries WHERE task_id = w.task_id AND message_id = w.message_id)) LIMIT 1) IS NULL
-    -- A turn that had become a dead letter stays out, as it may be what the model refused.
-    AND (SELECT true FROM postbus.outbox WHERE task_id = w.task_id AND type = 'DeliveryFailed'
-        AND caused_by = w.message_id AND published_at >= w.started_at LIMIT 1) IS NULL
-    -- Revision 0002, whose steps have no version, went on without it. Now it would come out of order.
-    AND (SELECT true FROM postbus.inbox i WHERE agent = w.agent AND key = w.key AND ordinal IS NOT NULL AND CASE
-        WHEN handled_at <= w.withdrawn_at THEN false
-        WHEN (SELECT version FROM postbus._steps WHERE delivery_id = i.delivery_id AND name = 'postbus.history')
-            IS NOT NULL THEN false
-        ELSE (SELECT l.position > m.position AND l.type IN ('postbus.ChatMessage', 'postbus.Turn')
+SELECT agent, key, task_id, message_id, withdrawn_at, position, due_at FROM postbus._stopped_deliveries s
+WHERE (type = 'postbus.ChatMessage' OR NOT type ^@ 'postbus.') AND NOT topic ^@ 'postbus.hub:'
+    AND 'postbus.Turn' = ANY (agent_types)
+    AND ('postbus.Begin' <> ALL (agent_types) OR message_id = 'postbus.start:' || task_id)
+    AND (SELECT true FROM postbus._chat_histories WHERE agent || '' = s.agent AND said = ANY (array(
+        SELECT id FROM postbus._chat_entries WHERE task_id = s.task_id AND message_id = s.message_id)) LIMIT 1) IS NULL
+    -- Revision 0002 went on without it. Now it would come out of order.
+    AND (SELECT true FROM postbus.inbox i WHERE agent = s.agent AND key = s.key AND ordinal IS NOT NULL AND CASE
+        WHEN handled_at <= s.withdrawn_at THEN false
+        WHEN EXISTS (SELECT FROM postbus._versioned_step(i.delivery_id, 'postbus.history') OFFSET 0) THEN false
+        ELSE (SELECT l.position > s.position AND l.type IN ('postbus.ChatMessage', 'postbus.Turn')
             AND NOT l.topic ^@ 'postbus.hub:' FROM postbus.outbox l WHERE l.message_id = i.message_id) END LIMIT 1) IS NULL;
 
 -- The turns of people among `waits`.

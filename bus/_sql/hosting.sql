@@ -101,3 +101,16 @@ LANGUAGE sql AS $$
     ON CONFLICT (agent, key) DO UPDATE SET state = excluded.state, updated_at = excluded.updated_at,
         ordinal = coalesce(p_ordinal, old.ordinal), imported = excluded.imported, imported_at = excluded.imported_at;
 $$;
+
+-- The deliveries that a halt took away while they were queued or under way: neither dead letters nor still delayed.
+CREATE VIEW postbus._stopped_deliveries AS
+SELECT w.agent, w.key, w.task_id, w.message_id, w.withdrawn_at, m.type, m.topic, m.position,
+    coalesce(m.due_at, m.published_at) AS due_at, (SELECT types FROM postbus._agents WHERE name = w.agent) AS agent_types
+FROM postbus._withdrawn w, LATERAL (SELECT * FROM postbus.outbox WHERE message_id = w.message_id OFFSET 0) m
+WHERE w.reason IN ('cancelled', 'timed_out', 'failed') AND (m.due_at > w.withdrawn_at) IS NOT TRUE
+    AND (SELECT true FROM postbus.outbox WHERE task_id = w.task_id AND type = 'DeliveryFailed'
+        AND caused_by = w.message_id AND published_at >= w.started_at LIMIT 1) IS NULL;
+
+-- Has a row if the delivery has that step, and a later revision than 0002 stored it.
+CREATE FUNCTION postbus._versioned_step(p_delivery_id bigint, p_name text) RETURNS SETOF boolean LANGUAGE sql STABLE
+AS $$ SELECT true FROM postbus._steps WHERE delivery_id = p_delivery_id AND name = p_name AND version IS NOT NULL $$;

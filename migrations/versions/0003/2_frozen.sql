@@ -2696,6 +2696,17 @@ LANGUAGE sql AS $$
         ordinal = coalesce(p_ordinal, old.ordinal), imported = excluded.imported, imported_at = excluded.imported_at;
 $$;
 
+CREATE OR REPLACE VIEW postbus._stopped_deliveries AS
+SELECT w.agent, w.key, w.task_id, w.message_id, w.withdrawn_at, m.type, m.topic, m.position,
+    coalesce(m.due_at, m.published_at) AS due_at, (SELECT types FROM postbus._agents WHERE name = w.agent) AS agent_types
+FROM postbus._withdrawn w, LATERAL (SELECT * FROM postbus.outbox WHERE message_id = w.message_id OFFSET 0) m
+WHERE w.reason IN ('cancelled', 'timed_out', 'failed') AND (m.due_at > w.withdrawn_at) IS NOT TRUE
+    AND (SELECT true FROM postbus.outbox WHERE task_id = w.task_id AND type = 'DeliveryFailed'
+        AND caused_by = w.message_id AND published_at >= w.started_at LIMIT 1) IS NULL;
+
+CREATE OR REPLACE FUNCTION postbus._versioned_step(p_delivery_id bigint, p_name text) RETURNS SETOF boolean LANGUAGE sql STABLE
+AS $$ SELECT true FROM postbus._steps WHERE delivery_id = p_delivery_id AND name = p_name AND version IS NOT NULL $$;
+
 CREATE OR REPLACE FUNCTION postbus._request_recheck(p_workers text[]) RETURNS void LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
@@ -3692,24 +3703,17 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE VIEW postbus._chat_stopped_turns AS
-SELECT w.agent, w.key, w.task_id, w.message_id, w.withdrawn_at, m.position, coalesce(m.due_at, m.published_at) AS due_at
-FROM postbus._withdrawn w, LATERAL (SELECT * FROM postbus.outbox WHERE message_id = w.message_id OFFSET 0) m
-WHERE w.reason IN ('cancelled', 'timed_out', 'failed') AND (m.due_at > w.withdrawn_at) IS NOT TRUE
-    AND (m.type = 'postbus.ChatMessage' OR NOT m.type ^@ 'postbus.') AND NOT m.topic ^@ 'postbus.hub:'
-    AND (SELECT 'postbus.Turn' = ANY (types)
-            AND ('postbus.Begin' <> ALL (types) OR w.message_id = 'postbus.start:' || w.task_id)
-        FROM postbus._agents WHERE name = w.agent)
-    AND (SELECT true FROM postbus._chat_histories WHERE agent || '' = w.agent AND said = ANY (array(
-        SELECT id FROM postbus._chat_entries WHERE task_id = w.task_id AND message_id = w.message_id)) LIMIT 1) IS NULL
-    -- A turn that had become a dead letter stays out, as it may be what the model refused.
-    AND (SELECT true FROM postbus.outbox WHERE task_id = w.task_id AND type = 'DeliveryFailed'
-        AND caused_by = w.message_id AND published_at >= w.started_at LIMIT 1) IS NULL
-    -- Revision 0002, whose steps have no version, went on without it. Now it would come out of order.
-    AND (SELECT true FROM postbus.inbox i WHERE agent = w.agent AND key = w.key AND ordinal IS NOT NULL AND CASE
-        WHEN handled_at <= w.withdrawn_at THEN false
-        WHEN (SELECT version FROM postbus._steps WHERE delivery_id = i.delivery_id AND name = 'postbus.history')
-            IS NOT NULL THEN false
-        ELSE (SELECT l.position > m.position AND l.type IN ('postbus.ChatMessage', 'postbus.Turn')
+SELECT agent, key, task_id, message_id, withdrawn_at, position, due_at FROM postbus._stopped_deliveries s
+WHERE (type = 'postbus.ChatMessage' OR NOT type ^@ 'postbus.') AND NOT topic ^@ 'postbus.hub:'
+    AND 'postbus.Turn' = ANY (agent_types)
+    AND ('postbus.Begin' <> ALL (agent_types) OR message_id = 'postbus.start:' || task_id)
+    AND (SELECT true FROM postbus._chat_histories WHERE agent || '' = s.agent AND said = ANY (array(
+        SELECT id FROM postbus._chat_entries WHERE task_id = s.task_id AND message_id = s.message_id)) LIMIT 1) IS NULL
+    -- Revision 0002 went on without it. Now it would come out of order.
+    AND (SELECT true FROM postbus.inbox i WHERE agent = s.agent AND key = s.key AND ordinal IS NOT NULL AND CASE
+        WHEN handled_at <= s.withdrawn_at THEN false
+        WHEN EXISTS (SELECT FROM postbus._versioned_step(i.delivery_id, 'postbus.history') OFFSET 0) THEN false
+        ELSE (SELECT l.position > s.position AND l.type IN ('postbus.ChatMessage', 'postbus.Turn')
             AND NOT l.topic ^@ 'postbus.hub:' FROM postbus.outbox l WHERE l.message_id = i.message_id) END LIMIT 1) IS NULL;
 
 CREATE OR REPLACE VIEW postbus.questions AS
