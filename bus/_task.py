@@ -19,6 +19,7 @@ from postbus._model.message import Message
 from postbus._model.policies import Budget
 from postbus._operations import answers, control
 from postbus._operations.reading.live_text import Chunk, Follower
+from postbus.events import Event
 from postbus.recovery import Explanation, Replay
 from postbus.recovery.explain.findings import explain
 from postbus.recovery.fork.forks import fork
@@ -78,6 +79,18 @@ class Task:
         """Yields what the task's handlers pass to `ctx.stream`, until it ends. A late watcher catches up."""
         async for chunk in Follower(await self._db(), self.id).until_ended():
             yield chunk
+
+    async def events(self, *, after: int | None = None, follow: bool = False) -> AsyncIterator[Event]:
+        """Yields what happens in the task, from its start until it has ended. The classes are in `postbus.events`.
+
+        after   the `id` of the last event that you have
+        follow  goes on after the end, as for a replay
+        """
+        from postbus._feed import feed  # SQLAlchemy is slow to import
+
+        after = None if after is None else checks.whole("after", after, 0, 2**53)
+        async for event in feed(await self._db(), self.id, after, follow):
+            yield event
 
     async def signal(self, name: str, value: Any = None, *, id: str | None = None, session: Any = None) -> None:
         """Queues a value for `ctx.wait_for(name)`. The same `id` twice is one signal, or raises Conflict.

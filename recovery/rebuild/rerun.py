@@ -19,7 +19,7 @@ from postbus._db.database import Database, sqlstate
 from postbus._engine.context import Context
 from postbus._engine.journal import Journal
 from postbus._engine.retrace.alarms import follow_timers
-from postbus._engine.retrace.branches import follow_tasks
+from postbus._engine.retrace.branches import Scope, follow_tasks
 from postbus._engine.retrace.entries import Entry
 from postbus._engine.retrace.record import Record
 from postbus._engine.undoing import Undoing, undoing_of
@@ -168,6 +168,9 @@ class StoredRun:
         """Nobody watches a rebuild."""
 
     def restart_stream(self, name: str) -> None:
+        """Nobody watches a rebuild."""
+
+    def progress(self, value: str, scope: Scope) -> None:
         """Nobody watches a rebuild."""
 
     def now(self) -> datetime:
