@@ -100,7 +100,10 @@ class Task:
         return await control.is_paused(await self._db(), self.id)
 
     async def resume(self) -> bool:
-        """Undoes `pause`. False if the task was not paused; a spent budget needs `set_budget`."""
+        """Undoes `pause`. False if the task was not paused; a spent budget needs `set_budget`.
+
+        It also lifts a pause for a loop that branches, and the tree is not paused for that again.
+        """
         return (await control.resume(await self._db(), self.id)).changed
 
     async def set_budget(self, budget: Budget) -> bool:

@@ -19,6 +19,9 @@ from postbus._operations.reading.statuses import OpenStatus
 sql = Statements(__file__)
 
 BUDGET_PARTS = ("messages", "tokens", "cost")
+LOOP_REMEDY = (
+    "If that is a fault, cancel the task. If it is meant, give it a budget of messages, or resume it with no bound."
+)
 _BATCH = 200  # tasks that one transaction cancels. Workers wait for their rows meanwhile.
 
 
@@ -117,6 +120,7 @@ async def budget(db: Database, task_id: str) -> dict[str, Any]:
     causes = [
         funds["over_budget"] and f"Its budget is spent: {spent_text(funds)}. Set a limit above what is spent.",
         funds["lacks_price"] and _price_needed(funds),
+        funds["loop_found"] and f"{funds['loop_found']} {LOOP_REMEDY}",
         funds["paused_by_hand"] and "Someone paused it. It needs to be resumed.",
         funds["paused_ancestor"] and _held_by_ancestor(funds),
     ]
@@ -130,7 +134,10 @@ def _price_needed(funds: asyncpg.Record) -> str:
 
 
 def _held_by_ancestor(funds: asyncpg.Record) -> str:
-    return f"Its ancestor {funds['paused_ancestor']!r} is paused. Resume that task, or raise its budget."
+    remedy = "Resume that task, or raise its budget."
+    if funds["paused_ancestor"] == funds["root_id"] and funds["loop_of_root"]:
+        remedy = f"{funds['loop_of_root']} {LOOP_REMEDY}"
+    return f"Its ancestor {funds['paused_ancestor']!r} is paused. {remedy}"
 
 
 async def _funds(db: Database, task_id: str) -> asyncpg.Record:

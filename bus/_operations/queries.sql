@@ -18,8 +18,11 @@ SELECT id, (SELECT status FROM postbus.tasks WHERE task_id = id) FROM unnest($1:
 SELECT postbus._halt_batch($1);
 
 -- name: set_pause
-UPDATE postbus._tasks SET paused_by_hand = $2
-WHERE task_id = $1 AND paused_by_hand <> $2 AND (outcome IS NULL OR NOT $2 OR postbus._has_outstanding($1))
+-- A resume also lifts a pause for a loop, and for good.
+UPDATE postbus._tasks SET paused_by_hand = $2, loop_found = CASE WHEN $2 THEN loop_found END,
+    may_loop = may_loop OR NOT $2 AND loop_found IS NOT NULL
+WHERE task_id = $1 AND (paused_by_hand <> $2 OR NOT $2 AND loop_found IS NOT NULL)
+    AND (outcome IS NULL OR NOT $2 OR postbus._has_outstanding($1))
 RETURNING true;
 
 -- name: apply_pause
@@ -27,7 +30,7 @@ SELECT postbus._apply_pause($1);
 
 -- name: set_budget
 UPDATE postbus._tasks t SET max_messages = coalesce($2, max_messages), max_tokens = coalesce($3, max_tokens),
-    max_cost = coalesce($4, max_cost),
+    max_cost = coalesce($4, max_cost), loop_found = CASE WHEN $2::bigint IS NULL THEN loop_found END,
     spent_messages = CASE WHEN max_messages IS NOT NULL OR $2::bigint IS NULL THEN spent_messages
         ELSE postbus._count_messages(t.task_id) END
 WHERE task_id = $1 RETURNING true;
@@ -36,6 +39,8 @@ WHERE task_id = $1 RETURNING true;
 SELECT max_messages, CASE WHEN max_messages IS NOT NULL THEN spent_messages END AS spent_messages,
     max_tokens, spent_tokens, max_cost, spent_cost, paused_by_hand, over_budget, lacks_price, t.unpriced_model, status,
     forgiven_messages, forgiven_tokens, forgiven_cost, postbus._pausing(ancestors) AS paused_ancestor,
+    loop_found, ancestors[1] AS root_id,
+    (SELECT r.loop_found FROM postbus._tasks r WHERE r.task_id = t.ancestors[1]) AS loop_of_root,
     postbus._is_paused(t) AND (outcome IS NULL OR postbus._has_outstanding(task_id)) AS is_paused
 FROM postbus._tasks t JOIN postbus.tasks USING (task_id) WHERE task_id = $1;
 

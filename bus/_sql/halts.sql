@@ -33,6 +33,7 @@ BEGIN
     END IF;
     WITH halted AS (
         UPDATE postbus._tasks SET halt = p_halt, halted_by = p_by, ending = 'halting', paused_by_hand = false,
+            loop_found = NULL,
             forgiven_messages = spent_messages, forgiven_tokens = spent_tokens, forgiven_cost = spent_cost,
             outcome = coalesce(outcome, p_halt), finished_at = coalesce(finished_at, v_now),
             error = CASE WHEN outcome IS NOT NULL THEN error WHEN task_id = p_by THEN v_own_error ELSE v_error END

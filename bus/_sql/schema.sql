@@ -29,6 +29,7 @@
 \ir hosting.sql
 \ir workers.sql
 \ir leases.sql
+\ir loops.sql
 \ir sweeper.sql
 \ir public.sql
 \ir live_text.sql

@@ -15,6 +15,7 @@ BEGIN
         (SELECT 'time_out_tasks' FROM postbus._tasks WHERE deadline <= v_now AND NOT deadline_is_over LIMIT 1),
         (SELECT 'withdraw_ended' FROM postbus._tasks WHERE ending = 'halting' LIMIT 1),
         (SELECT 'expire_leases' FROM postbus._leases WHERE expires_at <= v_now LIMIT 1),
+        (SELECT 'look_for_loops' FROM postbus._unsampled()),
         (SELECT 'report_stalls' FROM postbus._stall_checks ORDER BY id LIMIT 1)], NULL);
 END $$;
 

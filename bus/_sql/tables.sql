@@ -235,7 +235,9 @@ CREATE TABLE postbus._tasks (
         AND (spent_messages - forgiven_messages > max_messages OR spent_tokens - forgiven_tokens >= max_tokens
             OR spent_cost - forgiven_cost >= max_cost)) IS TRUE
     ) STORED,
-    lacks_price boolean GENERATED ALWAYS AS (halt IS NULL AND max_cost IS NOT NULL AND unpriced_model IS NOT NULL) STORED
+    lacks_price boolean GENERATED ALWAYS AS (halt IS NULL AND max_cost IS NOT NULL AND unpriced_model IS NOT NULL) STORED,
+    loop_found text,                        -- in words: the loop that it is paused for. See loops.sql.
+    may_loop boolean NOT NULL DEFAULT false -- someone resumed it from such a pause
 ) WITH (fillfactor = 90);
 CREATE INDEX tasks_by_age ON postbus._tasks (created_at);
 CREATE INDEX tasks_by_deadline ON postbus._tasks (deadline) WHERE deadline IS NOT NULL AND NOT deadline_is_over;

@@ -40,7 +40,7 @@ $$;
 
 -- Whether the task itself is a cause of a pause, for itself and its descendants.
 CREATE FUNCTION postbus._pauses(t postbus._tasks) RETURNS boolean LANGUAGE sql IMMUTABLE
-AS $$ SELECT t.paused_by_hand OR t.over_budget OR t.lacks_price $$;
+AS $$ SELECT t.paused_by_hand OR t.over_budget OR t.lacks_price OR t.loop_found IS NOT NULL $$;
 
 -- Whether the task's deadline has passed, and the sweeper has yet to act on that.
 CREATE FUNCTION postbus._is_overdue(t postbus._tasks, p_now timestamptz) RETURNS boolean LANGUAGE sql IMMUTABLE

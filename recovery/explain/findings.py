@@ -23,7 +23,7 @@ sql = Statements(__file__)
 _MOST_OF_A_KIND = 10
 # What needs a person comes before what only needs time.
 _ORDER = (
-    *("completed", "cancelled", "timed_out", "failed", "overdue", "paused", "price", "budget"),
+    *("completed", "cancelled", "timed_out", "failed", "overdue", "paused", "loop", "price", "budget"),
     *("outcome_unknown", "diverged", "dead_letter", "unrouted", "dropped", "worker_lost", "no_worker"),
     *("signal", "idle", "not_done"),
     *("mailbox", "concurrency", "rate", "retry", "reply", "timer", "delay", "running", "queued"),
@@ -81,6 +81,9 @@ def _deadline_and_pauses(task: asyncpg.Record) -> list[Finding]:
         text, spent = control.spent_text(task), control.spent_parts(task)
         doubled = command("budget", task_id, **{part: str(2 * used) for part, (used, _) in spent.items()})
         findings.append(Finding(kind="budget", text=f"Its budget is spent: {text}. To raise it:", commands=(doubled,)))
+    if task["loop_found"]:
+        commands = command("cancel", task_id), command("budget", task_id, messages="LIMIT"), command("resume", task_id)
+        findings.append(Finding(kind="loop", text=f"{task['loop_found']} {control.LOOP_REMEDY}", commands=commands))
     if task["lacks_price"]:
         model = task["unpriced_model"]
         text = f"{prices.missing_text(model)} State it, for a million tokens:"

@@ -3,7 +3,7 @@
 -- name: task
 SELECT task_id, v.status, t.outcome, t.error, t.deadline, t.finished_at, t.paused_by_hand, t.over_budget,
     t.max_messages, t.max_tokens, t.max_cost, t.spent_messages, t.spent_tokens, t.spent_cost,
-    t.lacks_price, t.unpriced_model,
+    t.lacks_price, t.unpriced_model, t.loop_found,
     now, t.deadline <= now AS is_overdue, postbus._is_paused(t) AS is_paused
 FROM postbus._tasks t JOIN postbus.tasks v USING (task_id), postbus._clock() now WHERE task_id = $1;
 

@@ -14,6 +14,18 @@ SELECT CASE $1::text
     WHEN 'expire_leases' THEN postbus._expire_leases()
     WHEN 'report_stalls' THEN postbus._report_stalls() END;
 
+-- name: sample_messages
+SELECT root_id, positions FROM postbus._sample_messages();
+
+-- name: ancestry
+SELECT * FROM postbus._ancestry($1);
+
+-- name: has_piled_up
+SELECT postbus._has_piled_up($1, $2, $3);
+
+-- name: pause_loop
+SELECT postbus._pause_loop($1, $2, $3, $4);
+
 -- name: evict_worker
 -- Evicts $1 if its counter of beats still stands at $2. With $3, even a worker that is connected is evicted.
 SELECT postbus._remove_worker($1, $2) WHERE $3 OR NOT postbus._is_connected($1);

@@ -15,6 +15,7 @@ from postbus._db.statements import Statements
 from postbus._engine.unknown_agents import withdraw_requests
 from postbus._model.errors import DatabaseUnavailable
 from postbus.recovery.prune.passes import Pruned
+from postbus.recovery.sweep.loops import LoopGuard
 from postbus.recovery.sweep.retention import Retention
 
 sql = Statements(__file__)
@@ -53,6 +54,7 @@ class Sweeper:
     def __init__(self, db: Database, retention: Retention | None = None) -> None:
         self._db = db
         self._retention = retention
+        self._loop_guard = LoopGuard(db)
         self._timings: dict[str, _Timing] = {}
         self._failed_at: dict[str, float] = {}  # by chore
         self._looked_at = monotonic()
@@ -109,6 +111,8 @@ class Sweeper:
         try:
             if name == "fail_unknown_asks":  # Postgres cannot look for the near names
                 return await withdraw_requests(self._db)
+            if name == "look_for_loops":
+                return await self._loop_guard.look()
             rows = await self._db.fetch_once(sql.do_chore, name, deadline=_CHORE_DEADLINE)
         except Exception as error:
             if isinstance(error, StatementCancelled) or not is_transient(error):

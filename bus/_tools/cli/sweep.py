@@ -23,6 +23,7 @@ _CHORES = {
     "time_out_tasks": "Timed out tasks",
     "withdraw_ended": "Passes over cancelled and timed-out tasks",
     "expire_leases": "Cleared expired leases",
+    "look_for_loops": "Checks for loops that branch",
     "report_stalls": "Checks for stalled tasks",
 }
 _REASONS = {

@@ -371,7 +371,7 @@ CREATE OR REPLACE FUNCTION postbus._open_child(p_task_id text) RETURNS SETOF boo
 $$;
 
 CREATE OR REPLACE FUNCTION postbus._pauses(t postbus._tasks) RETURNS boolean LANGUAGE sql IMMUTABLE
-AS $$ SELECT t.paused_by_hand OR t.over_budget OR t.lacks_price $$;
+AS $$ SELECT t.paused_by_hand OR t.over_budget OR t.lacks_price OR t.loop_found IS NOT NULL $$;
 
 CREATE OR REPLACE FUNCTION postbus._is_overdue(t postbus._tasks, p_now timestamptz) RETURNS boolean LANGUAGE sql IMMUTABLE
 AS $$ SELECT (t.deadline <= p_now) IS TRUE AND NOT t.deadline_is_over $$;
@@ -673,6 +673,7 @@ BEGIN
     END IF;
     WITH halted AS (
         UPDATE postbus._tasks SET halt = p_halt, halted_by = p_by, ending = 'halting', paused_by_hand = false,
+            loop_found = NULL,
             forgiven_messages = spent_messages, forgiven_tokens = spent_tokens, forgiven_cost = spent_cost,
             outcome = coalesce(outcome, p_halt), finished_at = coalesce(finished_at, v_now),
             error = CASE WHEN outcome IS NOT NULL THEN error WHEN task_id = p_by THEN v_own_error ELSE v_error END
@@ -2882,6 +2883,110 @@ BEGIN
     RETURN cardinality(v_due);
 END $$;
 
+CREATE OR REPLACE FUNCTION postbus._guarded_root(p_message_id text, p_task_id text) RETURNS SETOF text LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN p_task_id IS NULL THEN '' ELSE (
+        SELECT coalesce(t.ancestors[1], CASE p_message_id WHEN 'postbus.start:' || t.task_id THEN '' ELSE t.task_id END)
+        FROM postbus._tasks t WHERE t.task_id = p_task_id AND (
+            SELECT true FROM postbus._tasks l
+            WHERE l.task_id = ANY (t.ancestors || t.task_id) AND (l.max_messages IS NOT NULL OR l.may_loop) LIMIT 1) IS NULL
+    ) END OFFSET 0
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._unsampled() RETURNS TABLE (after bigint, newest bigint) LANGUAGE sql STABLE AS $$
+    SELECT * FROM (
+        SELECT coalesce((SELECT position FROM postbus._loop_cursor WHERE is_only_row), 0) AS after,
+            (SELECT max(position) FROM postbus.outbox) AS newest OFFSET 0) span
+    WHERE newest >= after + 250
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._sample_messages() RETURNS SETOF postbus._loop_samples LANGUAGE plpgsql SET enable_nestloop = on
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    span record;
+    v_full postbus._loop_samples[];
+BEGIN
+    IF NOT pg_try_advisory_xact_lock(hashtext('postbus.loops'), 0) THEN
+        RETURN;
+    END IF;
+    SELECT * INTO span FROM postbus._unsampled();
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+    INSERT INTO postbus._loop_cursor (position) VALUES (span.newest)
+    ON CONFLICT (is_only_row) DO UPDATE SET position = excluded.position;
+    DELETE FROM postbus._loop_samples WHERE newest < span.newest - 200000;
+    -- A loop that branches piles deliveries up, so a bus with few has none.
+    IF NOT EXISTS (SELECT FROM (SELECT id FROM postbus._deliveries ORDER BY id DESC OFFSET 300 LIMIT 1) pile) THEN
+        RETURN;
+    END IF;
+    WITH picked AS MATERIALIZED (
+        -- At random within each eight, or agents that take turns could be sampled unevenly.
+        SELECT first + floor(random() * 8)::bigint AS position
+        FROM generate_series(greatest(span.after, span.newest - 20000) + 1, span.newest, 8) first
+    ), added AS (
+        INSERT INTO postbus._loop_samples AS old (root_id, newest, positions)
+        SELECT root_id, span.newest, array_agg(p.position ORDER BY p.position)
+        FROM picked p, LATERAL (
+            SELECT message_id, task_id FROM postbus.outbox o WHERE o.position = p.position AND caused_by IS NOT NULL OFFSET 0
+        ) m, postbus._guarded_root(m.message_id, m.task_id) root_id
+        WHERE root_id IS NOT NULL GROUP BY root_id
+        ON CONFLICT (root_id) DO UPDATE SET newest = excluded.newest, positions = old.positions || excluded.positions
+        RETURNING root_id, newest, positions
+    )
+    SELECT array_agg((root_id, newest, positions[cardinality(positions) - 499:])::postbus._loop_samples)
+    INTO v_full FROM added WHERE cardinality(positions) >= 250;
+    UPDATE postbus._loop_samples SET positions = array(
+        SELECT p FROM (SELECT p FROM unnest(positions) p ORDER BY random() LIMIT 62) kept ORDER BY p)
+    WHERE root_id = ANY (array(SELECT root_id FROM unnest(v_full)));
+    RETURN QUERY SELECT * FROM unnest(v_full);
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._ancestry(p_positions bigint[])
+RETURNS TABLE (place bigint, id text, cause text, message_type text, agent text) LANGUAGE plpgsql STABLE
+SET enable_nestloop = on
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    RETURN QUERY WITH RECURSIVE up AS (
+        SELECT position, message_id, caused_by, type, sender FROM postbus.outbox WHERE position = ANY (p_positions)
+        UNION
+        SELECT m.* FROM up, LATERAL (
+            SELECT position, message_id, caused_by, type, sender FROM postbus.outbox WHERE message_id = up.caused_by OFFSET 0) m
+    )
+    SELECT * FROM up LIMIT 4000;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._has_piled_up(p_root_id text, p_types text[], p_count integer) RETURNS boolean
+LANGUAGE plpgsql STABLE SET enable_nestloop = on
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM (SELECT message_id, task_id, type, state, after_end FROM postbus._deliveries ORDER BY id DESC LIMIT 200000) d
+        WHERE CASE WHEN type = ANY (p_types) AND state <> 'dead'
+            AND (SELECT * FROM postbus._guarded_root(d.message_id, d.task_id)) = p_root_id
+            THEN NOT EXISTS (SELECT FROM postbus._halted(d.task_id, d.after_end))
+                AND NOT EXISTS (SELECT FROM postbus._halted(p_root_id, d.after_end)) END
+        OFFSET p_count - 1);
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._pause_loop(p_root_id text, p_types text[], p_count integer, p_finding text) RETURNS boolean
+LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_halt text := (SELECT halt FROM postbus._tasks WHERE task_id = p_root_id);
+BEGIN
+    IF NOT postbus._has_piled_up(p_root_id, p_types, p_count) THEN
+        RETURN false;
+    END IF;
+    -- A halt that came after the count has ended the loop, and a pause would hold up its undo.
+    UPDATE postbus._tasks SET loop_found = p_finding
+    WHERE task_id = p_root_id AND loop_found IS NULL AND NOT may_loop AND max_messages IS NULL
+        AND halt IS NOT DISTINCT FROM v_halt;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    RETURN postbus._apply_pause(p_root_id);
+END $$;
+
 CREATE OR REPLACE FUNCTION postbus._due_chores() RETURNS text[] LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -2895,6 +3000,7 @@ BEGIN
         (SELECT 'time_out_tasks' FROM postbus._tasks WHERE deadline <= v_now AND NOT deadline_is_over LIMIT 1),
         (SELECT 'withdraw_ended' FROM postbus._tasks WHERE ending = 'halting' LIMIT 1),
         (SELECT 'expire_leases' FROM postbus._leases WHERE expires_at <= v_now LIMIT 1),
+        (SELECT 'look_for_loops' FROM postbus._unsampled()),
         (SELECT 'report_stalls' FROM postbus._stall_checks ORDER BY id LIMIT 1)], NULL);
 END $$;
 
