@@ -78,8 +78,8 @@ BEGIN
     RETURN QUERY SELECT * FROM unnest(v_full);
 END $$;
 
--- The messages at these positions and their causes, the nearest first, up to a bound.
-CREATE FUNCTION postbus._ancestry(p_positions bigint[])
+-- The messages at these positions and their causes, the nearest first, and p_most in all.
+CREATE FUNCTION postbus._ancestry(p_positions bigint[], p_most integer)
 RETURNS TABLE (place bigint, id text, cause text, message_type text, agent text) LANGUAGE plpgsql STABLE
 SET enable_nestloop = on
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
@@ -90,7 +90,7 @@ BEGIN
         SELECT m.* FROM up, LATERAL (
             SELECT position, message_id, caused_by, type, sender FROM postbus.outbox WHERE message_id = up.caused_by OFFSET 0) m
     )
-    SELECT * FROM up LIMIT 4000;
+    SELECT * FROM up LIMIT p_most;
 END $$;
 
 -- Whether the tree has p_count deliveries of these types yet to run. It reads the newest deliveries and not the tree,

@@ -16,6 +16,8 @@ sql = Statements(__file__)
 log = logging.getLogger("postbus")
 
 _PILE = 1000  # outstanding deliveries. Below that a loop is not growing, or is small enough to be let finish.
+_MOST_ANCESTORS = 3000
+_FEW = 60
 _MOST_NAMES = 10
 _WARNING_PERIOD = 60.0
 
@@ -29,10 +31,18 @@ class LoopGuard:
         """Returns how many trees it looked at."""
         samples = await self._db.fetch_once(sql.sample_messages)
         for root_id, positions in samples:
-            rows = await self._db.fetch_once(sql.ancestry, positions)
-            if kinds := branching_loop(Link(*row[:3], Kind(*row[3:])) for row in map(tuple, rows)):
+            if kinds := await self._loop_among(positions):
                 await (self._pause(root_id, kinds) if root_id else self._warn(kinds))
         return len(samples)
+
+    async def _loop_among(self, positions: list[int]) -> set[Kind]:
+        # A loop with many stages shows only far back, and fewer messages can be followed further.
+        for chosen in (positions, positions[-_FEW:]):
+            rows = await self._db.fetch_once(sql.ancestry, chosen, _MOST_ANCESTORS)
+            kinds = branching_loop(Link(*row[:3], Kind(*row[3:])) for row in map(tuple, rows))
+            if kinds or len(rows) < _MOST_ANCESTORS:
+                break
+        return kinds
 
     async def _pause(self, root_id: str, kinds: set[Kind]) -> None:
         if await self._db.transact(partial(_pause, root_id, kinds)):

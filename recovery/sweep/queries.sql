@@ -18,7 +18,7 @@ SELECT CASE $1::text
 SELECT root_id, positions FROM postbus._sample_messages();
 
 -- name: ancestry
-SELECT * FROM postbus._ancestry($1);
+SELECT * FROM postbus._ancestry($1, $2);
 
 -- name: has_piled_up
 SELECT postbus._has_piled_up($1, $2, $3);

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from functools import cache, partial
 from typing import Any
 
-from sqlalchemy import DateTime, FromClause, Text, any_, bindparam, column, or_, select, union_all
+from sqlalchemy import DateTime, FromClause, Text, any_, bindparam, column, func, literal_column, or_, select, union_all
 
 from postbus._db.database import Database
 from postbus._db.dsn import Connection
@@ -119,7 +119,7 @@ def _with_status(status: TaskStatus) -> FromClause:
     if status == "failed":  # by ctx.fail, which is an outcome, or by a dead letter, which is none
         return union_all(ended, unended).subquery()
     if status == "paused":
-        is_paused = tasks.c.paused_by_hand | tasks.c.over_budget | tasks.c.lacks_price
+        is_paused = func.postbus._is_paused(literal_column(tasks.name))
         return select(tasks).where(tasks.c.outcome.is_(None), is_paused).subquery()
     return (ended if status in OUTCOMES else unended).subquery()
 

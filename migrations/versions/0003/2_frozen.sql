@@ -2941,7 +2941,7 @@ BEGIN
     RETURN QUERY SELECT * FROM unnest(v_full);
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._ancestry(p_positions bigint[])
+CREATE OR REPLACE FUNCTION postbus._ancestry(p_positions bigint[], p_most integer)
 RETURNS TABLE (place bigint, id text, cause text, message_type text, agent text) LANGUAGE plpgsql STABLE
 SET enable_nestloop = on
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
@@ -2952,7 +2952,7 @@ BEGIN
         SELECT m.* FROM up, LATERAL (
             SELECT position, message_id, caused_by, type, sender FROM postbus.outbox WHERE message_id = up.caused_by OFFSET 0) m
     )
-    SELECT * FROM up LIMIT 4000;
+    SELECT * FROM up LIMIT p_most;
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._has_piled_up(p_root_id text, p_types text[], p_count integer) RETURNS boolean

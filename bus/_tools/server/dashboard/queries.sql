@@ -31,6 +31,7 @@ SELECT array(SELECT task_id FROM stuck ORDER BY is_mild, created_at DESC, task_i
 
 -- name: describe_stuck_tasks
 SELECT t.task_id, t.status, left(t.error, 300) AS error, t.created_at,
+    (SELECT loop_found FROM postbus._tasks WHERE task_id = c.id) AS loop_found,
     (SELECT over_budget FROM postbus._tasks WHERE task_id = c.id) AS over_budget,
     (SELECT unpriced_model FROM postbus._tasks WHERE task_id = c.id AND lacks_price) AS unpriced_model,
     CASE WHEN t.status = 'stalled' THEN (

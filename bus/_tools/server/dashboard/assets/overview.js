@@ -60,10 +60,11 @@ function alerts({ unserved, unrouted, diverged }) {
   ].filter(Boolean);
 }
 
-function reason({ status, over_budget, unpriced_model, unrouted_type, unserved_agent }) {
+function reason({ status, loop_found, over_budget, unpriced_model, unrouted_type, unserved_agent }) {
   if (unserved_agent) return `No running worker takes its message for ${unserved_agent}.`;
   if (unrouted_type) return `No agent takes its message ${unrouted_type}.`;
   if (status !== "paused") return REASONS[status];
+  if (loop_found) return `${loop_found} Cancel it, give it a budget of messages, or resume it.`;
   if (unpriced_model) return `Its cost budget needs the price of ${unpriced_model}.`;
   return over_budget ? "Its budget is spent." : "Someone paused it.";
 }

@@ -6,7 +6,7 @@ export const OPEN_STATUSES = ["running", "waiting", "paused", "stalled", "failed
 
 export const REASONS = {
   stalled: "Nothing is left to run, and no handler ended it.",
-  paused: "Someone paused it, or its budget is spent or needs a price.",
+  paused: "Someone paused it, it is in a loop that branches, or its budget is spent or needs a price.",
 };
 
 // The statuses, the most urgent first.

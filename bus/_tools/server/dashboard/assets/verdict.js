@@ -16,6 +16,7 @@ const TITLES = {
   failed: "A handler ended it",
   overdue: "It is past its deadline",
   paused: "It is paused",
+  loop: "It is paused in a loop that branches",
   price: "A model has no known price",
   budget: "Its budget is spent",
   outcome_unknown: "A step may or may not have happened",
@@ -88,6 +89,7 @@ function remedies(task, reveal) {
     has("paused") && !has("budget") && !has("price") && action("Resume…", () => control(id, "resume"), "primary"),
     has("price") && action("State the price…", () => setPrice(task), "primary"),
     has("budget") && action("Raise the budget…", () => setBudget(task), "primary"),
+    has("loop") && action("Set a budget…", () => setBudget(task)),
     dead.length > 0 && [
       h("button", { onclick: () => reveal(dead[0]) }, "Show the failure"),
       action("Discard dead letters…", () => discard(`Discard the dead letters of ${id}`, selection)),
