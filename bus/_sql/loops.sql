@@ -11,7 +11,8 @@ CREATE TABLE postbus._loop_cursor (
 CREATE TABLE postbus._loop_samples (
     root_id text COLLATE "C" PRIMARY KEY,   -- as _guarded_root gives it
     newest bigint NOT NULL,
-    positions bigint[] NOT NULL
+    positions bigint[] NOT NULL,
+    wanted integer NOT NULL DEFAULT 125     -- how many make a look due. The first comes soonest.
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000, vacuum_truncate = false);
 CREATE INDEX loop_samples_by_age ON postbus._loop_samples (newest);
 
@@ -34,7 +35,7 @@ CREATE FUNCTION postbus._unsampled() RETURNS TABLE (after bigint, newest bigint)
     WHERE newest >= after + 250
 $$;
 
--- Samples one in eight of the new messages. Returns the samples of each tree that has gathered 250, and keeps a quarter
+-- Samples one in eight of the new messages. Returns the samples of each tree that has gathered enough, and keeps some
 -- of those, so that the next look spans more generations. A message that commits late is missed, which a sample can bear.
 CREATE FUNCTION postbus._sample_messages() RETURNS SETOF postbus._loop_samples LANGUAGE plpgsql SET enable_nestloop = on
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
@@ -68,11 +69,11 @@ BEGIN
         ) m, postbus._guarded_root(m.message_id, m.task_id) root_id
         WHERE root_id IS NOT NULL GROUP BY root_id
         ON CONFLICT (root_id) DO UPDATE SET newest = excluded.newest, positions = old.positions || excluded.positions
-        RETURNING root_id, newest, positions
+        RETURNING *
     )
-    SELECT array_agg((root_id, newest, positions[cardinality(positions) - 499:])::postbus._loop_samples)
-    INTO v_full FROM added WHERE cardinality(positions) >= 250;
-    UPDATE postbus._loop_samples SET positions = array(
+    SELECT array_agg((root_id, newest, positions[cardinality(positions) - 499:], wanted)::postbus._loop_samples)
+    INTO v_full FROM added WHERE cardinality(positions) >= wanted;
+    UPDATE postbus._loop_samples SET wanted = 250, positions = array(
         SELECT p FROM (SELECT p FROM unnest(positions) p ORDER BY random() LIMIT 62) kept ORDER BY p)
     WHERE root_id = ANY (array(SELECT root_id FROM unnest(v_full)));
     RETURN QUERY SELECT * FROM unnest(v_full);

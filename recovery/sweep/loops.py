@@ -39,7 +39,7 @@ class LoopGuard:
         # A loop with many stages shows only far back, and fewer messages can be followed further.
         for chosen in (positions, positions[-_FEW:]):
             rows = await self._db.fetch_once(sql.ancestry, chosen, _MOST_ANCESTORS)
-            kinds = branching_loop(Link(*row[:3], Kind(*row[3:])) for row in map(tuple, rows))
+            kinds = branching_loop(Link(at, id, cause, Kind(type, by)) for at, id, cause, type, by in rows)
             if kinds or len(rows) < _MOST_ANCESTORS:
                 break
         return kinds
@@ -55,7 +55,7 @@ class LoopGuard:
             self._warned_at = monotonic()
             log.warning(
                 "%s No one task holds these messages, so nothing is paused. To end the loop, change those handlers and "
-                "restart the workers. Work that begins with bus.start, and detaches no child, is paused in such a loop.",
+                "restart the workers. Begin such work with bus.start and detach no child, so that it can be paused.",
                 _finding(kinds),
             )
 

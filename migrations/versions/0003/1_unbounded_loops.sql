@@ -8,6 +8,7 @@ CREATE TABLE postbus._loop_cursor (
 CREATE TABLE postbus._loop_samples (
     root_id text COLLATE "C" PRIMARY KEY,
     newest bigint NOT NULL,
-    positions bigint[] NOT NULL
+    positions bigint[] NOT NULL,
+    wanted integer NOT NULL DEFAULT 125
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000, vacuum_truncate = false);
 CREATE INDEX loop_samples_by_age ON postbus._loop_samples (newest);

@@ -2931,11 +2931,11 @@ BEGIN
         ) m, postbus._guarded_root(m.message_id, m.task_id) root_id
         WHERE root_id IS NOT NULL GROUP BY root_id
         ON CONFLICT (root_id) DO UPDATE SET newest = excluded.newest, positions = old.positions || excluded.positions
-        RETURNING root_id, newest, positions
+        RETURNING *
     )
-    SELECT array_agg((root_id, newest, positions[cardinality(positions) - 499:])::postbus._loop_samples)
-    INTO v_full FROM added WHERE cardinality(positions) >= 250;
-    UPDATE postbus._loop_samples SET positions = array(
+    SELECT array_agg((root_id, newest, positions[cardinality(positions) - 499:], wanted)::postbus._loop_samples)
+    INTO v_full FROM added WHERE cardinality(positions) >= wanted;
+    UPDATE postbus._loop_samples SET wanted = 250, positions = array(
         SELECT p FROM (SELECT p FROM unnest(positions) p ORDER BY random() LIMIT 62) kept ORDER BY p)
     WHERE root_id = ANY (array(SELECT root_id FROM unnest(v_full)));
     RETURN QUERY SELECT * FROM unnest(v_full);
