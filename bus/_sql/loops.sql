@@ -31,7 +31,8 @@ $$;
 CREATE FUNCTION postbus._unsampled() RETURNS TABLE (after bigint, newest bigint) LANGUAGE sql STABLE AS $$
     SELECT * FROM (
         SELECT coalesce((SELECT position FROM postbus._loop_cursor WHERE is_only_row), 0) AS after,
-            (SELECT max(position) FROM postbus.outbox) AS newest OFFSET 0) span
+            -- Not max(): with statistics from an empty table, that reads the whole index.
+            (SELECT position FROM postbus.outbox ORDER BY position DESC LIMIT 1) AS newest OFFSET 0) span
     WHERE newest >= after + 250
 $$;
 
