@@ -27,14 +27,16 @@ CREATE FUNCTION postbus._guarded_root(p_message_id text, p_task_id text) RETURNS
     ) END OFFSET 0
 $$;
 
--- Has a row, with the positions that are yet to be sampled, if they are enough to be worth a chore.
-CREATE FUNCTION postbus._unsampled() RETURNS TABLE (after bigint, newest bigint) LANGUAGE sql STABLE AS $$
-    SELECT * FROM (
+-- Has a row, with the positions that are yet to be sampled, if they are enough to be worth a chore. It reads the
+-- outbox's counter, as its owner: a look at the index would step over every row of a large publish yet to commit.
+CREATE FUNCTION postbus._unsampled() RETURNS TABLE (after bigint, newest bigint) LANGUAGE plpgsql STABLE
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN QUERY SELECT * FROM (
         SELECT coalesce((SELECT position FROM postbus._loop_cursor WHERE is_only_row), 0) AS after,
-            -- Not max(): with statistics from an empty table, that reads the whole index.
-            (SELECT position FROM postbus.outbox ORDER BY position DESC LIMIT 1) AS newest OFFSET 0) span
-    WHERE newest >= after + 250
-$$;
+            (SELECT last_value FROM postbus.outbox_position_seq) AS newest OFFSET 0) span
+    WHERE span.newest >= span.after + 250;
+END $$;
 
 -- Samples one in eight of the new messages. Returns the samples of each tree that has gathered enough, and keeps some
 -- of those, so that the next look spans more generations. A message that commits late is missed, which a sample can bear.

@@ -2892,13 +2892,14 @@ CREATE OR REPLACE FUNCTION postbus._guarded_root(p_message_id text, p_task_id te
     ) END OFFSET 0
 $$;
 
-CREATE OR REPLACE FUNCTION postbus._unsampled() RETURNS TABLE (after bigint, newest bigint) LANGUAGE sql STABLE AS $$
-    SELECT * FROM (
+CREATE OR REPLACE FUNCTION postbus._unsampled() RETURNS TABLE (after bigint, newest bigint) LANGUAGE plpgsql STABLE
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN QUERY SELECT * FROM (
         SELECT coalesce((SELECT position FROM postbus._loop_cursor WHERE is_only_row), 0) AS after,
-            -- Not max(): with statistics from an empty table, that reads the whole index.
-            (SELECT position FROM postbus.outbox ORDER BY position DESC LIMIT 1) AS newest OFFSET 0) span
-    WHERE newest >= after + 250
-$$;
+            (SELECT last_value FROM postbus.outbox_position_seq) AS newest OFFSET 0) span
+    WHERE span.newest >= span.after + 250;
+END $$;
 
 CREATE OR REPLACE FUNCTION postbus._sample_messages() RETURNS SETOF postbus._loop_samples LANGUAGE plpgsql SET enable_nestloop = on
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
