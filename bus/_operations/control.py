@@ -14,7 +14,7 @@ from postbus._model import checks
 from postbus._model.errors import InvalidInput, PostbusError, no_such_task
 from postbus._model.policies import Budget, money
 from postbus._operations import audit, prices
-from postbus._operations.reading.statuses import OpenStatus
+from postbus._operations.reading.statuses import CancellableStatus
 
 sql = Statements(__file__)
 
@@ -42,8 +42,9 @@ async def cancel(db: Database, task_id: str, *, if_status: str | None = None, ma
 
 async def cancel_many(db: Database, task_ids: Iterable[str], *, if_status: str | None = None) -> list[Change]:
     """Of a task that has ended, stops what is outstanding. With `if_status`, leaves those that have another by now."""
-    if if_status not in (None, *get_args(OpenStatus)):
-        raise InvalidInput(f"No {if_status!r} task can be cancelled; pass one of: {', '.join(get_args(OpenStatus))}.")
+    if if_status not in (None, *get_args(CancellableStatus)):
+        statuses = ", ".join(get_args(CancellableStatus))
+        raise InvalidInput(f"No {if_status!r} task can be cancelled by its status; pass one of: {statuses}.")
     ids = list(dict.fromkeys(checks.text("The task id", task_id) for task_id in task_ids))
 
     async def end(batch: list[str], connection: Connection) -> list[str]:
@@ -122,6 +123,9 @@ async def budget(db: Database, task_id: str) -> dict[str, Any]:
     ]
     because = " ".join(filter(None, causes)) if funds["is_paused"] else None
     parts = {part: {"spent": funds[f"spent_{part}"], "limit": funds[f"max_{part}"]} for part in BUDGET_PARTS}
+    for part, figures in parts.items():
+        if figures["limit"] is not None and funds[f"forgiven_{part}"]:
+            figures["forgiven"] = funds[f"forgiven_{part}"]
     return {"task_id": task_id, "status": funds["status"], "paused_because": because, **parts}
 
 
@@ -141,7 +145,9 @@ async def _funds(db: Database, task_id: str) -> asyncpg.Record:
 
 def spent_parts(task: asyncpg.Record) -> dict[str, tuple[Any, Any]]:
     """What is used and the limit, for each part that pauses the task. The rule is that of _tasks.over_budget."""
-    amounts = {part: (task[f"spent_{part}"], task[f"max_{part}"]) for part in BUDGET_PARTS}
+    amounts = {
+        part: ((task[f"spent_{part}"] or 0) - task[f"forgiven_{part}"], task[f"max_{part}"]) for part in BUDGET_PARTS
+    }
     return {
         part: (used, limit)
         for part, (used, limit) in amounts.items()
@@ -150,7 +156,10 @@ def spent_parts(task: asyncpg.Record) -> dict[str, tuple[Any, Any]]:
 
 
 def spent_text(task: asyncpg.Record) -> str:
-    return "; ".join(f"{part} {figure(used)} of {figure(limit)}" for part, (used, limit) in spent_parts(task).items())
+    return "; ".join(
+        f"{part} {figure(used)} of {figure(limit)}" + (" since it was stopped" if task[f"forgiven_{part}"] else "")
+        for part, (used, limit) in spent_parts(task).items()
+    )
 
 
 def figure(amount: Decimal | int) -> str:

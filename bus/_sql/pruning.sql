@@ -47,11 +47,21 @@ CREATE TABLE postbus._prune_progress (
 -- but no scalar one that has a subquery. Unlike EXISTS, (SELECT true ... LIMIT 1) never becomes a pass over a whole
 -- table. p_prune_dead and p_prune_timed_out say whether dead letters and timed-out tasks may go.
 
--- A task with no outcome has ended only if dead letters are all that is left of it. In this view, null means no.
+-- A task with no outcome has ended only if dead letters are all that is left of it. One that is ending is unfinished,
+-- unless a child or a dead or unrouted undo holds it up: each of those is judged by itself. In this view, null means no.
 CREATE VIEW postbus._task_endings AS
 SELECT task_id, outcome, finished_at, has_deliveries,
     (SELECT true FROM postbus._deliveries WHERE task_id = t.task_id AND state || '' <> 'dead' LIMIT 1)
-        OR outcome IS NULL AND (is_paused OR has_deliveries IS NULL) AS is_unfinished
+        OR outcome IS NULL AND (is_paused OR has_deliveries IS NULL)
+        OR ending IS NOT NULL AND (ending <> 'undoing' OR coalesce(
+            (SELECT false FROM postbus._tasks c WHERE c.parent_id = t.task_id AND c.ending IS NOT NULL LIMIT 1),
+            (SELECT false FROM postbus.undos WHERE task_id = t.task_id AND status IN ('dead', 'unrouted') LIMIT 1),
+            true)) AS is_unfinished,
+    -- A new deadline, for it or for the ancestor whose time-out reached it, has it go on, unless there was an undo.
+    CASE WHEN outcome = 'timed_out' THEN (
+        SELECT top.outcome = 'timed_out' AND (SELECT true FROM postbus._undos WHERE task_id = top.task_id LIMIT 1) IS NULL
+        FROM postbus._tasks top WHERE top.task_id = coalesce(postbus._ending_ancestor(t.ancestors), t.task_id)) END
+        AS may_reopen
 FROM (
     SELECT *, postbus._is_paused(t) AS is_paused,
         (SELECT true FROM postbus._deliveries WHERE task_id = t.task_id LIMIT 1) AS has_deliveries
@@ -71,7 +81,7 @@ $$;
 CREATE FUNCTION postbus._may_go_on(p_task_id text, p_prune_dead boolean, p_prune_timed_out boolean)
 RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
     SELECT true FROM postbus._task_endings WHERE task_id = p_task_id
-        AND (is_unfinished OR NOT p_prune_dead AND has_deliveries OR NOT p_prune_timed_out AND outcome = 'timed_out')
+        AND (is_unfinished OR NOT p_prune_dead AND has_deliveries OR NOT p_prune_timed_out AND may_reopen)
 $$;
 
 -- The mailbox has a delivery that may yet run. Dead and paused deliveries have no index by mailbox, so they are

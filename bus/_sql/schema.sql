@@ -34,6 +34,7 @@
 \ir live_text.sql
 \ir task_events.sql
 \ir monitoring.sql
+\ir tree_views.sql
 \ir recovery.sql
 \ir people.sql
 \ir pruning.sql

@@ -12,13 +12,19 @@ SELECT (SELECT count(*) FROM postbus._tasks WHERE created_at < $1)
     + (SELECT count(*) FROM postbus.outbox WHERE published_at < $1 AND task_id IS NULL);
 
 -- name: old_tasks
--- A page of the tasks that were created before $1 and sort after ($2, $3). Their messages are counted up to $4.
-SELECT created_at, task_id,
-    (SELECT count(*) FROM (SELECT FROM postbus.outbox m WHERE m.task_id = t.task_id LIMIT $4) own) AS size
+-- A page of the tasks that were created before $1 and sort after ($2, $3). A root's messages are counted up to $4.
+SELECT created_at, task_id, is_root,
+    (SELECT count(*) FROM (SELECT FROM postbus.outbox m WHERE m.task_id = t.task_id AND is_root LIMIT $4) own) AS size,
+    (SELECT true FROM postbus._tasks WHERE parent_id = t.task_id LIMIT 1) AS has_children
 FROM (
-    SELECT created_at, task_id FROM postbus._tasks
+    SELECT created_at, task_id, parent_id IS NULL AS is_root FROM postbus._tasks
     WHERE created_at < $1 AND (created_at, task_id) > ($2, $3) ORDER BY created_at, task_id LIMIT 200
 ) t ORDER BY created_at, task_id;
+
+-- name: tree
+-- The task $1 and its descendants, children before their parents. Their messages are counted up to $2.
+SELECT task_id, (SELECT count(*) FROM (SELECT FROM postbus.outbox m WHERE m.task_id = t.task_id LIMIT $2) own) AS size
+FROM postbus._subtree($1) WITH ORDINALITY t (task_id, place) ORDER BY place DESC;
 
 -- name: old_messages
 -- Among the $3 messages after position $2, those with no task that were published before $1.
@@ -29,7 +35,14 @@ FROM (SELECT * FROM postbus.outbox WHERE position > $2 ORDER BY position LIMIT $
 -- name: judge_tasks
 -- Why each task of $1 must stay, or null if it may go. $2 is the cutoff. $3, $4 and $5 say whether dead letters,
 -- timed-out tasks and unrouted messages may go. $6 are the agents whose work is spared. The rules that this calls are
--- in bus/_sql/pruning.sql.
+-- in bus/_sql/pruning.sql. A join reads the results of all its tasks at its end, also of those that it has counted.
+WITH joined AS MATERIALIZED (
+    SELECT id FROM postbus._steps s, unnest((
+        SELECT task_ids FROM postbus._joins j WHERE j.delivery_id = s.delivery_id AND j.name = s.name)) id
+    WHERE s.status = 'waiting' AND s.awaits >= 'postbus.join:' AND s.awaits < 'postbus.join;' AND id = ANY ($1)
+        AND ((SELECT state <> 'dead' OR NOT $3 FROM postbus._deliveries d WHERE d.id = s.delivery_id)
+            OR NOT $4 AND (SELECT may_reopen FROM postbus._task_endings WHERE task_id = s.task_id))
+)
 SELECT t.task_id AS id, CASE
     WHEN t.is_unfinished THEN 'unfinished'
     WHEN cardinality($6::text[]) > 0 AND (SELECT true FROM postbus.outbox m WHERE task_id = t.task_id
@@ -40,10 +53,11 @@ SELECT t.task_id AS id, CASE
         OR (SELECT true FROM postbus._failures WHERE task_id = t.task_id AND failed_at >= $2 LIMIT 1)
         OR (SELECT true FROM postbus._withdrawn WHERE task_id = t.task_id AND withdrawn_at >= $2 LIMIT 1)
         OR (SELECT true FROM postbus._signals WHERE task_id = t.task_id AND sent_at >= $2 LIMIT 1) THEN 'recent'
-    WHEN NOT $4 AND t.outcome = 'timed_out' THEN 'timed_out'
+    WHEN NOT $4 AND t.may_reopen THEN 'timed_out'
     WHEN NOT $3 AND t.has_deliveries THEN 'dead_letters'
     WHEN NOT $5 AND (SELECT true FROM postbus.outbox m WHERE task_id = t.task_id
         AND (SELECT true FROM postbus._unrouted WHERE message_id = m.message_id) LIMIT 1) THEN 'unrouted'
+    WHEN t.task_id IN (SELECT id FROM joined) THEN 'in_use'
     -- The task that started this one may go on.
     WHEN (SELECT (SELECT EXISTS (SELECT FROM postbus._may_go_on(cause.task_id, $3, $4))
                 FROM postbus.outbox cause WHERE cause.message_id = first.caused_by)
@@ -91,6 +105,14 @@ SELECT m.message_id AS id, CASE
             AND EXISTS (SELECT FROM postbus._chat_entry_in_use(e.id, e.conversation, $2, $3, $4)) LIMIT 1) THEN 'in_use'
     END AS kept
 FROM postbus.outbox m WHERE m.message_id = ANY ($1) AND m.task_id IS NULL AND m.published_at < $2;
+
+-- name: is_unfinished
+SELECT is_unfinished FROM postbus._task_endings WHERE task_id = $1;
+
+-- name: parents_of_others
+-- Those of the tasks $1 that have a child which is not among them.
+SELECT id FROM unnest($1::text[]) id
+WHERE (SELECT true FROM postbus._tasks WHERE parent_id = id AND task_id || '' <> ALL ($1) LIMIT 1);
 
 -- name: count_messages_of_tasks
 SELECT count(*) FROM postbus.outbox WHERE task_id = ANY ($1);

@@ -78,7 +78,10 @@ async def row_counts(sql):
 async def test_every_table_with_a_task_id_has_its_rule(sql):
     pruned = re.findall(r"DELETE FROM postbus\.(\w+) WHERE task_id = ANY", passes.sql.delete_tasks)
     emptied_by_the_sweeper = ("_wakeups", "_stall_checks")
-    assert set(await sql.column(WITH_TASK_ID)) == {*pruned, *emptied_by_the_sweeper}
+    cascading = await sql.column(
+        "SELECT relname FROM pg_constraint JOIN pg_class c ON c.oid = conrelid WHERE confdeltype = 'c'"
+    )
+    assert set(await sql.column(WITH_TASK_ID)) - {*cascading} == {*pruned, *emptied_by_the_sweeper} - {*cascading}
 
 
 async def test_finished_work_goes_without_a_trace_and_its_ids_are_free_again(bus, sql, cli):
@@ -294,7 +297,7 @@ async def test_a_message_that_comes_in_mid_batch_saves_its_task_or_opens_it_anew
         # Between its delete and its commit.
         async with holder.transaction():
             batches = passes._Batches(await sql.value("SELECT now()"), False, False, False, False)
-            await batches.take(passes._TASKS, ["job"], holder)
+            await batches.take(passes._TASKS, [["job"]], holder)
             publishing = asyncio.create_task(bus.publish(Entry(text="late"), task_id="job"))
             await until(lambda: sql.value(waiting))
         await publishing

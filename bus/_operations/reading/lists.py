@@ -31,9 +31,8 @@ deliveries = _table("_deliveries", "id", "message_id", "task_id", "state")
 failures = _table("_failures", "delivery_id", "agent", "error")
 withdrawn = _table("_withdrawn", "message_id")
 unrouted = _table("_unrouted", "message_id")
-tasks = _table(
-    "_tasks", "task_id", "created_at", "outcome", "result", "error", "paused_by_hand", "over_budget", "lacks_price"
-)
+tasks = _table("_tasks", "task_id", "created_at", "outcome", "result", "error", "parent_id", "halt")
+outstanding_tasks = _table("_outstanding_tasks", "task_id")
 open_tasks = _table("_open_task_statuses", "task_id", "status")
 
 

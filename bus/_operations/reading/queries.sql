@@ -37,7 +37,9 @@ SELECT array(SELECT type FROM types WHERE type ~ $1);
 SELECT v.task_id, v.status, (SELECT type FROM postbus.outbox WHERE message_id = 'postbus.start:' || v.task_id) AS type,
     CASE WHEN octet_length(t.result) > $2 THEN NULL ELSE coalesce(left(t.result, $3), t.result) END AS result,
     octet_length(t.result) AS result_bytes, v.error, v.created_at, v.finished_at, v.deadline, v.tokens, v.cost,
-    v.unpriced_model
+    v.unpriced_model, v.parent_id, (
+        SELECT CASE WHEN octet_length(value) > $2 THEN NULL ELSE coalesce(left(value, $3), value) END
+        FROM postbus._progress WHERE task_id = c.task_id) AS progress
 FROM unnest($1::text[]) c (task_id), LATERAL (SELECT * FROM postbus.tasks WHERE task_id = c.task_id OFFSET 0) v,
     LATERAL (SELECT result FROM postbus._tasks WHERE task_id = c.task_id OFFSET 0) t
 ORDER BY v.created_at DESC, v.task_id DESC;

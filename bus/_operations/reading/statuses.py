@@ -3,7 +3,7 @@
 from typing import Literal
 
 TaskStatus = Literal["running", "waiting", "stalled", "failed", "paused", "completed", "cancelled", "timed_out"]
-# Those of a task with no outcome. It has failed if a dead letter holds it up.
-OpenStatus = Literal["running", "waiting", "stalled", "failed", "paused"]
+# Those by which tasks are selected to be cancelled. Of one that has ended, a cancel stops what is outstanding.
+CancellableStatus = Literal["running", "waiting", "stalled", "failed", "paused", "completed"]
 
 OUTCOMES = ("completed", "failed", "cancelled", "timed_out")

@@ -5,13 +5,13 @@ from datetime import UTC, datetime
 from functools import cache, partial
 from typing import Any
 
-from sqlalchemy import DateTime, FromClause, Text, any_, bindparam, column, or_, select, union_all
+from sqlalchemy import DateTime, FromClause, Text, any_, bindparam, column, func, literal_column, or_, select, union_all
 
 from postbus._db.database import Database
 from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus._model import checks
-from postbus._model.errors import no_such_task
+from postbus._model.errors import InvalidInput, no_such_task
 from postbus._operations.exact_json import raw
 from postbus._operations.reading import lists
 from postbus._operations.reading.lists import LISTED_BYTES, Page, Query, deliveries, holds_search, outbox, tasks
@@ -43,7 +43,9 @@ _FOUND = or_(
 # A filter is in use if the parameter of its name has a value.
 _FILTERS = {
     "search": _FOUND,
-    "unended": column("outcome").is_(None),
+    "cancellable": column("outcome").is_(None) | column("halt").is_(None) & _id.in_(select(lists.outstanding_tasks)),
+    "parent": column("parent_id", Text) == bindparam("parent"),
+    "roots": column("parent_id").is_(None),
     "type": _id.in_(_OF_TYPE),
     "ids": _id == any_(bindparam("ids")),
     "since": _created_at >= bindparam("since"),
@@ -58,14 +60,23 @@ async def list_tasks(
     status: TaskStatus | None = None,
     search: str | None = None,
     type: str | None = None,
+    parent: str | None = None,
+    roots: bool = False,
     since: datetime | None = None,
     until: datetime | None = None,
     limit: int = 50,
     cursor: str | None = None,
     result_length: int | None = None,
 ) -> Page:
-    """Lists the newest first. A result is JSON text: cut to `result_length`, or without that None if it is long."""
-    values = {"since": since, "until": until, "limit": limit + 1} | await _searching(db, search)
+    """Lists the newest first.
+
+    Result and progress are JSON text: cut to `result_length`, or without that None if they are long.
+    """
+    if parent is not None and roots:
+        raise InvalidInput("A root has no parent; ask for the children of a parent or for the roots, not both.")
+    values = {"since": since, "until": until, "roots": roots or None, "limit": limit + 1} | await _searching(db, search)
+    if parent is not None:
+        values["parent"] = lists.filter_text("parent", parent)
     if type is not None:
         # The planner takes a type that is common among messages to be common among first messages too.
         ids = await _IDS_OF_TYPE.if_fewer_than(_FEW, db, type=lists.filter_text("type", type))
@@ -85,11 +96,17 @@ async def list_tasks(
     return await db.in_snapshot(read)
 
 
-async def unended_ids(
-    db: Database, status: TaskStatus, *, search: str | None, since: datetime | None = None, limit: int | None = None
+async def cancellable_ids(
+    db: Database,
+    status: TaskStatus,
+    *,
+    search: str | None,
+    roots: bool = False,
+    since: datetime | None = None,
+    limit: int | None = None,
 ) -> list[str]:
-    """Those of the listed tasks that have no outcome, and so can be cancelled. The newest come first."""
-    values = {"unended": True, "since": since, "limit": limit} | await _searching(db, search)
+    """Those of the listed tasks that have no outcome, or have work outstanding. The newest come first."""
+    values = {"cancellable": True, "roots": roots or None, "since": since, "limit": limit} | await _searching(db, search)
     return [row["task_id"] for row in await db.in_snapshot(partial(_query(status, values).fetch, values))]
 
 
@@ -119,7 +136,7 @@ def _with_status(status: TaskStatus) -> FromClause:
     if status == "failed":  # by ctx.fail, which is an outcome, or by a dead letter, which is none
         return union_all(ended, unended).subquery()
     if status == "paused":
-        is_paused = tasks.c.paused_by_hand | tasks.c.over_budget | tasks.c.lacks_price
+        is_paused = func.postbus._is_paused(literal_column(tasks.name))
         return select(tasks).where(tasks.c.outcome.is_(None), is_paused).subquery()
     return (ended if status in OUTCOMES else unended).subquery()
 
@@ -133,7 +150,7 @@ async def get_task(db: Database, task_id: str, history: dict[str, Any]) -> dict[
     # The status is the history's, so that the two agree. It may be a moment older than the result.
     if history and history["status"] != "completed":
         task |= {"result": None, "result_bytes": None}
-    return task | history
+    return task | history | {"progress": raw(task["progress"])}
 
 
 def _cursor(task: dict[str, Any]) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from postbus._model.errors import InvalidInput
-from postbus._operations.reading.statuses import OpenStatus
+from postbus._operations.reading.statuses import CancellableStatus
 from postbus._tools.cli.options import DsnOption, JsonOption, TaskArgument, resolve_dsn, with_database
 from postbus._tools.cli.output import note, one_line, print_result
 from postbus.recovery._wording import counted
@@ -15,15 +15,16 @@ from postbus.recovery._wording import counted
 def cancel(
     tasks: Annotated[list[str] | None, typer.Argument(metavar="[TASK]...", help="The tasks' ids.")] = None,
     status: Annotated[
-        OpenStatus | None, typer.Option(help="Only tasks that have this status. With no TASK, all of those.")
+        CancellableStatus | None, typer.Option(help="Only tasks that have this status. With no TASK, all of those.")
     ] = None,
     search: Annotated[str | None, typer.Option(metavar="TEXT", help="With no TASK: as for `postbus tasks`.")] = None,
     yes: Annotated[bool, typer.Option("--yes", help="With no TASK: do not ask first.")] = False,
     dsn: DsnOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """End tasks for good, running handlers included.
+    """End tasks and their descendants for good, running handlers included.
 
+    Of a task that has ended, it stops what is outstanding, and the outcome stays.
     With --status and no TASK, it lists the tasks and asks. It then cancels those of them that still have that status.
     """
     from postbus._operations import control
@@ -41,26 +42,28 @@ def cancel(
         ids = _confirmed(url, status, search, yes) if status and not tasks else tasks or []
         changes = with_database(url, lambda db: control.cancel_many(db, ids, if_status=status))
     for task_id, found, changed in changes:
-        if changed:
+        if changed and found == "cancelled":
             text = f"Cancelled task {task_id!r}."
+        elif changed:
+            text = f"Stopped what was outstanding of task {task_id!r}, which stays {found}."
         elif found == "cancelled":
             text = f"Task {task_id!r} was cancelled already."
         else:
             text = f"Left task {task_id!r} alone: " + (f"its status is {found}." if found else "there is no such task.")
         print_result(as_json, {"task_id": task_id, "status": found}, text)
-    if any(change.status != "cancelled" for change in changes):
+    if not all(change.changed or change.status == "cancelled" for change in changes):
         raise typer.Exit(1)
 
 
-def _confirmed(url: str, status: OpenStatus, search: str | None, yes: bool) -> list[str]:
-    from postbus._operations.reading.task_list import unended_ids
+def _confirmed(url: str, status: CancellableStatus, search: str | None, yes: bool) -> list[str]:
+    from postbus._operations.reading.task_list import cancellable_ids
 
-    ids = with_database(url, lambda db: unended_ids(db, status, search=search))
+    ids = with_database(url, lambda db: cancellable_ids(db, status, search=search))
     if not ids:
         note(f"There is no {'such ' if search else ''}{status} task to cancel.")
     elif not yes:
         note("\n".join(f"  {one_line(task_id)}" for task_id in ids))
-        what = counted(len(ids), f"{status} task")
+        what = ("the outstanding work of " if status == "completed" else "") + counted(len(ids), f"{status} task")
         if not sys.stdin.isatty():
             raise InvalidInput(f"This would cancel {what}, and there is no terminal to ask at. Pass --yes to do it.")
         typer.confirm(f"Cancel {what}, for good?", abort=True, err=True)
@@ -68,11 +71,12 @@ def _confirmed(url: str, status: OpenStatus, search: str | None, yes: bool) -> l
 
 
 def pause(task: TaskArgument, dsn: DsnOption = None, as_json: JsonOption = False) -> None:
-    """Start nothing more in a task until it is resumed."""
+    """Start nothing more in a task or its descendants until it is resumed."""
     from postbus._operations import control
 
     change = with_database(dsn, lambda db: control.pause(db, task))
-    text = f"Task {task!r} is paused. Running handlers stop after their current steps."
+    paused = "is paused" if change.status == "paused" else f"stays {change.status}, and its outstanding work is paused"
+    text = f"Task {task!r} {paused}. Running handlers stop after their current steps."
     print_result(as_json, {"task_id": task, "status": change.status}, text)
 
 
@@ -108,6 +112,8 @@ def budget(
     for part in control.BUDGET_PARTS:
         spent, limit = funds[part]["spent"], funds[part]["limit"]
         used = "not counted" if spent is None else f"{control.figure(spent)} spent"
+        if forgiven := funds[part].get("forgiven"):
+            used += f", of which {control.figure(forgiven)} before it was stopped no longer count"
         lines.append(f"  {part}: {used}, " + ("no limit" if limit is None else f"limit {control.figure(limit)}"))
     if because := funds["paused_because"]:
         lines.append(f"The budget is set, but the task is paused. {because}" if sets else because)

@@ -30,7 +30,7 @@ _REASONS = {
     "dead_letters": "dead letters, which can be replayed. Add --dead-letters to remove them.",
     "timed_out": "timed out, and can be replayed. Add --timed-out to remove them.",
     "unrouted": "unrouted mail, which a new subscriber would get. Add --unrouted to remove it.",
-    "in_use": "still needed by unfinished work or by a conversation that goes on.",
+    "in_use": "still needed by unfinished work, by a join or by a conversation that goes on.",
     "recent": "active since the cutoff.",
     "busy": "in another open transaction just then. The next prune looks again.",
 }

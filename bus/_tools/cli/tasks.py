@@ -1,7 +1,7 @@
 """`postbus tasks`."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,6 +12,7 @@ from postbus._tools.cli.output import STATUS_COLOURS, note, one_line, print_json
 from postbus.recovery._wording import instant
 
 _SUMMARY = 80
+_VALUES = ("result", "progress")
 
 
 def tasks(
@@ -20,36 +21,52 @@ def tasks(
         str | None,
         typer.Option(metavar="TEXT", help="A message's id, or a part of the task's id, type, error or result."),
     ] = None,
+    parent: Annotated[str | None, typer.Option(metavar="TASK", help="Only the children of this task.")] = None,
+    roots: Annotated[bool, typer.Option("--roots", help="Only tasks that have no parent.")] = False,
     limit: Annotated[int, typer.Option(min=1, max=10**9, metavar="N", help="At most this many.")] = 50,
     dsn: DsnOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """List tasks, the newest first."""
-    from rich.text import Text
-
     from postbus._operations.reading.task_list import list_tasks
 
     length = MAX_VALUE_BYTES if as_json else _SUMMARY + 1
     page = with_database(
-        dsn, lambda db: list_tasks(db, status=status, search=search, limit=limit, result_length=length)
+        dsn,
+        lambda db: list_tasks(
+            db, status=status, search=search, parent=parent, roots=roots, limit=limit, result_length=length
+        ),
     )
     if as_json:
-        print_json([row | {"result": json.loads(row["result"] or "null")} for row in page.items])
+        print_json([row | {name: json.loads(row[name] or "null") for name in _VALUES} for row in page.items])
     elif page.items:
-        rows = []
-        for row in page.items:
-            summary = one_line(row["error"] or row["result"] or "")
-            cells = (
-                Text(one_line(row["task_id"])),
-                Text(row["status"], STATUS_COLOURS.get(row["status"], "")),
-                Text(instant(row["created_at"])),
-                Text(summary if len(summary) <= _SUMMARY else f"{summary[: _SUMMARY - 3]}..."),
-            )
-            rows.append(cells)
-        print_table(("TASK", "STATUS", "CREATED", "RESULT OR ERROR"), rows)
-    elif search:
+        _print(page.items)
+    elif search or parent:
         say("No task matches.")
     else:
         say(f"No task is {status}." if status else "There are no tasks. `postbus publish --start` starts one.")
     if page.next_cursor:
         note(f"These are the newest {limit:,}. Raise --limit for more.")
+
+
+def _print(tasks: list[dict[str, Any]]) -> None:
+    """Parents and progress have columns only where some task has one."""
+    from rich.text import Text
+
+    columns = {
+        "TASK": [Text(one_line(task["task_id"])) for task in tasks],
+        "STATUS": [Text(task["status"], STATUS_COLOURS.get(task["status"], "")) for task in tasks],
+        "CREATED": [Text(instant(task["created_at"])) for task in tasks],
+        "PARENT": [Text(one_line(task["parent_id"] or "")) for task in tasks],
+        "PROGRESS": [Text(_summary(task["progress"])) for task in tasks],
+        "RESULT OR ERROR": [Text(_summary(task["error"] or task["result"])) for task in tasks],
+    }
+    for name in ("PARENT", "PROGRESS"):
+        if not any(columns[name]):
+            del columns[name]
+    print_table(list(columns), zip(*columns.values(), strict=True))
+
+
+def _summary(text: str | None) -> str:
+    line = one_line(text or "")
+    return line if len(line) <= _SUMMARY else f"{line[: _SUMMARY - 3]}..."

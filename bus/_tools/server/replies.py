@@ -71,14 +71,20 @@ class Task(BaseModel):
     created_at: datetime
     finished_at: datetime | None
     deadline: datetime | None
-    tokens: int
+    tokens: int = Field(description="With those of its descendants, like `cost`.")
     cost: float
     unpriced_model: str | None = Field(description="A model with no known price, whose calls `cost` leaves out.")
+    parent_id: str | None
+    progress: Any = Field(description="The latest value of ctx.progress. Null in a list if it is longer than 64 KiB.")
 
 
 class TaskDetail(Task):
     messages: list[dict[str, Any]] = Field([], description="Each with its deliveries, and their steps and failures.")
     log: list[dict[str, Any]] = Field([], description="What people did to the task.")
+    own_tokens: int = Field(0, description="Without those of its descendants, like `own_cost`.")
+    own_cost: float = 0
+    children: dict[str, Any] = Field({}, description="Their `total`, their `counts` by status, and up to 20 `items`.")
+    undos: list[dict[str, Any]] = Field([], description="Its undo messages, in the order in which they go out.")
 
 
 class TaskPage(BaseModel):
@@ -105,6 +111,7 @@ class Cancellations(BaseModel):
 class Spending(BaseModel):
     spent: float | None
     limit: float | None
+    forgiven: float = Field(0, description="What was spent before the task was stopped, and no longer counts.")
 
 
 class Price(BaseModel):

@@ -10,7 +10,7 @@ from postbus._model import checks
 from postbus._model.policies import Budget
 from postbus._operations.exact_json import Raw
 from postbus._operations.publishing import Draft
-from postbus._operations.reading.statuses import OpenStatus
+from postbus._operations.reading.statuses import CancellableStatus
 from postbus._tools.server.bodies import AnyJson, JsonObject
 
 MOST_CANCELLED = 5000  # tasks in one request
@@ -63,7 +63,7 @@ class Price(Body):
 
 class Cancel(Body):
     task_ids: Annotated[list[Id], Field(max_length=MOST_CANCELLED)]
-    status: OpenStatus | None = Field(None, description="Cancel only those that still have this status.")
+    status: CancellableStatus | None = Field(None, description="Cancel only those that still have this status.")
 
 
 class Addressed(Body):

@@ -26,7 +26,7 @@ from postbus.recovery.replay.settle import settle
 router = api_router("tasks")
 
 Search = Annotated[str | None, Query(description="A message's id, or a part of the task's id, type, error or result.")]
-WithHistory = Annotated[bool, Query(alias="history", description="False leaves out messages and log.")]
+WithHistory = Annotated[bool, Query(alias="history", description="False leaves out messages, log, children and undos.")]
 
 
 @router.post(
@@ -49,6 +49,8 @@ async def list_tasks(
     status: TaskStatus | None = None,
     q: Search = None,
     type: Annotated[str | None, Query(description="Of the message that started it.")] = None,
+    parent_id: Annotated[str | None, Query(description="Only the children of this task.")] = None,
+    roots: Annotated[bool, Query(description="Only tasks that have no parent.")] = False,
     since: requests.Instant | None = None,
     until: requests.Instant | None = None,
     limit: requests.Limit = 50,
@@ -56,9 +58,9 @@ async def list_tasks(
 ) -> Json:
     """Lists tasks, the newest first."""
     page = await task_list.list_tasks(
-        db, status=status, search=q, type=type, since=since, until=until, limit=limit, cursor=cursor
+        db, status=status, search=q, type=type, parent=parent_id, roots=roots, since=since, until=until, limit=limit, cursor=cursor
     )
-    items = [task | {"result": raw(task["result"])} for task in page.items]
+    items = [task | {"result": raw(task["result"]), "progress": raw(task["progress"])} for task in page.items]
     return Json({"items": items, "next_cursor": page.next_cursor})
 
 
@@ -76,20 +78,20 @@ async def explain(db: Db, task_id: str) -> Json:
 
 @router.post("/tasks/{task_id:id}/cancel", response_model=replies.Change)
 async def cancel(db: Db, task_id: str) -> Json:
-    """Ends the task for good, running handlers included."""
+    """Ends the task and its descendants for good. Of one that has ended, it stops what is outstanding."""
     return Json((await control.cancel(db, task_id))._asdict())
 
 
 @router.post("/cancel", response_model=replies.Cancellations)
 async def cancel_many(db: Db, body: requests.Cancel) -> Json:
-    """Ends these tasks for good. Those that have ended, or no longer have `status`, stay as they are."""
+    """Ends these tasks for good. Those with nothing left to stop, or that no longer have `status`, stay as they are."""
     changes = await control.cancel_many(db, body.task_ids, if_status=body.status)
     return Json({"items": [change._asdict() for change in changes]})
 
 
 @router.post("/tasks/{task_id:id}/pause", response_model=replies.Change)
 async def pause(db: Db, task_id: str) -> Json:
-    """Starts nothing more in the task until it is resumed."""
+    """Starts nothing more in the task or its descendants until it is resumed, even if it has ended."""
     return Json((await control.pause(db, task_id))._asdict())
 
 

@@ -11,8 +11,8 @@ from postbus._model import checks
 from postbus._model.errors import InvalidInput, NotFound
 from postbus._operations import control
 from postbus._operations.reading.lists import in_any_case
-from postbus._operations.reading.statuses import OpenStatus
-from postbus._operations.reading.task_list import unended_ids
+from postbus._operations.reading.statuses import CancellableStatus
+from postbus._operations.reading.task_list import cancellable_ids
 from postbus._tools.server.dashboard.pages import SHOWN
 from postbus._tools.server.dashboard.people.waits import waits_of_task
 from postbus._tools.server.dashboard.repairs.replays import dead_letters_of_task
@@ -63,8 +63,8 @@ async def task(db: Db, id: str = "", q: str = "") -> Json:
 
 
 @router.get("/cancellable")
-async def cancellable(db: Db, status: OpenStatus, q: str = "", since: Instant | None = None) -> Json:
-    ids = await unended_ids(db, status, search=q, since=since, limit=MOST_CANCELLED + 1)
+async def cancellable(db: Db, status: CancellableStatus, q: str = "", since: Instant | None = None) -> Json:
+    ids = await cancellable_ids(db, status, search=q, since=since, limit=MOST_CANCELLED + 1)
     return Json({"task_ids": ids[:MOST_CANCELLED], "is_cut": len(ids) > MOST_CANCELLED})
 
 
