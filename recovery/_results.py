@@ -60,11 +60,13 @@ class Finding:
     kind      a stable word such as "dead_letter"; later versions may add more
     commands  shell commands that would mend it: the likeliest first, then alternatives. Words in
               capitals, such as JSON, are for you to fill in.
+    task_id   the other task that it is about, if the cause lies in an ancestor, a descendant or an awaited task
     """
 
     kind: str
     text: str
     commands: tuple[str, ...]
+    task_id: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

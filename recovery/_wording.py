@@ -1,7 +1,7 @@
 """Writes counts, instants and shell commands for people."""
 
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
 from itertools import islice
 
@@ -12,12 +12,16 @@ UNDER_WAY = (
 
 
 def counted(count: int, noun: str) -> str:
-    plural = f"{noun[:-1]}ies" if noun.endswith("y") else f"{noun}s"
+    plural = "children" if noun == "child" else f"{noun[:-1]}ies" if noun.endswith("y") else f"{noun}s"
     return f"{count:,} {noun if count == 1 else plural}"
 
 
 def listed(names: Collection[str], most: int) -> str:
     return ", ".join(map(repr, islice(names, most))) + (" and more" if len(names) > most else "")
+
+
+def by_status(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {status}" for status, count in counts.items())
 
 
 def instant(at: datetime) -> str:

@@ -58,8 +58,9 @@ SELECT task_id, outcome, finished_at, has_deliveries,
             (SELECT false FROM postbus.undos WHERE task_id = t.task_id AND status IN ('dead', 'unrouted') LIMIT 1),
             true)) AS is_unfinished,
     -- A new deadline, for it or for the ancestor whose time-out reached it, has it go on, unless there was an undo.
-    CASE WHEN outcome = 'timed_out' THEN (
-        SELECT top.outcome = 'timed_out' AND (SELECT true FROM postbus._undos WHERE task_id = top.task_id LIMIT 1) IS NULL
+    CASE WHEN halt = 'timed_out' THEN (
+        SELECT top.halt = 'timed_out'
+            AND (SELECT true FROM postbus.undos WHERE task_id = top.task_id AND status <> 'stored' LIMIT 1) IS NULL
         FROM postbus._tasks top WHERE top.task_id = coalesce(postbus._ending_ancestor(t.ancestors), t.task_id)) END
         AS may_reopen
 FROM (

@@ -42,17 +42,19 @@ END $$;
 CREATE FUNCTION postbus._is_undone(t postbus._tasks) RETURNS boolean LANGUAGE plpgsql STABLE
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
-    -- A descendant with no outcome is one that the halt has yet to reach.
+    -- A descendant with no outcome is one that the halt has yet to reach. A sweeper that comes late may time one out
+    -- by its own deadline, although this task's came first.
     RETURN t.halted_by IS NOT NULL AND EXISTS (SELECT FROM postbus._subtree(t.task_id) s WHERE (
         SELECT true FROM postbus._tasks c, postbus.undos u
         WHERE c.task_id = s.task_id AND u.task_id = s.task_id
-            AND (c.outcome IS NULL OR c.halted_by = t.halted_by AND u.status <> 'stored') LIMIT 1));
+            AND (c.outcome IS NULL OR u.status <> 'stored' AND (c.halted_by = t.halted_by
+                OR c.halt = 'timed_out' AND c.finished_at >= t.deadline)) LIMIT 1));
 END $$;
 
--- Whether the work that the task's end stopped can never go on, so that no replay of it is to be offered.
+-- Whether the task has ended so that no replay of its own can reopen it.
 CREATE FUNCTION postbus._is_final(t postbus._tasks) RETURNS boolean LANGUAGE sql STABLE AS $$
-    SELECT CASE WHEN t.halt = 'cancelled' OR t.halt IS NOT NULL AND t.outcome = 'completed' THEN true
-        WHEN t.outcome IS NULL OR t.outcome = 'completed' THEN false
+    SELECT CASE WHEN t.halt = 'cancelled' THEN true
+        WHEN t.halt IS NULL AND t.outcome IS DISTINCT FROM 'failed' THEN false
         WHEN postbus._ending_ancestor(t.ancestors) IS NOT NULL THEN true
         ELSE postbus._is_undone(t) END
 $$;

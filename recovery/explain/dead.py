@@ -22,6 +22,7 @@ sql = Statements(__file__)
 
 _BAD_PAYLOAD = "Reject: The payload"
 _TO_GO_ON = "Then give its result, or have it run again:"
+_FOR_THE_RECORD = "Then put that on record:"
 OVERTAKEN = (
     "Newer messages have gone ahead in the same mailbox, or its state was imported since, and a replay may overwrite "
     "that."
@@ -36,6 +37,7 @@ class DeadLetters:
     outlines: dict[int, entries.Outline]
     overtaken: set[int]
     doubles: set[int]  # their instances have the message already
+    final: set[int]  # no replay of them reopens their task
 
     @classmethod
     async def read(cls, connection: Connection, *, task_id: str | None = None, delivery_id: int | None = None) -> Self:
@@ -50,15 +52,17 @@ class DeadLetters:
             await entries.outlines(connection, [*ids, *(row["id"] for row in timed_out)]),
             await order.overtaken(connection, ids, [row["task_id"] for row in timed_out[:1]]),
             await _doubles(connection, ids),
+            await _final(connection, ids),
         )
 
     def findings(self) -> list[Finding]:
         findings = []
         alike = defaultdict(list)
         for row in self.rows:
-            findings += [_unknown(row, step, _settling(row, step), _TO_GO_ON) for step in row["unknown"]]
+            advice = _FOR_THE_RECORD if row["id"] in self.final else _TO_GO_ON
+            findings += [_unknown(row, step, _settling(row, step), advice) for step in row["unknown"]]
             if _needs_more_than_settling(row):
-                standing = row["id"] in self.overtaken, row["id"] in self.doubles, row["after_end"]
+                standing = row["id"] in self.overtaken, row["id"] in self.doubles, row["runs_alone"], row["stopping"]
                 alike[row["agent"], row["type"], row["error"], *standing].append(row)
         # A caller that failed with its callee comes after the callee.
         groups = sorted(alike.values(), key=lambda rows: rows[0]["error"].startswith("AskFailed"))
@@ -75,11 +79,14 @@ class DeadLetters:
         row = rows[0]
         after = f" after {counted(row['attempts'], 'attempt')}" if row["attempts"] else ""
         others = f", and on {len(rows) - 1:,} more alike" if len(rows) > 1 else ""
-        lines = [f"{row['agent']} failed on {row['type']} {row['message_id']!r}{after}{others}:", excerpt(row["error"])]
+        failed = "failed to clean up after" if row["stopping"] else "failed on"
+        lines = [f"{row['agent']} {failed} {row['type']} {row['message_id']!r}{after}{others}:", excerpt(row["error"])]
         if row["held"]:
             lines.append(f"The dead letter holds the mailbox {row['key']!r}.")
         if row["id"] in self.doubles:
             advice, fixes = "That instance has the message already, so discard this one:", []
+        elif row["id"] in self.final:
+            advice, fixes = "Its task has ended, and no replay of this reopens it. To give it up:", []
         else:
             advice, wanted = _remedies(row)
             fixes = list(self._replays(rows, wanted, lines))
@@ -100,7 +107,7 @@ class DeadLetters:
     def _replays(self, rows: list[asyncpg.Record], wanted: list[dict[str, Any]], lines: list[str]) -> Iterator[str]:
         """The commands with the wanted options that would be admitted. It adds to `lines` what is in the way."""
         row, task_id = rows[0], rows[0]["task_id"]
-        is_late = row["is_late"] and not row["after_end"]
+        is_late = row["is_late"] and not row["runs_alone"]
         is_whole = is_late and row["has_timed_out"]  # such a task reopens whole or not at all
         if is_overtaken := bool(self.overtaken) if is_whole else row["id"] in self.overtaken:
             lines.append(OVERTAKEN)
@@ -111,8 +118,8 @@ class DeadLetters:
                 if not (row["error"].startswith(MISFIT) and row["correctable"]):
                     lines.append(f"To run it afresh, {admission.repeat_warning(barring)}")
                 continue
-            # What descends from a time-out is replayed one by one.
-            is_general = self.task_id and not row["after_end"] and "payload" not in options
+            # What runs in an ended task is replayed one by one, which reopens nothing.
+            is_general = self.task_id and not row["runs_alone"] and "payload" not in options
             if is_general and not (options or is_overtaken):
                 tasks, which = [task_id], {}
             elif is_general and len(rows) > 1:
@@ -144,32 +151,36 @@ async def _doubles(connection: Connection, ids: list[int]) -> set[int]:
     return {row["id"] for row in (await admission.addresses(connection, ids))[1]} if ids else set()
 
 
+async def _final(connection: Connection, ids: list[int]) -> set[int]:
+    return {id for (id,) in await connection.fetch(sql.beyond_replay, ids)} if ids else set()
+
+
 def _needs_more_than_settling(row: asyncpg.Record) -> bool:
     return not row["unknown"] or row["error"].startswith(DIVERGED)
 
 
 async def replays_for(connection: Connection, ids: list[int]) -> dict[int, tuple[str, list[dict[str, Any]]]]:
     """Each dead letter's error, and the options of the replays that explain advises for it, the likeliest first."""
-    doubles = await _doubles(connection, ids)
+    in_vain = await _doubles(connection, ids) | await _final(connection, ids)
     return {
         row["id"]: (
             row["error"],
-            _remedies(row)[1] if _needs_more_than_settling(row) and row["id"] not in doubles else [],
+            _remedies(row)[1] if _needs_more_than_settling(row) and row["id"] not in in_vain else [],
         )
         for row in await connection.fetch(sql.causes_of_dead_letters, ids)
     }
 
 
-async def unknown_in_withdrawn(connection: Connection, task_id: str) -> list[Finding]:
+async def unknown_in_withdrawn(connection: Connection, task: asyncpg.Record) -> list[Finding]:
     """A cancellation, a time-out or a discard may cut a step short, and leave no dead letter."""
     return [
         _unknown(
             row,
             row["name"],
             _settling_step(row),
-            _TO_GO_ON if row["reason"] == "timed_out" else "Then put that on record:",
+            _TO_GO_ON if row["reason"] == "timed_out" and not task["is_final"] else _FOR_THE_RECORD,
         )
-        for row in await connection.fetch(sql.unknown_in_withdrawn, task_id)
+        for row in await connection.fetch(sql.unknown_in_withdrawn, task["task_id"])
     ]
 
 

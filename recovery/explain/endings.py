@@ -11,22 +11,40 @@ from postbus.recovery.replay.admission import repeat_warning
 
 sql = Statements(__file__)
 
+_UNDONE = "Its steps are undone for that, so it cannot be reopened."
 
-async def ending(connection: Connection, task: asyncpg.Record, dead: DeadLetters, others: list[Finding]) -> Finding:
+
+async def ending(connection: Connection, task: asyncpg.Record, others: list[Finding]) -> Finding:
     task_id, outcome, at = task["task_id"], task["outcome"], instant(task["finished_at"])
     if outcome == "completed":
-        return Finding(kind=outcome, text=f"It completed at {at}.", commands=())
-    if outcome == "timed_out":
+        return Finding(kind=outcome, text=f"It completed at {at}.{_later_halt(task)}", commands=())
+    if task["ending_ancestor"] and (
+        outcome == "timed_out" or (outcome == "cancelled" and task["halted_by"] != task_id)
+    ):
+        return await _by_ancestor(connection, task)
+    dead = await DeadLetters.read(connection, task_id=task_id)
+    if outcome == "timed_out" and not task["is_final"]:
         return _timed_out(task, dead)
-    text = f"It was cancelled at {at}, which is final."
-    if outcome == "failed":
+    if outcome == "timed_out":
+        text = f"Its deadline passed at {instant(task['deadline'])}. {_UNDONE}"
+    elif outcome == "cancelled":
+        cause = "" if task["halted_by"] in (None, task_id) else f" with its ancestor {task['halted_by']!r}"
+        text = f"It was cancelled{cause} at {at}, which is final."
+    else:
         text = f"A handler ended it with ctx.fail at {at}:\n{excerpt(task['error'])}\n"
-        if dead.rows:
+        if task["is_undone"]:
+            text += _UNDONE
+        elif task["is_final"]:
+            text += f"Its ancestor {task['ending_ancestor']!r} has ended too, so it cannot be reopened."
+        elif dead.rows:
             replay = command("replay", task_id, deadline="1h" if task["is_overdue"] else None)
             if any(replay in finding.commands for finding in others):
                 return Finding(kind=outcome, text=f"{text}Replaying its dead letters reopens it:", commands=(replay,))
             return Finding(kind=outcome, text=f"{text}Mending its dead letters reopens it.", commands=())
-        text += "It has no dead letter, so a replay has nothing to run."
+        else:
+            text += "It has no dead letter, so a replay has nothing to run."
+    if task["is_undone"] and task["ending"]:
+        return Finding(kind=outcome, text=f"{text} Let the undo finish before you start the job again.", commands=())
     ((unsafe, is_running),) = await connection.fetch(sql.unsafe_steps_begun, task_id)
     if unsafe:
         text += (
@@ -42,6 +60,27 @@ async def ending(connection: Connection, task: asyncpg.Record, dead: DeadLetters
             "publish", first["type"], first["payload"], start=True, topic=topic, to=first["recipient"], key=key
         )
     return Finding(kind=outcome, text=f"{text} To do the job again as a new task:", commands=(again,))
+
+
+def _later_halt(task: asyncpg.Record) -> str:
+    if not task["halt"]:
+        return ""
+    cause = "" if task["halted_by"] == task["task_id"] else f" with its ancestor {task['halted_by']!r}"
+    return f" What was outstanding of it {'timed out' if task['halt'] == 'timed_out' else 'was cancelled'}{cause}."
+
+
+async def _by_ancestor(connection: Connection, task: asyncpg.Record) -> Finding:
+    """Only the ancestor can be reopened, so the remedy is its own."""
+    ancestor_id = task["ending_ancestor"]
+    (ancestor,) = await connection.fetch(sql.task, ancestor_id)
+    text = f"It ended at {instant(task['finished_at'])}:\n{excerpt(task['error'] or task['outcome'])}\n"
+    explain = command("explain", ancestor_id)
+    if task["halt"] == ancestor["halt"] == "timed_out" and not ancestor["is_final"]:
+        own = _timed_out(ancestor, await DeadLetters.read(connection, task_id=ancestor_id))
+        text += f"It cannot go on without its ancestor {ancestor_id!r}, which timed out.\n{own.text}"
+        return Finding(kind="timed_out", text=text, commands=(*own.commands, explain), task_id=ancestor_id)
+    text += f"It cannot go on, as its ancestor {ancestor_id!r} was stopped. To see what can be done there:"
+    return Finding(kind=task["outcome"], text=text, commands=(explain,), task_id=ancestor_id)
 
 
 def _timed_out(task: asyncpg.Record, dead: DeadLetters) -> Finding:

@@ -1,4 +1,4 @@
-"""Says why a task has not completed. This module looks at the task itself, and gathers the others' findings."""
+"""Says why a task has not completed. This module gathers and ranks the others' findings."""
 
 from collections import Counter
 from functools import partial
@@ -10,12 +10,14 @@ from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus._model import checks
 from postbus._model.errors import no_such_task
-from postbus._operations import control, prices
 from postbus.recovery._results import Explanation, Finding
 from postbus.recovery._wording import command, counted, excerpt, instant
 from postbus.recovery.explain.dead import DeadLetters, settled_as_not_done, unknown_in_withdrawn
 from postbus.recovery.explain.endings import ending
+from postbus.recovery.explain.pauses import deadlines_and_pauses
 from postbus.recovery.explain.pending import pending_deliveries
+from postbus.recovery.explain.relatives import causes_below, open_children
+from postbus.recovery.explain.undoing import undoing
 from postbus.recovery.explain.unrouted import unrouted_messages
 
 sql = Statements(__file__)
@@ -23,10 +25,11 @@ sql = Statements(__file__)
 _MOST_OF_A_KIND = 10
 # What needs a person comes before what only needs time.
 _ORDER = (
-    *("completed", "cancelled", "timed_out", "failed", "overdue", "paused", "price", "budget"),
+    *("completed", "cancelled", "timed_out", "failed", "undo", "overdue", "paused", "price", "budget"),
     *("outcome_unknown", "diverged", "dead_letter", "unrouted", "dropped", "worker_lost", "no_worker"),
     *("signal", "idle", "not_done"),
-    *("mailbox", "concurrency", "rate", "retry", "reply", "timer", "delay", "running", "queued"),
+    *("clean_up", "join", "children", "mailbox", "concurrency", "rate", "retry", "reply", "timer", "delay"),
+    *("running", "queued"),
 )
 
 
@@ -35,23 +38,40 @@ async def explain(db: Database, task_id: str) -> Explanation:
 
 
 async def _explain(connection: Connection, task_id: str) -> Explanation:
-    task = await connection.fetchrow(sql.task, task_id)
-    if task is None:
-        raise no_such_task(task_id)
-    dead = await DeadLetters.read(connection, task_id=task_id)
-    findings = await unknown_in_withdrawn(connection, task_id) + await settled_as_not_done(connection, task_id)
-    if task["outcome"] != "cancelled":
-        findings += dead.findings()
-        findings += await unrouted_messages(connection, task)
-        findings += [_dropped(row, task) for row in await connection.fetch(sql.drops, task_id)]
-        findings += await pending_deliveries(connection, task)
+    await connection.execute(sql.skip_jit)
+    task = await _task(connection, task_id)
+
+    async def findings_of(other_id: str) -> list[Finding]:
+        return await _own_findings(connection, await _task(connection, other_id))
+
+    findings = await _own_findings(connection, task)
     if task["outcome"]:
-        findings.append(await ending(connection, task, dead, findings))
-    else:
-        findings += _deadline_and_pauses(task)
-    if task["status"] == "stalled":
-        findings += await _idle(connection, task_id)
+        findings.append(await ending(connection, task, findings))
+    if not any(finding.kind == "join" for finding in findings):
+        findings += await open_children(connection, task)
+    findings += await causes_below(connection, task_id, findings, findings_of)
     return Explanation(task_id=task_id, status=task["status"], findings=_ranked(findings, task_id))
+
+
+async def _task(connection: Connection, task_id: str) -> asyncpg.Record:
+    if (task := await connection.fetchrow(sql.task, task_id)) is None:
+        raise no_such_task(task_id)
+    return task
+
+
+async def _own_findings(connection: Connection, task: asyncpg.Record) -> list[Finding]:
+    task_id = task["task_id"]
+    findings = await unknown_in_withdrawn(connection, task) + await settled_as_not_done(connection, task_id)
+    findings += (await DeadLetters.read(connection, task_id=task_id)).findings()
+    findings += await unrouted_messages(connection, task)
+    if task["outcome"] != "cancelled":
+        findings += [_dropped(row, task) for row in await connection.fetch(sql.drops, task_id)]
+    findings += await pending_deliveries(connection, task)
+    findings += await deadlines_and_pauses(connection, task)
+    findings += await undoing(connection, task)
+    if task["status"] == "stalled":
+        findings += await _idle(connection, task)
+    return findings
 
 
 def _ranked(findings: list[Finding], task_id: str) -> tuple[Finding, ...]:
@@ -66,33 +86,17 @@ def _ranked(findings: list[Finding], task_id: str) -> tuple[Finding, ...]:
     return tuple(ranked)
 
 
-def _deadline_and_pauses(task: asyncpg.Record) -> list[Finding]:
-    task_id, findings = task["task_id"], []
-    if task["is_overdue"]:
-        text = f"Its deadline passed at {instant(task['deadline'])}, and the next sweep will time it out:"
-        findings.append(Finding(kind="overdue", text=text, commands=(command("sweep"),)))
-    if task["paused_by_hand"] and task["over_budget"]:
-        findings.append(
-            Finding(kind="paused", text="Someone paused it. Raise its budget, then resume it.", commands=())
-        )
-    elif task["paused_by_hand"]:
-        findings.append(Finding(kind="paused", text="Someone paused it.", commands=(command("resume", task_id),)))
-    if task["over_budget"]:
-        text, spent = control.spent_text(task), control.spent_parts(task)
-        doubled = command("budget", task_id, **{part: str(2 * used) for part, (used, _) in spent.items()})
-        findings.append(Finding(kind="budget", text=f"Its budget is spent: {text}. To raise it:", commands=(doubled,)))
-    if task["lacks_price"]:
-        model = task["unpriced_model"]
-        text = f"{prices.missing_text(model)} State it, for a million tokens:"
-        findings.append(Finding(kind="price", text=text, commands=(command("price", model, input="IN", output="OUT"),)))
-    return findings
-
-
-async def _idle(connection: Connection, task_id: str) -> list[Finding]:
+async def _idle(connection: Connection, task: asyncpg.Record) -> list[Finding]:
+    task_id = task["task_id"]
     cancel = command("cancel", task_id)
     discarded = await connection.fetchval(sql.count_discarded, task_id)
     text = "Nothing is left to run, and no handler called ctx.complete or ctx.fail."
     text += f" Someone discarded {counted(discarded, 'delivery')}." if discarded else ""
+    if task["parent_id"] and await connection.fetchval(sql.has_handled_start_without_recipient, task_id):
+        text += (
+            "\nIt was started without to=, so its handler's return did not complete it. Pass to= to ctx.start, or call "
+            "ctx.complete. A join waits for it until it ends, and takes a cancel for a failure."
+        )
     findings = [
         Finding(
             kind="idle",

@@ -1,5 +1,6 @@
 """All that happened in a task, as plain data: messages, each with its deliveries, steps and failures."""
 
+import json
 from collections import defaultdict
 from functools import partial
 from typing import Any, TypeAlias
@@ -9,6 +10,7 @@ from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus._model import checks
 from postbus._model.errors import no_such_task
+from postbus.recovery.explain.children import children_of, joins_of
 
 sql = Statements(__file__)
 
@@ -24,13 +26,16 @@ async def _history(connection: Connection, task_id: str) -> Row:
     async def read(statement: str) -> list[Row]:
         return [dict(row) for row in await connection.fetch(statement, task_id)]
 
+    await connection.execute(sql.skip_jit)
     if not (tasks := await read(sql.history_task)):
         raise no_such_task(task_id)
     messages, deliveries = await read(sql.history_messages), await read(sql.history_deliveries)
     pending = {
         (row.pop("message_id"), row.pop("agent"), row.pop("key")): row for row in await read(sql.history_pending)
     }
-    steps_of = _grouped(await read(sql.history_steps), "delivery_id")
+    joins = await joins_of(connection, task_id)
+    steps = [step | {"join": joins.get((step["delivery_id"], step["name"]))} for step in await read(sql.history_steps)]
+    steps_of = _grouped(steps, "delivery_id")
     # A corrected payload gives one delivery two messages. Failures stay with theirs, steps with the last.
     failures_of = _grouped(await read(sql.history_failures), "delivery_id", "message_id")
     for delivery in deliveries:
@@ -44,7 +49,13 @@ async def _history(connection: Connection, task_id: str) -> Row:
     deliveries_of = _grouped(deliveries, "message_id")
     for message in messages:
         message["deliveries"] = deliveries_of[message["message_id"],]
-    return tasks[0] | {"messages": messages, "log": await read(sql.history_log)}
+    return tasks[0] | {
+        "progress": json.loads(tasks[0]["progress"] or "null"),
+        "children": await children_of(connection, task_id),
+        "undos": await read(sql.undos),
+        "messages": messages,
+        "log": await read(sql.history_log),
+    }
 
 
 def _grouped(rows: list[Row], *columns: str) -> dict[tuple[Any, ...], list[Row]]:

@@ -10,7 +10,8 @@ import asyncpg
 from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus.recovery._results import Finding
-from postbus.recovery._wording import command, counted, excerpt, instant
+from postbus.recovery._wording import by_status, command, counted, excerpt, instant, listed
+from postbus.recovery.explain.children import joins_of
 from postbus.recovery.explain.dead import DeadLetters
 from postbus.recovery.explain.signals import Signals
 
@@ -20,6 +21,7 @@ sql = Statements(__file__)
 Cause: TypeAlias = tuple[tuple[object, ...], Finding]
 
 _MOST_HEADS = 20  # dead ones whose remedies are worked out
+_MOST_AWAITED = 5  # that are named
 _HEAD_STATES = {
     "running": "is running",
     "waiting": "is in a wait",
@@ -29,9 +31,9 @@ _HEAD_STATES = {
 
 
 async def pending_deliveries(connection: Connection, task: asyncpg.Record) -> list[Finding]:
-    deliveries = await connection.fetch(
-        sql.pending_deliveries, task["task_id"], task["now"], task["outcome"] == "timed_out"
-    )
+    deliveries = await connection.fetch(sql.pending_deliveries, task["task_id"], task["now"])
+    if not deliveries:
+        return []
     situation = _Situation(task)
     await situation.read(connection)
     firsts: dict[tuple[object, ...], Finding] = {}
@@ -68,6 +70,7 @@ class _Situation:
         self._agents = {row["agent"] for row in hosted}
         self._hosted = {(row["agent"], row["type"]) for row in hosted}
         self._limits = {row["name"]: row for row in await connection.fetch(sql.agent_limits, now)}
+        self._joins = await joins_of(connection, task_id)
         self._signals = await Signals.read(connection, task_id)
 
     def _is_hosted(self, agent: str, type_name: str) -> bool:
@@ -75,15 +78,19 @@ class _Situation:
 
     def causes(self, delivery: asyncpg.Record) -> Iterator[Cause]:
         waits = self._waits.get(delivery["id"], [])
+        if delivery["stopping"]:
+            yield self._clean_up(delivery)
         if delivery["state"] == "running":
             if delivery["worker"] not in self._workers:
                 yield self._worker_lost(delivery)
+            elif delivery["stopping"]:
+                return
             elif waits:
                 yield from (self._wait(delivery, wait) for wait in waits)
             else:
                 yield self._running(delivery)
             return
-        if self._task["is_paused"]:
+        if self._task["is_paused"] and not delivery["stopping"]:
             return
         is_hosted = self._is_hosted(delivery["agent"], delivery["type"])
         if not is_hosted:
@@ -104,6 +111,12 @@ class _Situation:
         text = f"{delivery['agent']} is handling {delivery['type']} {delivery['message_id']!r}"
         text += f" on worker {delivery['worker']}, since {instant(delivery['started_at'])}."
         return (delivery["agent"],), Finding(kind="running", text=f"{text} To see its steps:", commands=self._show)
+
+    def _clean_up(self, delivery: asyncpg.Record) -> Cause:
+        is_running = delivery["state"] == "running"
+        does = f"is cleaning up on worker {delivery['worker']}" if is_running else "runs once more, only to clean up"
+        text = f"The handler of {_named(delivery)} was stopped, and {does}. To see its steps:"
+        return (delivery["agent"], is_running), Finding(kind="clean_up", text=text, commands=self._show)
 
     def _worker_lost(self, delivery: asyncpg.Record) -> Cause:
         text = (
@@ -138,6 +151,8 @@ class _Situation:
         if wait["kind"] == "sleep":
             text = f"{agent} sleeps until {instant(wait['wake_at'])}, and then goes on by itself. To see its steps:"
             return (agent,), Finding(kind="timer", text=text, commands=self._show)
+        if wait["kind"] == "join":
+            return self._join(delivery, wait, f"since {since}{until}")
         if wait["kind"] == "ask":
             callee = wait["recipient"]
             text = f"{agent} has waited since {since} for {callee}'s reply to {wait['type']} {wait['awaits']!r}{until}."
@@ -147,6 +162,18 @@ class _Situation:
             return (agent, callee), Finding(kind="reply", text=text, commands=(command("worker", "MODULE:BUS"),))
         finding = self._signals.finding(delivery, wait, f"since {since}{until}")
         return (agent, wait["awaits"], wait["prompt"], wait["details"]), finding
+
+    def _join(self, delivery: asyncpg.Record, wait: asyncpg.Record, times: str) -> Cause:
+        join = self._joins[delivery["id"], wait["name"]]
+        enough = f"{join['at_least']:,} of " if join["at_least"] else ""
+        text = f"{delivery['agent']} has waited for {enough}{counted(join['total'], 'task')} {times}"
+        text += f": {by_status(join['counts'])}.\n" if join["counts"] else ".\n"
+        if not join["pending"]:
+            text += "All have ended. Any worker wakes it by itself; so does a sweep:"
+            return (delivery["agent"],), Finding(kind="join", text=text, commands=(command("sweep"),))
+        text += f"Yet to end: {listed(join['pending'], _MOST_AWAITED)}. To look at the first, or to list the children:"
+        commands = command("explain", join["pending"][0]), command("tasks", parent=self._task["task_id"])
+        return (delivery["id"], wait["name"]), Finding(kind="join", text=text, commands=commands)
 
     def _later(self, delivery: asyncpg.Record) -> Cause:
         at = instant(delivery["run_at"])

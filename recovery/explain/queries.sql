@@ -1,11 +1,118 @@
 -- Why a task has not completed. $1 is its id, unless a comment says otherwise.
 
+-- name: skip_jit
+-- Compiling the plan for a tree would take longer than reading it.
+SET LOCAL jit = off;
+
 -- name: task
 SELECT task_id, v.status, t.outcome, t.error, t.deadline, t.finished_at, t.paused_by_hand, t.over_budget,
     t.max_messages, t.max_tokens, t.max_cost, t.spent_messages, t.spent_tokens, t.spent_cost,
-    t.lacks_price, t.unpriced_model,
-    now, t.deadline <= now AS is_overdue, postbus._is_paused(t) AS is_paused
+    t.forgiven_messages, t.forgiven_tokens, t.forgiven_cost, t.lacks_price, t.unpriced_model,
+    t.parent_id, t.halt, t.halted_by, t.ending, postbus._ending_ancestor(t.ancestors) AS ending_ancestor,
+    now, t.deadline <= now AS is_overdue, postbus._is_overdue(t, now) AND t.halt IS NULL AS awaits_time_out,
+    postbus._is_paused(t) AS is_paused, postbus._is_undone(t) AS is_undone, postbus._is_final(t) AS is_final,
+    t.outcome IS NOT NULL AND postbus._has_outstanding($1) AS has_outstanding,
+    EXISTS (SELECT FROM postbus._open_child($1)) AS has_open_child,
+    EXISTS (SELECT FROM postbus._deliveries WHERE task_id = $1) AS has_deliveries,
+    EXISTS (SELECT FROM postbus._deliveries WHERE task_id = $1 AND stopping AND state <> 'dead') AS is_cleaning_up
 FROM postbus._tasks t JOIN postbus.tasks v USING (task_id), postbus._clock() now WHERE task_id = $1;
+
+-- name: holding_ancestors
+SELECT task_id FROM postbus._tasks a
+WHERE task_id = ANY ((SELECT ancestors FROM postbus._tasks WHERE task_id = $1)::text[])
+    AND (postbus._pauses(a) OR postbus._is_overdue(a, postbus._clock()))
+ORDER BY cardinality(ancestors) NULLS FIRST;
+
+-- name: undos
+-- In the order in which they go out.
+SELECT step, type, status, message_id, published_at,
+    (SELECT postbus._shortened(message ->> 'payload') FROM postbus._undos WHERE id = position) AS payload_preview
+FROM postbus.undos WHERE task_id = $1 ORDER BY position DESC;
+
+-- name: ending_children
+SELECT array(SELECT task_id FROM postbus._tasks WHERE parent_id = $1 AND ending IS NOT NULL LIMIT $2);
+
+-- name: children
+-- Their counts by status, and the ids of $3 of them after the first $4. $2 is the status of those, or null for any.
+WITH child AS MATERIALIZED (
+    SELECT task_id, status, (SELECT created_at FROM postbus._tasks t WHERE t.task_id = s.task_id),
+        array_position('{failed,stalled,paused,running,waiting,timed_out,cancelled,completed}', status) AS rank
+    FROM postbus._statuses_of(array(SELECT task_id FROM postbus._tasks WHERE parent_id = $1)) s
+)
+SELECT (SELECT coalesce(json_object_agg(status, count ORDER BY rank), '{}')
+        FROM (SELECT status, rank, count(*) FROM child GROUP BY status, rank) counts),
+    array(SELECT task_id FROM child WHERE status = coalesce($2, status)
+        ORDER BY rank, created_at, length(task_id), task_id LIMIT $3 OFFSET $4);
+
+-- name: describe_children
+-- $1 are their ids.
+SELECT v.task_id, v.status, (SELECT type FROM postbus.outbox WHERE message_id = 'postbus.start:' || id) AS type,
+    v.created_at, v.finished_at, v.tokens, v.cost, postbus._shortened(v.error) AS error,
+    (SELECT postbus._shortened(value) FROM postbus._progress WHERE task_id = id) AS progress_preview
+FROM unnest($1::text[]) WITH ORDINALITY c (id, place), LATERAL (SELECT * FROM postbus.tasks WHERE task_id = id OFFSET 0) v
+ORDER BY place;
+
+-- name: joins
+-- $2 is how many of the pending tasks are named. A join takes one for ended that has only dead letters left.
+SELECT j.delivery_id, j.name, cardinality(j.task_ids) AS total, j.at_least, m.*
+FROM postbus._steps s JOIN postbus._joins j USING (delivery_id, name) LEFT JOIN LATERAL (
+    WITH member AS MATERIALIZED (
+        SELECT *, array_position('{stalled,paused,running,waiting}', status) AS rank FROM postbus._statuses_of(j.task_ids)
+    )
+    SELECT (SELECT json_object_agg(status, count ORDER BY rank, status)
+            FROM (SELECT status, rank, count(*) FROM member GROUP BY status, rank) counts) AS counts,
+        (SELECT count(rank) FROM member) AS pending_count,
+        array(SELECT task_id FROM member WHERE rank IS NOT NULL ORDER BY rank, length(task_id), task_id LIMIT $2) AS pending
+    WHERE s.status = 'waiting' AND EXISTS (SELECT FROM postbus._deliveries WHERE id = s.delivery_id) OFFSET 0
+) m ON true
+WHERE s.task_id = $1 AND s.kind = 'join';
+
+-- name: sorts_below
+-- Sorts the task's descendants, and the tasks that joins among them wait for, by the gravest thing that holds each up.
+-- It gives one task of each of the first $2 sorts. One that only waits for others has none.
+WITH RECURSIVE below (id) AS (
+    SELECT $1::text COLLATE "C"
+    UNION
+    SELECT unnest(array(SELECT task_id FROM postbus._tasks WHERE parent_id = below.id) || array(
+        SELECT unnest(array(SELECT task_id FROM postbus._awaited WHERE delivery_id = d.id))
+        FROM postbus._deliveries d WHERE d.task_id = below.id AND runs > 0))
+    FROM below
+), hosts AS MATERIALIZED (
+    SELECT handles FROM postbus._live_workers
+), sorted AS (
+    SELECT id, s.* FROM below, LATERAL (SELECT t, postbus._is_paused(t) AS is_paused FROM postbus._tasks t
+        WHERE task_id = id OFFSET 0) own, LATERAL (
+        SELECT CASE WHEN state = 'dead' THEN CASE WHEN stopping OR after_end THEN 0 ELSE 2 END
+            WHEN is_paused AND NOT stopping AND state <> 'running' THEN 8
+            WHEN NOT EXISTS (SELECT FROM hosts WHERE handles -> d.agent ?| ARRAY[d.type, '*']) THEN 5
+            WHEN w.kind = 'signal' THEN 6 WHEN w.kind = 'join' THEN NULL ELSE 7 END AS rank,
+            concat_ws(' ', agent, type, stopping, CASE state
+                WHEN 'dead' THEN (SELECT split_part(error, ':', 1) FROM postbus._last_failure(d.id))
+                ELSE coalesce(w.kind, state) END) AS sort
+        FROM postbus._deliveries d, LATERAL (
+            SELECT max(kind) AS kind FROM postbus._steps WHERE delivery_id = d.id AND status || '' = 'waiting') w
+        WHERE d.task_id = below.id
+        UNION ALL
+        SELECT 1, type FROM postbus.undos WHERE (t).ending = 'undoing' AND task_id = below.id AND status = 'unrouted'
+        UNION ALL
+        SELECT 3, concat((t).paused_by_hand, (t).over_budget, (t).lacks_price)
+        WHERE CASE WHEN postbus._pauses(t) THEN (t).outcome IS NULL OR postbus._has_outstanding(below.id) END
+        UNION ALL
+        SELECT 4, (SELECT concat(type, (SELECT true FROM postbus._unrouted WHERE message_id = m.message_id))
+            FROM postbus.outbox m WHERE message_id = 'postbus.start:' || below.id)
+        WHERE (t).outcome IS NULL AND NOT is_paused AND NOT EXISTS (SELECT FROM postbus._open_child(below.id))
+            AND (SELECT true FROM postbus._deliveries WHERE task_id = below.id LIMIT 1) IS NULL
+        ORDER BY 1, 2 LIMIT 1
+    ) s WHERE id <> $1
+)
+SELECT task_id, count, (SELECT ancestors FROM postbus._tasks t WHERE t.task_id = sorts.task_id) FROM (
+    SELECT rank, min(id) AS task_id, count(*) FROM sorted WHERE rank IS NOT NULL GROUP BY rank, sort
+    ORDER BY rank, count DESC, task_id LIMIT $2
+) sorts ORDER BY rank, count DESC, task_id;
+
+-- name: has_handled_start_without_recipient
+SELECT true FROM postbus.outbox m JOIN postbus.inbox USING (message_id)
+WHERE message_id = 'postbus.start:' || $1 AND m.recipient IS NULL LIMIT 1;
 
 -- name: first_message
 -- With the payload of its latest correction.
@@ -22,9 +129,12 @@ SELECT type, topic, key, recipient, (
 FROM first;
 
 -- name: unsafe_steps_begun
--- Their names, and whether one is running.
-SELECT array(SELECT name FROM postbus._all_steps WHERE task_id = $1 AND once GROUP BY name ORDER BY min(position) LIMIT 11),
-    EXISTS (SELECT FROM postbus._step_statuses WHERE task_id = $1 AND shown_status = 'running');
+-- In the task and its descendants: their names, and whether one is running.
+WITH tree AS MATERIALIZED (SELECT array(SELECT task_id FROM postbus._subtree($1)) AS ids)
+SELECT array(SELECT name FROM postbus._all_steps WHERE task_id = ANY (ids) AND once
+        GROUP BY name ORDER BY min(position) LIMIT 11),
+    EXISTS (SELECT FROM postbus._step_statuses WHERE task_id = ANY (ids) AND shown_status = 'running')
+FROM tree;
 
 -- name: states_of_task
 SELECT s.agent, s.key, left(s.state, 2001) AS state, a.types, i.handled_at
@@ -36,15 +146,15 @@ ORDER BY a.per = 'task' DESC, i.handled_at DESC;
 SELECT count(*) FROM postbus._withdrawn WHERE task_id = $1 AND reason = 'discarded';
 
 -- name: dead_letters
--- Those of the task $1, or the one with the id $2.
-SELECT id, message_id, task_id, agent, d.key, type, attempts, held, after_end,
+-- Those of the task $1, or the one with the id $2. A clean-up, and what follows a halt, runs in the ended task.
+SELECT id, message_id, task_id, agent, d.key, type, attempts, held, stopping, after_end OR stopping AS runs_alone,
     coalesce((SELECT error FROM postbus._last_failure(d.id)), '') AS error,
     array(SELECT name FROM postbus._unsettled_steps(d.id) ORDER BY position) AS unknown,
     array(SELECT name FROM postbus._steps s WHERE delivery_id = d.id AND postbus._may_correct(s) ORDER BY position)
         AS correctable,
     array(SELECT ROW(name, ref) FROM postbus._steps_to_settle(d.id)) AS step_refs,
-    f.name AS stored_failure, f.status = 'timed_out' AS is_time_out, t.outcome = 'timed_out' AS has_timed_out,
-    t.deadline <= (SELECT postbus._clock()) AND t.outcome IS DISTINCT FROM 'completed' AS is_late
+    f.name AS stored_failure, f.status = 'timed_out' AS is_time_out, t.halt = 'timed_out' AS has_timed_out,
+    t.deadline <= (SELECT postbus._clock()) AND (t.outcome IS DISTINCT FROM 'completed' OR t.halt IS NOT NULL) AS is_late
 FROM postbus._deliveries d LEFT JOIN postbus._tasks t USING (task_id)
 LEFT JOIN LATERAL postbus._stored_failure(d.id) f ON true
 WHERE (d.task_id = $1 OR id = $2) AND state = 'dead' ORDER BY id;
@@ -56,9 +166,8 @@ SELECT d.message_id, d.agent, d.key, d.reason, s.name, s.ref FROM (
     SELECT delivery_id AS id, message_id, agent, key, reason FROM postbus._withdrawn
     WHERE task_id = $1 AND NOT starts_with(reason, 'replaced by ')
     UNION ALL
-    SELECT id, message_id, agent, d.key, outcome FROM postbus._deliveries d JOIN postbus._tasks USING (task_id)
-    WHERE task_id = $1 AND state <> 'running'
-        AND (outcome = 'cancelled' OR outcome = 'timed_out' AND state <> 'dead' AND NOT after_end)
+    SELECT id, message_id, agent, d.key, halt FROM postbus._deliveries d JOIN postbus._tasks t USING (task_id)
+    WHERE task_id = $1 AND state NOT IN ('running', 'dead') AND postbus._is_halted(t, after_end)
 ) d, postbus._steps_to_settle(d.id) s
 WHERE s.status = 'started' AND (d.reason <> 'timed_out' OR s.name IN (SELECT name FROM postbus._unsettled_steps(d.id)))
 ORDER BY s.place;
@@ -72,6 +181,14 @@ SELECT d.message_id, d.agent, d.key, s.name, s.actor, s.ref FROM (
 ) d, postbus._steps_to_settle(d.id) s
 WHERE d.id = ANY (array(SELECT delivery_id FROM postbus._steps_not_done WHERE task_id = $1)) AND s.status = 'not done'
 ORDER BY s.place;
+
+-- name: beyond_replay
+-- Those of the dead letters $1 that the end of their task has stopped, where it cannot be reopened by itself.
+SELECT unnest(ids) FROM (
+    SELECT task_id, array_agg(id) AS ids FROM postbus._deliveries d WHERE id = ANY ($1) AND NOT stopping
+        AND (NOT after_end OR (SELECT halts_all FROM postbus._tasks t WHERE t.task_id = d.task_id))
+    GROUP BY task_id
+) g WHERE (SELECT postbus._is_final(t) FROM postbus._tasks t WHERE t.task_id = g.task_id);
 
 -- name: causes_of_dead_letters
 -- What decides their remedies. $1 is their ids.
@@ -95,7 +212,7 @@ GROUP BY what, m.type, reason ORDER BY min(m.position);
 -- The unrouted messages of task $1, or among the ids $2. copy_id is for a suggested copy: sending that twice is
 -- harmless, and once it exists the task's original needs no mention. With $2 in a subquery, one plan is kept.
 SELECT DISTINCT ON (m.type, m.topic, m.recipient) m.message_id, m.type, m.topic, m.recipient, m.key, m.sender,
-    m.wants_reply, postbus._payload_argument(m.payload) AS payload, copy_id,
+    m.wants_reply, m.after_end, postbus._payload_argument(m.payload) AS payload, copy_id,
     count(*) OVER (PARTITION BY m.type, m.topic, m.recipient)
 FROM postbus._unrouted JOIN (
     SELECT * FROM postbus.outbox WHERE task_id = $1
@@ -111,14 +228,16 @@ SELECT name, types FROM postbus._agents;
 SELECT DISTINCT topic, type, agent FROM postbus._subscribers WHERE topic <> '*';
 
 -- name: pending_deliveries
--- $2 is the present. $3 says that the task has timed out, so that only what descends from TaskTimedOut runs.
-SELECT id, message_id, agent, key, type, state, worker, attempts, runs, started_at, run_at <= $2 AS is_due,
+-- $2 is the present. It leaves out what a halt is about to withdraw.
+SELECT id, message_id, agent, key, type, state, stopping, worker, attempts, runs, started_at, run_at <= $2 AS is_due,
     (SELECT postbus._is_over(t, d.after_end, $2) FROM postbus._tasks t WHERE t.task_id = $1) AS is_over,
     nullif(run_at, 'infinity') AS run_at, (SELECT error FROM postbus._last_failure(d.id) WHERE runs > 0) AS error
-FROM postbus._deliveries d WHERE task_id = $1 AND state <> 'dead' AND (after_end OR NOT $3) ORDER BY d.run_at, id;
+FROM postbus._deliveries d
+WHERE task_id = $1 AND state <> 'dead' AND (stopping OR NOT EXISTS (SELECT FROM postbus._halted($1, after_end)))
+ORDER BY d.run_at, id;
 
 -- name: waits
-SELECT s.delivery_id, s.kind, s.awaits, s.wake_at, s.started_at, m.recipient, m.type, s.error,
+SELECT s.delivery_id, s.name, s.kind, s.awaits, s.wake_at, s.started_at, m.recipient, m.type, s.error,
     CASE WHEN s.kind = 'sleep' AND s.subject = 'retry' THEN s.within END AS retried_step,
     s.kind = 'signal' AND (postbus._next_signal(s)).signal_id IS NOT NULL AS has_signal,
     postbus._wait_id(s) AS wait_id, s.question, s.schema, left(s.prompt, 2001) AS prompt, left(s.details, 2001) AS details,
@@ -161,8 +280,13 @@ SELECT name, value, set_aside, taken_at FROM (
 
 -- name: history_task
 SELECT task_id, status, (SELECT postbus._shortened(result) FROM postbus._tasks WHERE task_id = $1) AS result_preview,
-    error, created_at, finished_at, deadline, tokens, cost, unpriced_model
-FROM postbus.tasks WHERE task_id = $1;
+    error, created_at, finished_at, deadline, tokens, cost, unpriced_model, parent_id, own.*,
+    (SELECT value FROM postbus._progress WHERE task_id = $1) AS progress,
+    (SELECT postbus._shortened(value) FROM postbus._progress WHERE task_id = $1) AS progress_preview
+FROM postbus.tasks, LATERAL (
+    SELECT coalesce(sum(u.tokens), 0)::bigint AS own_tokens, coalesce(sum(u.cost), 0) AS own_cost
+    FROM postbus._usage u WHERE u.task_id = $1
+) own WHERE task_id = $1;
 
 -- name: history_messages
 SELECT message_id, type, topic, key, recipient, sender, sender_key, caused_by, published_at,

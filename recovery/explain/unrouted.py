@@ -7,6 +7,7 @@ import asyncpg
 from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus._engine.unknown_agents import near_names
+from postbus._model.addressing import start_id
 from postbus.recovery._results import Finding
 from postbus.recovery._wording import command, counted
 
@@ -112,21 +113,28 @@ async def why_unrouted(connection: Connection, messages: list[asyncpg.Record]) -
 async def unrouted_messages(connection: Connection, task: asyncpg.Record) -> list[Finding]:
     groups = await connection.fetch(sql.unrouted_groups, task["task_id"], None)
     routes = await _Routes.read(connection)
-    return [_finding(group, routes.diagnose(group), task) for group in groups]
+    matter = [group for group in groups if group["after_end"] or not (task["halt"] and task["is_final"])]
+    return [_finding(group, routes.diagnose(group), task) for group in matter]
 
 
 def _finding(message: asyncpg.Record, diagnosis: _Diagnosis, task: asyncpg.Record) -> Finding:
     others = f", like {message['count'] - 1:,} more" if message["count"] > 1 else ""
     text = f"{message['type']} {message['message_id']!r} is unrouted{others}. {diagnosis.text}\n"
     worker = command("worker", "MODULE:BUS")
-    if task["outcome"] == "timed_out":
+    if task["outcome"] == "timed_out" and not message["after_end"]:
         return Finding(kind="unrouted", text=f"{text}Nothing is delivered until the task is reopened.", commands=())
-    # A copy of a request would answer nobody.
-    if not diagnosis.meant or message["wants_reply"]:
+    # A copy of a request would answer nobody, and one of what follows a halt would be withdrawn.
+    is_start = message["message_id"] == start_id(task["task_id"]) and not task["parent_id"]
+    if not diagnosis.meant or message["after_end"] or (message["wants_reply"] and not is_start):
         return Finding(
             kind="unrouted", text=f"{text}It is delivered once an agent that takes it starts:", commands=(worker,)
         )
     meant = dict(message) | diagnosis.meant
+    if message["wants_reply"]:
+        key = None if meant["key"] == task["task_id"] else meant["key"]
+        anew = command("publish", meant["type"], meant["payload"], start=True, to=meant["recipient"], key=key)
+        text += "Start a new task under that name, or start an agent that takes it as it is:"
+        return Finding(kind="unrouted", text=text, commands=(anew, worker))
     again = command(
         "publish",
         meant["type"],

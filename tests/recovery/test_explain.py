@@ -86,7 +86,6 @@ async def test_a_worker_killed_in_an_unsafe_step_is_explained_at_each_stage(bus,
         (["Essay", "{}", "--topic", "essays"], "Did you mean 'Essay'?"),
         (["Essay", "{}", "--topic", "homework"], "It is taken on 'Essay'"),
         (["Esay", "{}"], "Did you mean 'Essay'?"),
-        (["Essay", "{}", "--to", "Wrter"], "Did you mean 'Writer'?"),
     ],
 )
 async def test_an_unrouted_message_gets_the_name_that_was_meant(bus, cli, arguments, hint):
@@ -98,6 +97,18 @@ async def test_an_unrouted_message_gets_the_name_that_was_meant(bus, cli, argume
     await cli.follow(found.commands[0])
     assert await finished(bus, task) == [1, 1, 1]
     assert await kinds(task) == ["completed"]
+
+
+async def test_a_task_for_a_misspelt_agent_is_started_anew_and_a_message_is_sent_again(bus, cli):
+    task = bus.task((await cli.ok("publish", "Essay", "{}", "--to", "Wrter", "--start")).strip())
+    await cli.ok("publish", "Essay", "{}", "--to", "Wrter", "--task", "opened")
+
+    found = await finding(task, "unrouted")
+
+    assert "Did you mean 'Writer'?" in found.text
+    assert await finished(bus, bus.task((await cli.follow(found.commands[0])).strip())) == [1, 1, 1]
+    await cli.follow((await finding(bus.task("opened"), "unrouted")).commands[0])
+    assert await finished(bus, bus.task("opened")) == [1, 1, 1]
 
 
 async def test_a_near_miss_of_a_prefix_is_found(dsn, cli):

@@ -106,7 +106,9 @@ async def cancellable_ids(
     limit: int | None = None,
 ) -> list[str]:
     """Those of the listed tasks that have no outcome, or have work outstanding. The newest come first."""
-    values = {"cancellable": True, "roots": roots or None, "since": since, "limit": limit} | await _searching(db, search)
+    values = {"cancellable": True, "roots": roots or None, "since": since, "limit": limit} | await _searching(
+        db, search
+    )
     return [row["task_id"] for row in await db.in_snapshot(partial(_query(status, values).fetch, values))]
 
 

@@ -4,13 +4,14 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime
+from decimal import Decimal
 from typing import Annotated, Any, TypeAlias
 
 import typer
 
 from postbus._tools.cli.options import DsnOption, JsonOption, TaskArgument, with_database
 from postbus._tools.cli.output import note, one_line, print_json, safe, say, tinted
-from postbus.recovery._wording import counted, instant
+from postbus.recovery._wording import by_status, command, counted, instant, listed
 
 Row: TypeAlias = dict[str, Any]
 
@@ -23,7 +24,7 @@ def show(
     dsn: DsnOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Print a task's causal tree, with steps and errors."""
+    """Print a task's causal tree, with steps and errors, and its children and undo messages."""
     from postbus.recovery.explain.history import history
 
     found = with_database(dsn, lambda db: history(db, task))
@@ -44,8 +45,8 @@ def explain(task: TaskArgument, dsn: DsnOption = None, as_json: JsonOption = Fal
     typer.echo(f"Task {one_line(task)}: {tinted(explanation.status)}")
     for finding in explanation.findings:
         say(f"\n{finding.text}")
-        for command in finding.commands:
-            say(f"  {command}")
+        for line in finding.commands:
+            say(f"  {line}")
     if dsn and dsn != os.environ.get("POSTBUS_DSN"):  # the URL may hold a password, so the commands leave it out
         note("\nThese commands need your --dsn too.")
 
@@ -78,6 +79,8 @@ class _Tree:
                 yield item
             else:
                 stack.append(self._message(*item))
+        yield from self._children()
+        yield from self._undos()
         if self._task["log"]:
             yield "\nWhat people did:"
         for entry in self._task["log"]:
@@ -89,17 +92,39 @@ class _Tree:
 
         task = self._task
         yield f"Task {one_line(task['task_id'])}: {tinted(task['status'])}"
+        whole, own = _spent(task["tokens"], task["cost"]), _spent(task["own_tokens"], task["own_cost"])
+        is_shared = (task["tokens"], task["cost"]) != (task["own_tokens"], task["own_cost"])
         facts = {
+            "parent": task["parent_id"],
             "created": f"{instant(task['created_at'])}, which the times below count from",
             "finished": task["finished_at"] and self._at(task["finished_at"]),
             "deadline": task["deadline"] and instant(task["deadline"]),
-            "spent": (task["tokens"] or task["cost"]) and f"{task['tokens']:,} tokens, cost {task['cost']:,f}",
+            "spent": f"{whole} with its descendants; {own or 'nothing'} by itself" if is_shared else whole,
             "unpriced": task["unpriced_model"]
             and f"{task['unpriced_model']} has no known price, so a cost budget pauses the task: see `postbus price`",
+            "progress": task["progress_preview"],
             "result": task["result_preview"],
             "error": task["error"],
         }
         yield from (f"  {name:<9}{one_line(value)}" for name, value in facts.items() if value)
+
+    def _children(self) -> Iterator[str]:
+        children = self._task["children"]
+        if children["total"]:
+            yield f"\n{counted(children['total'], 'child')}: {by_status(children['counts'])}"
+        for child in children["items"]:
+            parts = [child["type"], _spent(child["tokens"], child["cost"]), child["error"] or child["progress_preview"]]
+            yield f"  {one_line(child['task_id'])}  {tinted(child['status'])}  {_joined(parts)}".rstrip()
+        if more := children["total"] - len(children["items"]):
+            yield f"  and {more:,} more: {command('tasks', parent=self._task['task_id'], limit=str(children['total']))}"
+
+    def _undos(self) -> Iterator[str]:
+        if self._task["undos"]:
+            yield "\nUndo messages, in the order in which they go out:"
+        for undo in self._task["undos"]:
+            at = undo["published_at"] and self._at(undo["published_at"])
+            parts = [undo["type"], undo["message_id"], at, undo["payload_preview"]]
+            yield f"  {one_line(undo['step'])}  {tinted(undo['status'])}  {_joined(parts)}"
 
     def _message(self, message: Row, depth: int) -> Iterator[str | tuple[Row, int]]:
         """The message's lines, and in their places the messages that it caused."""
@@ -150,7 +175,7 @@ class _Tree:
             step["within"] and f"in {step['within']}",
             self._span(step["started_at"], step["finished_at"]),
             due and f"until {due}",
-            step["error"] or step["result_preview"],
+            step["error"] or (_join(step["join"]) if step["join"] else step["result_preview"]),
         ]
         return f"  * {one_line(step['name'])}  {tinted(step['status'])}  {_joined(parts)}"
 
@@ -161,6 +186,16 @@ class _Tree:
         if start and end:
             return f"{self._at(start)}, took {_duration((end - start).total_seconds())}"
         return f"began {self._at(start)}" if start else self._at(end) if end else ""
+
+
+def _spent(tokens: int, cost: Decimal) -> str:
+    return f"{tokens:,} tokens, cost {cost:,f}" if tokens or cost else ""
+
+
+def _join(join: Row) -> str:
+    text = "for " + (f"{join['at_least']:,} of " if join["at_least"] else "") + counted(join["total"], "task")
+    text += f": {by_status(join['counts'])}" if join["counts"] else ""
+    return text + (f"; yet to end: {listed(join['pending'], 5)}" if join["pending"] else "")
 
 
 def _joined(parts: list[Any]) -> str:

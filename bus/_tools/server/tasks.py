@@ -58,7 +58,16 @@ async def list_tasks(
 ) -> Json:
     """Lists tasks, the newest first."""
     page = await task_list.list_tasks(
-        db, status=status, search=q, type=type, parent=parent_id, roots=roots, since=since, until=until, limit=limit, cursor=cursor
+        db,
+        status=status,
+        search=q,
+        type=type,
+        parent=parent_id,
+        roots=roots,
+        since=since,
+        until=until,
+        limit=limit,
+        cursor=cursor,
     )
     items = [task | {"result": raw(task["result"]), "progress": raw(task["progress"])} for task in page.items]
     return Json({"items": items, "next_cursor": page.next_cursor})

@@ -3328,16 +3328,18 @@ END $$;
 CREATE OR REPLACE FUNCTION postbus._is_undone(t postbus._tasks) RETURNS boolean LANGUAGE plpgsql STABLE
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
-    -- A descendant with no outcome is one that the halt has yet to reach.
+    -- A descendant with no outcome is one that the halt has yet to reach. A sweeper that comes late may time one out
+    -- by its own deadline, although this task's came first.
     RETURN t.halted_by IS NOT NULL AND EXISTS (SELECT FROM postbus._subtree(t.task_id) s WHERE (
         SELECT true FROM postbus._tasks c, postbus.undos u
         WHERE c.task_id = s.task_id AND u.task_id = s.task_id
-            AND (c.outcome IS NULL OR c.halted_by = t.halted_by AND u.status <> 'stored') LIMIT 1));
+            AND (c.outcome IS NULL OR u.status <> 'stored' AND (c.halted_by = t.halted_by
+                OR c.halt = 'timed_out' AND c.finished_at >= t.deadline)) LIMIT 1));
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._is_final(t postbus._tasks) RETURNS boolean LANGUAGE sql STABLE AS $$
-    SELECT CASE WHEN t.halt = 'cancelled' OR t.halt IS NOT NULL AND t.outcome = 'completed' THEN true
-        WHEN t.outcome IS NULL OR t.outcome = 'completed' THEN false
+    SELECT CASE WHEN t.halt = 'cancelled' THEN true
+        WHEN t.halt IS NULL AND t.outcome IS DISTINCT FROM 'failed' THEN false
         WHEN postbus._ending_ancestor(t.ancestors) IS NOT NULL THEN true
         ELSE postbus._is_undone(t) END
 $$;
@@ -3514,8 +3516,9 @@ SELECT task_id, outcome, finished_at, has_deliveries,
             (SELECT false FROM postbus.undos WHERE task_id = t.task_id AND status IN ('dead', 'unrouted') LIMIT 1),
             true)) AS is_unfinished,
     -- A new deadline, for it or for the ancestor whose time-out reached it, has it go on, unless there was an undo.
-    CASE WHEN outcome = 'timed_out' THEN (
-        SELECT top.outcome = 'timed_out' AND (SELECT true FROM postbus._undos WHERE task_id = top.task_id LIMIT 1) IS NULL
+    CASE WHEN halt = 'timed_out' THEN (
+        SELECT top.halt = 'timed_out'
+            AND (SELECT true FROM postbus.undos WHERE task_id = top.task_id AND status <> 'stored' LIMIT 1) IS NULL
         FROM postbus._tasks top WHERE top.task_id = coalesce(postbus._ending_ancestor(t.ancestors), t.task_id)) END
         AS may_reopen
 FROM (

@@ -4,20 +4,37 @@ SELECT postbus._clock() AS now, (SELECT count(*) FROM postbus._deliveries WHERE 
     (SELECT count(*) FROM postbus.workers) AS workers;
 
 -- name: overview_counts
--- A task that ctx.fail or its deadline ended stays so for ever, and needs attention only while that is news.
--- A task whose deliveries have no worker counts as running, yet gets nowhere. `diverged` counts among the newest
+-- A task that ctx.fail or its deadline ended stays so for ever, and needs attention only while that is news, or while
+-- its clean-up or undo is stuck. A task whose deliveries have no worker counts as running, yet gets nowhere. For a pause
+-- or a time-out, only the task that causes it is listed, and not its descendants. `diverged` counts among the newest
 -- dead letters.
 WITH open AS MATERIALIZED (SELECT * FROM postbus._open_task_statuses),
-stuck AS MATERIALIZED (
-    SELECT task_id, created_at, status = 'paused' AS is_mild FROM open WHERE status IN ('failed', 'stalled', 'paused')
+unserved AS MATERIALIZED (SELECT DISTINCT task_id FROM postbus._backlog JOIN postbus._unserved USING (agent, type)),
+ended AS MATERIALIZED (
+    SELECT task_id, created_at, 0 AS rank FROM postbus._tasks WHERE task_id = ANY (array(
+        SELECT task_id FROM postbus._deliveries WHERE state = 'dead' AND (stopping OR message_id ^@ 'postbus.undo:')
+        UNION
+        SELECT (SELECT task_id FROM postbus.outbox m WHERE m.message_id = u.message_id) FROM postbus._unrouted u
+        WHERE message_id ^@ 'postbus.undo:'))
     UNION ALL
-    SELECT task_id, created_at, false FROM open WHERE status IN ('running', 'waiting') AND task_id IN (
-        SELECT task_id FROM postbus._backlog JOIN postbus._unserved USING (agent, type))
+    SELECT task_id, created_at, 1 FROM unserved, LATERAL (
+        SELECT created_at FROM postbus._tasks t WHERE t.task_id = unserved.task_id AND ending IS NOT NULL OFFSET 0) t
     UNION ALL
-    SELECT task_id, created_at, false FROM postbus._tasks
+    SELECT task_id, created_at, 1 FROM postbus._tasks
     WHERE outcome IN ('failed', 'timed_out') AND finished_at > (SELECT postbus._clock() - interval '1 day')
+        AND (outcome = 'failed' OR coalesce(halted_by, task_id) = task_id)
+), stuck AS MATERIALIZED (
+    SELECT task_id, created_at, 1 AS rank FROM open
+    WHERE status IN ('failed', 'stalled') OR status IN ('running', 'waiting') AND task_id IN (SELECT task_id FROM unserved)
+    UNION ALL
+    SELECT task_id, created_at, min(rank) FROM (
+        SELECT * FROM ended
+        UNION ALL
+        SELECT task_id, created_at, 2 FROM postbus._tasks t WHERE CASE WHEN postbus._pauses(t) THEN outcome IS NULL
+            OR EXISTS (SELECT FROM postbus._open_child(t.task_id)) OR postbus._has_outstanding(task_id) END
+    ) causes GROUP BY task_id, created_at
 )
-SELECT array(SELECT task_id FROM stuck ORDER BY is_mild, created_at DESC, task_id DESC LIMIT 8) AS newest_stuck,
+SELECT array(SELECT task_id FROM stuck ORDER BY rank, created_at DESC, task_id DESC LIMIT 8) AS newest_stuck,
     (SELECT count(*) FROM stuck) AS stuck_count,
     (SELECT coalesce(json_object_agg(status, count), '{}') FROM (
         SELECT status, sum(count) AS count FROM (
@@ -35,12 +52,18 @@ SELECT t.task_id, t.status, left(t.error, 300) AS error, t.created_at,
     (SELECT unpriced_model FROM postbus._tasks WHERE task_id = c.id AND lacks_price) AS unpriced_model,
     CASE WHEN t.status = 'stalled' THEN (
         SELECT min(type) FROM postbus.unrouted WHERE task_id = c.id) END AS unrouted_type,
-    CASE WHEN t.status IN ('running', 'waiting') THEN (
+    own.holds_work, (SELECT status FROM postbus.undos WHERE task_id = c.id AND status IN ('dead', 'unrouted') LIMIT 1) AS undo,
+    EXISTS (SELECT FROM postbus._deliveries WHERE task_id = c.id AND stopping AND state = 'dead') AS has_dead_clean_up,
+    CASE WHEN t.status IN ('running', 'waiting') OR own.is_ending THEN (
         SELECT min(agent) FROM (SELECT DISTINCT agent, type FROM postbus._backlog WHERE task_id = c.id OFFSET 0) b
         WHERE NOT EXISTS (SELECT FROM postbus._live_workers h WHERE h.handles -> b.agent ?| ARRAY[b.type, '*'])
     ) END AS unserved_agent
 FROM unnest($1::text[]) WITH ORDINALITY c (id, place),
-    LATERAL (SELECT * FROM postbus.tasks WHERE task_id = c.id OFFSET 0) t
+    LATERAL (SELECT * FROM postbus.tasks WHERE task_id = c.id OFFSET 0) t,
+    LATERAL (
+        SELECT ending IS NOT NULL AS is_ending, outcome IS NOT NULL AND postbus._pauses(p)
+            AND (EXISTS (SELECT FROM postbus._open_child(c.id)) OR postbus._has_outstanding(c.id)) AS holds_work
+        FROM postbus._tasks p WHERE task_id = c.id OFFSET 0) own
 ORDER BY c.place;
 
 -- name: longest_unserved_agents
@@ -105,9 +128,14 @@ SELECT date_bin($3, at, $1) AS start, max(at) AS at, max(published) AS published
 FROM postbus._samples WHERE at >= $1 AND at < $2 GROUP BY 1 ORDER BY 1;
 
 -- name: task_standing
-SELECT outcome IS NOT NULL AS has_ended,
-    (outcome IS DISTINCT FROM 'completed' AND deadline <= postbus._clock()) IS TRUE AS is_late
-FROM postbus._tasks WHERE task_id = $1;
+-- may_cancel follows _cancel.
+SELECT outcome IS NOT NULL AS has_ended, is_active, postbus._is_paused(t) AS is_paused, postbus._is_final(t) AS is_final,
+    is_active AND (halt IS NULL OR halt = 'timed_out' AND NOT halts_all AND NOT postbus._is_undone(t)
+        AND EXISTS (SELECT FROM postbus._deliveries WHERE task_id = $1 AND after_end AND state <> 'dead')) AS may_cancel,
+    ((outcome IS DISTINCT FROM 'completed' OR halt IS NOT NULL) AND deadline <= postbus._clock()
+        AND NOT postbus._is_final(t)) IS TRUE AS is_late
+FROM postbus._tasks t, LATERAL (SELECT outcome IS NULL OR postbus._has_outstanding($1) AS is_active OFFSET 0) work
+WHERE task_id = $1;
 
 -- name: runs_of_task
 -- The runs that a live worker is busy with. `run` is what a chunk calls its attempt.

@@ -11,7 +11,7 @@ from postbus._model import checks
 from postbus._model.errors import InvalidInput, NotFound
 from postbus._operations import control
 from postbus._operations.reading.lists import in_any_case
-from postbus._operations.reading.statuses import CancellableStatus
+from postbus._operations.reading.statuses import CancellableStatus, TaskStatus
 from postbus._operations.reading.task_list import cancellable_ids
 from postbus._tools.server.dashboard.pages import SHOWN
 from postbus._tools.server.dashboard.people.waits import waits_of_task
@@ -19,12 +19,14 @@ from postbus._tools.server.dashboard.repairs.replays import dead_letters_of_task
 from postbus._tools.server.requests import MOST_CANCELLED, Instant, Offset
 from postbus._tools.server.resources import Db
 from postbus._tools.server.responses import Json, download
+from postbus.recovery.explain.children import children_of
 from postbus.recovery.explain.findings import explain
 from postbus.recovery.explain.history import history
 
 router = APIRouter()
 sql = Statements(__file__)
 
+_CHILDREN_A_PAGE = 50
 _WHOLE = 2**30  # no text in Postgres is longer
 # Each kind's statement, and the request's parameters that it takes.
 _KINDS = {
@@ -63,9 +65,21 @@ async def task(db: Db, id: str = "", q: str = "") -> Json:
 
 
 @router.get("/cancellable")
-async def cancellable(db: Db, status: CancellableStatus, q: str = "", since: Instant | None = None) -> Json:
-    ids = await cancellable_ids(db, status, search=q, since=since, limit=MOST_CANCELLED + 1)
+async def cancellable(
+    db: Db, status: CancellableStatus, q: str = "", roots: bool = False, since: Instant | None = None
+) -> Json:
+    ids = await cancellable_ids(db, status, search=q, roots=roots, since=since, limit=MOST_CANCELLED + 1)
     return Json({"task_ids": ids[:MOST_CANCELLED], "is_cut": len(ids) > MOST_CANCELLED})
+
+
+@router.get("/children")
+async def children(db: Db, id: str, status: TaskStatus | None = None, offset: Offset = 0) -> Json:
+    checks.text("The task id", id)
+    found = await db.in_snapshot(
+        lambda connection: children_of(connection, id, status=status, limit=_CHILDREN_A_PAGE, offset=offset)
+    )
+    total = found["counts"].get(status, 0) if status else found["total"]
+    return Json(found | {"size": _CHILDREN_A_PAGE, "total": total})
 
 
 @router.get("/states")

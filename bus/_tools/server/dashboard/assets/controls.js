@@ -4,57 +4,76 @@ import { confirm, field } from "./dialog.js";
 import { h } from "./dom.js";
 import { counted, money, number } from "./format.js";
 import { get, post, taskApi } from "./http.js";
+import { spoken } from "./statuses.js";
 
+// Each has its verb, its effect, and that on a task which has ended.
 const CONTROLS = {
-  pause: ["Pause", "Nothing more of it starts until it is resumed."],
-  resume: ["Resume", "Its deliveries run again."],
-  cancel: ["Cancel", "Its unfinished deliveries are withdrawn. This is final: a cancelled task cannot be replayed."],
+  pause: ["Pause", "Nothing more of it starts until it is resumed.", "None of its outstanding work starts until it is resumed."],
+  resume: ["Resume", "Its deliveries run again.", "Its outstanding work goes on."],
+  cancel: [
+    "Cancel",
+    "Its handlers are stopped, and its steps that have an undo are undone. This is final: a cancelled task cannot be replayed.",
+    "Its outstanding work is stopped, for good.",
+  ],
 };
 
-export function control(id, name) {
-  const [verb, effect] = CONTROLS[name];
+export function control({ task_id: id, status, has_ended, children }, name) {
+  const [verb, effect, effectIfEnded] = CONTROLS[name];
   confirm({
-    title: `${verb} ${id}?`,
-    body: h("p", effect),
-    verb: `${verb} the task`,
+    title: `${verb} ${has_ended ? "the outstanding work of " : ""}${id}?`,
+    body: h(
+      "p",
+      has_ended ? `${effectIfEnded} The task stays ${spoken(status)}.` : effect,
+      children.total > 0 && " This reaches its descendants too.",
+    ),
+    verb: `${verb} the ${has_ended ? "work" : "task"}`,
     kind: name === "cancel" ? "danger" : "primary",
-    act: async () => `The task's status is now: ${(await post(taskApi(id, name))).status}.`,
+    act: async () => {
+      const change = await post(taskApi(id, name));
+      return has_ended ? `Done. The task stays ${spoken(change.status)}.` : `The task's status is now: ${change.status}.`;
+    },
   });
 }
 
 /** Cancels the tasks that the dialog listed, and of those only the ones that still have the status. */
 export function cancelAll(filters) {
   const { status } = filters;
+  const haveEnded = status === "completed";
+  const work = haveEnded ? "the outstanding work of " : "";
   let listed = null;
   confirm({
-    title: `Cancel the ${status} tasks${filters.q || filters.since ? " that match" : ""}?`,
+    title: `Cancel ${work}the ${status} tasks${filters.q || filters.since || filters.roots ? " that match" : ""}?`,
     body: [
       filters.q && h("p", "The search is ", h("b.id", filters.q), "."),
-      h("p", "Their unfinished deliveries are withdrawn. This is final: a cancelled task cannot be replayed."),
+      haveEnded
+        ? h("p", "Their unfinished deliveries and descendants are stopped, for good. They stay completed.")
+        : h("p", "Their handlers and descendants are stopped. This is final: a cancelled task cannot be replayed."),
     ],
-    verb: "Cancel these tasks",
+    verb: haveEnded ? "Cancel this work" : "Cancel these tasks",
     kind: "danger",
     preview: async () => {
       const { task_ids, is_cut } = await get("dashboard/cancellable", filters);
       listed = task_ids;
-      if (!listed.length) return h("p", `No ${status} task is left to cancel.`);
+      if (!listed.length) return h("p", haveEnded ? "None has work outstanding." : `No ${status} task is left to cancel.`);
       return [
-        h("p", `${counted(listed.length, "task")} would be cancelled, if still ${status}:`),
+        haveEnded
+          ? h("p", `Work is outstanding in ${counted(listed.length, "task")}:`)
+          : h("p", `${counted(listed.length, "task")} would be cancelled, if still ${status}:`),
         h(
           "ul.listing",
           { tabindex: 0, "aria-label": "Tasks to cancel" },
           listed.map((id) => h("li.id", id)),
         ),
         is_cut && h("p.note", "There are more. These are the newest."),
-        status === "failed" && h("p.faint", "Those that a handler ended with ctx.fail stay as they are."),
+        status === "failed" && h("p.faint", "Those that a handler ended with ctx.fail stay failed, and are listed only if they have work outstanding."),
       ];
     },
     act: async () => {
       if (!listed) throw new Error("The tasks are not listed yet, so nothing was cancelled.");
       const { items } = await post("api/cancel", { task_ids: listed, status });
       const left = items.filter((item) => !item.changed).length;
-      const rest = left ? ` Left ${number(left)} alone, as no longer ${status}.` : "";
-      return `Cancelled ${counted(items.length - left, "task")}.${rest}`;
+      const rest = left ? ` Left ${number(left)} alone, as ${haveEnded ? "nothing is outstanding" : `no longer ${status}`}.` : "";
+      return `Cancelled ${work}${counted(items.length - left, "task")}.${rest}`;
     },
   });
 }
@@ -67,10 +86,10 @@ export const BUDGET_PARTS = {
 
 export function setBudget({ task_id, budget }) {
   const fields = Object.entries(BUDGET_PARTS).map(([name, { label, written, step }]) => {
-    const { spent, limit } = budget[name];
+    const { spent, limit, forgiven = 0 } = budget[name];
     const range = { min: step === 1 ? 1 : 0, step, required: limit !== null };
     return field(
-      spent === null ? label : `${label} (${written(spent)} spent)`,
+      spent === null ? label : `${label} (${written(spent - forgiven)} spent${forgiven ? " since it was stopped" : ""})`,
       h("input", { name, type: "number", value: limit, placeholder: limit === null && "No limit", ...range }),
     );
   });

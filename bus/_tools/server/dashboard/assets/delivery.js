@@ -4,6 +4,7 @@ import { h } from "./dom.js";
 import { clipped, counted, duration, now, number } from "./format.js";
 import { correct, discard, named, replay, replayButton } from "./remedies.js";
 import { settling } from "./settling.js";
+import { awaited, joinSummary } from "./tree.js";
 import { folded, previewed, stored, text } from "./values.js";
 import { action, badge, facts, when } from "./widgets.js";
 
@@ -16,6 +17,11 @@ export const selectionOf = ({ message, delivery }) => ({
 });
 
 const subjectOf = (task, row) => named({ ...selectionOf(row), type: row.message.type, task_id: task.task_id });
+
+const letterOf = (task, row) =>
+  task.dead_letters.find((each) => Object.entries(selectionOf(row)).every(([part, value]) => each[part] === value));
+
+const mayRunAgain = (task, row) => !task.is_final || letterOf(task, row)?.replays.length > 0;
 
 export const maySettle = (row, step) => !["handled", "running"].includes(row.status) && step.ref !== null;
 
@@ -44,6 +50,7 @@ function stepLine(task, row, step) {
   const more = () => [
     step.result_preview !== null && previewed(step.result_preview, place, step.finished_at),
     step.error && text(step.error),
+    step.join && awaited(step.join),
     step.status === "waiting" &&
       h(
         "p.faint",
@@ -53,6 +60,7 @@ function stepLine(task, row, step) {
       "div.buttons",
       maySettle(row, step) && settlingOf(row, step),
       row.status === "dead" &&
+        mayRunAgain(task, row) &&
         !["outcome unknown", "not done"].includes(step.status) &&
         action("Replay from this step…", again),
     ),
@@ -61,7 +69,9 @@ function stepLine(task, row, step) {
     h("span.id", step.name),
     badge(step.status),
     h("span.faint", `${step.kind}${step.within ? ` in ${clipped(step.within, 40)}` : ""} · ${duration(took)}`),
-    h("span.reason.faint.id", step.result_preview ?? step.error?.slice(0, 200)),
+    step.join && !step.error
+      ? h("span.reason.faint", joinSummary(step.join))
+      : h("span.reason.faint.id", step.result_preview ?? step.error?.slice(0, 200)),
   ];
   return folded(`step ${row.key} ${step.name}`, label, more);
 }
@@ -98,10 +108,9 @@ function remedies(task, row) {
   const what = subjectOf(task, row);
   const options = { isLate: task.is_late };
   if (row.status === "dead") {
-    const letter = task.dead_letters.find((each) => Object.keys(one).every((part) => each[part] === one[part]));
     return [
-      letter?.replays.map((advice) => replayButton(advice, what, one, { ...options, plain: "Replay this one…" })),
-      action("Correct the payload…", () => correct(what, one, options)),
+      letterOf(task, row)?.replays.map((advice) => replayButton(advice, what, one, { ...options, plain: "Replay this one…" })),
+      mayRunAgain(task, row) && action("Correct the payload…", () => correct(what, one, options)),
       action("Discard this one…", () => discard(`Discard ${what}`, one)),
     ];
   }

@@ -60,12 +60,22 @@ function alerts({ unserved, unrouted, diverged }) {
   ].filter(Boolean);
 }
 
-function reason({ status, over_budget, unpriced_model, unrouted_type, unserved_agent }) {
-  if (unserved_agent) return `No running worker takes its message for ${unserved_agent}.`;
-  if (unrouted_type) return `No agent takes its message ${unrouted_type}.`;
-  if (status !== "paused") return REASONS[status];
+const UNDOS = { dead: "An undo failed for good.", unrouted: "No agent takes an undo." };
+
+function pause({ over_budget, unpriced_model }) {
   if (unpriced_model) return `Its cost budget needs the price of ${unpriced_model}.`;
   return over_budget ? "Its budget is spent." : "Someone paused it.";
+}
+
+function reason(task) {
+  const { status, error, undo, has_dead_clean_up, holds_work, unrouted_type, unserved_agent } = task;
+  if (undo) return `${UNDOS[undo]} It holds up those after it.`;
+  if (has_dead_clean_up) return "A handler's clean-up failed for good.";
+  if (unserved_agent) return `No running worker takes its message for ${unserved_agent}.`;
+  if (holds_work) return `Its outstanding work is paused. ${pause(task)}`;
+  if (error) return error;
+  if (unrouted_type) return `No agent takes its message ${unrouted_type}.`;
+  return status === "paused" ? pause(task) : REASONS[status];
 }
 
 function attention(data) {
@@ -75,7 +85,7 @@ function attention(data) {
     cells: [
       taskLink(task.task_id),
       badge(task.unserved_agent ? "no worker" : task.status),
-      h("span.reason", task.error ?? reason(task)),
+      h("span.reason", reason(task)),
       when(task.created_at),
     ],
   }));

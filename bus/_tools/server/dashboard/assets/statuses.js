@@ -2,19 +2,19 @@
 
 export const STATUSES = ["running", "waiting", "paused", "stalled", "failed", "timed_out", "cancelled", "completed"];
 
-export const OPEN_STATUSES = ["running", "waiting", "paused", "stalled", "failed"];
+export const CANCELLABLE = ["running", "waiting", "paused", "stalled", "failed", "completed"];
 
 export const REASONS = {
   stalled: "Nothing is left to run, and no handler ended it.",
-  paused: "Someone paused it, or its budget is spent or needs a price.",
+  paused: "Someone paused it or an ancestor, or a budget is spent or needs a price.",
 };
 
 // The statuses, the most urgent first.
 const TONES = {
   bad: ["failed", "dead", "timed_out", "outcome unknown", "no worker"],
   warn: ["stalled", "paused", "retrying", "blocked", "unrouted"],
-  busy: ["running", "ready", "parked"],
-  wait: ["waiting", "delayed"],
+  busy: ["running", "ready", "parked", "published"],
+  wait: ["waiting", "delayed", "due"],
   good: ["completed", "handled", "done"],
 };
 

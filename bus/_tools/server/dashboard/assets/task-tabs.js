@@ -57,13 +57,15 @@ export function transcript({ items }, taskId) {
 
 export function cost(task) {
   const limits = Object.entries(BUDGET_PARTS).flatMap(([name, { label, written }]) => {
-    const { spent, limit } = task.budget[name];
+    const { spent, limit, forgiven = 0 } = task.budget[name];
     if (limit === null) return [];
-    const text = `${label}: ${written(spent)} of ${written(limit)}`;
-    return h("label.budget", h("span", text), h("progress", { max: limit, value: spent }));
+    const text = `${label}: ${written(spent - forgiven)} of ${written(limit)}${forgiven ? " since it was stopped" : ""}`;
+    return h("label.budget", h("span", text), h("progress", { max: limit, value: spent - forgiven }));
   });
-  const mayRunAgain = !["completed", "cancelled"].includes(task.status);
+  const mayRunAgain = task.is_active || !(task.is_final || task.status === "completed");
   const rows = task.usage.map((row) => ({ key: row.agent, cells: [row.agent, number(row.tokens), money(row.cost)] }));
+  const [tokens, price] = [task.tokens - task.own_tokens, task.cost - task.own_cost];
+  if (task.children.total) rows.push({ cells: [h("i", "Its descendants"), number(tokens), money(Math.max(price, 0))] });
   const total = { cells: [h("b", "Total"), h("b", number(task.tokens)), h("b", money(task.cost))] };
   return [
     rows.length || task.tokens || Number(task.cost)

@@ -5,7 +5,7 @@ import { h } from "./dom.js";
 import { clipped, duration, money, now } from "./format.js";
 import { getExactly } from "./http.js";
 import { parameter, refresh, setParameters } from "./live.js";
-import { OPEN_STATUSES, REASONS, STATUSES, spoken } from "./statuses.js";
+import { CANCELLABLE, REASONS, STATUSES, spoken } from "./statuses.js";
 import { action, badge, choice, command, empty, heading, search, table, taskLink, when } from "./widgets.js";
 
 const AGES = [
@@ -15,9 +15,15 @@ const AGES = [
   ["168", "Last 7 days"],
 ];
 
-function outcome({ status, error, result, result_bytes }) {
+const CHILDREN = [
+  ["", "with children"],
+  ["true", "roots only"],
+];
+
+function outcome({ status, error, result, result_bytes, progress, finished_at }) {
   if (error) return h("span.reason", clipped(error, 300));
   if (result !== null) return h("span.reason.id", clipped(JSON.stringify(result), 300));
+  if (progress !== null && !finished_at) return h("span.reason.id.faint", clipped(JSON.stringify(progress), 300));
   return h("span.faint", result_bytes > 4 ? "A large result" : REASONS[status]);
 }
 
@@ -27,7 +33,7 @@ function row(task) {
   return {
     key: task.task_id,
     cells: [
-      taskLink(task.task_id),
+      [taskLink(task.task_id), task.parent_id && h("p.faint", "child of ", taskLink(task.parent_id))],
       task.type,
       badge(task.status),
       outcome(task),
@@ -45,20 +51,23 @@ export function tasks() {
   const given = (name, options) => options.find(([value]) => value === parameter(name))?.[0] ?? "";
   const statuses = [["", "all"], ...STATUSES.map((status) => [status, spoken(status)])];
 
+  const hidesChildren = () => parameter("roots") === "true";
+
   function selection() {
     const hours = given("hours", AGES);
     const since = hours && new Date(now() - hours * 3600e3).toISOString();
-    return { status: given("status", statuses), q: parameter("q"), since };
+    return { status: given("status", statuses), q: parameter("q"), since, roots: hidesChildren() || null };
   }
 
   const load = () => getExactly("api/tasks", { ...selection(), cursor: parameter("cursor"), limit: 50 });
 
   function cancelling(items) {
     const { status } = selection();
-    const isOffered = items.length > 0 && OPEN_STATUSES.includes(status);
+    const isOffered = items.length > 0 && CANCELLABLE.includes(status);
     // The address gets a search only after a pause in the typing.
     const typed = () => document.querySelector(".filters [type=search]").value.trim();
-    return isOffered && action(`Cancel ${status} tasks…`, () => cancelAll({ ...selection(), q: typed() }));
+    const label = status === "completed" ? "Cancel their outstanding work…" : `Cancel ${status} tasks…`;
+    return isOffered && action(label, () => cancelAll({ ...selection(), q: typed() }));
   }
 
   const filters = () =>
@@ -71,10 +80,11 @@ export function tasks() {
         { "aria-label": "Started", onchange: ({ target }) => filter({ hours: target.value }) },
         AGES.map(([value, label]) => h("option", { value, selected: value === given("hours", AGES) }, label)),
       ),
+      choice("Children", CHILDREN, hidesChildren() ? "true" : "", (roots) => filter({ roots })),
     );
 
   const nothing = () =>
-    ["q", "status", "hours", "cursor"].some(parameter)
+    ["q", "status", "hours", "roots", "cursor"].some(parameter)
       ? empty("No task matches", h("p", h("a", { href: "tasks" }, "Clear the search and filters")))
       : empty(
           "There are no tasks yet",
@@ -96,7 +106,7 @@ export function tasks() {
     );
   }
 
-  const columns = ["Task", "Began with", "Status", "Result or error", "Started", "#Duration", "#Cost"];
+  const columns = ["Task", "Began with", "Status", "Result, error or progress", "Started", "#Duration", "#Cost"];
   return {
     title: "Tasks",
     load,

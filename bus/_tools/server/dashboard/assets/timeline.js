@@ -6,6 +6,7 @@ import { clipped, duration, now, number } from "./format.js";
 import { graph } from "./graph.js";
 import { redraw, refresh } from "./live.js";
 import { tone } from "./statuses.js";
+import { role } from "./tree.js";
 import { badge, choice, empty, pager, search } from "./widgets.js";
 
 const PAGE = 100;
@@ -86,6 +87,7 @@ export function timeline() {
 
   function line(task, row, first, last) {
     const isOpen = row.key === state.open;
+    const part = role(task, row);
     const { message, delivery } = row;
     return h(
       "li",
@@ -100,6 +102,7 @@ export function timeline() {
           "span.what",
           h("b", clipped(message.type, 80)),
           ` to ${delivery.agent ?? "no agent"} `,
+          part && h("i.role", `${part} `),
           h("span.faint.id", message.payload_preview),
         ),
         badge(row.status),

@@ -7,7 +7,7 @@ import { h } from "./dom.js";
 import { discard, isPlain, replayButton } from "./remedies.js";
 import { tone } from "./statuses.js";
 import { previewed } from "./values.js";
-import { action, command } from "./widgets.js";
+import { action, command, taskLink } from "./widgets.js";
 
 const TITLES = {
   completed: "It completed",
@@ -26,6 +26,10 @@ const TITLES = {
   dropped: "An intervention dropped a message",
   worker_lost: "A worker stopped answering",
   no_worker: "No worker takes a message",
+  undo: "Its steps are undone",
+  clean_up: "Its handlers are being stopped",
+  join: "It waits for other tasks",
+  children: "It has children that have not ended",
   signal: "It waits for an answer",
   idle: "Nothing is left to run",
   mailbox: "It waits for a mailbox",
@@ -53,26 +57,34 @@ function paragraphs(text) {
   return blocks.map(({ isQuoted, lines }) => h(isQuoted ? "pre" : "p", lines.join("\n")));
 }
 
-const finding = ({ kind, text, commands }) =>
-  h("div.finding", h("h2", TITLES[kind] ?? kind), paragraphs(text), h("div.commands", commands.map(command)));
+const finding = ({ kind, text, commands, task_id }) =>
+  h(
+    "div.finding",
+    h("h2", task_id && [taskLink(task_id), ": "], TITLES[kind] ?? kind),
+    paragraphs(text),
+    h("div.commands", commands.map(command)),
+  );
 
 const MOST_REPLAYS = 6;
 
 /** A button for each replay that explain advises, in its order. A plain one is for the whole task, as there. */
-function replays({ task_id: id, dead_letters, is_late }, hasTimedOut) {
+function replays({ task_id: id, dead_letters, is_late, is_final }, hasTimedOut) {
   const advised = dead_letters.flatMap(({ replays, ref }) => replays.map((advice) => ({ advice, ref })));
   if (hasTimedOut) advised.unshift({ advice: {} });
   const kinds = [...Map.groupBy(advised, ({ advice }) => JSON.stringify(advice)).values()];
   return kinds.slice(0, MOST_REPLAYS).map((alike, index) => {
     const [{ advice }] = alike;
-    const selection = { task_ids: [id], only: isPlain(advice) ? null : alike.map(({ ref }) => ref) };
+    const only = alike.map(({ ref }) => ref);
+    // To name a task is to ask for it to be reopened.
+    const selection = is_final ? { only } : { task_ids: [id], only: isPlain(advice) ? null : only };
     return replayButton(advice, id, selection, { plain: "Replay…", look: index === 0 && "primary", isLate: is_late });
   });
 }
 
 function remedies(task, reveal) {
-  const { task_id: id, status, findings } = task;
-  const has = (kind) => findings.some((each) => each.kind === kind);
+  const { task_id: id, findings } = task;
+  // The remedy for a finding about another task is on that task's page.
+  const has = (kind) => findings.some((each) => each.kind === kind && !each.task_id);
   const dead = task.outline.rows.filter((row) => row.status === "dead");
   const steps = task.outline.rows.flatMap((row) =>
     (row.delivery?.steps ?? []).filter((step) => maySettle(row, step)).map((step) => [row, step]),
@@ -80,12 +92,11 @@ function remedies(task, reveal) {
   const next =
     steps.find(([row, step]) => step.status === "outcome unknown" && ["dead", "withdrawn"].includes(row.status)) ??
     steps.find(([row, step]) => step.status === "not done" || (step.status === "done" && row.status === "dead"));
-  if (status === "cancelled") return next ? settlingOf(...next) : [];
   const selection = { task_ids: [id] };
   return [
-    replays(task, has("timed_out")),
+    replays(task, has("timed_out") && !task.is_final),
     next && settlingOf(...next),
-    has("paused") && !has("budget") && !has("price") && action("Resume…", () => control(id, "resume"), "primary"),
+    has("paused") && !has("budget") && !has("price") && action("Resume…", () => control(task, "resume"), "primary"),
     has("price") && action("State the price…", () => setPrice(task), "primary"),
     has("budget") && action("Raise the budget…", () => setBudget(task), "primary"),
     dead.length > 0 && [
@@ -102,7 +113,7 @@ export const verdict = (task, reveal) => [
       class: task.findings.some(({ kind }) => GRAVE.includes(kind)) ? "bad" : tone(task.status),
       "aria-label": "Verdict",
     },
-    task.findings.filter(({ kind }) => kind !== "signal" || !task.waits.length).map(finding),
+    task.findings.filter(({ kind, task_id }) => kind !== "signal" || task_id || !task.waits.length).map(finding),
     task.waits.length > 0 && h("div.finding", h("h2", TITLES.signal)),
     task.result_preview !== null && [
       h("h3", "Result"),

@@ -1,0 +1,58 @@
+"""Explains how far the stopping and undoing of a halted task has come, and what holds up the rest."""
+
+from collections import Counter
+
+import asyncpg
+
+from postbus._db.dsn import Connection
+from postbus._db.statements import Statements
+from postbus.recovery._results import Finding
+from postbus.recovery._wording import command, counted, listed
+
+sql = Statements(__file__)
+
+_NAMED = 5
+
+
+async def undoing(connection: Connection, task: asyncpg.Record) -> list[Finding]:
+    if not task["halted_by"]:
+        return []
+    findings = []
+    if task["ending"] == "halting":
+        text = "Its deliveries and children are being stopped. Any worker goes on with that by itself; so does a sweep:"
+        findings.append(Finding(kind="clean_up", text=text, commands=(command("sweep"),)))
+    undos = [undo for undo in await connection.fetch(sql.undos, task["task_id"]) if undo["status"] != "stored"]
+    if undos:
+        counts = Counter(undo["status"] for undo in undos)
+        text = f"{counts['done']:,} of its {counted(len(undos), 'undo message')} handled"
+        text += f", {counts['discarded']:,} discarded." if counts["discarded"] else "."
+        standing, commands = await _standing(connection, task, undos)
+        findings.append(Finding(kind="undo", text=f"{text} {standing}", commands=commands))
+    return findings
+
+
+async def _standing(
+    connection: Connection, task: asyncpg.Record, undos: list[asyncpg.Record]
+) -> tuple[str, tuple[str, ...]]:
+    show = (command("show", task["task_id"]),)
+    due = [undo["step"] for undo in undos if undo["status"] == "due"]
+    for undo in undos:
+        subject = f"{undo['type']} {undo['message_id']!r}, which undoes step {undo['step']!r},"
+        rest = f" It holds up the undo of {listed(due, _NAMED)}." if due else ""
+        match undo["status"]:
+            case "dead":
+                return f"{subject} is a dead letter.{rest} Mend or discard that. To see its failures:", show
+            case "unrouted":
+                worker = command("worker", "MODULE:BUS")
+                return f"{subject} is unrouted.{rest} Start an agent that takes it:", (worker,)
+            case "published":
+                return f"{subject} is under way.{rest} To see how far it is:", show
+    if not due:
+        return "To see them:", show
+    subject = f"The undo of {listed(due, _NAMED)}"
+    if task["ending"] == "halting" or task["is_cleaning_up"]:
+        return f"{subject} begins once its handlers have stopped and cleaned up.", show
+    if children := await connection.fetchval(sql.ending_children, task["task_id"], _NAMED + 1):
+        text = f"{subject} is held up until its children have cleaned up and been undone: {listed(children, _NAMED)}."
+        return text, (command("explain", children[0]),)
+    return f"{subject} is due. Any worker publishes the next message by itself; so does a sweep:", (command("sweep"),)
