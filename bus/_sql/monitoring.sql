@@ -7,13 +7,16 @@ UNION ALL
 SELECT name, handles FROM postbus._live_http_workers;
 
 -- The status of every task with no outcome, as `tasks` gives it. That view asks task by task, which suits a few of
--- them; this one takes one pass over the deliveries. It must follow `pending` and _open_status.
+-- them; this one takes one pass over the deliveries. It must follow `pending` and _open_status. A full join is never
+-- a nested loop, which statistics from before a large fan-out would choose.
 CREATE VIEW postbus._open_task_statuses AS
 SELECT t.task_id, t.created_at,
-    CASE WHEN postbus._is_paused(t) THEN 'paused' ELSE coalesce(
+    CASE WHEN t.is_paused THEN 'paused' ELSE coalesce(
         (ARRAY['waiting', 'failed', 'waiting', 'running'])[d.rank],
-        (SELECT 'waiting' FROM postbus._open_child(t.task_id)), 'stalled') END AS status
-FROM postbus._tasks t LEFT JOIN (
+        CASE WHEN t.task_id IN (SELECT DISTINCT parent_id FROM postbus._tasks WHERE parent_id IS NOT NULL AND outcome IS NULL)
+            THEN 'waiting' ELSE 'stalled' END) END AS status
+FROM (SELECT task_id, created_at, postbus._is_paused(own) AS is_paused FROM postbus._tasks own WHERE outcome IS NULL) t
+FULL JOIN (
     SELECT d.task_id, max(CASE
         WHEN d.state = 'dead' THEN 2
         WHEN d.state = 'running' THEN CASE
@@ -28,8 +31,8 @@ FROM postbus._tasks t LEFT JOIN (
             CASE WHEN d.state IN ('ready', 'parked') THEN 4 ELSE 3 END)
         END) AS rank
     FROM postbus._deliveries d GROUP BY d.task_id
-) d USING (task_id)
-WHERE t.outcome IS NULL;
+) d ON d.task_id = t.task_id
+WHERE coalesce(t.task_id, '') <> '';
 
 -- The deliveries that are due and not running. Each half reads a partial index, and so skips the long waits.
 CREATE VIEW postbus._backlog AS

@@ -66,7 +66,7 @@ WHERE task_id IN (SELECT task_id FROM postbus._deliveries WHERE state <> 'dead')
 
 -- The statuses of these tasks. The view `tasks` asks task by task, which suits only a few that are open.
 CREATE FUNCTION postbus._statuses_of(p_task_ids text[]) RETURNS TABLE (task_id text, status text)
-LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET jit = off AS $$
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     v_open text[] := array(SELECT t.task_id FROM postbus._tasks t WHERE t.task_id = ANY (p_task_ids) AND outcome IS NULL);
 BEGIN

@@ -11,7 +11,7 @@ from postbus.recovery.replay.admission import repeat_warning
 
 sql = Statements(__file__)
 
-_UNDONE = "Its steps are undone for that, so it cannot be reopened."
+_UNDONE = "That sets its undo going, so it cannot be reopened."
 
 
 async def ending(connection: Connection, task: asyncpg.Record, others: list[Finding]) -> Finding:

@@ -38,7 +38,7 @@ async def explain(db: Database, task_id: str) -> Explanation:
 
 
 async def _explain(connection: Connection, task_id: str) -> Explanation:
-    await connection.execute(sql.skip_jit)
+    await connection.execute(sql.use_indexes)
     task = await _task(connection, task_id)
 
     async def findings_of(other_id: str) -> list[Finding]:

@@ -26,7 +26,7 @@ async def _history(connection: Connection, task_id: str) -> Row:
     async def read(statement: str) -> list[Row]:
         return [dict(row) for row in await connection.fetch(statement, task_id)]
 
-    await connection.execute(sql.skip_jit)
+    await connection.execute(sql.use_indexes)
     if not (tasks := await read(sql.history_task)):
         raise no_such_task(task_id)
     messages, deliveries = await read(sql.history_messages), await read(sql.history_deliveries)

@@ -1,8 +1,8 @@
 -- Why a task has not completed. $1 is its id, unless a comment says otherwise.
 
--- name: skip_jit
--- Compiling the plan for a tree would take longer than reading it.
-SET LOCAL jit = off;
+-- name: use_indexes
+-- Where most tasks have one parent, the statistics would have the table read for the children of each task.
+SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off;
 
 -- name: task
 SELECT task_id, v.status, t.outcome, t.error, t.deadline, t.finished_at, t.paused_by_hand, t.over_budget,

@@ -24,7 +24,7 @@ async def undoing(connection: Connection, task: asyncpg.Record) -> list[Finding]
     undos = [undo for undo in await connection.fetch(sql.undos, task["task_id"]) if undo["status"] != "stored"]
     if undos:
         counts = Counter(undo["status"] for undo in undos)
-        text = f"{counts['done']:,} of its {counted(len(undos), 'undo message')} handled"
+        text = f"It has {counted(len(undos), 'undo message')}: {counts['done']:,} handled"
         text += f", {counts['discarded']:,} discarded." if counts["discarded"] else "."
         standing, commands = await _standing(connection, task, undos)
         findings.append(Finding(kind="undo", text=f"{text} {standing}", commands=commands))
@@ -41,7 +41,10 @@ async def _standing(
         rest = f" It holds up the undo of {listed(due, _NAMED)}." if due else ""
         match undo["status"]:
             case "dead":
-                return f"{subject} is a dead letter.{rest} Mend or discard that. To see its failures:", show
+                return (
+                    f"{subject} is a dead letter.{rest} Replay or discard the dead letter. To see its failures:",
+                    show,
+                )
             case "unrouted":
                 worker = command("worker", "MODULE:BUS")
                 return f"{subject} is unrouted.{rest} Start an agent that takes it:", (worker,)

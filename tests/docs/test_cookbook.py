@@ -21,6 +21,7 @@ ANSWERS = {
     "Dead letters by error": [("Lawyer", OBJECTION, 1), ("Register", ILLEGIBLE, 1)],
     "Deliveries that needed a retry today": [("job-42", "Lawyer", 1, OBJECTION)],
     "A task's messages as a tree": [("Case", None), ("  Query", "Lawyer"), ("  Entry", "Lawyer")],
+    "A task with its descendants": [("job-42", "completed")],
     "What became of a message": [("Folder", "held", "handled"), ("Register", "held", "blocked")],
     "Messages by a field of their payload": [("order-17", None)],
     "A field of an agent's state": [("shared", ["closed", "closed"])],

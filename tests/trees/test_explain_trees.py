@@ -188,7 +188,7 @@ async def test_a_dead_undo_is_named_with_what_it_holds_up_and_a_discard_lets_tha
         await cli.follow(dead.commands[-1])
         await bus.run_until_idle()
         assert await sql.column(standing) == ["discarded", "done", "done"]
-        assert "1 of its 2 undo messages handled, 1 discarded" in (await found(bus.task("c0"), "undo"))[0].text
+        assert "2 undo messages: 1 handled, 1 discarded" in (await found(bus.task("c0"), "undo"))[0].text
 
 
 async def test_an_undo_with_a_corrected_payload_is_followed_to_its_end(dsn, sql, cli):

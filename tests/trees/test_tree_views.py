@@ -3,6 +3,7 @@
 import pytest
 
 from postbus import Budget, Bus, Reject
+from tests.docs.test_cookbook import RECIPES
 from tests.support.cli import cli_fixture  # noqa: F401
 from tests.support.jobs import Go, job
 from tests.support.serving import api_fixture, ok, refused  # noqa: F401
@@ -49,6 +50,11 @@ async def test_show_has_the_parent_children_spending_join_and_undo(tree, cli, ap
         assert shown["messages"][0]["deliveries"][0]["steps"][-1]["join"]["pending"] == ["c1", "c2"]
     assert (await cli.json("show", "c1"))["progress"]["a"] == 12345678901234567890
     assert PROGRESS in (await api.get("/api/tasks/c1")).text
+
+
+async def test_the_cookbook_prints_the_tree(tree, sql):
+    rows = await sql.rows(RECIPES["A task with its descendants"].replace("job-42", "top"))
+    assert [row[:4] for row in rows[:2]] == [("top", "waiting", 37, 7), ("  c0", "completed", 10, 10)]
 
 
 async def test_lists_have_parents_and_progress_and_filter_by_them(tree, sql, cli, api):

@@ -3228,10 +3228,12 @@ SELECT name, handles FROM postbus._live_http_workers;
 
 CREATE OR REPLACE VIEW postbus._open_task_statuses AS
 SELECT t.task_id, t.created_at,
-    CASE WHEN postbus._is_paused(t) THEN 'paused' ELSE coalesce(
+    CASE WHEN t.is_paused THEN 'paused' ELSE coalesce(
         (ARRAY['waiting', 'failed', 'waiting', 'running'])[d.rank],
-        (SELECT 'waiting' FROM postbus._open_child(t.task_id)), 'stalled') END AS status
-FROM postbus._tasks t LEFT JOIN (
+        CASE WHEN t.task_id IN (SELECT DISTINCT parent_id FROM postbus._tasks WHERE parent_id IS NOT NULL AND outcome IS NULL)
+            THEN 'waiting' ELSE 'stalled' END) END AS status
+FROM (SELECT task_id, created_at, postbus._is_paused(own) AS is_paused FROM postbus._tasks own WHERE outcome IS NULL) t
+FULL JOIN (
     SELECT d.task_id, max(CASE
         WHEN d.state = 'dead' THEN 2
         WHEN d.state = 'running' THEN CASE
@@ -3246,8 +3248,8 @@ FROM postbus._tasks t LEFT JOIN (
             CASE WHEN d.state IN ('ready', 'parked') THEN 4 ELSE 3 END)
         END) AS rank
     FROM postbus._deliveries d GROUP BY d.task_id
-) d USING (task_id)
-WHERE t.outcome IS NULL;
+) d ON d.task_id = t.task_id
+WHERE coalesce(t.task_id, '') <> '';
 
 CREATE OR REPLACE VIEW postbus._unserved AS
 SELECT * FROM (SELECT agent, type, count(*), min(run_at) AS since FROM postbus._backlog GROUP BY agent, type OFFSET 0) b
@@ -3349,7 +3351,7 @@ SELECT DISTINCT unnest(t.ancestors || t.task_id) AS task_id FROM postbus._tasks 
 WHERE task_id IN (SELECT task_id FROM postbus._deliveries WHERE state <> 'dead');
 
 CREATE OR REPLACE FUNCTION postbus._statuses_of(p_task_ids text[]) RETURNS TABLE (task_id text, status text)
-LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET jit = off AS $$
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     v_open text[] := array(SELECT t.task_id FROM postbus._tasks t WHERE t.task_id = ANY (p_task_ids) AND outcome IS NULL);
 BEGIN

@@ -31,7 +31,8 @@ ended AS MATERIALIZED (
         SELECT * FROM ended
         UNION ALL
         SELECT task_id, created_at, 2 FROM postbus._tasks t WHERE CASE WHEN postbus._pauses(t) THEN outcome IS NULL
-            OR EXISTS (SELECT FROM postbus._open_child(t.task_id)) OR postbus._has_outstanding(task_id) END
+            OR task_id IN (SELECT DISTINCT parent_id FROM postbus._tasks WHERE parent_id IS NOT NULL AND outcome IS NULL)
+            OR postbus._has_outstanding(task_id) END
     ) causes GROUP BY task_id, created_at
 )
 SELECT array(SELECT task_id FROM stuck ORDER BY rank, created_at DESC, task_id DESC LIMIT 8) AS newest_stuck,

@@ -79,7 +79,7 @@ export function undos(task, reveal) {
     h(
       "article",
       h("h2", "Undo"),
-      h("p.faint", "If the task is cancelled, times out or fails, these go out in this order, each once the last is handled."),
+      h("p.faint", "If the task is cancelled, times out or calls ctx.fail, these go out in this order, each once the last is handled."),
       shown.length < task.undos.length &&
         h("p.faint", `These are ${number(shown.length)} of ${number(task.undos.length)}. postbus show lists all.`),
     ),

@@ -26,7 +26,7 @@ const TITLES = {
   dropped: "An intervention dropped a message",
   worker_lost: "A worker stopped answering",
   no_worker: "No worker takes a message",
-  undo: "Its steps are undone",
+  undo: "It has steps to undo",
   clean_up: "Its handlers are being stopped",
   join: "It waits for other tasks",
   children: "It has children that have not ended",
