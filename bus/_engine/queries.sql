@@ -60,10 +60,6 @@ SELECT (SELECT payload FROM postbus.outbox WHERE message_id = $1),
 SELECT token, stopping, (SELECT postbus._is_paused(t) FROM postbus._tasks t WHERE t.task_id = d.task_id) AS is_paused
 FROM postbus._deliveries d WHERE state = 'running' AND worker = $1;
 
--- name: keep_one_snapshot
--- Not read-only, which _due_chores would take for a standby.
-SET TRANSACTION ISOLATION LEVEL REPEATABLE READ;
-
 -- name: has_chores
 SELECT cardinality(postbus._due_chores()) > 0;
 

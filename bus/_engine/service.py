@@ -9,7 +9,6 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Protocol
 
-from postbus._db.dsn import Connection
 from postbus._db.listener import ANSWERS
 from postbus._db.statements import Statements
 from postbus._engine.ticker import Ticker
@@ -94,16 +93,17 @@ class Service:
         async def has_work() -> bool:
             return not worker.quiet.is_set() or bool(await worker.connections.db.value(sql.has_work, handles))
 
-        async def has_work_or_chores(connection: Connection) -> bool:
-            await connection.execute(sql.keep_one_snapshot)
-            return bool(await connection.fetchval(sql.has_work, handles) or await connection.fetchval(sql.has_chores))
+        async def has_work_or_chores() -> bool:
+            # Not read-only, which _due_chores would take for a standby.
+            async with worker.connections.db.connection() as c, c.transaction(isolation="repeatable_read"):
+                return bool(await c.fetchval(sql.has_work, handles) or await c.fetchval(sql.has_chores))
 
         while True:
             await worker.quiet.wait()
             await self._ticker.fire_due()
             # Work makes chores and chores make work, so one snapshot must show neither.
             seems_idle = not await has_work() and not await self.sweeper.finish_chores()
-            if seems_idle and not await worker.connections.db.transact(has_work_or_chores) and worker.quiet.is_set():
+            if seems_idle and not await worker.connections.db.retrying(has_work_or_chores) and worker.quiet.is_set():
                 return
             await self.sweeper.finish_chores()
             worker.look()

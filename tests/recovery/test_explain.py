@@ -108,7 +108,8 @@ async def test_a_task_for_a_misspelt_agent_is_started_anew_and_a_message_is_sent
     assert "Did you mean 'Writer'?" in found.text
     assert await finished(bus, bus.task((await cli.follow(found.commands[0])).strip())) == [1, 1, 1]
     await cli.follow((await finding(bus.task("opened"), "unrouted")).commands[0])
-    assert await finished(bus, bus.task("opened")) == [1, 1, 1]
+    await bus.run_until_idle()
+    assert await kinds(bus.task("opened")) == ["completed"]
 
 
 async def test_a_near_miss_of_a_prefix_is_found(dsn, cli):

@@ -51,6 +51,7 @@ async def test_a_join_names_its_tasks_and_a_dead_letter_two_levels_down_is_mende
             await forever(ctx)
         if n == 8 and broken:
             raise Reject("broken")
+        return n
 
     async with Bus(dsn, agents=[joining(3), child(part)]) as bus:
         task = await bus.start(Go(), task_id="top")
