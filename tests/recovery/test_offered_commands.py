@@ -73,6 +73,7 @@ async def cut_short(till, cut, **options):
         task = await till.bus.start(Bill(), task_id="t", **options)
         await until(lambda: till.charges)
         await cut(task)
+    await till.bus.run_until_idle()  # the worker may have left before its handler heard of the halt
 
 
 async def cancelled_in_a_charge(till, cli, sql):
@@ -125,8 +126,8 @@ SITUATIONS = {
     a_bad_payload_past_the_deadline: ["timed_out", "dead_letter"],
     a_settled_result_does_not_fit: ["dead_letter"],
     an_unsafe_step_has_other_arguments: ["diverged"],
-    cancelled_in_a_charge: ["cancelled", "outcome_unknown", "no_worker", "clean_up"],
-    timed_out_in_a_charge: ["timed_out", "outcome_unknown", "no_worker", "clean_up"],
+    cancelled_in_a_charge: ["cancelled", "outcome_unknown"],
+    timed_out_in_a_charge: ["timed_out", "outcome_unknown"],
     cancelled_after_a_charge: ["cancelled"],
     discarded_with_an_unknown_charge: ["outcome_unknown", "idle"],
     behind_a_letter_of_an_overdue_task: ["no_worker", "mailbox"],

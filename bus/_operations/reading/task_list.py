@@ -152,7 +152,7 @@ async def get_task(db: Database, task_id: str, history: dict[str, Any]) -> dict[
     # The status is the history's, so that the two agree. It may be a moment older than the result.
     if history and history["status"] != "completed":
         task |= {"result": None, "result_bytes": None}
-    return task | history | {"progress": raw(task["progress"])}
+    return task | history | {"progress": raw(rows[0]["progress"])}
 
 
 def _cursor(task: dict[str, Any]) -> str:
