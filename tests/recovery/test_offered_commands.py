@@ -73,6 +73,7 @@ async def cut_short(till, cut, **options):
         task = await till.bus.start(Bill(), task_id="t", **options)
         await until(lambda: till.charges)
         await cut(task)
+    await till.bus.run_until_idle()  # the worker may have left before its handler heard of the halt
 
 
 async def cancelled_in_a_charge(till, cli, sql):
