@@ -29,12 +29,14 @@
 \ir hosting.sql
 \ir workers.sql
 \ir leases.sql
+\ir loops.sql
 \ir sweeper.sql
 \ir public.sql
 \ir live_text.sql
 \ir progress.sql
 \ir task_events.sql
 \ir monitoring.sql
+\ir tree_views.sql
 \ir recovery.sql
 \ir people.sql
 \ir pruning.sql

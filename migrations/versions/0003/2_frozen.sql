@@ -373,7 +373,7 @@ CREATE OR REPLACE FUNCTION postbus._open_child(p_task_id text) RETURNS SETOF boo
 $$;
 
 CREATE OR REPLACE FUNCTION postbus._pauses(t postbus._tasks) RETURNS boolean LANGUAGE sql IMMUTABLE
-AS $$ SELECT t.paused_by_hand OR t.over_budget OR t.lacks_price $$;
+AS $$ SELECT t.paused_by_hand OR t.over_budget OR t.lacks_price OR t.loop_found IS NOT NULL $$;
 
 CREATE OR REPLACE FUNCTION postbus._is_overdue(t postbus._tasks, p_now timestamptz) RETURNS boolean LANGUAGE sql IMMUTABLE
 AS $$ SELECT (t.deadline <= p_now) IS TRUE AND NOT t.deadline_is_over $$;
@@ -675,6 +675,7 @@ BEGIN
     END IF;
     WITH halted AS (
         UPDATE postbus._tasks SET halt = p_halt, halted_by = p_by, ending = 'halting', paused_by_hand = false,
+            loop_found = NULL,
             forgiven_messages = spent_messages, forgiven_tokens = spent_tokens, forgiven_cost = spent_cost,
             outcome = coalesce(outcome, p_halt), finished_at = coalesce(finished_at, v_now),
             error = CASE WHEN outcome IS NOT NULL THEN error WHEN task_id = p_by THEN v_own_error ELSE v_error END
@@ -2914,6 +2915,112 @@ BEGIN
     RETURN cardinality(v_due);
 END $$;
 
+CREATE OR REPLACE FUNCTION postbus._guarded_root(p_message_id text, p_task_id text) RETURNS SETOF text LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN p_task_id IS NULL THEN '' ELSE (
+        SELECT coalesce(t.ancestors[1], CASE p_message_id WHEN 'postbus.start:' || t.task_id THEN '' ELSE t.task_id END)
+        FROM postbus._tasks t WHERE t.task_id = p_task_id AND (
+            SELECT true FROM postbus._tasks l
+            WHERE l.task_id = ANY (t.ancestors || t.task_id) AND (l.max_messages IS NOT NULL OR l.may_loop) LIMIT 1) IS NULL
+    ) END OFFSET 0
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._unsampled() RETURNS TABLE (after bigint, newest bigint) LANGUAGE plpgsql STABLE
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN QUERY SELECT * FROM (
+        SELECT coalesce((SELECT position FROM postbus._loop_cursor WHERE is_only_row), 0) AS after,
+            (SELECT last_value FROM postbus.outbox_position_seq) AS newest OFFSET 0) span
+    WHERE span.newest >= span.after + 250;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._sample_messages() RETURNS SETOF postbus._loop_samples LANGUAGE plpgsql SET enable_nestloop = on
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    span record;
+    v_full postbus._loop_samples[];
+BEGIN
+    IF NOT pg_try_advisory_xact_lock(hashtext('postbus.loops'), 0) THEN
+        RETURN;
+    END IF;
+    SELECT * INTO span FROM postbus._unsampled();
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+    INSERT INTO postbus._loop_cursor (position) VALUES (span.newest)
+    ON CONFLICT (is_only_row) DO UPDATE SET position = excluded.position;
+    DELETE FROM postbus._loop_samples WHERE newest < span.newest - 200000;
+    -- A loop that branches piles deliveries up, so a bus with few has none.
+    IF NOT EXISTS (SELECT FROM (SELECT id FROM postbus._deliveries ORDER BY id DESC OFFSET 300 LIMIT 1) pile) THEN
+        RETURN;
+    END IF;
+    WITH picked AS MATERIALIZED (
+        -- At random within each eight, or agents that take turns could be sampled unevenly.
+        SELECT first + floor(random() * 8)::bigint AS position
+        FROM generate_series(greatest(span.after, span.newest - 20000) + 1, span.newest, 8) first
+    ), added AS (
+        INSERT INTO postbus._loop_samples AS old (root_id, newest, positions)
+        SELECT root_id, span.newest, array_agg(p.position ORDER BY p.position)
+        FROM picked p, LATERAL (
+            SELECT message_id, task_id FROM postbus.outbox o WHERE o.position = p.position AND caused_by IS NOT NULL OFFSET 0
+        ) m, postbus._guarded_root(m.message_id, m.task_id) root_id
+        WHERE root_id IS NOT NULL GROUP BY root_id
+        ON CONFLICT (root_id) DO UPDATE SET newest = excluded.newest, positions = old.positions || excluded.positions
+        RETURNING *
+    )
+    SELECT array_agg((root_id, newest, positions[cardinality(positions) - 499:], wanted)::postbus._loop_samples)
+    INTO v_full FROM added WHERE cardinality(positions) >= wanted;
+    UPDATE postbus._loop_samples SET wanted = 250, positions = array(
+        SELECT p FROM (SELECT p FROM unnest(positions) p ORDER BY random() LIMIT 62) kept ORDER BY p)
+    WHERE root_id = ANY (array(SELECT root_id FROM unnest(v_full)));
+    RETURN QUERY SELECT * FROM unnest(v_full);
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._ancestry(p_positions bigint[], p_most integer)
+RETURNS TABLE (place bigint, id text, cause text, message_type text, agent text) LANGUAGE plpgsql STABLE
+SET enable_nestloop = on
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    RETURN QUERY WITH RECURSIVE up AS (
+        SELECT position, message_id, caused_by, type, sender FROM postbus.outbox WHERE position = ANY (p_positions)
+        UNION
+        SELECT m.* FROM up, LATERAL (
+            SELECT position, message_id, caused_by, type, sender FROM postbus.outbox WHERE message_id = up.caused_by OFFSET 0) m
+    )
+    SELECT * FROM up LIMIT p_most;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._has_piled_up(p_root_id text, p_types text[], p_count integer) RETURNS boolean
+LANGUAGE plpgsql STABLE SET enable_nestloop = on
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM (SELECT message_id, task_id, type, state, after_end FROM postbus._deliveries ORDER BY id DESC LIMIT 200000) d
+        WHERE CASE WHEN type = ANY (p_types) AND state <> 'dead'
+            AND (SELECT * FROM postbus._guarded_root(d.message_id, d.task_id)) = p_root_id
+            THEN NOT EXISTS (SELECT FROM postbus._halted(d.task_id, d.after_end))
+                AND NOT EXISTS (SELECT FROM postbus._halted(p_root_id, d.after_end)) END
+        OFFSET p_count - 1);
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._pause_loop(p_root_id text, p_types text[], p_count integer, p_finding text) RETURNS boolean
+LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_halt text := (SELECT halt FROM postbus._tasks WHERE task_id = p_root_id);
+BEGIN
+    IF NOT postbus._has_piled_up(p_root_id, p_types, p_count) THEN
+        RETURN false;
+    END IF;
+    -- A halt that came after the count has ended the loop, and a pause would hold up its undo.
+    UPDATE postbus._tasks SET loop_found = p_finding
+    WHERE task_id = p_root_id AND loop_found IS NULL AND NOT may_loop AND max_messages IS NULL
+        AND halt IS NOT DISTINCT FROM v_halt;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    RETURN postbus._apply_pause(p_root_id);
+END $$;
+
 CREATE OR REPLACE FUNCTION postbus._due_chores() RETURNS text[] LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -2927,6 +3034,7 @@ BEGIN
         (SELECT 'time_out_tasks' FROM postbus._tasks WHERE deadline <= v_now AND NOT deadline_is_over LIMIT 1),
         (SELECT 'withdraw_ended' FROM postbus._tasks WHERE ending = 'halting' LIMIT 1),
         (SELECT 'expire_leases' FROM postbus._leases WHERE expires_at <= v_now LIMIT 1),
+        (SELECT 'look_for_loops' FROM postbus._unsampled()),
         (SELECT 'report_stalls' FROM postbus._stall_checks ORDER BY id LIMIT 1)], NULL);
 END $$;
 
@@ -3317,10 +3425,12 @@ SELECT name, handles FROM postbus._live_http_workers;
 
 CREATE OR REPLACE VIEW postbus._open_task_statuses AS
 SELECT t.task_id, t.created_at,
-    CASE WHEN postbus._is_paused(t) THEN 'paused' ELSE coalesce(
+    CASE WHEN t.is_paused THEN 'paused' ELSE coalesce(
         (ARRAY['waiting', 'failed', 'waiting', 'running'])[d.rank],
-        (SELECT 'waiting' FROM postbus._open_child(t.task_id)), 'stalled') END AS status
-FROM postbus._tasks t LEFT JOIN (
+        CASE WHEN t.task_id IN (SELECT DISTINCT parent_id FROM postbus._tasks WHERE parent_id IS NOT NULL AND outcome IS NULL)
+            THEN 'waiting' ELSE 'stalled' END) END AS status
+FROM (SELECT task_id, created_at, postbus._is_paused(own) AS is_paused FROM postbus._tasks own WHERE outcome IS NULL) t
+FULL JOIN (
     SELECT d.task_id, max(CASE
         WHEN d.state = 'dead' THEN 2
         WHEN d.state = 'running' THEN CASE
@@ -3335,8 +3445,8 @@ FROM postbus._tasks t LEFT JOIN (
             CASE WHEN d.state IN ('ready', 'parked') THEN 4 ELSE 3 END)
         END) AS rank
     FROM postbus._deliveries d GROUP BY d.task_id
-) d USING (task_id)
-WHERE t.outcome IS NULL;
+) d ON d.task_id = t.task_id
+WHERE coalesce(t.task_id, '') <> '';
 
 CREATE OR REPLACE VIEW postbus._unserved AS
 SELECT * FROM (SELECT agent, type, count(*), min(run_at) AS since FROM postbus._backlog GROUP BY agent, type OFFSET 0) b
@@ -3375,6 +3485,79 @@ BEGIN
     THEN
         INSERT INTO postbus._samples SELECT * FROM postbus._reading() ON CONFLICT DO NOTHING;
         DELETE FROM postbus._samples WHERE at < v_now - interval '7 days 3 hours';
+    END IF;
+END $$;
+
+CREATE OR REPLACE VIEW postbus.undos AS
+SELECT u.task_id, u.id AS position, u.name AS step, u.message ->> 'type' AS type,
+    postbus._jsonb(u.message ->> 'payload') AS payload, m.message_ids[cardinality(m.message_ids)] AS message_id,
+    CASE WHEN u.published_at IS NULL THEN (
+        SELECT CASE WHEN halt IS NOT NULL AND (outcome <> 'completed'
+                OR (SELECT true FROM postbus._deliveries WHERE id = u.delivery_id AND state || '' <> 'dead')
+                OR (SELECT true FROM postbus._withdrawn w
+                    WHERE w.task_id = t.task_id AND w.delivery_id = u.delivery_id AND reason = halt LIMIT 1))
+            THEN 'due' ELSE 'stored' END
+        FROM postbus._tasks t WHERE t.task_id = u.task_id)
+    ELSE coalesce(
+        (SELECT min(CASE state WHEN 'dead' THEN 'dead' ELSE 'published' END) FROM postbus._deliveries d
+         WHERE d.task_id = u.task_id AND d.message_id || '' = ANY (m.message_ids)),
+        (SELECT 'unrouted' FROM postbus._unrouted WHERE message_id = m.message_ids[1]),
+        (SELECT 'done' FROM postbus.inbox WHERE message_id = ANY (m.message_ids) LIMIT 1),
+        'discarded') END AS status,
+    u.published_at
+FROM postbus._undos u, LATERAL (
+    -- A corrected payload gives the message a new id.
+    WITH RECURSIVE versions (message_id) AS (
+        SELECT ('postbus.undo:' || u.id) COLLATE "C" WHERE u.published_at IS NOT NULL
+        UNION ALL
+        SELECT unnest(array(SELECT substr(reason, length('replaced by ') + 1) COLLATE "C" FROM postbus._withdrawn w
+            WHERE w.message_id = versions.message_id AND starts_with(reason, 'replaced by ')))
+        FROM versions
+    )
+    SELECT array(SELECT message_id FROM versions) AS message_ids
+) m;
+
+CREATE OR REPLACE FUNCTION postbus._ending_ancestor(p_ancestors text[]) RETURNS text LANGUAGE plpgsql STABLE STRICT
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    RETURN (SELECT task_id FROM postbus._tasks WHERE task_id = ANY (p_ancestors) AND (halt IS NOT NULL OR outcome = 'failed')
+        ORDER BY array_position(p_ancestors, task_id) LIMIT 1);
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._is_undone(t postbus._tasks) RETURNS boolean LANGUAGE plpgsql STABLE
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    -- A descendant with no outcome is one that the halt has yet to reach. A sweeper that comes late may time one out
+    -- by its own deadline, although this task's came first.
+    RETURN t.halted_by IS NOT NULL AND EXISTS (SELECT FROM postbus._subtree(t.task_id) s WHERE (
+        SELECT true FROM postbus._tasks c, postbus.undos u
+        WHERE c.task_id = s.task_id AND u.task_id = s.task_id
+            AND (c.outcome IS NULL OR u.status <> 'stored' AND (c.halted_by = t.halted_by
+                OR c.halt = 'timed_out' AND c.finished_at >= t.deadline)) LIMIT 1));
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._is_final(t postbus._tasks) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN t.halt = 'cancelled' THEN true
+        WHEN t.halt IS NULL AND t.outcome IS DISTINCT FROM 'failed' THEN false
+        WHEN postbus._ending_ancestor(t.ancestors) IS NOT NULL THEN true
+        ELSE postbus._is_undone(t) END
+$$;
+
+CREATE OR REPLACE VIEW postbus._outstanding_tasks AS
+SELECT DISTINCT unnest(t.ancestors || t.task_id) AS task_id FROM postbus._tasks t
+WHERE task_id IN (SELECT task_id FROM postbus._deliveries WHERE state <> 'dead');
+
+CREATE OR REPLACE FUNCTION postbus._statuses_of(p_task_ids text[]) RETURNS TABLE (task_id text, status text)
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    v_open text[] := array(SELECT t.task_id FROM postbus._tasks t WHERE t.task_id = ANY (p_task_ids) AND outcome IS NULL);
+BEGIN
+    RETURN QUERY SELECT t.task_id, outcome FROM postbus._tasks t WHERE t.task_id = ANY (p_task_ids) AND outcome IS NOT NULL;
+    IF cardinality(v_open) > 500 THEN
+        RETURN QUERY SELECT * FROM (SELECT o.task_id, o.status FROM postbus._open_task_statuses o OFFSET 0) o
+            WHERE o.task_id = ANY (v_open);
+    ELSE
+        RETURN QUERY SELECT id, (SELECT v.status FROM postbus.tasks v WHERE v.task_id = id) FROM unnest(v_open) id;
     END IF;
 END $$;
 
@@ -3526,7 +3709,17 @@ CREATE TABLE postbus._prune_progress (
 CREATE OR REPLACE VIEW postbus._task_endings AS
 SELECT task_id, outcome, finished_at, has_deliveries,
     (SELECT true FROM postbus._deliveries WHERE task_id = t.task_id AND state || '' <> 'dead' LIMIT 1)
-        OR outcome IS NULL AND (is_paused OR has_deliveries IS NULL) AS is_unfinished
+        OR outcome IS NULL AND (is_paused OR has_deliveries IS NULL)
+        OR ending IS NOT NULL AND (ending <> 'undoing' OR coalesce(
+            (SELECT false FROM postbus._tasks c WHERE c.parent_id = t.task_id AND c.ending IS NOT NULL LIMIT 1),
+            (SELECT false FROM postbus.undos WHERE task_id = t.task_id AND status IN ('dead', 'unrouted') LIMIT 1),
+            true)) AS is_unfinished,
+    -- A new deadline, for it or for the ancestor whose time-out reached it, has it go on, unless there was an undo.
+    CASE WHEN halt = 'timed_out' THEN (
+        SELECT top.halt = 'timed_out'
+            AND (SELECT true FROM postbus.undos WHERE task_id = top.task_id AND status <> 'stored' LIMIT 1) IS NULL
+        FROM postbus._tasks top WHERE top.task_id = coalesce(postbus._ending_ancestor(t.ancestors), t.task_id)) END
+        AS may_reopen
 FROM (
     SELECT *, postbus._is_paused(t) AS is_paused,
         (SELECT true FROM postbus._deliveries WHERE task_id = t.task_id LIMIT 1) AS has_deliveries
@@ -3544,7 +3737,7 @@ $$;
 CREATE OR REPLACE FUNCTION postbus._may_go_on(p_task_id text, p_prune_dead boolean, p_prune_timed_out boolean)
 RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
     SELECT true FROM postbus._task_endings WHERE task_id = p_task_id
-        AND (is_unfinished OR NOT p_prune_dead AND has_deliveries OR NOT p_prune_timed_out AND outcome = 'timed_out')
+        AND (is_unfinished OR NOT p_prune_dead AND has_deliveries OR NOT p_prune_timed_out AND may_reopen)
 $$;
 
 CREATE OR REPLACE FUNCTION postbus._mailbox_has_work(p_agent text, p_key text, p_prune_dead boolean)
