@@ -83,10 +83,11 @@ class DeadLetters:
         lines = [f"{row['agent']} {failed} {row['type']} {row['message_id']!r}{after}{others}:", excerpt(row["error"])]
         if row["held"]:
             lines.append(f"The dead letter holds the mailbox {row['key']!r}.")
+        fixes: list[str] = []
         if row["id"] in self.doubles:
-            advice, fixes = "That instance has the message already, so discard this one:", []
+            advice = "That instance has the message already, so discard this one:"
         elif row["id"] in self.final:
-            advice, fixes = "Its task has ended, and no replay of this reopens it. To give it up:", []
+            advice = "Its task has ended, and no replay of this reopens it. To give it up:"
         else:
             advice, wanted = _remedies(row)
             fixes = list(self._replays(rows, wanted, lines))
