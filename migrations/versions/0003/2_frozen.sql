@@ -106,6 +106,8 @@ CREATE INDEX tasks_unhalted_children ON postbus._tasks (parent_id) WHERE parent_
 
 CREATE INDEX tasks_ending_children ON postbus._tasks (parent_id) WHERE parent_id IS NOT NULL AND ending IS NOT NULL;
 
+CREATE UNIQUE INDEX undos_of_steps ON postbus._undos (delivery_id, name) WHERE dropped_step IS NULL;
+
 CREATE INDEX undos_by_task ON postbus._undos (task_id, id);
 
 CREATE INDEX task_log_by_task ON postbus._task_log (task_id) WHERE task_id IS NOT NULL;
@@ -737,7 +739,7 @@ BEGIN
         WHERE id = ANY (p_ids) AND CASE state
             WHEN 'dead' THEN false
             WHEN 'running' THEN (SELECT true FROM postbus._workers WHERE name = d.worker)
-            ELSE runs > 0 AND (SELECT true FROM postbus._steps WHERE delivery_id = d.id LIMIT 1) END
+            ELSE stopping OR runs > 0 AND (SELECT true FROM postbus._steps WHERE delivery_id = d.id LIMIT 1) END
             AND (SELECT '*' = ANY (types) FROM postbus._agents WHERE name = d.agent) IS NOT TRUE
         RETURNING id, worker
     )
@@ -849,7 +851,7 @@ BEGIN
     -- A child that was started as its ancestor ended, or that _halt_batch has yet to come to.
     PERFORM postbus._halt_children(a, ARRAY[t.task_id]) FROM postbus._tasks t, LATERAL (
         SELECT l AS a FROM postbus._tasks l WHERE task_id = ANY (t.ancestors) AND (halt IS NOT NULL OR outcome = 'failed')
-        ORDER BY cardinality(ancestors) DESC NULLS LAST LIMIT 1) nearest
+        ORDER BY cardinality(ancestors) DESC NULLS LAST LIMIT 1 FOR SHARE) nearest   -- a replay may be reopening it
     WHERE t.task_id = ANY (v_barred) AND t.halt IS NULL;
     v_lines := array(SELECT DISTINCT unnest(ancestors || task_id) FROM postbus._tasks WHERE task_id = ANY (v_barred));
     v_lines := array(SELECT task_id FROM postbus._tasks t
@@ -895,8 +897,11 @@ BEGIN
         WHERE p.kind = 'undo' ORDER BY d.task_id, p.ordinality
     LOOP
         -- With this lock, a failure either sees the undo or is seen here.
-        SELECT halt, outcome, ending INTO t FROM postbus._tasks WHERE task_id = w.task_id FOR NO KEY UPDATE;
+        SELECT halt, outcome, ending, created_at INTO t FROM postbus._tasks WHERE task_id = w.task_id FOR NO KEY UPDATE;
         IF w.status = 'late' THEN
+            -- A step that is older than its task was taken over by a fork, and is the original's to undo.
+            CONTINUE WHEN (
+                SELECT started_at FROM postbus._steps WHERE delivery_id = w.delivery_id AND name = w.name) < t.created_at;
             -- New code has given a stored step an undo. It counts until the undoing begins, and goes in its step's place.
             INSERT INTO postbus._undos (task_id, delivery_id, name, message)
             SELECT w.task_id, w.delivery_id, w.name, to_json(w.message)
@@ -912,14 +917,24 @@ BEGIN
         ELSIF t.halt IS NOT NULL OR t.outcome = 'failed' THEN
             v_late := v_late || w.token;
         ELSE
+            -- A replay has the step run again. If that is safe and its undo is the same, one undo covers both runs.
+            DELETE FROM postbus._undos WHERE task_id = w.task_id AND dropped_step IS NOT NULL
+                AND delivery_id = w.delivery_id AND name = w.name AND dropped_step ->> 'once' IS DISTINCT FROM 'true'
+                AND (message ->> 'type', message ->> 'payload') = ((w.message).type, (w.message).payload);
             -- A step that runs again may have other arguments, as after a corrected payload.
             INSERT INTO postbus._undos (task_id, delivery_id, name, message)
             VALUES (w.task_id, w.delivery_id, w.name, to_json(w.message))
-            ON CONFLICT (delivery_id, name) DO UPDATE SET message = excluded.message;
+            ON CONFLICT (delivery_id, name) WHERE dropped_step IS NULL DO UPDATE SET message = excluded.message;
         END IF;
     END LOOP;
     RETURN v_late;
 END $$;
+
+CREATE OR REPLACE FUNCTION postbus._would_undo(t postbus._tasks, u postbus._undos) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT t.outcome IS DISTINCT FROM 'completed' OR u.published_at IS NOT NULL
+        OR EXISTS (SELECT FROM postbus._withdrawn WHERE task_id = t.task_id AND reason = t.halt AND delivery_id = u.delivery_id)
+        OR EXISTS (SELECT FROM postbus._deliveries WHERE id = u.delivery_id AND (stopping OR held OR state || '' <> 'dead'))
+$$;
 
 CREATE OR REPLACE FUNCTION postbus._go_on_undoing(t postbus._tasks) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
@@ -934,9 +949,8 @@ BEGIN
     THEN
         RETURN true;
     END IF;
-    SELECT * INTO u FROM postbus._undos WHERE task_id = t.task_id AND published_at IS NULL AND (t.outcome <> 'completed'
-        OR delivery_id IN (SELECT delivery_id FROM postbus._withdrawn WHERE task_id = t.task_id AND reason = t.halt))
-    ORDER BY id DESC LIMIT 1;
+    SELECT * INTO u FROM postbus._undos due
+    WHERE task_id = t.task_id AND published_at IS NULL AND postbus._would_undo(t, due) ORDER BY id DESC LIMIT 1;
     IF NOT FOUND THEN
         RETURN false;
     END IF;
@@ -3581,9 +3595,15 @@ CREATE OR REPLACE FUNCTION postbus._went_on_after(s postbus._steps) RETURNS bool
             AND (l.fork IS NOT NULL OR l.seen IS NOT NULL OR l.version IS NULL))
 $$;
 
+CREATE OR REPLACE FUNCTION postbus._is_failed_join(s postbus._steps) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN s.kind <> 'join' THEN false WHEN s.status <> 'done' THEN s.status = 'failed'
+        ELSE EXISTS (SELECT FROM json_array_elements(s.result::json) ending WHERE ending ->> 1 <> 'completed') END
+$$;
+
 CREATE OR REPLACE FUNCTION postbus._is_unanswered(s postbus._steps) RETURNS boolean LANGUAGE sql STABLE AS $$
-    SELECT s.kind = 'ask' AND s.raised IS NULL
-        AND CASE s.status WHEN 'failed' THEN NOT postbus._went_on_after(s) ELSE s.status IN ('waiting', 'abandoned') END
+    SELECT s.kind IN ('ask', 'join') AND s.raised IS NULL AND CASE
+        WHEN s.status = 'failed' OR postbus._is_failed_join(s) THEN NOT postbus._went_on_after(s)
+        ELSE s.status IN ('waiting', 'abandoned') END
 $$;
 
 CREATE OR REPLACE FUNCTION postbus._as_named(p_name text) RETURNS text LANGUAGE sql IMMUTABLE
@@ -3594,6 +3614,8 @@ LANGUAGE sql STABLE AS $$
     SELECT s.name, s.kind, s.status FROM postbus._last_failure(p_delivery_id) f, postbus._steps s
     WHERE s.delivery_id = p_delivery_id AND CASE
         WHEN s.status = 'timed_out' THEN starts_with(f.error, 'TimeoutError')
+        WHEN s.kind = 'join' THEN postbus._is_failed_join(s) AND postbus._went_on_after(s)
+            AND starts_with(f.error, coalesce('Reject: ' || left(s.error, 200), 'TaskFailed'))
         WHEN s.status <> 'failed' THEN false
         WHEN s.kind = 'ask' THEN starts_with(f.error, 'AskFailed: ' || left(s.error, 200)) AND postbus._went_on_after(s)
         ELSE strpos(f.error, 'That error is stored with step ' || postbus._as_named(s.name)) > 0 END

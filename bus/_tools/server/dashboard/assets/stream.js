@@ -5,7 +5,7 @@ import { taskApi } from "./http.js";
 import { nudge, redraw } from "./live.js";
 import { rowKey } from "./outline.js";
 
-const CHANGES = ["message", "handled", "failure", "withdrawn", "step", "status"];
+const CHANGES = ["message", "handled", "failure", "withdrawn", "step", "progress", "child", "status"];
 const MOST_TEXT = 4000;
 const MOST_WRITERS = 4;
 
