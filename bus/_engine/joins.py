@@ -15,6 +15,8 @@ from postbus._model.plain_data import fingerprint
 
 T = TypeVar("T")
 
+_MOST_REPEATS = 50  # of a join that waits for nothing, straight after another
+
 
 @dataclass(frozen=True)
 class JoinedTasks(Generic[T]):
@@ -23,6 +25,7 @@ class JoinedTasks(Generic[T]):
     results: dict[str, T]
     failures: dict[str, TaskFailed]  # failed, cancelled or timed out, or left with nothing but dead letters
     pending: list[str]
+    time_left: float | None = None  # of its timeout, in seconds, for the next join of a loop. A pause uses none.
 
 
 def listed_ids(task_ids: Iterable[str]) -> list[str]:
@@ -45,7 +48,7 @@ class Join:
 
     async def outcome(self, waits: Waits, branch: Branch, site: str, refusal: str | None) -> JoinedTasks[Any]:
         if not self.task_ids:
-            return JoinedTasks({}, {}, [])
+            return JoinedTasks({}, {}, [], self.timeout)
         digest = join_digest(self.task_ids, self.at_least)
         entry = await waits.wait(
             branch,
@@ -58,10 +61,17 @@ class Join:
         )
         if entry.result is None:
             raise Reject(entry.error)
-        return self._joined({task_id: ending for task_id, *ending in json.loads(entry.result)})
+        is_in_a_row = (entry.follows or "").startswith("join:") and not (entry.status == "timed_out" and self.timeout)
+        if is_in_a_row and branch.count(("join", digest, entry.result)) > _MOST_REPEATS:
+            raise Reject(
+                f"ctx.{self.method} was called over {_MOST_REPEATS} times for the same tasks, with the same result. "
+                "In a loop, join what is `pending`, and stop when no `time_left` remains."
+            )
+        time_left = None if entry.result_type is None else max(float(entry.result_type), 0)
+        return self._joined({task_id: ending for task_id, *ending in json.loads(entry.result)}, time_left)
 
-    def _joined(self, endings: dict[str, list[Any]]) -> JoinedTasks[Any]:
-        joined: JoinedTasks[Any] = JoinedTasks({}, {}, [])
+    def _joined(self, endings: dict[str, list[Any]], time_left: float | None) -> JoinedTasks[Any]:
+        joined: JoinedTasks[Any] = JoinedTasks({}, {}, [], time_left)
         for task_id in self.task_ids:
             status, result, error = endings.get(task_id) or [None] * 3
             if status is None:

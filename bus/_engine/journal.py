@@ -449,7 +449,7 @@ class Journal:
                 Reject(
                     f"The handler has {self._some_wait()} under a timer with {left:,.0f} s to go, as of "
                     "asyncio.timeout, wait_for or a step's timeout=. Such a timer lives in memory, and is kept for "
-                    f"{_LONGEST_STAY:g} s at most. Pass timeout= to ctx.ask or ctx.wait_for instead, or race the wait "
+                    f"{_LONGEST_STAY:g} s at most. Pass timeout= to that call of ctx instead, or race the wait "
                     "against ctx.sleep."
                 )
             )

@@ -345,7 +345,7 @@ CREATE TABLE postbus._steps (
     key text COLLATE "C" NOT NULL,
     awaits text COLLATE "C",                -- the signal's name, or the request's message id
     result text,
-    result_type text,                       -- a reply's class, or a signal's id
+    result_type text,                       -- a reply's class, a signal's id, or the seconds that a join had left
     error text,
     seen integer,                           -- orders the outcomes as the handler saw them
     version text,                           -- of the code that began it

@@ -7,7 +7,6 @@ from postbus._db.database import Database
 from postbus._model.declaration import Declaration
 from postbus._model.errors import InvalidInput, PostbusError
 from postbus.recovery.fork.cut import Cut
-from postbus.recovery.rebuild.instances import earlier_state
 
 
 async def states_at(db: Database, cut: Cut, agents: Mapping[str, Declaration]) -> dict[str, tuple[int, str | None]]:
@@ -32,6 +31,8 @@ async def states_at(db: Database, cut: Cut, agents: Mapping[str, Declaration]) -
                 "run `postbus fork` with --bus MODULE:BUS."
             )
         else:
+            from postbus.recovery.rebuild.instances import earlier_state  # SQLAlchemy is slow to import
+
             try:
                 latest = stored["ordinal"], stored["state"]
                 states[agent] = count, await earlier_state(db, dict(agents), agents[agent], original.id, count, latest)

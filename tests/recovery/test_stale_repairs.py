@@ -129,6 +129,7 @@ async def test_pruning_removes_a_step_that_was_not_done(till, cli, sql):
     await task.cancel()
     await cli.ok(*SETTLE, "--not-done")
     assert await sql.count("steps") == 1
+    await till.bus.run_until_idle()
     await sql.skip(7200)
 
     await cli.ok("prune", "--older-than", "1h")

@@ -232,3 +232,41 @@ async def test_a_child_that_is_replayed_before_the_join_ends_is_waited_for_again
             await bus.task(task_id).signal("go")
             await bus.run_until_idle()
         assert await task.result(0) == {"c0": 0, "c1": 1}
+
+
+async def test_a_loop_of_joins_loses_no_time_in_a_pause_and_ends_when_none_is_left(dsn, sql):
+    async def lead(ctx):
+        results, pending, time_left = {}, start_parts(ctx, 3), 600
+        while pending and time_left:
+            joined = await ctx.join(pending, at_least=1, timeout=time_left)
+            results, pending, time_left = results | joined.results, joined.pending, joined.time_left
+        ctx.complete([results, pending])
+
+    async with Bus(dsn, agents=[job(lead), child(lambda ctx, n: ctx.wait_for("go"))]) as bus:
+        task = await bus.start(Go())
+        await bus.run_until_idle()
+        await task.pause()
+        await sql.skip(5000)
+        await task.resume()
+        for n, lead_time in ((0, 5200), (1, 5400)):
+            await sql.skip(lead_time)
+            await bus.task(f"c{n}").signal("go", n)
+            await bus.run_until_idle()
+        assert await task.status() == "waiting"
+        await sql.skip(5600)
+        await bus.run_until_idle()
+        assert await task.result(0) == [{"c0": 0, "c1": 1}, ["c2"]]
+
+
+async def test_a_loop_that_joins_the_whole_list_again_is_refused(dsn, sql):
+    async def part(ctx, n):
+        return await forever(ctx) if n else 0
+
+    async def lead(ctx):
+        children = start_parts(ctx, 2)
+        while (await ctx.join(children, at_least=1)).pending:
+            pass
+
+    async with Bus(dsn, agents=[job(lead), child(part)]) as bus:
+        await bus.start(Go())
+        assert "join what is `pending`" in await dead_error(bus, sql)

@@ -1094,6 +1094,7 @@ BEGIN
         SELECT task_id, outcome, result, error FROM postbus._tasks WHERE task_id = e.task_id OFFSET 0) t ON true;
     IF v_is_met OR p_time_is_up THEN
         s.status := CASE WHEN v_is_met THEN 'done' ELSE 'timed_out' END;
+        s.result_type := extract(epoch FROM s.wake_at - postbus._clock());
         DELETE FROM postbus._awaited WHERE delivery_id = s.delivery_id AND name = s.name;
     ELSE
         s.result := NULL;

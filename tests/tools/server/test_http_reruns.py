@@ -90,6 +90,7 @@ async def test_steps_show_with_their_errors_and_without_the_engines_own_entries(
 
     async with shop.bus(code) as bus:
         await bus.task("t").cancel()
+        await bus.run_until_idle()
     frames = (await api.get("/api/tasks/t/events")).text.split("\n\n")
     steps = [json.loads(frame.partition("data: ")[2]) for frame in frames if "event: step" in frame]
     assert [(each["name"], each["status"]) for each in steps] == [
