@@ -216,5 +216,15 @@ LEFT JOIN LATERAL (
 WHERE u.task_id = $2 AND u.id = ANY (array(
     SELECT substring(message_id FROM '^postbus\.undo:(\d{1,18})$')::bigint FROM copies));
 
+-- name: fork_guards
+-- That of the nearest fork above the task $1, also across one detached start, with that line of tasks.
+SELECT (SELECT result FROM postbus._steps WHERE task_id = l.task_id AND name = 'postbus.guard' LIMIT 1), line
+FROM postbus._tasks t, LATERAL (SELECT t.ancestors || t.task_id || (
+    SELECT s.ancestors || s.task_id FROM postbus._tasks s WHERE s.task_id = (
+        SELECT task_id FROM postbus.outbox WHERE message_id = (
+            SELECT caused_by FROM postbus.outbox WHERE message_id = 'postbus.start:' || coalesce(t.ancestors[1], t.task_id)))
+) AS line OFFSET 0) above, postbus._task_log l
+WHERE t.task_id = $1 AND l.task_id = ANY (line) AND l.event = 'forked' ORDER BY array_position(line, l.task_id) LIMIT 1;
+
 -- name: task_is_stopped
 SELECT halt IS NOT NULL OR outcome = 'failed' FROM postbus._tasks WHERE task_id = $1;

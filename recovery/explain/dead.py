@@ -13,10 +13,13 @@ import asyncpg
 
 from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
+from postbus._engine.forked import WOULD_REPEAT
 from postbus.recovery._remedies import DIVERGED, MISFIT, replay_options
 from postbus.recovery._results import Finding
 from postbus.recovery._wording import UNDER_WAY, command, counted, excerpt, settle_commands
 from postbus.recovery.replay import admission, entries, order
+from postbus.recovery.replay.trees import reopening
+from postbus.recovery.replay.trees.standing import Standing
 
 sql = Statements(__file__)
 
@@ -33,7 +36,8 @@ OVERTAKEN = (
 class DeadLetters:
     task_id: str | None  # if these are all of a task's
     rows: list[asyncpg.Record]
-    timed_out: list[asyncpg.Record]  # what the task's time-out withdrew, which a replay brings back
+    timed_out: list[asyncpg.Record]  # what else a new deadline would run, in the task and its descendants
+    stopping: list[asyncpg.Record]  # the handlers there that have yet to stop
     outlines: dict[int, entries.Outline]
     overtaken: set[int]
     doubles: set[int]  # their instances have the message already
@@ -43,14 +47,18 @@ class DeadLetters:
     async def read(cls, connection: Connection, *, task_id: str | None = None, delivery_id: int | None = None) -> Self:
         """Those of a task, or one."""
         rows = await connection.fetch(sql.dead_letters, task_id, delivery_id)
-        ids, tasks = [row["id"] for row in rows], [task_id] if task_id else []
-        timed_out = await admission.withdrawn_by_time_outs(connection, tasks)
+        ids = [row["id"] for row in rows]
+        tree = await Standing.reopening_with(connection, task_id) if task_id else []
+        timed_out = await admission.withdrawn_by_time_outs(connection, tree)
+        timed_out += await connection.fetch(sql.dead_in_tasks, tree[1:])
+        all_ids = [*ids, *(row["id"] for row in timed_out)]
         return cls(
             task_id,
             rows,
             timed_out,
-            await entries.outlines(connection, [*ids, *(row["id"] for row in timed_out)]),
-            await order.overtaken(connection, ids, [row["task_id"] for row in timed_out[:1]]),
+            await reopening.still_running(connection, tree),
+            await entries.outlines(connection, all_ids),
+            await order.overtaken(connection, all_ids, tree),
             await _doubles(connection, ids),
             await _final(connection, ids),
         )
@@ -72,6 +80,11 @@ class DeadLetters:
     def barring_all(self) -> list[asyncpg.Record]:
         return self._barring([*self.rows, *self.timed_out])
 
+    @cached_property
+    def clean_ups(self) -> list[asyncpg.Record]:
+        """The steps by which the first handler to have done so has cleaned up."""
+        return next(filter(None, (outline.clean_ups() for outline in self.outlines.values())), [])
+
     def _barring(self, rows: list[asyncpg.Record], from_step: str | None = None) -> list[asyncpg.Record]:
         return [step for row in rows for step in self.outlines[row["id"]].for_replay(from_step).barring]
 
@@ -88,6 +101,10 @@ class DeadLetters:
             advice = "That instance has the message already, so discard this one:"
         elif row["id"] in self.final:
             advice = "Its task has ended, and no replay of this reopens it. To give it up:"
+        elif row["error"].startswith(f"Reject: {WOULD_REPEAT}"):
+            advice = "A replay would stop there again. To give it up:"
+        elif not row["stopping"] and (cleaned := self.outlines[row["id"]].clean_ups()):
+            advice = f"{entries.clean_up_warning(cleaned)} Or give it up:"
         else:
             advice, wanted = _remedies(row)
             fixes = list(self._replays(rows, wanted, lines))
@@ -110,6 +127,8 @@ class DeadLetters:
         row, task_id = rows[0], rows[0]["task_id"]
         is_late = row["is_late"] and not row["runs_alone"]
         is_whole = is_late and row["has_timed_out"]  # such a task reopens whole or not at all
+        if is_whole and (self.stopping or self.clean_ups):  # the finding of the time-out says so
+            return
         if is_overtaken := bool(self.overtaken) if is_whole else row["id"] in self.overtaken:
             lines.append(OVERTAKEN)
         for options in wanted:

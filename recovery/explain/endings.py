@@ -8,6 +8,7 @@ from postbus.recovery._results import Finding
 from postbus.recovery._wording import UNDER_WAY, command, excerpt, instant, listed
 from postbus.recovery.explain.dead import OVERTAKEN, DeadLetters
 from postbus.recovery.replay.admission import repeat_warning
+from postbus.recovery.replay.entries import clean_up_warning
 
 sql = Statements(__file__)
 
@@ -85,9 +86,15 @@ async def _by_ancestor(connection: Connection, task: asyncpg.Record) -> Finding:
 
 def _timed_out(task: asyncpg.Record, dead: DeadLetters) -> Finding:
     text = f"Its deadline passed at {instant(task['deadline'])}. "
+    obstacles = []
+    if dead.stopping:
+        obstacles.append(f"{dead.stopping[0]['agent']} is still stopping, and until then it cannot be reopened.")
+    if dead.clean_ups:
+        obstacles.append(f"{clean_up_warning(dead.clean_ups)} That needs a new --deadline too.")
     if barring := dead.barring_all:
-        text += f"In a replay with a new --deadline, {repeat_warning(barring)}"
-        return Finding(kind="timed_out", text=text, commands=(command("show", task["task_id"]),))
+        obstacles.append(f"In a replay with a new --deadline, {repeat_warning(barring)}")
+    if obstacles:
+        return Finding(kind="timed_out", text=text + " ".join(obstacles), commands=(command("show", task["task_id"]),))
     text += f"{OVERTAKEN} " if dead.overtaken else ""
     replay = command("replay", task["task_id"], deadline="1h", out_of_order=bool(dead.overtaken))
     return Finding(

@@ -159,6 +159,10 @@ FROM postbus._deliveries d LEFT JOIN postbus._tasks t USING (task_id)
 LEFT JOIN LATERAL postbus._stored_failure(d.id) f ON true
 WHERE (d.task_id = $1 OR id = $2) AND state = 'dead' ORDER BY id;
 
+-- name: dead_in_tasks
+-- $1 is their ids.
+SELECT id FROM postbus._deliveries WHERE task_id = ANY ($1) AND state = 'dead' AND NOT after_end ORDER BY id;
+
 -- name: unknown_in_withdrawn
 -- Also in the deliveries that an ended task has yet to withdraw. Where nothing will run again, no step stands in the
 -- way of anything, so those count too whose error the handler caught.

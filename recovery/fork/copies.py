@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -12,6 +12,7 @@ import asyncpg
 from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus._engine.flushes import address_mark
+from postbus._engine.forked import GUARD, Guard
 from postbus._engine.joins import join_digest
 from postbus._engine.retrace.entries import REPAIRED
 from postbus._engine.retrace.requests import with_key
@@ -46,15 +47,17 @@ class Copier:
         self._deliveries: dict[int, int] = {}
         self._starts: defaultdict[tuple[str, ...], list[asyncpg.Record]] = defaultdict(list)  # by their delivery
 
-    async def write(self, states: Mapping[str, tuple[int, str | None]]) -> None:
+    async def write(self, states: Mapping[str, tuple[int, str | None]], repeat: Sequence[str]) -> None:
         await self._write_tasks()
         if self._cut.forked is None:
+            await self._write_guard(repeat)
             await self._publish([self._first | {"message_id": start_id(self._task_id), "task_id": self._task_id}])
             return
         cut = self._cut
         deliveries = [*cut.history, *cut.given_up, *cut.reruns]
         ids = await self._draw("_deliveries", "id", len(deliveries))
         self._deliveries = {each.id: new for each, new in zip(deliveries, ids, strict=True)}
+        await self._write_guard(repeat)
         await self._write_messages()
         await self._write_history(states)
         await self._write_entries()
@@ -88,6 +91,21 @@ class Copier:
             for child, (outcome, result, error) in self._cut.ended.items()
         ]
         await self._connection.execute(sql.insert_tasks, _json([fork, *ended]))
+
+    async def _write_guard(self, repeat: Sequence[str]) -> None:
+        """It belongs to no delivery, and comes first among the fork's entries, where a worker finds it soonest."""
+        cut = self._cut
+        guard = Guard(
+            [step for step in cut.unsafe_steps_taken_over() if step[1] not in repeat],
+            list(repeat),
+            [self._deliveries[each.id] for each in cut.reruns],
+            [self._children[each] for each in cut.restarted],
+        )
+        (delivery_id,) = await self._draw("_deliveries", "id", 1)
+        entry: Row = {"name": GUARD, "kind": "value", "subject": "fork", "status": "done", "result": json.dumps(guard)}
+        entry |= {"delivery_id": delivery_id, "message_id": start_id(self._task_id), "agent": "postbus"}
+        entry |= {"task_id": self._task_id, "key": self._task_id, "started_at": self._now, "version": REPAIRED}
+        await self._insert(sql.insert_entries, "_steps", [entry | {"once": False, "excused": True}])
 
     async def _write_messages(self) -> None:
         cut, rows = self._cut, []

@@ -12,7 +12,7 @@ import asyncpg
 
 from postbus._engine.flushes import address_mark
 from postbus._engine.retrace import sites
-from postbus._engine.retrace.entries import OPEN, RETRY
+from postbus._engine.retrace.entries import OPEN, RETRY, TIMER
 from postbus._model.errors import InvalidInput
 from postbus.recovery._wording import listed
 from postbus.recovery.fork.original import Delivery, Original
@@ -49,14 +49,17 @@ class Cut:
             if message is None or message["after_end"]:
                 continue
             names |= dict.fromkeys(name for name in own if outline.rows[name]["is_shown"])
+            names |= dict.fromkeys(filter(None, delivery.failures))
             later = outline.from_step(step).difference(outline.around(step)) if outline.has(step) else set()
             if starts := [row["started_at"] for name, row in own.items() if name in later]:
                 found.append((min(starts), delivery))
+            elif step in delivery.failures:
+                found.append((delivery.failures[step], delivery))
         if not found:
             has = f"Its steps are {listed(names, 50)}." if names else "It has none, so leave the step out."
             raise InvalidInput(
-                f"Task {self.original.id!r} has no stored step {step!r}. {has} A step that failed its handler is not "
-                "stored: a replay runs it again. For a step of a child, fork that child."
+                f"Task {self.original.id!r} has no step {step!r} that is stored or that failed its handler. {has} "
+                "For a step of a child, fork that child."
             )
         return min(found, key=lambda each: each[0])
 
@@ -138,6 +141,9 @@ class Cut:
     def _kept_entries(self, delivery: Delivery) -> dict[str, asyncpg.Record]:
         outline, step = delivery.outline, self.step or ""
         named = outline.from_step(step) if outline.has(step) else set()
+        for name, row in outline.rows.items():
+            if step in (row["beneath"] or ()):  # a timer that ran out during the step
+                named |= outline.from_step(name)
         going, waiting = set(named), set()
         for name, row in delivery.entries.items():
             if name in named or sites.follows_a_halt(row["site"]) or (row["kind"], row["subject"]) == ("sleep", RETRY):
@@ -153,7 +159,7 @@ class Cut:
         self.waiting.update(kept[name]["position"] for name in waiting)
         # An id that was drawn for the next step may be its idempotency key.
         last = max((row["position"] for row in kept.values() if row["kind"] != "value"), default=0)
-        return {name: row for name, row in kept.items() if row["position"] <= last}
+        return {name: row for name, row in kept.items() if row["position"] <= last or row["subject"] == TIMER}
 
     @staticmethod
     def _follows_kept(delivery: Delivery, ask: asyncpg.Record, going: set[str]) -> bool:
@@ -187,6 +193,13 @@ class Cut:
     def kept_entries(self) -> list[asyncpg.Record]:
         kept = [*(each.entries for each in (*self.history, *self.given_up)), *self.reruns.values()]
         return sorted((row for entries in kept for row in entries.values()), key=lambda row: row["position"])
+
+    def unsafe_steps_taken_over(self) -> list[tuple[str, str, str | None]]:
+        """The agent, name and function of each."""
+        again = self.tasks_to_run_again()
+        rows = (*self.kept_entries(), *(row for row in self.original.unsafe_below if row["top"] not in again))
+        own = ((row["agent"], row["name"], row["subject"]) for row in rows if row["once"])
+        return list(dict.fromkeys((*own, *self.original.guarded)))
 
     def tasks_to_run_again(self) -> set[str]:
         """Of those that the original started."""

@@ -16,7 +16,7 @@ from postbus._model.declaration import Declaration
 from postbus._model.errors import Conflict, InvalidInput
 from postbus._model.json_text import json_object
 from postbus._operations import audit
-from postbus.recovery._wording import counted
+from postbus.recovery._wording import counted, listed
 from postbus.recovery.fork import refusals
 from postbus.recovery.fork.copies import Copier
 from postbus.recovery.fork.cut import Cut
@@ -76,10 +76,12 @@ async def fork(
         await connection.execute(sql.lock_id, fork_id)
         if await exists(connection):
             return Forked(task_id=fork_id, duplicate=True)
-        await Copier(connection, cut, fork_id, first).write(states)
+        await Copier(connection, cut, fork_id, first).write(states, repeat)
         await audit.record(connection, "forked", {fork_id: request | {"repeat": list(repeat) or None}})
         reused = (row["name"] for row in cut.kept_entries() if row["kind"] == "step")
-        return Forked(task_id=fork_id, duplicate=False, reused_steps=tuple(dict.fromkeys(reused)), notes=_notes(cut))
+        return Forked(
+            task_id=fork_id, duplicate=False, reused_steps=tuple(dict.fromkeys(reused)), notes=_notes(cut, repeat)
+        )
 
     return await db.transact(write)
 
@@ -112,7 +114,7 @@ def _first_message(original: Original, type: str | None, payload: str | None, st
     return first
 
 
-def _notes(cut: Cut) -> tuple[str, ...]:
+def _notes(cut: Cut, repeat: Sequence[str]) -> tuple[str, ...]:
     original, first = cut.original, cut.original.first_message()
     copied = {*cut.messages, *original.replaced, first and original.uncorrected(first["message_id"])}
     left = [each for id, each in original.messages.items() if each["sender"] is None and id not in copied]
@@ -121,6 +123,8 @@ def _notes(cut: Cut) -> tuple[str, ...]:
         notes.append(
             f"The fork lacks {counted(len(left), 'message')} that came from outside later. Publish any it needs."
         )
+    if kept := dict.fromkeys(name for _, name, _ in cut.unsafe_steps_taken_over() if name in repeat):
+        notes.append(f"What {listed(kept, 10)} did before the step stands. --repeat only lets later work run it too.")
     if cut.restarted:
         notes.append(f"Children that had not completed start afresh: {len(cut.restarted):,}.")
     if original.task["outcome"] is None:

@@ -9,6 +9,7 @@ import asyncpg
 
 from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
+from postbus._engine.forked import GUARD, Guard, failed_step
 from postbus._model.errors import no_such_task
 from postbus.recovery.replay.entries import Outline, outlines
 
@@ -25,6 +26,7 @@ class Delivery:
     row: asyncpg.Record
     entries: dict[str, asyncpg.Record] = field(default_factory=dict)
     outline: Outline = field(default_factory=Outline)
+    failures: dict[str | None, datetime] = field(default_factory=dict)  # by the step that raised the last, if one did
 
     @property
     def id(self) -> int:
@@ -59,6 +61,7 @@ class Original:
     mailboxes_below: list[asyncpg.Record]
     signals: list[asyncpg.Record]
     first_said: datetime | None
+    guarded: list[tuple[str, str, str | None]]  # if it is itself a fork: the unsafe steps that it took over
 
     @property
     def id(self) -> str:
@@ -86,11 +89,21 @@ class Original:
         outline = await outlines(connection, [row["delivery_id"] for row in rows])
         agents, keys = [row["agent"] for row in rows], [row["key"] for row in rows]
         others = [each["task_id"] for each in messages if each["task_id"] != task_id]
+        unhandled = [row["delivery_id"] for row in rows if "handled_at" not in row]
+        failures = {
+            delivery_id: {failed_step(trace): at}
+            for delivery_id, at, trace in await connection.fetch(sql.last_failures, unhandled)
+        }
+        guards = [Guard.of(own[GUARD]["result"]) for own in entries.values() if GUARD in own]
         return cls(
             task,
             {each["message_id"]: each for each in messages},
             replaced,
-            [Delivery(row, entries[row["delivery_id"]], outline[row["delivery_id"]]) for row in rows],
+            [
+                Delivery(row, entries[id], outline[id], failures.get(id, {}))
+                for row in rows
+                for id in [row["delivery_id"]]
+            ],
             await connection.fetch(sql.unrouted, task_id),
             await connection.fetch(sql.undos, task_id),
             {(row["agent"], row["key"]): row for row in await connection.fetch(sql.mailboxes, task_id, agents, keys)},
@@ -99,6 +112,7 @@ class Original:
             await connection.fetch(sql.mailboxes_below, others),
             await connection.fetch(sql.queued_signals, task_id),
             await connection.fetchval(sql.first_said, task_id),
+            [(agent, name, function) for guard in guards for agent, name, function in guard.steps],
         )
 
     def uncorrected(self, message_id: str) -> str:

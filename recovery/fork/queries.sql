@@ -54,9 +54,21 @@ LEFT JOIN postbus._states s ON s.agent = b.agent AND s.key = b.key;
 SELECT * FROM postbus._tasks WHERE task_id = ANY ($1);
 
 -- name: unsafe_steps_below
--- Those begun in the trees of the tasks $1.
-SELECT id AS top, s.* FROM unnest($1::text[]) id, postbus._subtree(id) below
-JOIN postbus._steps s USING (task_id) WHERE s.once;
+-- Those begun in the trees of the tasks $1, and in the detached tasks that these started.
+WITH RECURSIVE detached AS MATERIALIZED (
+    SELECT cause.task_id AS starter, m.task_id FROM postbus.outbox m JOIN postbus._tasks t USING (task_id)
+    JOIN postbus.outbox cause ON cause.message_id = m.caused_by
+    WHERE m.message_id ^@ 'postbus.start:' AND t.parent_id IS NULL
+), below (top, task_id) AS (
+    SELECT id, s.task_id COLLATE "C" FROM unnest($1::text[]) id, postbus._subtree(id) s
+    UNION
+    SELECT top, s.task_id COLLATE "C" FROM below JOIN detached d ON d.starter = below.task_id, postbus._subtree(d.task_id) s
+)
+SELECT top, s.* FROM below JOIN postbus._steps s USING (task_id) WHERE s.once;
+
+-- name: last_failures
+-- Of the deliveries $1.
+SELECT f.delivery_id, f.failed_at, f.traceback FROM unnest($1::bigint[]) d (id), postbus._last_failure(d.id) f;
 
 -- name: mailboxes_below
 -- The mailboxes that the trees of the tasks $1 have used, and that are named after none of their tasks.

@@ -107,7 +107,8 @@ def _repeated(cut: Cut, repeat: Collection[str]) -> Iterator[str]:
         if row["once"] and row["position"] not in kept and not sites.follows_a_halt(row["site"])
     ]
     names = dict.fromkeys(row["name"] for row in (*steps, *(r for r in original.unsafe_below if r["top"] in again)))
-    if unknown := [name for name in repeat if name not in names]:
+    taken_over = {name for _, name, _ in cut.unsafe_steps_taken_over()}
+    if unknown := [name for name in repeat if name not in names and name not in taken_over]:
         has = f"Those are {listed(names, 50)}." if names else "There is none, so leave it out."
         yield f"{unknown[0]!r} is not one of the once=True steps that the fork would run again. {has}"
     elif unasked := [name for name in names if name not in repeat]:

@@ -198,6 +198,9 @@ class StoredRun:
             answer.set_result(StepState(write.token, write.name, "done", None, None, None, None, None))
         return answer
 
+    async def fork_guards(self) -> list[tuple[str, list[str]]]:
+        return []
+
     async def intercepted(self, rows: list[MessageRow]) -> list[MessageRow]:
         return rows
 

@@ -72,6 +72,11 @@ async def divergences(connection: Connection, ids: list[int]) -> list[str]:
     return notes
 
 
+async def clean_ups(connection: Connection, ids: list[int]) -> list[str]:
+    found = (outline.clean_ups() for outline in (await entries.outlines(connection, ids)).values())
+    return list(dict.fromkeys(entries.clean_up_warning(steps) for steps in found if steps))
+
+
 async def answers_kept(connection: Connection, ids: list[int]) -> list[str]:
     return [
         f"The answer to {agent}'s question {prompt!r} was given for the old payload, and now counts for the new one."

@@ -9,6 +9,7 @@ import asyncpg
 from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus._engine.flushes import address_mark
+from postbus._engine.retrace import sites
 from postbus._engine.retrace.entries import OPEN, REPAIRED
 from postbus._engine.retrace.stops import ASKED_A_PERSON
 from postbus._model.errors import InvalidInput
@@ -38,6 +39,11 @@ class Outline:
 
     def has(self, step: str) -> bool:
         return step in self.rows or any(row["within"] == step for row in self.rows.values())
+
+    def clean_ups(self) -> list[asyncpg.Record]:
+        """The steps that began after a halt had cancelled the handler. It cannot go on past them."""
+        steps = (row for row in self.rows.values() if row["kind"] == "step" and not row["excused"])
+        return [row for row in steps if sites.follows_a_halt(row["site"])]
 
     def for_replay(self, from_step: str | None = None, repeat: Collection[str] = (), *, whole: bool = False) -> Plan:
         """The named steps go, with all that came after them. With `whole`, as for a corrected payload, all go."""
@@ -127,6 +133,13 @@ def described(row: asyncpg.Record) -> str:
     if row["callee_step"] is None:
         return f"{row['agent']}'s step {row['name']!r}"
     return f"{row['agent']}'s ask {row['name']!r}, for which {row['callee']} began the step {row['callee_step']!r},"
+
+
+def clean_up_warning(steps: list[asyncpg.Record]) -> str:
+    return (
+        f"{steps[0]['agent']} was stopped and has cleaned up with {listed([step['name'] for step in steps], 5)}, so "
+        "it cannot go on where it stopped. Replay with --from-step from the first step that the clean-up took back."
+    )
 
 
 async def outlines(connection: Connection, ids: list[int]) -> dict[int, Outline]:

@@ -209,7 +209,7 @@ WITH RECURSIVE begun (ask, request, agent, name, once) AS (
     ) callee JOIN postbus._steps s USING (delivery_id) WHERE s.once OR s.kind = 'ask'
 )
 SELECT delivery_id, position, s.agent, s.name, kind, status, s.once, seen, follows, within, started_at, finished_at,
-    version IS NULL AS is_old, postbus._is_shown(s) AS is_shown, CASE kind WHEN 'ask' THEN awaits END AS request,
+    site, excused, version IS NULL AS is_old, postbus._is_shown(s) AS is_shown, CASE kind WHEN 'ask' THEN awaits END AS request,
     b.agent AS callee, b.name AS callee_step,
     CASE WHEN (kind, subject) = ('value', 'timer') THEN array(SELECT json_array_elements_text(result::json)) END AS beneath,
     postbus._is_unanswered(s) AND (
@@ -368,6 +368,9 @@ SELECT DISTINCT agent FROM (SELECT DISTINCT agent, type FROM postbus._deliveries
 WHERE NOT EXISTS (SELECT FROM postbus._live_workers w WHERE w.handles -> d.agent ? d.type);
 
 -- Discard and settle.
+
+-- name: describe_messages
+SELECT task_id, type, postbus._shortened(payload) FROM postbus.outbox WHERE message_id = ANY ($1) ORDER BY position;
 
 -- name: steps_to_settle
 -- After a corrected payload, the step knows the old message and its delivery the new one. $1 may be either.

@@ -1,7 +1,6 @@
 """A fork reuses the work before a step and leaves the original as it is, or is refused."""
 
 import asyncio
-from collections import Counter
 from datetime import timedelta
 
 import pytest
@@ -10,34 +9,14 @@ from pydantic import BaseModel
 from postbus import Agent, Budget, Bus, Conflict, InvalidInput, Message, Reject, handler
 from postbus.recovery.explain.history import history
 from postbus.recovery.prune.passes import prune
+from tests.support.forking import Calls, result, settled
 from tests.support.jobs import Go, Note, job, notes_sent
 from tests.support.trees import Part, Undo, child, forever, witness
-
-
-class Calls(Counter):
-    def step(self, ctx, name, *args, **options):
-        """Its result is its name and the count of its calls, as in "draft2"."""
-
-        def call(*_):
-            self[name] += 1
-            return f"{name}{self[name]}"
-
-        return ctx.step(name, call, *args, **options)
 
 
 @pytest.fixture
 def calls():
     return Calls()
-
-
-async def settled(bus, starting):
-    task = await starting
-    await bus.run_until_idle()
-    return task
-
-
-async def result(bus, starting):
-    return await (await settled(bus, starting)).result(0)
 
 
 def essay(calls, **options):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Self
 
 import asyncpg
@@ -29,6 +29,13 @@ class Standing:
         lines = await connection.fetchval(sql.lock_lines, list(task_ids))
         below = await connection.fetchval(sql.lock_below_ended, list(task_ids))
         return cls(await connection.fetch(sql.standings, [*lines, *below]), now)
+
+    @classmethod
+    async def reopening_with(cls, connection: Connection, task_id: str) -> list[str]:
+        """The tasks that a new deadline for this one would reopen. It takes no lock."""
+        rows = await connection.fetch(sql.standings, await connection.fetchval(sql.timed_out_trees, [task_id]))
+        standing = cls(rows, datetime.now(UTC))
+        return [each["task_id"] for each in standing.reached_by(standing.tasks[task_id])] if rows else []
 
     def line(self, task_id: str | None) -> list[asyncpg.Record]:
         """The task's ancestors and itself, the root first."""
