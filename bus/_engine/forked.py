@@ -1,7 +1,6 @@
 """What the engine does for forks: it guards the unsafe steps that one took over, and names a step that failed."""
 
 import json
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from postbus._engine.retrace.branches import Scope
@@ -28,22 +27,24 @@ class Guard(NamedTuple):
     def of(cls, result: str) -> "Guard":
         return cls(*json.loads(result))
 
+    def binds(self, delivery_id: int, line: list[str]) -> bool:
+        """`line` has the ids of the delivery's task and of those above it."""
+        return delivery_id not in self.deliveries and set(line).isdisjoint(self.children)
 
-def refusal(guards: Iterable[tuple[str, list[str]]], delivery_id: int, agent: str, step: Entry) -> Reject | None:
-    """Each guard comes with the ids of the delivery's task and of those above it. A step's name may hold an id."""
-    for result, line in guards:
-        guard = Guard.of(result)
-        if delivery_id in guard.deliveries or step.name in guard.repeat or not set(line).isdisjoint(guard.children):
-            continue
-        own = [(name, function) for owner, name, function in guard.steps if owner == agent]
+    def refusal(self, agent: str, step: Entry) -> Reject | None:
+        """A step's name may hold an id, so its function counts too."""
+        own = [(name, function) for owner, name, function in self.steps if owner == agent]
         alike = [name for name, _ in own if name == step.name] or [name for name, each in own if each == step.subject]
-        if alike:
-            return Reject(
-                f"{WOULD_REPEAT} {', '.join(map(repr, alike[:50]))}, which its original had begun and which is unsafe "
-                f"to repeat: it came to {step} in work that the original's record does not have. A message that holds "
-                "ctx.task_id can cause that. If the step is to run, fork the original again, with --repeat for each."
-            )
-    return None
+        if not alike or step.name in self.repeat:
+            return None
+        return Reject(
+            f"{WOULD_REPEAT} {', '.join(map(repr, alike[:50]))}, which its original had begun and which is unsafe "
+            f"to repeat: it came to {step} in work that the original's record does not have. A message that holds "
+            "ctx.task_id can cause that. If the step is to run, fork the original again, with --repeat for each."
+        )
+
+
+NO_GUARD = Guard([], [], [], [])
 
 
 def with_failed_step(trace: str, error: BaseException, root: Scope | None) -> str:

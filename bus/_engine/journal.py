@@ -9,6 +9,7 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
+from postbus._engine.forked import Guard
 from postbus._engine.retrace import stops
 from postbus._engine.retrace.activity import activities
 from postbus._engine.retrace.branches import Branch, Scope
@@ -53,7 +54,7 @@ class JournalRun(Protocol):
 
     def store(self, write: StepWrite) -> asyncio.Future[StepState | None]: ...
 
-    async def fork_guards(self) -> list[tuple[str, list[str]]]: ...
+    async def fork_guard(self) -> Guard: ...
 
     async def intercepted(self, rows: list[MessageRow]) -> list[MessageRow]: ...
 

@@ -216,7 +216,7 @@ LEFT JOIN LATERAL (
 WHERE u.task_id = $2 AND u.id = ANY (array(
     SELECT substring(message_id FROM '^postbus\.undo:(\d{1,18})$')::bigint FROM copies));
 
--- name: fork_guards
+-- name: fork_guard
 -- That of the nearest fork above the task $1, also across one detached start, with that line of tasks.
 SELECT (SELECT result FROM postbus._steps WHERE task_id = l.task_id AND name = 'postbus.guard' LIMIT 1), line
 FROM postbus._tasks t, LATERAL (SELECT t.ancestors || t.task_id || (

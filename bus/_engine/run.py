@@ -15,7 +15,7 @@ from postbus._db.database import LONG_DEADLINE, Database, is_outage, sqlstate
 from postbus._db.statements import Statements
 from postbus._engine import logs, tracing
 from postbus._engine.context import Context
-from postbus._engine.forked import with_failed_step
+from postbus._engine.forked import NO_GUARD, Guard, with_failed_step
 from postbus._engine.halt import Halt
 from postbus._engine.journal import Journal
 from postbus._engine.late_checks import GONE
@@ -94,7 +94,7 @@ class Run:
         self._declaration = declaration
         self._outages = resources.outages
         self._on_end = on_end
-        self._fork_guards: list[tuple[str, list[str]]] | None = None
+        self._fork_guard: Guard | None = None
 
     def start(self, loop: asyncio.AbstractEventLoop) -> None:
         """Where Python can, the handler runs at once until it first waits. One that never waits costs far less."""
@@ -195,12 +195,13 @@ class Run:
     def store(self, write: StepWrite) -> asyncio.Future[StepState | None]:
         return self.resources.store(write)
 
-    async def fork_guards(self) -> list[tuple[str, list[str]]]:
-        if self._fork_guards is None:
-            task_id, db = self.claim.task_id, self.resources.connections.db
-            rows = await db.fetch(sql.fork_guards, task_id) if task_id and not self.claim.after_end else ()
-            self._fork_guards = [(result, line) for result, line in rows if result]
-        return self._fork_guards
+    async def fork_guard(self) -> Guard:
+        if self._fork_guard is None:
+            claim, db = self.claim, self.resources.connections.db
+            rows = await db.fetch(sql.fork_guard, claim.task_id) if claim.task_id and not claim.after_end else ()
+            found = ((Guard.of(result), line) for result, line in rows if result)
+            self._fork_guard = next((guard for guard, line in found if guard.binds(claim.id, line)), NO_GUARD)
+        return self._fork_guard
 
     async def intercepted(self, rows: list[MessageRow]) -> list[MessageRow]:
         if not self.chain.sees_outgoing:

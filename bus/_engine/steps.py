@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import PydanticUserError
 from pydantic_core import to_json
 
-from postbus._engine import forked, tracing
+from postbus._engine import tracing
 from postbus._engine.journal import Journal
 from postbus._engine.names import Names
 from postbus._engine.retrace import shelters
@@ -276,8 +276,7 @@ class Steps:
     async def _heed_forks(self, visit: Visit) -> None:
         """A clean-up takes back what its own run did, so it is no repeat."""
         journal = self._journal
-        guards = () if journal.halt else await journal.run.fork_guards()
-        if refusal := forked.refusal(guards, journal.claim.id, journal.claim.agent, visit.entry):
+        if not journal.halt and (refusal := (await journal.run.fork_guard()).refusal(journal.claim.agent, visit.entry)):
             await visit.stop(refusal)
 
     async def _mark_started(self, visit: Visit, returns: Any) -> None:

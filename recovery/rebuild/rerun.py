@@ -17,6 +17,7 @@ from sqlalchemy.orm import ORMExecuteState, Session
 from postbus._db import user_sql
 from postbus._db.database import Database, sqlstate
 from postbus._engine.context import Context
+from postbus._engine.forked import NO_GUARD, Guard
 from postbus._engine.journal import Journal
 from postbus._engine.retrace.alarms import follow_timers
 from postbus._engine.retrace.branches import Scope, follow_tasks
@@ -198,8 +199,8 @@ class StoredRun:
             answer.set_result(StepState(write.token, write.name, "done", None, None, None, None, None))
         return answer
 
-    async def fork_guards(self) -> list[tuple[str, list[str]]]:
-        return []
+    async def fork_guard(self) -> Guard:
+        return NO_GUARD
 
     async def intercepted(self, rows: list[MessageRow]) -> list[MessageRow]:
         return rows

@@ -60,7 +60,7 @@ async def test_a_chat_turn_is_forked_unless_its_conversation_is_shared(dsn, sql)
     script = Script("first", "second", "third", "shared")
     async with Bus(dsn, agents=[Assistant.declare("Support", model=script.model)]) as bus:
         task = await settled(bus, bus.start(ChatMessage(text="hello"), to="Support"))
-        step = (await step_names(sql))[0]
+        step = (await step_names(sql))[-1]
 
         assert (await result(bus, task.fork(message=ChatMessage(text="hi"))))["text"] == "second"
         assert (await result(bus, task.fork(from_step=step)))["text"] == "third"
