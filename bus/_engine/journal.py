@@ -9,6 +9,7 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
+from postbus._engine.forked import Guard
 from postbus._engine.retrace import stops
 from postbus._engine.retrace.activity import activities
 from postbus._engine.retrace.branches import Branch, Scope
@@ -52,6 +53,8 @@ class JournalRun(Protocol):
     def interrupt(self, setback: Setback, cause: BaseException | None = None) -> None: ...
 
     def store(self, write: StepWrite) -> asyncio.Future[StepState | None]: ...
+
+    async def fork_guard(self) -> Guard: ...
 
     async def intercepted(self, rows: list[MessageRow]) -> list[MessageRow]: ...
 

@@ -245,6 +245,7 @@ class Steps:
                     )
                 )
         elif step.once:
+            await self._heed_forks(visit)
             await self._mark_started(visit, returns)
             step = replace(step, check=None)
 
@@ -271,6 +272,12 @@ class Steps:
         if state or is_mutable:
             await self._refuse_changes(visit, state, is_mutable and _digest(step) != digest)
         return value
+
+    async def _heed_forks(self, visit: Visit) -> None:
+        """A clean-up takes back what its own run did, so it is no repeat."""
+        journal = self._journal
+        if not journal.halt and (refusal := (await journal.run.fork_guard()).refusal(journal.claim.agent, visit.entry)):
+            await visit.stop(refusal)
 
     async def _mark_started(self, visit: Visit, returns: Any) -> None:
         visit.entry.status = "started"
