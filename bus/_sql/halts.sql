@@ -29,7 +29,8 @@ BEGIN
         v_own_error := format('The deadline passed at %s.', date_trunc('second', cause.deadline));
         v_error := format('The deadline of its ancestor %L passed at %s.', p_by, date_trunc('second', cause.deadline));
     ELSE
-        v_error := format('Its ancestor %L %s.', p_by, CASE cause.outcome WHEN 'failed' THEN 'failed' ELSE 'was cancelled' END);
+        v_error := format('Its ancestor %L %s.', p_by,
+            CASE cause.outcome WHEN 'failed' THEN 'failed' ELSE 'was cancelled' END);
     END IF;
     WITH halted AS (
         UPDATE postbus._tasks SET halt = p_halt, halted_by = p_by, ending = 'halting', paused_by_hand = false,
@@ -40,7 +41,8 @@ BEGIN
         WHERE task_id = ANY (p_task_ids) AND halt IS NULL RETURNING task_id, key, parent_id, paused_at, finished_at
     ), checks AS (
         INSERT INTO postbus._stall_checks (task_id)
-        SELECT DISTINCT id FROM halted, unnest(ARRAY[task_id, parent_id]) id WHERE finished_at = v_now AND id IS NOT NULL
+        SELECT DISTINCT id FROM halted, unnest(ARRAY[task_id, parent_id]) id
+        WHERE finished_at = v_now AND id IS NOT NULL
     )
     SELECT array_agg(task_id) FILTER (WHERE paused_at IS NOT NULL) AS paused,
         array_agg(postbus._event('TaskTimedOut', json_build_object('task_id', task_id, 'deadline', cause.deadline),
@@ -58,6 +60,26 @@ CREATE FUNCTION postbus._halt_children(parent postbus._tasks, p_task_ids text[])
         coalesce(parent.halted_by, parent.task_id))
 $$;
 
+-- The tasks in a halted task's subtree in which a cancel of it stops what runs after the end. That never includes an
+-- undo or TaskCancelled. Except after a time-out it takes a pause by hand or for a loop, which the halt had lifted, so
+-- that a request that is merely repeated stops nothing.
+CREATE FUNCTION postbus._left_to_cancel(t postbus._tasks) RETURNS text[] LANGUAGE plpgsql STABLE
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_is_paused boolean := t.paused_by_hand OR t.loop_found IS NOT NULL;
+BEGIN
+    IF t.halt <> 'timed_out' AND NOT v_is_paused THEN
+        RETURN '{}';
+    END IF;
+    RETURN array(SELECT task_id FROM postbus._tasks h
+        WHERE task_id = ANY (array(SELECT task_id FROM postbus._subtree(t.task_id)))
+            AND halt IS NOT NULL AND NOT halts_all
+            AND (v_is_paused AND ending IS NULL
+                OR halt = 'timed_out' AND (SELECT true FROM postbus._undos WHERE task_id = h.task_id LIMIT 1) IS NULL)
+            AND (SELECT bool_or(after_end AND state <> 'dead') AND NOT bool_or(type = 'TaskCancelled' AND after_end)
+                FROM postbus._deliveries WHERE task_id = h.task_id));
+END $$;
+
 -- Cancels a task, or what is outstanding of one that has ended. Returns whether there was anything to stop.
 CREATE FUNCTION postbus._cancel(p_task_id text) RETURNS boolean LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
@@ -72,13 +94,14 @@ BEGIN
         PERFORM postbus._halt_tasks(ARRAY[p_task_id], 'cancelled', p_task_id);
         RETURN true;
     END IF;
-    -- What a time-out set going may be stopped too, but never an undo. A second cancel changes nothing.
-    UPDATE postbus._tasks h SET halts_all = true, ending = 'halting'
-    WHERE task_id = ANY (array(SELECT task_id FROM postbus._subtree(p_task_id))) AND t.halt = 'timed_out'
-        AND halt = 'timed_out' AND NOT halts_all
-        AND (SELECT true FROM postbus._undos u WHERE u.task_id = h.task_id LIMIT 1) IS NULL
-        AND (SELECT true FROM postbus._deliveries d WHERE d.task_id = h.task_id AND after_end AND state || '' <> 'dead' LIMIT 1);
-    RETURN FOUND;
+    UPDATE postbus._tasks SET halts_all = true, ending = 'halting'
+    WHERE task_id = ANY (postbus._left_to_cancel(t)) AND halt IS NOT NULL;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    UPDATE postbus._tasks SET paused_by_hand = false, loop_found = NULL WHERE task_id = p_task_id;
+    PERFORM postbus._apply_pause(p_task_id);
+    RETURN true;
 END $$;
 
 -- Stops deliveries of halted tasks. A handler that is running in Python or has stored steps is marked as `stopping`,
@@ -171,7 +194,8 @@ DECLARE
     v record;
 BEGIN
     p_task_ids := array(SELECT task_id FROM postbus._tasks
-        WHERE task_id = ANY (p_task_ids) AND ending || '' IN ('stopping', 'undoing') ORDER BY task_id FOR NO KEY UPDATE);
+        WHERE task_id = ANY (p_task_ids) AND ending || '' IN ('stopping', 'undoing')
+        ORDER BY task_id FOR NO KEY UPDATE);
     IF cardinality(p_task_ids) = 0 THEN
         RETURN;
     END IF;
@@ -180,21 +204,33 @@ BEGIN
         UPDATE postbus._tasks t SET ending = 'undoing', (forgiven_messages, forgiven_tokens, forgiven_cost) = (
             SELECT spent_messages, spent_tokens, spent_cost WHERE halt IS NOT NULL UNION ALL SELECT 0, 0, 0 LIMIT 1)
         WHERE task_id = ANY (p_task_ids) AND ending || '' = 'stopping' AND (
-            SELECT true FROM postbus._deliveries WHERE task_id = t.task_id AND stopping AND state || '' <> 'dead' LIMIT 1
+            SELECT true FROM postbus._deliveries WHERE task_id = t.task_id AND stopping AND state || '' <> 'dead'
+            LIMIT 1
         ) IS NULL
-        RETURNING task_id, key, outcome, paused_at
+        RETURNING task_id, key, outcome, halts_all, paused_at, ancestors
     )
     SELECT array_agg(task_id) FILTER (WHERE paused_at IS NOT NULL) AS paused,
         array_agg(postbus._event('TaskCancelled', json_build_object('task_id', task_id), task_id, key, NULL, 0, true))
-            FILTER (WHERE outcome = 'cancelled') AS events
+            FILTER (WHERE outcome = 'cancelled' AND NOT halts_all) AS events,
+        array(SELECT DISTINCT unnest(ancestors) FROM stopped) AS ancestors
     INTO v FROM stopped;
+    -- They spent from their ancestors' budgets too, whose own handlers may have stopped long before.
+    WITH forgiven AS (
+        UPDATE postbus._tasks
+        SET forgiven_messages = spent_messages, forgiven_tokens = spent_tokens, forgiven_cost = spent_cost
+        WHERE task_id = ANY (v.ancestors) AND halt IS NOT NULL AND ending || '' = 'undoing'
+            AND (forgiven_messages, forgiven_tokens, forgiven_cost) <> (spent_messages, spent_tokens, spent_cost)
+        RETURNING task_id, paused_at
+    )
+    SELECT v.paused || array_agg(task_id) INTO v.paused FROM forgiven WHERE paused_at IS NOT NULL;
     PERFORM postbus._apply_pause(id) FROM unnest(v.paused) id;
     IF v.events IS NOT NULL THEN
         PERFORM postbus._relay_batch(v.events, true);
     END IF;
     p_task_ids := array(SELECT task_id FROM postbus._tasks t WHERE task_id = ANY (p_task_ids) AND CASE
         WHEN ending <> 'undoing' THEN false
-        WHEN (SELECT true FROM postbus._tasks c WHERE c.parent_id = t.task_id AND c.ending IS NOT NULL LIMIT 1) THEN false
+        WHEN (SELECT true FROM postbus._tasks c WHERE c.parent_id = t.task_id AND c.ending IS NOT NULL LIMIT 1)
+            THEN false
         WHEN (SELECT true FROM postbus._undos u WHERE u.task_id = t.task_id LIMIT 1) THEN NOT postbus._go_on_undoing(t)
         ELSE true END);
     WITH ended AS (UPDATE postbus._tasks SET ending = NULL WHERE task_id = ANY (p_task_ids) RETURNING parent_id)
@@ -217,13 +253,15 @@ BEGIN
     END IF;
     -- A child that was started as its ancestor ended, or that _halt_batch has yet to come to.
     PERFORM postbus._halt_children(a, ARRAY[t.task_id]) FROM postbus._tasks t, LATERAL (
-        SELECT l AS a FROM postbus._tasks l WHERE task_id = ANY (t.ancestors) AND (halt IS NOT NULL OR outcome = 'failed')
+        SELECT l AS a FROM postbus._tasks l
+        WHERE task_id = ANY (t.ancestors) AND (halt IS NOT NULL OR outcome = 'failed')
         ORDER BY cardinality(ancestors) DESC NULLS LAST LIMIT 1 FOR SHARE) nearest   -- a replay may be reopening it
     WHERE t.task_id = ANY (v_barred) AND t.halt IS NULL;
     v_lines := array(SELECT DISTINCT unnest(ancestors || task_id) FROM postbus._tasks WHERE task_id = ANY (v_barred));
     v_lines := array(SELECT task_id FROM postbus._tasks t
         WHERE task_id = ANY (v_lines) AND postbus._bars(t, p_now) ORDER BY task_id FOR SHARE);
-    SELECT array_agg(id) FILTER (WHERE bar = 'halted') AS halted, array_agg(id) FILTER (WHERE bar = 'overdue') AS overdue,
+    SELECT array_agg(id) FILTER (WHERE bar = 'halted') AS halted,
+        array_agg(id) FILTER (WHERE bar = 'overdue') AS overdue,
         array_agg(id) FILTER (WHERE bar = 'paused') AS paused, array_agg(agent) FILTER (WHERE bar = 'paused') AS agents,
         array_agg(key) FILTER (WHERE bar = 'paused') AS keys
     INTO v FROM (
@@ -232,7 +270,8 @@ BEGIN
             SELECT min(CASE WHEN l.task_id = d.task_id AND postbus._is_halted(l, d.after_end) THEN 'halted'
                 WHEN postbus._is_overdue(l, p_now) THEN 'overdue' WHEN postbus._pauses(l) THEN 'paused' END COLLATE "C")
             FROM postbus._tasks l WHERE l.task_id || '' = ANY (v_lines)
-                AND l.task_id = ANY ((SELECT ancestors || task_id FROM postbus._tasks WHERE task_id = d.task_id)::text[])
+                AND l.task_id = ANY (
+                    (SELECT ancestors || task_id FROM postbus._tasks WHERE task_id = d.task_id)::text[])
         ) AS bar
         FROM postbus._deliveries d WHERE id = ANY (p_ids) AND task_id || '' = ANY (v_barred) OFFSET 0) barred;
     IF v.halted IS NOT NULL THEN

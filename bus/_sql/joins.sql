@@ -12,7 +12,8 @@ END $$;
 CREATE FUNCTION postbus._endings_of(p_task_ids text[]) RETURNS TABLE (task_id text, status text)
 LANGUAGE sql STABLE AS $$
     SELECT * FROM (
-        SELECT id, (SELECT postbus._ended_as(t) FROM postbus._tasks t WHERE t.task_id = id UNION ALL SELECT 'failed' LIMIT 1)
+        SELECT id, (
+            SELECT postbus._ended_as(t) FROM postbus._tasks t WHERE t.task_id = id UNION ALL SELECT 'failed' LIMIT 1)
         FROM unnest(p_task_ids) id OFFSET 0
     ) e (task_id, status) WHERE status IS NOT NULL
 $$;
@@ -86,8 +87,8 @@ BEGIN
             SELECT task_id FROM postbus._awaited WHERE delivery_id = waits.delivery_id AND name = waits.name OFFSET 0) a
     )
     SELECT first INTO v_id FROM chain WHERE task_id = s.task_id LIMIT 1;
-    RETURN CASE WHEN FOUND THEN format('Wait cycle: task %L waits for task %L, which is waiting for it. Have one of them '
-        'send a message instead.', s.task_id, v_id) END;
+    RETURN CASE WHEN FOUND THEN format('Wait cycle: task %L waits for task %L, which is waiting for it. '
+        'Have one of them send a message instead.', s.task_id, v_id) END;
 END $$;
 
 -- Begins a join, unless an earlier write has. p_members is JSON: {"task_ids": [...], "at_least": a number or null}.
@@ -112,8 +113,8 @@ BEGIN
     END IF;
 END $$;
 
--- The wait with its outcome, if it has one by now. Its result is JSON: [task id, status, result as text, error] for each
--- task that has ended, also when the time is up.
+-- The wait with its outcome, if it has one by now. Its result is JSON: [task id, status, result as text, error] for
+-- each task that has ended, also when the time is up.
 CREATE FUNCTION postbus._resolve_join(s postbus._steps, p_time_is_up boolean) RETURNS postbus._steps LANGUAGE plpgsql
 SET enable_nestloop = on AS $$
 DECLARE
@@ -176,8 +177,10 @@ BEGIN
             SELECT count(*) AS endings, count(*) FILTER (WHERE task_id IN (SELECT unnest(c.completed))) AS completions
             FROM counted
         ), met AS (
-            UPDATE postbus._joins SET endings_left = endings_left - endings, completions_left = completions_left - completions,
-                met_at = CASE WHEN least(endings_left - endings, completions_left - completions) <= 0 THEN postbus._clock() END
+            UPDATE postbus._joins SET endings_left = endings_left - endings,
+                completions_left = completions_left - completions,
+                met_at = CASE WHEN least(endings_left - endings, completions_left - completions) <= 0
+                    THEN postbus._clock() END
             FROM counts WHERE delivery_id = c.delivery_id AND name = c.name AND met_at IS NULL RETURNING met_at
         )
         INSERT INTO postbus._wakeups (task_id, awaits)

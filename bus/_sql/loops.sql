@@ -23,7 +23,8 @@ CREATE FUNCTION postbus._guarded_root(p_message_id text, p_task_id text) RETURNS
         SELECT coalesce(t.ancestors[1], CASE p_message_id WHEN 'postbus.start:' || t.task_id THEN '' ELSE t.task_id END)
         FROM postbus._tasks t WHERE t.task_id = p_task_id AND (
             SELECT true FROM postbus._tasks l
-            WHERE l.task_id = ANY (t.ancestors || t.task_id) AND (l.max_messages IS NOT NULL OR l.may_loop) LIMIT 1) IS NULL
+            WHERE l.task_id = ANY (t.ancestors || t.task_id)
+                AND (l.max_messages IS NOT NULL OR l.may_loop) LIMIT 1) IS NULL
     ) END OFFSET 0
 $$;
 
@@ -39,7 +40,8 @@ BEGIN
 END $$;
 
 -- Samples one in eight of the new messages. Returns the samples of each tree that has gathered enough, and keeps some
--- of those, so that the next look spans more generations. A message that commits late is missed, which a sample can bear.
+-- of those, so that the next look spans more generations. A message that commits late is missed, which a sample can
+-- bear.
 CREATE FUNCTION postbus._sample_messages() RETURNS SETOF postbus._loop_samples LANGUAGE plpgsql SET enable_nestloop = on
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -68,7 +70,8 @@ BEGIN
         INSERT INTO postbus._loop_samples AS old (root_id, newest, positions)
         SELECT root_id, span.newest, array_agg(p.position ORDER BY p.position)
         FROM picked p, LATERAL (
-            SELECT message_id, task_id FROM postbus.outbox o WHERE o.position = p.position AND caused_by IS NOT NULL OFFSET 0
+            SELECT message_id, task_id FROM postbus.outbox o
+            WHERE o.position = p.position AND caused_by IS NOT NULL OFFSET 0
         ) m, postbus._guarded_root(m.message_id, m.task_id) root_id
         WHERE root_id IS NOT NULL GROUP BY root_id
         ON CONFLICT (root_id) DO UPDATE SET newest = excluded.newest, positions = old.positions || excluded.positions
@@ -92,7 +95,8 @@ BEGIN
         SELECT position, message_id, caused_by, type, sender FROM postbus.outbox WHERE position = ANY (p_positions)
         UNION
         SELECT m.* FROM up, LATERAL (
-            SELECT position, message_id, caused_by, type, sender FROM postbus.outbox WHERE message_id = up.caused_by OFFSET 0) m
+            SELECT position, message_id, caused_by, type, sender FROM postbus.outbox
+            WHERE message_id = up.caused_by OFFSET 0) m
     )
     SELECT * FROM up LIMIT p_most;
 END $$;
@@ -104,7 +108,8 @@ LANGUAGE plpgsql STABLE SET enable_nestloop = on
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
     RETURN EXISTS (
-        SELECT FROM (SELECT message_id, task_id, type, state, after_end FROM postbus._deliveries ORDER BY id DESC LIMIT 200000) d
+        SELECT FROM (
+            SELECT message_id, task_id, type, state, after_end FROM postbus._deliveries ORDER BY id DESC LIMIT 200000) d
         WHERE CASE WHEN type = ANY (p_types) AND state <> 'dead'
             AND (SELECT * FROM postbus._guarded_root(d.message_id, d.task_id)) = p_root_id
             THEN NOT EXISTS (SELECT FROM postbus._halted(d.task_id, d.after_end))

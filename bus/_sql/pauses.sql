@@ -95,7 +95,8 @@ BEGIN
     ELSIF (0 < ANY (p_messages)) IS NOT TRUE THEN
         RETURN NULL;
     ELSIF NOT EXISTS (
-        SELECT FROM postbus._tasks WHERE task_id = ANY (p_task_ids) AND (max_messages IS NOT NULL OR ancestors IS NOT NULL))
+        SELECT FROM postbus._tasks
+        WHERE task_id = ANY (p_task_ids) AND (max_messages IS NOT NULL OR ancestors IS NOT NULL))
     THEN
         RETURN NULL;
     END IF;
@@ -110,7 +111,8 @@ BEGIN
     LOOP
         UPDATE postbus._tasks SET spent_messages = spent_messages + c.messages,
             spent_tokens = spent_tokens + c.tokens, spent_cost = spent_cost + c.cost,
-            unpriced_model = coalesce(unpriced_model, CASE WHEN c.tokens > 0 THEN postbus._unpriced_model(c.spenders) END)
+            unpriced_model = coalesce(unpriced_model,
+                CASE WHEN c.tokens > 0 THEN postbus._unpriced_model(c.spenders) END)
         WHERE task_id = c.payer RETURNING over_budget OR lacks_price INTO v_over;
         IF v_over AND postbus._apply_pause(c.payer) THEN
             v_paused := v_paused || c.spenders;

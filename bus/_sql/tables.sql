@@ -232,11 +232,13 @@ CREATE TABLE postbus._tasks (
     forgiven_tokens bigint NOT NULL DEFAULT 0,
     forgiven_cost numeric NOT NULL DEFAULT 0,
     over_budget boolean GENERATED ALWAYS AS ((
-        (halt IS NULL OR spent_messages > forgiven_messages OR spent_tokens > forgiven_tokens OR spent_cost > forgiven_cost)
+        (halt IS NULL OR spent_messages > forgiven_messages OR spent_tokens > forgiven_tokens
+            OR spent_cost > forgiven_cost)
         AND (spent_messages - forgiven_messages > max_messages OR spent_tokens - forgiven_tokens >= max_tokens
             OR spent_cost - forgiven_cost >= max_cost)) IS TRUE
     ) STORED,
-    lacks_price boolean GENERATED ALWAYS AS (halt IS NULL AND max_cost IS NOT NULL AND unpriced_model IS NOT NULL) STORED,
+    lacks_price boolean GENERATED ALWAYS AS (
+        halt IS NULL AND max_cost IS NOT NULL AND unpriced_model IS NOT NULL) STORED,
     loop_found text,                        -- in words: the loop that it is paused for. See loops.sql.
     may_loop boolean NOT NULL DEFAULT false -- someone resumed it from such a pause
 ) WITH (fillfactor = 90);

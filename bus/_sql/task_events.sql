@@ -21,8 +21,10 @@ BEGIN
     RETURN NOT EXISTS (
         SELECT FROM postbus._subtree(t.task_id) s, LATERAL (
             SELECT FROM postbus._deliveries d
-            WHERE task_id = s.task_id AND starts_with(message_id || '', 'postbus.undo:') AND (state IN ('dead', 'paused')
-                OR (SELECT state IN ('dead', 'paused') FROM postbus._deliveries WHERE agent = d.agent AND key = d.key AND held))
+            WHERE task_id = s.task_id AND starts_with(message_id || '', 'postbus.undo:')
+                AND (state IN ('dead', 'paused')
+                    OR (SELECT state IN ('dead', 'paused') FROM postbus._deliveries
+                        WHERE agent = d.agent AND key = d.key AND held))
             UNION ALL
             SELECT FROM postbus._undos u WHERE task_id = s.task_id AND published_at IS NOT NULL
                 AND (SELECT true FROM postbus._unrouted WHERE message_id = 'postbus.undo:' || u.id)
@@ -74,15 +76,18 @@ BEGIN
             hashtextextended(concat_ws('/', delivery_id, agent, key, extract(epoch FROM withdrawn_at)), 0) source
         WHERE task_id = p_task_id AND source NOT IN (SELECT k.source FROM known k WHERE kind = 'withdrawn')
         UNION ALL
-        SELECT e.at, e.rank, 'child', source, json_build_object('task_id', c.task_id, 'status', e.status, 'error', e.error)
+        SELECT e.at, e.rank, 'child', source,
+            json_build_object('task_id', c.task_id, 'status', e.status, 'error', e.error)
         FROM postbus._tasks c, LATERAL (
             SELECT c.created_at, 6, 'started', NULL
             UNION ALL
             SELECT finished_at, 7, status, error FROM postbus.tasks WHERE task_id = c.task_id
                 AND (c.outcome IS NOT NULL
-                    OR (SELECT true FROM postbus._deliveries WHERE task_id = c.task_id AND state || '' = 'dead' LIMIT 1))
+                    OR (SELECT true FROM postbus._deliveries
+                        WHERE task_id = c.task_id AND state || '' = 'dead' LIMIT 1))
                 AND (status = c.outcome OR status = 'failed')
-        ) e (at, rank, status, error), hashtextextended(concat_ws('/', c.task_id, e.rank, extract(epoch FROM e.at)), 0) source
+        ) e (at, rank, status, error),
+            hashtextextended(concat_ws('/', c.task_id, e.rank, extract(epoch FROM e.at)), 0) source
         WHERE c.parent_id = p_task_id AND source NOT IN (SELECT k.source FROM known k WHERE kind = 'child')
         UNION ALL
         SELECT at, 0, 'progress', source, json_build_object('value', value, 'reported_at', at)
@@ -98,7 +103,8 @@ BEGIN
     -- Only the latest progress is kept, so the numbers have gaps.
     IF v_added > 0 THEN
         DELETE FROM postbus._task_events WHERE task_id = p_task_id AND kind = 'progress' AND number <= v_last
-            AND EXISTS (SELECT FROM postbus._task_events WHERE task_id = p_task_id AND number > v_last AND kind = 'progress');
+            AND EXISTS (SELECT FROM postbus._task_events
+                WHERE task_id = p_task_id AND number > v_last AND kind = 'progress');
     END IF;
     RETURN v_last + v_added;
 END $$;

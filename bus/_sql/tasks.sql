@@ -4,22 +4,34 @@
 CREATE FUNCTION postbus._opens_task(id text, task_id text, sender text) RETURNS boolean LANGUAGE sql IMMUTABLE
 AS $$ SELECT task_id IS NOT NULL AND (sender IS NULL OR id = 'postbus.start:' || task_id) $$;
 
+-- Whether this transaction wrote a row that it can see, and that was written lately, given the row's xmin. That may be
+-- the id of a savepoint, and lacks the epoch.
+CREATE FUNCTION postbus._is_own_write(p_xmin xid) RETURNS boolean LANGUAGE sql STRICT AS $$
+    SELECT pg_xact_status((own + ((p_xmin::text::bigint - own) << 32 >> 32))::text::xid8) = 'in progress'
+    FROM CAST(pg_current_xact_id()::text AS bigint) own
+$$;
+
 -- Gives a task that another message opened the deadline, budget and parent of its start. It runs as its owner, since a
--- publisher may update no task, and so acts only on a start that this transaction can have stored.
+-- publisher may update no task, and so acts only on a start that this transaction has stored.
 CREATE FUNCTION postbus._start_late(p_task_id text, s jsonb) RETURNS void LANGUAGE plpgsql
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 DECLARE
-    v_at timestamptz := (SELECT published_at FROM postbus.outbox WHERE message_id = 'postbus.start:' || p_task_id);
-    v_ancestors text[] := postbus._ancestors_under(s ->> 'parent');
+    v_at timestamptz;
+    v_ancestors text[];
     t postbus._tasks;
 BEGIN
-    IF (v_at >= transaction_timestamp() + postbus._skipped()) IS NOT TRUE THEN
+    SELECT published_at INTO v_at FROM postbus.outbox WHERE message_id = 'postbus.start:' || p_task_id
+        AND CASE WHEN published_at >= transaction_timestamp() + postbus._skipped() THEN postbus._is_own_write(xmin) END;
+    IF NOT FOUND THEN
         RETURN;
     END IF;
+    v_ancestors := postbus._ancestors_under(s ->> 'parent');
     UPDATE postbus._tasks SET
-        deadline = coalesce((s ->> 'deadline_at')::timestamptz, v_at + make_interval(secs => (s ->> 'deadline')::float8)),
+        deadline = coalesce((s ->> 'deadline_at')::timestamptz,
+            v_at + make_interval(secs => (s ->> 'deadline')::float8)),
         max_messages = coalesce((s ->> 'messages')::bigint, max_messages),
-        max_tokens = coalesce((s ->> 'tokens')::bigint, max_tokens), max_cost = coalesce((s ->> 'cost')::numeric, max_cost),
+        max_tokens = coalesce((s ->> 'tokens')::bigint, max_tokens),
+        max_cost = coalesce((s ->> 'cost')::numeric, max_cost),
         spent_messages = postbus._count_messages(task_id), parent_id = s ->> 'parent', ancestors = v_ancestors
     WHERE task_id = p_task_id RETURNING * INTO t;
     IF p_task_id = ANY (v_ancestors) THEN
@@ -98,7 +110,8 @@ CREATE FUNCTION postbus._spare_messages(p_task_id text, p_message_ids text[]) RE
 BEGIN
     IF (SELECT halt FROM postbus._tasks WHERE task_id = p_task_id) = 'failed' THEN
         UPDATE postbus.outbox SET after_end = true WHERE message_id = ANY (p_message_ids) AND task_id || '' = p_task_id;
-        UPDATE postbus._deliveries SET after_end = true WHERE task_id = p_task_id AND message_id || '' = ANY (p_message_ids);
+        UPDATE postbus._deliveries SET after_end = true
+        WHERE task_id = p_task_id AND message_id || '' = ANY (p_message_ids);
     END IF;
 END $$;
 
@@ -136,7 +149,8 @@ BEGIN
     INSERT INTO postbus._stall_checks (task_id)
     SELECT task_id FROM unnest(p_effects) effect WHERE task_id IS NOT NULL
     GROUP BY task_id HAVING CASE WHEN bool_or(outcome IN ('completed', 'failed'))
-        THEN EXISTS (SELECT FROM postbus._deliveries d WHERE d.task_id = effect.task_id AND type = 'postbus.Idle' OFFSET 0)
+        THEN EXISTS (
+                SELECT FROM postbus._deliveries d WHERE d.task_id = effect.task_id AND type = 'postbus.Idle' OFFSET 0)
             OR (SELECT ending FROM postbus._tasks t WHERE t.task_id = effect.task_id) IS NOT NULL
         ELSE bool_or(dead_end) END;
     RETURN (

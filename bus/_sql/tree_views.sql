@@ -1,15 +1,11 @@
 -- How trees and undo messages stand, for those who read: explain, show, the lists and prune.
 
--- Each step's undo message. They go out from the highest position down. This must follow _go_on_undoing.
+-- Each step's undo message. They go out from the highest position down.
 CREATE VIEW postbus.undos AS
 SELECT u.task_id, u.id AS position, u.name AS step, u.message ->> 'type' AS type,
     postbus._jsonb(u.message ->> 'payload') AS payload, m.message_ids[cardinality(m.message_ids)] AS message_id,
     CASE WHEN u.published_at IS NULL THEN (
-        SELECT CASE WHEN halt IS NOT NULL AND (outcome <> 'completed'
-                OR (SELECT true FROM postbus._deliveries WHERE id = u.delivery_id AND state || '' <> 'dead')
-                OR (SELECT true FROM postbus._withdrawn w
-                    WHERE w.task_id = t.task_id AND w.delivery_id = u.delivery_id AND reason = halt LIMIT 1))
-            THEN 'due' ELSE 'stored' END
+        SELECT CASE WHEN halt IS NOT NULL AND postbus._would_undo(t, u) THEN 'due' ELSE 'stored' END
         FROM postbus._tasks t WHERE t.task_id = u.task_id)
     ELSE coalesce(
         (SELECT min(CASE state WHEN 'dead' THEN 'dead' ELSE 'published' END) FROM postbus._deliveries d
@@ -34,7 +30,8 @@ FROM postbus._undos u, LATERAL (
 CREATE FUNCTION postbus._ending_ancestor(p_ancestors text[]) RETURNS text LANGUAGE plpgsql STABLE STRICT
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
-    RETURN (SELECT task_id FROM postbus._tasks WHERE task_id = ANY (p_ancestors) AND (halt IS NOT NULL OR outcome = 'failed')
+    RETURN (SELECT task_id FROM postbus._tasks
+        WHERE task_id = ANY (p_ancestors) AND (halt IS NOT NULL OR outcome = 'failed')
         ORDER BY array_position(p_ancestors, task_id) LIMIT 1);
 END $$;
 
@@ -45,9 +42,9 @@ BEGIN
     -- A descendant with no outcome is one that the halt has yet to reach. A sweeper that comes late may time one out
     -- by its own deadline, although this task's came first.
     RETURN t.halted_by IS NOT NULL AND EXISTS (SELECT FROM postbus._subtree(t.task_id) s WHERE (
-        SELECT true FROM postbus._tasks c, postbus.undos u
+        SELECT true FROM postbus._tasks c, postbus._undos u
         WHERE c.task_id = s.task_id AND u.task_id = s.task_id
-            AND (c.outcome IS NULL OR u.status <> 'stored' AND (c.halted_by = t.halted_by
+            AND (c.outcome IS NULL OR c.halt IS NOT NULL AND postbus._would_undo(c, u) AND (c.halted_by = t.halted_by
                 OR c.halt = 'timed_out' AND c.finished_at >= t.deadline)) LIMIT 1));
 END $$;
 
@@ -68,9 +65,11 @@ WHERE task_id IN (SELECT task_id FROM postbus._deliveries WHERE state <> 'dead')
 CREATE FUNCTION postbus._statuses_of(p_task_ids text[]) RETURNS TABLE (task_id text, status text)
 LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET enable_seqscan = off SET jit = off AS $$
 DECLARE
-    v_open text[] := array(SELECT t.task_id FROM postbus._tasks t WHERE t.task_id = ANY (p_task_ids) AND outcome IS NULL);
+    v_open text[] := array(
+        SELECT t.task_id FROM postbus._tasks t WHERE t.task_id = ANY (p_task_ids) AND outcome IS NULL);
 BEGIN
-    RETURN QUERY SELECT t.task_id, outcome FROM postbus._tasks t WHERE t.task_id = ANY (p_task_ids) AND outcome IS NOT NULL;
+    RETURN QUERY SELECT t.task_id, outcome FROM postbus._tasks t
+        WHERE t.task_id = ANY (p_task_ids) AND outcome IS NOT NULL;
     IF cardinality(v_open) > 500 THEN
         RETURN QUERY SELECT * FROM (SELECT o.task_id, o.status FROM postbus._open_task_statuses o OFFSET 0) o
             WHERE o.task_id = ANY (v_open);

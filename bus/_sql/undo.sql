@@ -20,9 +20,10 @@ BEGIN
         SELECT halt, outcome, ending, created_at INTO t FROM postbus._tasks WHERE task_id = w.task_id FOR NO KEY UPDATE;
         IF w.status = 'late' THEN
             -- A step that is older than its task was taken over by a fork, and is the original's to undo.
-            CONTINUE WHEN (
-                SELECT started_at FROM postbus._steps WHERE delivery_id = w.delivery_id AND name = w.name) < t.created_at;
-            -- New code has given a stored step an undo. It counts until the undoing begins, and goes in its step's place.
+            CONTINUE WHEN t.created_at > (
+                SELECT started_at FROM postbus._steps WHERE delivery_id = w.delivery_id AND name = w.name);
+            -- New code has given a stored step an undo. It counts until the undoing begins, and goes in its step's
+            -- place.
             INSERT INTO postbus._undos (task_id, delivery_id, name, message)
             SELECT w.task_id, w.delivery_id, w.name, to_json(w.message)
             WHERE t.halt IS NULL OR t.ending IN ('halting', 'stopping') ON CONFLICT DO NOTHING;
@@ -54,8 +55,10 @@ END $$;
 -- short are undone.
 CREATE FUNCTION postbus._would_undo(t postbus._tasks, u postbus._undos) RETURNS boolean LANGUAGE sql STABLE AS $$
     SELECT t.outcome IS DISTINCT FROM 'completed' OR u.published_at IS NOT NULL
-        OR EXISTS (SELECT FROM postbus._withdrawn WHERE task_id = t.task_id AND reason = t.halt AND delivery_id = u.delivery_id)
-        OR EXISTS (SELECT FROM postbus._deliveries WHERE id = u.delivery_id AND (stopping OR held OR state || '' <> 'dead'))
+        OR EXISTS (SELECT FROM postbus._withdrawn
+            WHERE task_id = t.task_id AND reason = t.halt AND delivery_id = u.delivery_id)
+        OR EXISTS (SELECT FROM postbus._deliveries
+            WHERE id = u.delivery_id AND (stopping OR held OR state || '' <> 'dead'))
 $$;
 
 -- Publishes a task's next undo message, once the last is handled. Returns false if none is left. The caller holds the
@@ -66,7 +69,8 @@ DECLARE
     m postbus._message;
 BEGIN
     -- A replay with another payload gives the message a new id, which begins as the old one did.
-    IF EXISTS (SELECT FROM postbus._deliveries WHERE task_id = t.task_id AND starts_with(message_id || '', 'postbus.undo:'))
+    IF EXISTS (SELECT FROM postbus._deliveries
+            WHERE task_id = t.task_id AND starts_with(message_id || '', 'postbus.undo:'))
         OR EXISTS (SELECT FROM postbus._unrouted WHERE message_id = (
             SELECT 'postbus.undo:' || id FROM postbus._undos WHERE task_id = t.task_id AND published_at IS NOT NULL
             ORDER BY id LIMIT 1))

@@ -25,7 +25,7 @@ _SETUP = """
 CREATE TABLE clock AS SELECT timestamptz '2030-01-01' AS now;
 CREATE OR REPLACE FUNCTION postbus._clock() RETURNS timestamptz LANGUAGE sql AS $$ SELECT now FROM public.clock $$;
 SET synchronous_commit = off;
-"""
+""" + rewritten("_event", "gen_random_uuid()::text", "concat_ws(':', p_type, p_task_id, p_caused_by)")
 _GENERAL_ONLY = (
     rewritten("_simple_recipients", "IF m.dropped IS NOT NULL THEN", "IF true THEN")
     + rewritten("_commit_and_claim", "IF cardinality(p_finished) = 1 THEN", "v_is_hop := false; IF false THEN")
@@ -52,9 +52,20 @@ SELECT jsonb_build_object(
     'states', array(SELECT to_jsonb(t) FROM postbus._states t ORDER BY agent, key),
     'tasks', array(SELECT to_jsonb(t) FROM postbus._tasks t ORDER BY task_id),
     'usage', array(SELECT to_jsonb(t) - 'id' FROM postbus._usage t ORDER BY 1),
+    'undos', array(SELECT to_jsonb(t) FROM postbus._undos t ORDER BY id),
     'wakeups', array(SELECT awaits FROM postbus._wakeups ORDER BY 1),
     'stall checks', array(SELECT DISTINCT task_id FROM postbus._stall_checks ORDER BY 1))
 """
+_STORE_UNDO = """
+INSERT INTO postbus._undos (task_id, delivery_id, name, message)
+SELECT task_id, 0, $2, to_json($1::postbus._message) FROM postbus._tasks
+WHERE task_id = ($1::postbus._message).task_id AND outcome IS NULL
+"""
+_REACHED = """
+SELECT halt FROM postbus._tasks UNION SELECT 'halted child' FROM postbus._tasks WHERE halted_by <> task_id
+UNION SELECT 'undone' FROM postbus.inbox WHERE message_id ^@ 'postbus.undo:'
+"""
+_SWEEP = "SELECT postbus._time_out_tasks(); " + "SELECT postbus._halt_batch(NULL), postbus._report_stalls(); " * 3
 _EXCHANGE = "SELECT * FROM postbus._commit_and_claim('w', 0, NULL, $1, NULL, $2, $3, $4, NULL, NULL, NULL, 100)"
 
 
@@ -119,6 +130,9 @@ class History:
         self.count += 1
         return f"m{self.count}"
 
+    def outcome(self):
+        return self.sometimes("completed", "failed")
+
     def payload(self):
         return self.sometimes(json.dumps("x" * 5000)) or f'{{"n": {self.count}}}'
 
@@ -175,7 +189,7 @@ class History:
                 "state": claims[name].mailbox and pick([None, self.payload()]),
                 "messages": [self.message(claims[name]) for _ in range(sends)] or None,
                 "reply": '"yes"' if claims[name].wants_reply else None,
-                "outcome": claims[name].task_id and self.sometimes("completed", "failed"),
+                "outcome": claims[name].task_id and self.outcome(),
                 "tokens": self.sometimes(3),
             }
             for name in names
@@ -204,6 +218,34 @@ class History:
             await move()
 
 
+class TreeHistory(History):
+    """Its handlers start children and fail, its tasks have undo messages, and the sweeper takes their endings on."""
+
+    def message(self, cause=None):
+        row = super().message(cause)
+        if not (cause and cause.task_id):
+            return row
+        if cause.after_end or self.random.random() < 0.6:
+            return row._replace(after_end=cause.after_end)
+        task_id, settings = f"child of {self.new_id()}", json.dumps({"parent": cause.task_id, "tokens": 3})
+        return row._replace(message_id=f"postbus.start:{task_id}", task_id=task_id, settings=settings)
+
+    def outcome(self):
+        return self.random.choice([None, None, None, "completed", "failed"])
+
+    async def disturb(self):
+        if self.random.random() < 0.3:
+            await super().disturb()
+        else:
+            await self.both("execute", "SELECT postbus._cancel($1)", self.random.choice([*TASKS, None, None]))
+            await self.both("execute", _SWEEP)
+
+    async def publish(self):
+        await super().publish()
+        undo = self.message()._replace(sender="Plain", settings=None)
+        await self.both("execute", _STORE_UNDO, undo, self.new_id())
+
+
 @pytest.fixture
 async def sides(dsn, template):
     agents = [Registration(name, per, ["*"] if per == "task" else ["A", "B"], []) for name, per in AGENTS.items()]
@@ -222,9 +264,9 @@ async def sides(dsn, template):
         yield sides
 
 
-async def explore(sides, seeds):
+async def explore(sides, seeds, kind=History):
     for seed in seeds:
-        await History(sides, seed).play()
+        await kind(sides, seed).play()
 
 
 async def test_the_short_paths_do_what_the_general_ones_do(sides):
@@ -235,6 +277,16 @@ async def test_the_short_paths_do_what_the_general_ones_do(sides):
 @pytest.mark.timeout(600)
 async def test_they_do_so_in_many_more_histories(sides):
     await explore(sides, range(25, 400))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+async def test_they_do_so_in_trees_that_are_halted_and_undone(sides):
+    reached = set()
+    for seed in range(40):
+        await explore(sides, [seed], TreeHistory)
+        reached |= {row[0] for row in await sides[0].connection.fetch(_REACHED)}
+    assert reached >= {"failed", "cancelled", "halted child", "undone"}
 
 
 FLAWS = {

@@ -16,11 +16,13 @@ ALTER TABLE postbus._tasks
     ADD forgiven_tokens bigint NOT NULL DEFAULT 0,
     ADD forgiven_cost numeric NOT NULL DEFAULT 0,
     ADD over_budget boolean GENERATED ALWAYS AS ((
-        (halt IS NULL OR spent_messages > forgiven_messages OR spent_tokens > forgiven_tokens OR spent_cost > forgiven_cost)
+        (halt IS NULL OR spent_messages > forgiven_messages OR spent_tokens > forgiven_tokens
+            OR spent_cost > forgiven_cost)
         AND (spent_messages - forgiven_messages > max_messages OR spent_tokens - forgiven_tokens >= max_tokens
             OR spent_cost - forgiven_cost >= max_cost)) IS TRUE
     ) STORED,
-    ADD lacks_price boolean GENERATED ALWAYS AS (halt IS NULL AND max_cost IS NOT NULL AND unpriced_model IS NOT NULL) STORED;
+    ADD lacks_price boolean GENERATED ALWAYS AS (
+        halt IS NULL AND max_cost IS NOT NULL AND unpriced_model IS NOT NULL) STORED;
 UPDATE postbus._tasks SET deadline_is_over = deadline IS NOT NULL, paused_by_hand = false,
     halt = CASE WHEN outcome IN ('cancelled', 'timed_out') THEN outcome END,
     halted_by = CASE WHEN outcome IN ('cancelled', 'timed_out') THEN task_id END,

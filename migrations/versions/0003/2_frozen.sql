@@ -487,7 +487,8 @@ BEGIN
     ELSIF (0 < ANY (p_messages)) IS NOT TRUE THEN
         RETURN NULL;
     ELSIF NOT EXISTS (
-        SELECT FROM postbus._tasks WHERE task_id = ANY (p_task_ids) AND (max_messages IS NOT NULL OR ancestors IS NOT NULL))
+        SELECT FROM postbus._tasks
+        WHERE task_id = ANY (p_task_ids) AND (max_messages IS NOT NULL OR ancestors IS NOT NULL))
     THEN
         RETURN NULL;
     END IF;
@@ -502,7 +503,8 @@ BEGIN
     LOOP
         UPDATE postbus._tasks SET spent_messages = spent_messages + c.messages,
             spent_tokens = spent_tokens + c.tokens, spent_cost = spent_cost + c.cost,
-            unpriced_model = coalesce(unpriced_model, CASE WHEN c.tokens > 0 THEN postbus._unpriced_model(c.spenders) END)
+            unpriced_model = coalesce(unpriced_model,
+                CASE WHEN c.tokens > 0 THEN postbus._unpriced_model(c.spenders) END)
         WHERE task_id = c.payer RETURNING over_budget OR lacks_price INTO v_over;
         IF v_over AND postbus._apply_pause(c.payer) THEN
             v_paused := v_paused || c.spenders;
@@ -511,20 +513,30 @@ BEGIN
     RETURN v_paused;
 END $$;
 
+CREATE OR REPLACE FUNCTION postbus._is_own_write(p_xmin xid) RETURNS boolean LANGUAGE sql STRICT AS $$
+    SELECT pg_xact_status((own + ((p_xmin::text::bigint - own) << 32 >> 32))::text::xid8) = 'in progress'
+    FROM CAST(pg_current_xact_id()::text AS bigint) own
+$$;
+
 CREATE OR REPLACE FUNCTION postbus._start_late(p_task_id text, s jsonb) RETURNS void LANGUAGE plpgsql
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 DECLARE
-    v_at timestamptz := (SELECT published_at FROM postbus.outbox WHERE message_id = 'postbus.start:' || p_task_id);
-    v_ancestors text[] := postbus._ancestors_under(s ->> 'parent');
+    v_at timestamptz;
+    v_ancestors text[];
     t postbus._tasks;
 BEGIN
-    IF (v_at >= transaction_timestamp() + postbus._skipped()) IS NOT TRUE THEN
+    SELECT published_at INTO v_at FROM postbus.outbox WHERE message_id = 'postbus.start:' || p_task_id
+        AND CASE WHEN published_at >= transaction_timestamp() + postbus._skipped() THEN postbus._is_own_write(xmin) END;
+    IF NOT FOUND THEN
         RETURN;
     END IF;
+    v_ancestors := postbus._ancestors_under(s ->> 'parent');
     UPDATE postbus._tasks SET
-        deadline = coalesce((s ->> 'deadline_at')::timestamptz, v_at + make_interval(secs => (s ->> 'deadline')::float8)),
+        deadline = coalesce((s ->> 'deadline_at')::timestamptz,
+            v_at + make_interval(secs => (s ->> 'deadline')::float8)),
         max_messages = coalesce((s ->> 'messages')::bigint, max_messages),
-        max_tokens = coalesce((s ->> 'tokens')::bigint, max_tokens), max_cost = coalesce((s ->> 'cost')::numeric, max_cost),
+        max_tokens = coalesce((s ->> 'tokens')::bigint, max_tokens),
+        max_cost = coalesce((s ->> 'cost')::numeric, max_cost),
         spent_messages = postbus._count_messages(task_id), parent_id = s ->> 'parent', ancestors = v_ancestors
     WHERE task_id = p_task_id RETURNING * INTO t;
     IF p_task_id = ANY (v_ancestors) THEN
@@ -599,7 +611,8 @@ CREATE OR REPLACE FUNCTION postbus._spare_messages(p_task_id text, p_message_ids
 BEGIN
     IF (SELECT halt FROM postbus._tasks WHERE task_id = p_task_id) = 'failed' THEN
         UPDATE postbus.outbox SET after_end = true WHERE message_id = ANY (p_message_ids) AND task_id || '' = p_task_id;
-        UPDATE postbus._deliveries SET after_end = true WHERE task_id = p_task_id AND message_id || '' = ANY (p_message_ids);
+        UPDATE postbus._deliveries SET after_end = true
+        WHERE task_id = p_task_id AND message_id || '' = ANY (p_message_ids);
     END IF;
 END $$;
 
@@ -635,7 +648,8 @@ BEGIN
     INSERT INTO postbus._stall_checks (task_id)
     SELECT task_id FROM unnest(p_effects) effect WHERE task_id IS NOT NULL
     GROUP BY task_id HAVING CASE WHEN bool_or(outcome IN ('completed', 'failed'))
-        THEN EXISTS (SELECT FROM postbus._deliveries d WHERE d.task_id = effect.task_id AND type = 'postbus.Idle' OFFSET 0)
+        THEN EXISTS (
+                SELECT FROM postbus._deliveries d WHERE d.task_id = effect.task_id AND type = 'postbus.Idle' OFFSET 0)
             OR (SELECT ending FROM postbus._tasks t WHERE t.task_id = effect.task_id) IS NOT NULL
         ELSE bool_or(dead_end) END;
     RETURN (
@@ -673,7 +687,8 @@ BEGIN
         v_own_error := format('The deadline passed at %s.', date_trunc('second', cause.deadline));
         v_error := format('The deadline of its ancestor %L passed at %s.', p_by, date_trunc('second', cause.deadline));
     ELSE
-        v_error := format('Its ancestor %L %s.', p_by, CASE cause.outcome WHEN 'failed' THEN 'failed' ELSE 'was cancelled' END);
+        v_error := format('Its ancestor %L %s.', p_by,
+            CASE cause.outcome WHEN 'failed' THEN 'failed' ELSE 'was cancelled' END);
     END IF;
     WITH halted AS (
         UPDATE postbus._tasks SET halt = p_halt, halted_by = p_by, ending = 'halting', paused_by_hand = false,
@@ -684,7 +699,8 @@ BEGIN
         WHERE task_id = ANY (p_task_ids) AND halt IS NULL RETURNING task_id, key, parent_id, paused_at, finished_at
     ), checks AS (
         INSERT INTO postbus._stall_checks (task_id)
-        SELECT DISTINCT id FROM halted, unnest(ARRAY[task_id, parent_id]) id WHERE finished_at = v_now AND id IS NOT NULL
+        SELECT DISTINCT id FROM halted, unnest(ARRAY[task_id, parent_id]) id
+        WHERE finished_at = v_now AND id IS NOT NULL
     )
     SELECT array_agg(task_id) FILTER (WHERE paused_at IS NOT NULL) AS paused,
         array_agg(postbus._event('TaskTimedOut', json_build_object('task_id', task_id, 'deadline', cause.deadline),
@@ -701,6 +717,23 @@ CREATE OR REPLACE FUNCTION postbus._halt_children(parent postbus._tasks, p_task_
         coalesce(parent.halted_by, parent.task_id))
 $$;
 
+CREATE OR REPLACE FUNCTION postbus._left_to_cancel(t postbus._tasks) RETURNS text[] LANGUAGE plpgsql STABLE
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_is_paused boolean := t.paused_by_hand OR t.loop_found IS NOT NULL;
+BEGIN
+    IF t.halt <> 'timed_out' AND NOT v_is_paused THEN
+        RETURN '{}';
+    END IF;
+    RETURN array(SELECT task_id FROM postbus._tasks h
+        WHERE task_id = ANY (array(SELECT task_id FROM postbus._subtree(t.task_id)))
+            AND halt IS NOT NULL AND NOT halts_all
+            AND (v_is_paused AND ending IS NULL
+                OR halt = 'timed_out' AND (SELECT true FROM postbus._undos WHERE task_id = h.task_id LIMIT 1) IS NULL)
+            AND (SELECT bool_or(after_end AND state <> 'dead') AND NOT bool_or(type = 'TaskCancelled' AND after_end)
+                FROM postbus._deliveries WHERE task_id = h.task_id));
+END $$;
+
 CREATE OR REPLACE FUNCTION postbus._cancel(p_task_id text) RETURNS boolean LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -714,13 +747,14 @@ BEGIN
         PERFORM postbus._halt_tasks(ARRAY[p_task_id], 'cancelled', p_task_id);
         RETURN true;
     END IF;
-    -- What a time-out set going may be stopped too, but never an undo. A second cancel changes nothing.
-    UPDATE postbus._tasks h SET halts_all = true, ending = 'halting'
-    WHERE task_id = ANY (array(SELECT task_id FROM postbus._subtree(p_task_id))) AND t.halt = 'timed_out'
-        AND halt = 'timed_out' AND NOT halts_all
-        AND (SELECT true FROM postbus._undos u WHERE u.task_id = h.task_id LIMIT 1) IS NULL
-        AND (SELECT true FROM postbus._deliveries d WHERE d.task_id = h.task_id AND after_end AND state || '' <> 'dead' LIMIT 1);
-    RETURN FOUND;
+    UPDATE postbus._tasks SET halts_all = true, ending = 'halting'
+    WHERE task_id = ANY (postbus._left_to_cancel(t)) AND halt IS NOT NULL;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    UPDATE postbus._tasks SET paused_by_hand = false, loop_found = NULL WHERE task_id = p_task_id;
+    PERFORM postbus._apply_pause(p_task_id);
+    RETURN true;
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._stop_deliveries(p_ids bigint[]) RETURNS void LANGUAGE plpgsql
@@ -806,7 +840,8 @@ DECLARE
     v record;
 BEGIN
     p_task_ids := array(SELECT task_id FROM postbus._tasks
-        WHERE task_id = ANY (p_task_ids) AND ending || '' IN ('stopping', 'undoing') ORDER BY task_id FOR NO KEY UPDATE);
+        WHERE task_id = ANY (p_task_ids) AND ending || '' IN ('stopping', 'undoing')
+        ORDER BY task_id FOR NO KEY UPDATE);
     IF cardinality(p_task_ids) = 0 THEN
         RETURN;
     END IF;
@@ -815,21 +850,33 @@ BEGIN
         UPDATE postbus._tasks t SET ending = 'undoing', (forgiven_messages, forgiven_tokens, forgiven_cost) = (
             SELECT spent_messages, spent_tokens, spent_cost WHERE halt IS NOT NULL UNION ALL SELECT 0, 0, 0 LIMIT 1)
         WHERE task_id = ANY (p_task_ids) AND ending || '' = 'stopping' AND (
-            SELECT true FROM postbus._deliveries WHERE task_id = t.task_id AND stopping AND state || '' <> 'dead' LIMIT 1
+            SELECT true FROM postbus._deliveries WHERE task_id = t.task_id AND stopping AND state || '' <> 'dead'
+            LIMIT 1
         ) IS NULL
-        RETURNING task_id, key, outcome, paused_at
+        RETURNING task_id, key, outcome, halts_all, paused_at, ancestors
     )
     SELECT array_agg(task_id) FILTER (WHERE paused_at IS NOT NULL) AS paused,
         array_agg(postbus._event('TaskCancelled', json_build_object('task_id', task_id), task_id, key, NULL, 0, true))
-            FILTER (WHERE outcome = 'cancelled') AS events
+            FILTER (WHERE outcome = 'cancelled' AND NOT halts_all) AS events,
+        array(SELECT DISTINCT unnest(ancestors) FROM stopped) AS ancestors
     INTO v FROM stopped;
+    -- They spent from their ancestors' budgets too, whose own handlers may have stopped long before.
+    WITH forgiven AS (
+        UPDATE postbus._tasks
+        SET forgiven_messages = spent_messages, forgiven_tokens = spent_tokens, forgiven_cost = spent_cost
+        WHERE task_id = ANY (v.ancestors) AND halt IS NOT NULL AND ending || '' = 'undoing'
+            AND (forgiven_messages, forgiven_tokens, forgiven_cost) <> (spent_messages, spent_tokens, spent_cost)
+        RETURNING task_id, paused_at
+    )
+    SELECT v.paused || array_agg(task_id) INTO v.paused FROM forgiven WHERE paused_at IS NOT NULL;
     PERFORM postbus._apply_pause(id) FROM unnest(v.paused) id;
     IF v.events IS NOT NULL THEN
         PERFORM postbus._relay_batch(v.events, true);
     END IF;
     p_task_ids := array(SELECT task_id FROM postbus._tasks t WHERE task_id = ANY (p_task_ids) AND CASE
         WHEN ending <> 'undoing' THEN false
-        WHEN (SELECT true FROM postbus._tasks c WHERE c.parent_id = t.task_id AND c.ending IS NOT NULL LIMIT 1) THEN false
+        WHEN (SELECT true FROM postbus._tasks c WHERE c.parent_id = t.task_id AND c.ending IS NOT NULL LIMIT 1)
+            THEN false
         WHEN (SELECT true FROM postbus._undos u WHERE u.task_id = t.task_id LIMIT 1) THEN NOT postbus._go_on_undoing(t)
         ELSE true END);
     WITH ended AS (UPDATE postbus._tasks SET ending = NULL WHERE task_id = ANY (p_task_ids) RETURNING parent_id)
@@ -850,13 +897,15 @@ BEGIN
     END IF;
     -- A child that was started as its ancestor ended, or that _halt_batch has yet to come to.
     PERFORM postbus._halt_children(a, ARRAY[t.task_id]) FROM postbus._tasks t, LATERAL (
-        SELECT l AS a FROM postbus._tasks l WHERE task_id = ANY (t.ancestors) AND (halt IS NOT NULL OR outcome = 'failed')
+        SELECT l AS a FROM postbus._tasks l
+        WHERE task_id = ANY (t.ancestors) AND (halt IS NOT NULL OR outcome = 'failed')
         ORDER BY cardinality(ancestors) DESC NULLS LAST LIMIT 1 FOR SHARE) nearest   -- a replay may be reopening it
     WHERE t.task_id = ANY (v_barred) AND t.halt IS NULL;
     v_lines := array(SELECT DISTINCT unnest(ancestors || task_id) FROM postbus._tasks WHERE task_id = ANY (v_barred));
     v_lines := array(SELECT task_id FROM postbus._tasks t
         WHERE task_id = ANY (v_lines) AND postbus._bars(t, p_now) ORDER BY task_id FOR SHARE);
-    SELECT array_agg(id) FILTER (WHERE bar = 'halted') AS halted, array_agg(id) FILTER (WHERE bar = 'overdue') AS overdue,
+    SELECT array_agg(id) FILTER (WHERE bar = 'halted') AS halted,
+        array_agg(id) FILTER (WHERE bar = 'overdue') AS overdue,
         array_agg(id) FILTER (WHERE bar = 'paused') AS paused, array_agg(agent) FILTER (WHERE bar = 'paused') AS agents,
         array_agg(key) FILTER (WHERE bar = 'paused') AS keys
     INTO v FROM (
@@ -865,7 +914,8 @@ BEGIN
             SELECT min(CASE WHEN l.task_id = d.task_id AND postbus._is_halted(l, d.after_end) THEN 'halted'
                 WHEN postbus._is_overdue(l, p_now) THEN 'overdue' WHEN postbus._pauses(l) THEN 'paused' END COLLATE "C")
             FROM postbus._tasks l WHERE l.task_id || '' = ANY (v_lines)
-                AND l.task_id = ANY ((SELECT ancestors || task_id FROM postbus._tasks WHERE task_id = d.task_id)::text[])
+                AND l.task_id = ANY (
+                    (SELECT ancestors || task_id FROM postbus._tasks WHERE task_id = d.task_id)::text[])
         ) AS bar
         FROM postbus._deliveries d WHERE id = ANY (p_ids) AND task_id || '' = ANY (v_barred) OFFSET 0) barred;
     IF v.halted IS NOT NULL THEN
@@ -900,9 +950,10 @@ BEGIN
         SELECT halt, outcome, ending, created_at INTO t FROM postbus._tasks WHERE task_id = w.task_id FOR NO KEY UPDATE;
         IF w.status = 'late' THEN
             -- A step that is older than its task was taken over by a fork, and is the original's to undo.
-            CONTINUE WHEN (
-                SELECT started_at FROM postbus._steps WHERE delivery_id = w.delivery_id AND name = w.name) < t.created_at;
-            -- New code has given a stored step an undo. It counts until the undoing begins, and goes in its step's place.
+            CONTINUE WHEN t.created_at > (
+                SELECT started_at FROM postbus._steps WHERE delivery_id = w.delivery_id AND name = w.name);
+            -- New code has given a stored step an undo. It counts until the undoing begins, and goes in its step's
+            -- place.
             INSERT INTO postbus._undos (task_id, delivery_id, name, message)
             SELECT w.task_id, w.delivery_id, w.name, to_json(w.message)
             WHERE t.halt IS NULL OR t.ending IN ('halting', 'stopping') ON CONFLICT DO NOTHING;
@@ -932,8 +983,10 @@ END $$;
 
 CREATE OR REPLACE FUNCTION postbus._would_undo(t postbus._tasks, u postbus._undos) RETURNS boolean LANGUAGE sql STABLE AS $$
     SELECT t.outcome IS DISTINCT FROM 'completed' OR u.published_at IS NOT NULL
-        OR EXISTS (SELECT FROM postbus._withdrawn WHERE task_id = t.task_id AND reason = t.halt AND delivery_id = u.delivery_id)
-        OR EXISTS (SELECT FROM postbus._deliveries WHERE id = u.delivery_id AND (stopping OR held OR state || '' <> 'dead'))
+        OR EXISTS (SELECT FROM postbus._withdrawn
+            WHERE task_id = t.task_id AND reason = t.halt AND delivery_id = u.delivery_id)
+        OR EXISTS (SELECT FROM postbus._deliveries
+            WHERE id = u.delivery_id AND (stopping OR held OR state || '' <> 'dead'))
 $$;
 
 CREATE OR REPLACE FUNCTION postbus._go_on_undoing(t postbus._tasks) RETURNS boolean LANGUAGE plpgsql AS $$
@@ -942,7 +995,8 @@ DECLARE
     m postbus._message;
 BEGIN
     -- A replay with another payload gives the message a new id, which begins as the old one did.
-    IF EXISTS (SELECT FROM postbus._deliveries WHERE task_id = t.task_id AND starts_with(message_id || '', 'postbus.undo:'))
+    IF EXISTS (SELECT FROM postbus._deliveries
+            WHERE task_id = t.task_id AND starts_with(message_id || '', 'postbus.undo:'))
         OR EXISTS (SELECT FROM postbus._unrouted WHERE message_id = (
             SELECT 'postbus.undo:' || id FROM postbus._undos WHERE task_id = t.task_id AND published_at IS NOT NULL
             ORDER BY id LIMIT 1))
@@ -973,7 +1027,8 @@ END $$;
 CREATE OR REPLACE FUNCTION postbus._endings_of(p_task_ids text[]) RETURNS TABLE (task_id text, status text)
 LANGUAGE sql STABLE AS $$
     SELECT * FROM (
-        SELECT id, (SELECT postbus._ended_as(t) FROM postbus._tasks t WHERE t.task_id = id UNION ALL SELECT 'failed' LIMIT 1)
+        SELECT id, (
+            SELECT postbus._ended_as(t) FROM postbus._tasks t WHERE t.task_id = id UNION ALL SELECT 'failed' LIMIT 1)
         FROM unnest(p_task_ids) id OFFSET 0
     ) e (task_id, status) WHERE status IS NOT NULL
 $$;
@@ -1045,8 +1100,8 @@ BEGIN
             SELECT task_id FROM postbus._awaited WHERE delivery_id = waits.delivery_id AND name = waits.name OFFSET 0) a
     )
     SELECT first INTO v_id FROM chain WHERE task_id = s.task_id LIMIT 1;
-    RETURN CASE WHEN FOUND THEN format('Wait cycle: task %L waits for task %L, which is waiting for it. Have one of them '
-        'send a message instead.', s.task_id, v_id) END;
+    RETURN CASE WHEN FOUND THEN format('Wait cycle: task %L waits for task %L, which is waiting for it. '
+        'Have one of them send a message instead.', s.task_id, v_id) END;
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._open_join(s postbus._steps, p_members text) RETURNS void LANGUAGE plpgsql
@@ -1131,8 +1186,10 @@ BEGIN
             SELECT count(*) AS endings, count(*) FILTER (WHERE task_id IN (SELECT unnest(c.completed))) AS completions
             FROM counted
         ), met AS (
-            UPDATE postbus._joins SET endings_left = endings_left - endings, completions_left = completions_left - completions,
-                met_at = CASE WHEN least(endings_left - endings, completions_left - completions) <= 0 THEN postbus._clock() END
+            UPDATE postbus._joins SET endings_left = endings_left - endings,
+                completions_left = completions_left - completions,
+                met_at = CASE WHEN least(endings_left - endings, completions_left - completions) <= 0
+                    THEN postbus._clock() END
             FROM counts WHERE delivery_id = c.delivery_id AND name = c.name AND met_at IS NULL RETURNING met_at
         )
         INSERT INTO postbus._wakeups (task_id, awaits)
@@ -2934,7 +2991,8 @@ CREATE OR REPLACE FUNCTION postbus._guarded_root(p_message_id text, p_task_id te
         SELECT coalesce(t.ancestors[1], CASE p_message_id WHEN 'postbus.start:' || t.task_id THEN '' ELSE t.task_id END)
         FROM postbus._tasks t WHERE t.task_id = p_task_id AND (
             SELECT true FROM postbus._tasks l
-            WHERE l.task_id = ANY (t.ancestors || t.task_id) AND (l.max_messages IS NOT NULL OR l.may_loop) LIMIT 1) IS NULL
+            WHERE l.task_id = ANY (t.ancestors || t.task_id)
+                AND (l.max_messages IS NOT NULL OR l.may_loop) LIMIT 1) IS NULL
     ) END OFFSET 0
 $$;
 
@@ -2975,7 +3033,8 @@ BEGIN
         INSERT INTO postbus._loop_samples AS old (root_id, newest, positions)
         SELECT root_id, span.newest, array_agg(p.position ORDER BY p.position)
         FROM picked p, LATERAL (
-            SELECT message_id, task_id FROM postbus.outbox o WHERE o.position = p.position AND caused_by IS NOT NULL OFFSET 0
+            SELECT message_id, task_id FROM postbus.outbox o
+            WHERE o.position = p.position AND caused_by IS NOT NULL OFFSET 0
         ) m, postbus._guarded_root(m.message_id, m.task_id) root_id
         WHERE root_id IS NOT NULL GROUP BY root_id
         ON CONFLICT (root_id) DO UPDATE SET newest = excluded.newest, positions = old.positions || excluded.positions
@@ -2998,7 +3057,8 @@ BEGIN
         SELECT position, message_id, caused_by, type, sender FROM postbus.outbox WHERE position = ANY (p_positions)
         UNION
         SELECT m.* FROM up, LATERAL (
-            SELECT position, message_id, caused_by, type, sender FROM postbus.outbox WHERE message_id = up.caused_by OFFSET 0) m
+            SELECT position, message_id, caused_by, type, sender FROM postbus.outbox
+            WHERE message_id = up.caused_by OFFSET 0) m
     )
     SELECT * FROM up LIMIT p_most;
 END $$;
@@ -3008,7 +3068,8 @@ LANGUAGE plpgsql STABLE SET enable_nestloop = on
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
     RETURN EXISTS (
-        SELECT FROM (SELECT message_id, task_id, type, state, after_end FROM postbus._deliveries ORDER BY id DESC LIMIT 200000) d
+        SELECT FROM (
+            SELECT message_id, task_id, type, state, after_end FROM postbus._deliveries ORDER BY id DESC LIMIT 200000) d
         WHERE CASE WHEN type = ANY (p_types) AND state <> 'dead'
             AND (SELECT * FROM postbus._guarded_root(d.message_id, d.task_id)) = p_root_id
             THEN NOT EXISTS (SELECT FROM postbus._halted(d.task_id, d.after_end))
@@ -3352,8 +3413,10 @@ BEGIN
     RETURN NOT EXISTS (
         SELECT FROM postbus._subtree(t.task_id) s, LATERAL (
             SELECT FROM postbus._deliveries d
-            WHERE task_id = s.task_id AND starts_with(message_id || '', 'postbus.undo:') AND (state IN ('dead', 'paused')
-                OR (SELECT state IN ('dead', 'paused') FROM postbus._deliveries WHERE agent = d.agent AND key = d.key AND held))
+            WHERE task_id = s.task_id AND starts_with(message_id || '', 'postbus.undo:')
+                AND (state IN ('dead', 'paused')
+                    OR (SELECT state IN ('dead', 'paused') FROM postbus._deliveries
+                        WHERE agent = d.agent AND key = d.key AND held))
             UNION ALL
             SELECT FROM postbus._undos u WHERE task_id = s.task_id AND published_at IS NOT NULL
                 AND (SELECT true FROM postbus._unrouted WHERE message_id = 'postbus.undo:' || u.id)
@@ -3403,15 +3466,18 @@ BEGIN
             hashtextextended(concat_ws('/', delivery_id, agent, key, extract(epoch FROM withdrawn_at)), 0) source
         WHERE task_id = p_task_id AND source NOT IN (SELECT k.source FROM known k WHERE kind = 'withdrawn')
         UNION ALL
-        SELECT e.at, e.rank, 'child', source, json_build_object('task_id', c.task_id, 'status', e.status, 'error', e.error)
+        SELECT e.at, e.rank, 'child', source,
+            json_build_object('task_id', c.task_id, 'status', e.status, 'error', e.error)
         FROM postbus._tasks c, LATERAL (
             SELECT c.created_at, 6, 'started', NULL
             UNION ALL
             SELECT finished_at, 7, status, error FROM postbus.tasks WHERE task_id = c.task_id
                 AND (c.outcome IS NOT NULL
-                    OR (SELECT true FROM postbus._deliveries WHERE task_id = c.task_id AND state || '' = 'dead' LIMIT 1))
+                    OR (SELECT true FROM postbus._deliveries
+                        WHERE task_id = c.task_id AND state || '' = 'dead' LIMIT 1))
                 AND (status = c.outcome OR status = 'failed')
-        ) e (at, rank, status, error), hashtextextended(concat_ws('/', c.task_id, e.rank, extract(epoch FROM e.at)), 0) source
+        ) e (at, rank, status, error),
+            hashtextextended(concat_ws('/', c.task_id, e.rank, extract(epoch FROM e.at)), 0) source
         WHERE c.parent_id = p_task_id AND source NOT IN (SELECT k.source FROM known k WHERE kind = 'child')
         UNION ALL
         SELECT at, 0, 'progress', source, json_build_object('value', value, 'reported_at', at)
@@ -3427,7 +3493,8 @@ BEGIN
     -- Only the latest progress is kept, so the numbers have gaps.
     IF v_added > 0 THEN
         DELETE FROM postbus._task_events WHERE task_id = p_task_id AND kind = 'progress' AND number <= v_last
-            AND EXISTS (SELECT FROM postbus._task_events WHERE task_id = p_task_id AND number > v_last AND kind = 'progress');
+            AND EXISTS (SELECT FROM postbus._task_events
+                WHERE task_id = p_task_id AND number > v_last AND kind = 'progress');
     END IF;
     RETURN v_last + v_added;
 END $$;
@@ -3506,11 +3573,7 @@ CREATE OR REPLACE VIEW postbus.undos AS
 SELECT u.task_id, u.id AS position, u.name AS step, u.message ->> 'type' AS type,
     postbus._jsonb(u.message ->> 'payload') AS payload, m.message_ids[cardinality(m.message_ids)] AS message_id,
     CASE WHEN u.published_at IS NULL THEN (
-        SELECT CASE WHEN halt IS NOT NULL AND (outcome <> 'completed'
-                OR (SELECT true FROM postbus._deliveries WHERE id = u.delivery_id AND state || '' <> 'dead')
-                OR (SELECT true FROM postbus._withdrawn w
-                    WHERE w.task_id = t.task_id AND w.delivery_id = u.delivery_id AND reason = halt LIMIT 1))
-            THEN 'due' ELSE 'stored' END
+        SELECT CASE WHEN halt IS NOT NULL AND postbus._would_undo(t, u) THEN 'due' ELSE 'stored' END
         FROM postbus._tasks t WHERE t.task_id = u.task_id)
     ELSE coalesce(
         (SELECT min(CASE state WHEN 'dead' THEN 'dead' ELSE 'published' END) FROM postbus._deliveries d
@@ -3534,7 +3597,8 @@ FROM postbus._undos u, LATERAL (
 CREATE OR REPLACE FUNCTION postbus._ending_ancestor(p_ancestors text[]) RETURNS text LANGUAGE plpgsql STABLE STRICT
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
-    RETURN (SELECT task_id FROM postbus._tasks WHERE task_id = ANY (p_ancestors) AND (halt IS NOT NULL OR outcome = 'failed')
+    RETURN (SELECT task_id FROM postbus._tasks
+        WHERE task_id = ANY (p_ancestors) AND (halt IS NOT NULL OR outcome = 'failed')
         ORDER BY array_position(p_ancestors, task_id) LIMIT 1);
 END $$;
 
@@ -3544,9 +3608,9 @@ BEGIN
     -- A descendant with no outcome is one that the halt has yet to reach. A sweeper that comes late may time one out
     -- by its own deadline, although this task's came first.
     RETURN t.halted_by IS NOT NULL AND EXISTS (SELECT FROM postbus._subtree(t.task_id) s WHERE (
-        SELECT true FROM postbus._tasks c, postbus.undos u
+        SELECT true FROM postbus._tasks c, postbus._undos u
         WHERE c.task_id = s.task_id AND u.task_id = s.task_id
-            AND (c.outcome IS NULL OR u.status <> 'stored' AND (c.halted_by = t.halted_by
+            AND (c.outcome IS NULL OR c.halt IS NOT NULL AND postbus._would_undo(c, u) AND (c.halted_by = t.halted_by
                 OR c.halt = 'timed_out' AND c.finished_at >= t.deadline)) LIMIT 1));
 END $$;
 
@@ -3564,9 +3628,11 @@ WHERE task_id IN (SELECT task_id FROM postbus._deliveries WHERE state <> 'dead')
 CREATE OR REPLACE FUNCTION postbus._statuses_of(p_task_ids text[]) RETURNS TABLE (task_id text, status text)
 LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET enable_seqscan = off SET jit = off AS $$
 DECLARE
-    v_open text[] := array(SELECT t.task_id FROM postbus._tasks t WHERE t.task_id = ANY (p_task_ids) AND outcome IS NULL);
+    v_open text[] := array(
+        SELECT t.task_id FROM postbus._tasks t WHERE t.task_id = ANY (p_task_ids) AND outcome IS NULL);
 BEGIN
-    RETURN QUERY SELECT t.task_id, outcome FROM postbus._tasks t WHERE t.task_id = ANY (p_task_ids) AND outcome IS NOT NULL;
+    RETURN QUERY SELECT t.task_id, outcome FROM postbus._tasks t
+        WHERE t.task_id = ANY (p_task_ids) AND outcome IS NOT NULL;
     IF cardinality(v_open) > 500 THEN
         RETURN QUERY SELECT * FROM (SELECT o.task_id, o.status FROM postbus._open_task_statuses o OFFSET 0) o
             WHERE o.task_id = ANY (v_open);
