@@ -148,20 +148,15 @@ BEGIN
 END $$;
 
 -- Counts down the joins for those of the tasks that have ended, and has the handlers woken that wait for no more.
+-- The caller holds the tasks' rows, so none is getting its outcome in a transaction that saw no join.
 CREATE FUNCTION postbus._count_endings(p_task_ids text[]) RETURNS void LANGUAGE plpgsql SET enable_nestloop = on AS $$
 DECLARE
-    v_locked text[];
     c record;
 BEGIN
     p_task_ids := array(SELECT DISTINCT task_id FROM postbus._awaited WHERE task_id = ANY (p_task_ids));
     IF cardinality(p_task_ids) = 0 THEN
         RETURN;
     END IF;
-    -- A task whose row is held may be getting its outcome, in a transaction that saw no join. It comes up again.
-    v_locked := array(SELECT task_id FROM postbus._tasks WHERE task_id = ANY (p_task_ids) FOR SHARE SKIP LOCKED);
-    INSERT INTO postbus._stall_checks (task_id)
-    SELECT id FROM (SELECT unnest(p_task_ids) EXCEPT SELECT unnest(v_locked)) held (id)
-    WHERE (SELECT true FROM postbus._tasks WHERE task_id = id);
     FOR c IN
         SELECT delivery_id, name, array_agg(e.task_id) AS ended,
             array_agg(e.task_id) FILTER (WHERE status = 'completed') AS completed

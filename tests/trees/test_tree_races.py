@@ -9,6 +9,8 @@ from tests.support import connected, running, until
 from tests.support.jobs import Go, job, until_suspended
 from tests.support.trees import Part, Undo, child, forever, start_parts, witness
 
+_STALLED = "SELECT task_id FROM postbus.messages WHERE type = 'TaskStalled' ORDER BY 1"
+
 
 async def test_what_a_child_spends_in_a_late_clean_up_holds_up_no_undo(dsn, sql):
     seen, parent_has_stopped = [], asyncio.Event()
@@ -79,3 +81,21 @@ async def test_a_late_start_sets_its_limits_from_within_a_savepoint(dsn, sql):
         finally:
             own.terminate()
     assert await sql.value("SELECT max_tokens FROM postbus._tasks") == 100
+
+
+async def test_a_late_start_in_an_open_transaction_holds_up_no_other_task(dsn, sql):
+    async with Bus(dsn) as bus:
+        for task_id in ("held", "other"):
+            await bus.publish(Part(), task_id=task_id)
+        own = await asyncpg.connect(dsn)
+        try:
+            async with own.transaction():
+                await bus.start(Go(), task_id="held", budget=Budget(tokens=100), session=own)
+                await sql.execute("INSERT INTO postbus._stall_checks (task_id) VALUES ('held'), ('other')")
+                # The sweeper rests after a batch that takes nothing.
+                assert [await sql.value("SELECT postbus._report_stalls()") for _ in range(2)] == [1, 0]
+                assert await sql.column(_STALLED) == ["other"]
+        finally:
+            own.terminate()
+    await sql.execute("SELECT postbus._report_stalls()")
+    assert await sql.column(_STALLED) == ["held", "other"]

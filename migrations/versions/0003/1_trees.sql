@@ -1,5 +1,5 @@
 -- The tasks that are stored stay independent of each other. One that has ended stays free of its deadline, and of a
--- pause by hand.
+-- pause by hand, and has its budget anew.
 DROP VIEW postbus._open_tasks;
 ALTER TABLE postbus._tasks DROP over_budget;
 ALTER TABLE postbus._tasks
@@ -29,7 +29,8 @@ UPDATE postbus._tasks SET deadline_is_over = deadline IS NOT NULL, paused_by_han
     ending = CASE WHEN withdrawing THEN 'halting' END,
     forgiven_messages = spent_messages, forgiven_tokens = spent_tokens, forgiven_cost = spent_cost
 WHERE outcome IN ('cancelled', 'timed_out')
-    OR outcome IS NOT NULL AND (deadline IS NOT NULL OR paused_by_hand OR over_budget);
+    OR outcome IS NOT NULL AND (deadline IS NOT NULL OR paused_by_hand
+        OR num_nonnulls(max_messages, max_tokens, max_cost) > 0);
 UPDATE postbus._tasks SET paused_at = postbus._clock() WHERE paused_by_hand OR over_budget;
 ALTER TABLE postbus._tasks DROP withdrawing;
 ALTER TABLE postbus._deliveries ADD stopping boolean NOT NULL DEFAULT false;

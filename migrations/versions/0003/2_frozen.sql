@@ -1159,18 +1159,12 @@ END $$;
 
 CREATE OR REPLACE FUNCTION postbus._count_endings(p_task_ids text[]) RETURNS void LANGUAGE plpgsql SET enable_nestloop = on AS $$
 DECLARE
-    v_locked text[];
     c record;
 BEGIN
     p_task_ids := array(SELECT DISTINCT task_id FROM postbus._awaited WHERE task_id = ANY (p_task_ids));
     IF cardinality(p_task_ids) = 0 THEN
         RETURN;
     END IF;
-    -- A task whose row is held may be getting its outcome, in a transaction that saw no join. It comes up again.
-    v_locked := array(SELECT task_id FROM postbus._tasks WHERE task_id = ANY (p_task_ids) FOR SHARE SKIP LOCKED);
-    INSERT INTO postbus._stall_checks (task_id)
-    SELECT id FROM (SELECT unnest(p_task_ids) EXCEPT SELECT unnest(v_locked)) held (id)
-    WHERE (SELECT true FROM postbus._tasks WHERE task_id = id);
     FOR c IN
         SELECT delivery_id, name, array_agg(e.task_id) AS ended,
             array_agg(e.task_id) FILTER (WHERE status = 'completed') AS completed
@@ -3203,10 +3197,18 @@ END $$;
 CREATE OR REPLACE FUNCTION postbus._withdraw_ended() RETURNS integer LANGUAGE sql SET lock_timeout = '200ms'
 AS $$ SELECT postbus._halt_batch(NULL) $$;
 
+CREATE OR REPLACE FUNCTION postbus._work_left(p_task_id text) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
+    SELECT true FROM postbus._deliveries WHERE task_id = p_task_id
+    UNION ALL SELECT * FROM postbus._open_child(p_task_id) LIMIT 1
+$$;
+
 CREATE OR REPLACE FUNCTION postbus._report_stalls() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     v_task_ids text[];
+    v_wanted text[];
+    v_locked text[];
+    v_held text[];
     v_events postbus._message[];
 BEGIN
     WITH taken AS (
@@ -3215,14 +3217,22 @@ BEGIN
         RETURNING task_id
     )
     SELECT coalesce(array_agg(DISTINCT task_id), '{}') INTO v_task_ids FROM taken;
-    PERFORM postbus._go_on_ending(v_task_ids);
-    PERFORM postbus._count_endings(v_task_ids);
+    -- A task whose row is needed and held, as by a late start in a caller's open transaction, comes up again.
+    v_wanted := array(SELECT task_id FROM postbus._tasks t WHERE task_id = ANY (v_task_ids) AND (ending IS NOT NULL
+        OR (SELECT true FROM postbus._awaited a WHERE a.task_id = t.task_id LIMIT 1)
+        OR outcome IS NULL AND NOT stall_reported AND (SELECT * FROM postbus._work_left(t.task_id)) IS NULL));
+    v_locked := array(SELECT task_id FROM postbus._tasks WHERE task_id = ANY (v_wanted) FOR NO KEY UPDATE SKIP LOCKED);
+    v_held := array(SELECT unnest(v_wanted) EXCEPT SELECT unnest(v_locked));
+    INSERT INTO postbus._stall_checks (task_id) SELECT unnest(v_held);
+    PERFORM postbus._go_on_ending(v_locked);
+    -- A task that was pruned has no row, and counts as ended.
+    PERFORM postbus._count_endings(v_locked || array(
+        SELECT id FROM unnest(v_task_ids) id WHERE (SELECT true FROM postbus._tasks WHERE task_id = id) IS NULL));
     PERFORM postbus._wake_idle_waiters(v_task_ids);
     WITH stalled AS (
         UPDATE postbus._tasks t SET stall_reported = true
-        WHERE task_id = ANY (v_task_ids) AND outcome IS NULL AND NOT stall_reported
-            AND (SELECT true FROM postbus._deliveries d WHERE d.task_id = t.task_id LIMIT 1) IS NULL
-            AND (SELECT * FROM postbus._open_child(t.task_id)) IS NULL
+        WHERE task_id = ANY (v_locked) AND outcome IS NULL AND NOT stall_reported
+            AND (SELECT * FROM postbus._work_left(t.task_id)) IS NULL
         RETURNING task_id, key, idle_outcome
     )
     SELECT array_agg(postbus._event('TaskStalled', json_build_object('task_id', task_id), task_id, key, NULL, 0, false))
@@ -3230,7 +3240,7 @@ BEGIN
     IF v_events IS NOT NULL THEN
         PERFORM postbus._relay_batch(v_events, true);
     END IF;
-    RETURN cardinality(v_task_ids);
+    RETURN cardinality(v_task_ids) - cardinality(v_held);
 END $$;
 
 CREATE OR REPLACE VIEW postbus.pending AS
