@@ -6,7 +6,7 @@ import re
 import asyncpg
 import pytest
 
-from postbus import Bus
+from postbus import Budget, Bus
 from tests.apps.archive import AGENTS, JURY, Case, Entry, Query, Stray, deliberate, serve_over_http
 from tests.support import running
 from tests.support.cli import Cli
@@ -99,6 +99,16 @@ async def test_a_publisher_publishes_and_reads_no_content(deployment):
             await answer_when_asked(bus, None)
             assert await task.result(timeout=30) == "won"
         await Cli(deployment.url("bus_publisher")).ok("publish", "Entry", "{}", "--key", "shell")
+
+
+async def test_a_publisher_starts_a_task_late_and_for_one_agent(deployment):
+    async with Bus(deployment.url("bus_publisher")) as bus:
+        await bus.publish(Stray(), task_id="late")
+        await bus.start(Case(), task_id="late", budget=Budget(tokens=7))
+        await bus.start(Query(), to="Witness", task_id="asked")
+    async with deployment.sql("bus_reader") as reader:
+        rows = await reader.rows("SELECT task_id, max_tokens FROM postbus._tasks ORDER BY 1")
+    assert rows == [("asked", None), ("late", 7)]
 
 
 async def test_a_reader_sees_everything_and_changes_nothing(deployment):
