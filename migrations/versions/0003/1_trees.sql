@@ -1,5 +1,5 @@
 -- The tasks that are stored stay independent of each other. One that has ended stays free of its deadline, and of a
--- pause by hand.
+-- pause by hand, and has its budget anew.
 DROP VIEW postbus._open_tasks;
 ALTER TABLE postbus._tasks DROP over_budget;
 ALTER TABLE postbus._tasks
@@ -16,18 +16,21 @@ ALTER TABLE postbus._tasks
     ADD forgiven_tokens bigint NOT NULL DEFAULT 0,
     ADD forgiven_cost numeric NOT NULL DEFAULT 0,
     ADD over_budget boolean GENERATED ALWAYS AS ((
-        (halt IS NULL OR spent_messages > forgiven_messages OR spent_tokens > forgiven_tokens OR spent_cost > forgiven_cost)
+        (halt IS NULL OR spent_messages > forgiven_messages OR spent_tokens > forgiven_tokens
+            OR spent_cost > forgiven_cost)
         AND (spent_messages - forgiven_messages > max_messages OR spent_tokens - forgiven_tokens >= max_tokens
             OR spent_cost - forgiven_cost >= max_cost)) IS TRUE
     ) STORED,
-    ADD lacks_price boolean GENERATED ALWAYS AS (halt IS NULL AND max_cost IS NOT NULL AND unpriced_model IS NOT NULL) STORED;
+    ADD lacks_price boolean GENERATED ALWAYS AS (
+        halt IS NULL AND max_cost IS NOT NULL AND unpriced_model IS NOT NULL) STORED;
 UPDATE postbus._tasks SET deadline_is_over = deadline IS NOT NULL, paused_by_hand = false,
     halt = CASE WHEN outcome IN ('cancelled', 'timed_out') THEN outcome END,
     halted_by = CASE WHEN outcome IN ('cancelled', 'timed_out') THEN task_id END,
     ending = CASE WHEN withdrawing THEN 'halting' END,
     forgiven_messages = spent_messages, forgiven_tokens = spent_tokens, forgiven_cost = spent_cost
 WHERE outcome IN ('cancelled', 'timed_out')
-    OR outcome IS NOT NULL AND (deadline IS NOT NULL OR paused_by_hand OR over_budget);
+    OR outcome IS NOT NULL AND (deadline IS NOT NULL OR paused_by_hand
+        OR num_nonnulls(max_messages, max_tokens, max_cost) > 0);
 UPDATE postbus._tasks SET paused_at = postbus._clock() WHERE paused_by_hand OR over_budget;
 ALTER TABLE postbus._tasks DROP withdrawing;
 ALTER TABLE postbus._deliveries ADD stopping boolean NOT NULL DEFAULT false;
