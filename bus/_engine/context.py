@@ -1,45 +1,36 @@
 """What a handler knows about its delivery, and what it can do."""
 
-import asyncio
 import hashlib
 import random
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 from decimal import Decimal
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Protocol, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 from uuid import UUID
 
 from postbus._db.statements import Statements
-from postbus._engine import tracing
-from postbus._engine.blocking import BlockingContext, blocking_site, on_loop
-from postbus._engine.flushes import Flushes
+from postbus._engine.asks import Ask
+from postbus._engine.blocking import BlockingContext, on_loop
+from postbus._engine.context_base import ContextBase, time_left
+from postbus._engine.history import history_of
 from postbus._engine.joins import Join, JoinedTasks, listed_ids
-from postbus._engine.journal import Journal
-from postbus._engine.names import Names, old_digest
+from postbus._engine.names import old_digest
 from postbus._engine.retrace import sites
-from postbus._engine.retrace.branches import Branch, Scope, current_branch
+from postbus._engine.retrace.branches import Branch
 from postbus._engine.retrace.entries import Entry
-from postbus._engine.retrace.requests import ask_digest, is_same_request
-from postbus._engine.signals import APPROVE, SignalWait
-from postbus._engine.steps import Step, Steps, decode
-from postbus._engine.task_ids import TaskIds
+from postbus._engine.signals import APPROVE
+from postbus._engine.steps import Step, decode
 from postbus._engine.undoing import Undoing
-from postbus._engine.values import BranchRandom, Values
-from postbus._engine.waits import Waits, WaitTimedOut
+from postbus._engine.values import BranchRandom
+from postbus._engine.waits import WaitTimedOut
 from postbus._model import addressing, checks, origins, outcomes
 from postbus._model.addressing import M, Recipient, encoded
 from postbus._model.checks import Duration
 from postbus._model.codec import decode_untyped, encode_plain
-from postbus._model.declaration import Declaration
-from postbus._model.errors import AskFailed, InvalidInput, PostbusError, Reject, no_such_task
+from postbus._model.errors import InvalidInput, Reject, no_such_task
 from postbus._model.message import DeliveryFailed, Message
-from postbus._model.outcomes import Effects
-from postbus._model.plain_data import fingerprint
 from postbus._model.policies import Budget, Retry
 from postbus._model.questions import Approval, Shown
-from postbus._model.replies import decode_reply, expected_reply
-from postbus._model.rows import Claimed, MessageRow, Setback
 
 if TYPE_CHECKING:
     import asyncpg
@@ -47,45 +38,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 sql = Statements(__file__)
-
-_MOST_CANCELS = 1000  # of calls by a suspended handler. After that many it must be catching them in a loop.
-
-
-class BaseRun(Protocol):
-    """What a context runs on: a worker's run of a delivery, or a rerun on its stored entries alone."""
-
-    interrupted: Setback | None
-    is_halted: bool
-    undoing: Undoing | None
-
-    @property
-    def agents(self) -> dict[str, Any]: ...
-
-    @property
-    def journal(self) -> Journal: ...
-
-    @property
-    def has_journal(self) -> bool: ...
-
-    @property
-    def in_session(self) -> bool: ...
-
-    async def session(self) -> "AsyncSession": ...
-
-    async def fetch(self, sql: str, args: tuple[Any, ...], *, may_write: bool) -> list["asyncpg.Record"]: ...
-
-    async def replay(self, message_id: str, agent: str, key: str, out_of_order: bool = False) -> bool: ...
-
-    async def keep_history(self) -> None:
-        """Tells prune that this agent reads its history."""
-
-    def stream(self, name: str, text: str) -> None: ...
-
-    def restart_stream(self, name: str) -> None: ...
-
-    def progress(self, value: str, scope: Scope) -> None: ...
-
-    def now(self) -> datetime: ...
 
 
 class _StepOptions(TypedDict, total=False):
@@ -97,25 +49,12 @@ class _StepOptions(TypedDict, total=False):
     undo: Message | None
 
 
-class Context:
+class Context(ContextBase):
     """A handler's second argument. The bus makes one for each attempt.
 
     What a handler publishes, its state, the task's outcome and its SQL commit together when it returns,
     or not at all. Steps and waits commit as they finish.
     """
-
-    _stateful_agent: object = None
-    _cancels = 0
-
-    def __init__(self, claim: Claimed, run: BaseRun, effects: Effects, max_depth: int | None) -> None:
-        self._claim = claim
-        self._run = run
-        self._effects = effects
-        self._max_depth = max_depth
-        self._loop = asyncio.get_running_loop()
-        self._root = root = Branch(Scope(effects), "", ((None, ""),))
-        root.task, root.scope.run = asyncio.current_task(), run
-        current_branch.set(root)
 
     @property
     def message_id(self) -> str:
@@ -222,7 +161,7 @@ class Context:
     async def result(self, task_id: str, *, returns: Any = ..., timeout: Duration | None = ...) -> Any: ...
     async def result(self, task_id: str, *, returns: Any = None, timeout: Duration | None = None) -> Any:
         """Flushes, waits for that task, and returns its result. Raises TaskFailed, or TimeoutError."""
-        joined = await self._join(Join("result", listed_ids([task_id]), None, _time_left("timeout", timeout), returns))
+        joined = await self._join(Join("result", listed_ids([task_id]), None, time_left("timeout", timeout), returns))
         if joined.pending:
             raise WaitTimedOut(f"Task {task_id!r} did not end in time.")
         if joined.failures:
@@ -250,7 +189,7 @@ class Context:
         Those that are still `pending` run on, unless you cancel them.
         """
         enough = None if at_least is None else checks.whole("at_least", at_least, 0, 2**31 - 1)
-        return await self._join(Join("join", listed_ids(task_ids), enough, _time_left("timeout", timeout), returns))
+        return await self._join(Join("join", listed_ids(task_ids), enough, time_left("timeout", timeout), returns))
 
     async def cancel(self, task_id: str) -> bool:
         """Flushes, and cancels that task and its descendants, as a step. False if there was nothing to stop."""
@@ -302,23 +241,7 @@ class Context:
     async def history(self, kind: type[M]) -> list[M]:
         """The messages of that class that this mailbox handled before this one, in that order."""
         self._open_effects("history", in_step=True)
-        claim, run = self._claim, self._run
-        declaration: Declaration = run.agents[claim.agent]
-        if not declaration.has_state:
-            raise Reject(f"ctx.history needs a mailbox, and {claim.agent} has none. Declare it as Agent[YourModel].")
-        if not (isinstance(kind, type) and issubclass(kind, Message)):
-            raise Reject(f"ctx.history takes a subclass of postbus.Message, not {kind!r}.")
-        await run.keep_history()
-        # An intervention may turn any type into this one.
-        rewrites = declaration.chain.sees_incoming
-        types = [name for name, each in declaration.routing.types.items() if rewrites or issubclass(each, kind)]
-        messages = []
-        mailbox = claim.agent, claim.key, claim.message_id, types
-        for row in await run.fetch(sql.mailbox_history, mailbox, may_write=False):
-            message, dropped = await declaration.receive(claim._replace(**row), row["payload"], was_handled=True)
-            if isinstance(message, kind) and dropped is None:
-                messages.append(message)
-        return messages
+        return await history_of(self._claim, self._run, kind)
 
     async def replay(self, failure: DeliveryFailed, *, out_of_order: bool = False) -> bool:
         """Runs that dead letter again with its stored steps. It acts at once, as a step.
@@ -490,29 +413,14 @@ class Context:
         Raises TimeoutError, or AskFailed if the request becomes a dead letter, would wait in a cycle, or names an
         agent that no bus has declared.
         """
-        branch, seconds = await self._enter("ask", in_step=True), _time_left("timeout", timeout)
+        branch, seconds = await self._enter("ask", in_step=True), time_left("timeout", timeout)
         request = self._addressed(message, key, to=to)._replace(wants_reply=True)
-        subject = f"{request.recipient}:{request.type}"
-        answer = await self._waits.wait(
-            branch,
-            Entry(name or "", "ask", subject, ask_digest(request.key, message), sites.detailed(self._site(), branch)),
-            old_stem=(lambda: f"ask:{subject}:{old_digest([request.key, request.payload])}") if name is None else None,
-            refusal=self._why_not_wait("ask"),
-            awaits=request.message_id,
-            timeout=seconds,
-            request=request,
-            is_old_request=partial(is_same_request, request, message),
-        )
-        if answer.status == "timed_out":
-            raise WaitTimedOut(f"{request.recipient} did not answer {request.type} in time.")
-        if answer.result is None:
-            raise AskFailed(answer.error)
-        expected = expected_reply(request, message, to, self._run.agents)
-        return decode_reply(answer.result, answer.result_type, returns, expected)
+        ask = Ask(request, message, to, name, seconds, returns)
+        return await ask.reply(self._waits, branch, self._site(), self._why_not_wait("ask"), self._run.agents)
 
     async def sleep(self, duration: Duration, *, name: str | None = None) -> None:
         """A timer that outlives the worker. Once begun, its end stands, whatever a later run passes."""
-        branch, seconds = await self._enter("sleep", in_step=True), _time_left("duration", duration)
+        branch, seconds = await self._enter("sleep", in_step=True), time_left("duration", duration)
         if seconds is None:
             raise InvalidInput("duration is None; pass seconds or a timedelta.")
         await self._waits.wait(
@@ -558,46 +466,6 @@ class Context:
         """The awaitable methods, for a handler that is a plain `def`."""
         return BlockingContext(self)
 
-    @cached_property
-    def _names(self) -> Names:
-        return Names(self._run.journal.record)
-
-    @cached_property
-    def _waits(self) -> Waits:
-        return Waits(self._run.journal, self._names)
-
-    @cached_property
-    def _flushes(self) -> Flushes:
-        return Flushes(self._run.journal, self._names)
-
-    @cached_property
-    def _task_ids(self) -> TaskIds:
-        return TaskIds(self._claim, self._run.journal.record)
-
-    @cached_property
-    def _values(self) -> Values:
-        return Values(self._run.journal, self._names, self._run.now)
-
-    @cached_property
-    def _steps(self) -> Steps:
-        effects, run = self._effects, self._run
-        return Steps(
-            run.journal,
-            self._names,
-            self._waits,
-            agent=self._stateful_agent,
-            scope=run.agents[self.agent].options.scope,
-            may_wait=lambda: not (effects.messages or run.in_session),
-            restart_stream=run.restart_stream,
-        )
-
-    async def _finish(self) -> None:
-        """After the handler has returned. Raises Diverged."""
-        effects, journal = self._effects, self._run.journal
-        await journal.finish()
-        if journal.record.by_name:
-            effects.messages = self._flushes.unsent(effects.messages) or []
-
     async def _join(self, join: Join) -> JoinedTasks[Any]:
         branch = await self._enter(join.method, in_step=True)
         await self._flush_first(branch)
@@ -616,98 +484,3 @@ class Context:
         if changed is None and not self._run.is_halted:  # the halt may have kept the task from being started
             raise Reject(str(no_such_task(task_id)))
         return bool(changed)
-
-    def _branch(self) -> Branch:
-        branch = current_branch.get()
-        return branch if branch and branch.scope.owner is self._effects else self._root.scope.unplaced
-
-    def _site(self) -> str:
-        return blocking_site.get() or sites.call_site()
-
-    async def _enter(self, method: str, *, in_step: bool = False) -> Branch:
-        if self._cancels > _MOST_CANCELS:
-            await asyncio.sleep(1)
-        self._open_effects(method, in_step=in_step)
-        if (branch := self._branch()).scope.is_superseded:
-            raise asyncio.CancelledError
-        return branch
-
-    async def _signal_wait(self, method: str, timeout: Duration | None, *, has_prompt: bool = True) -> SignalWait:
-        branch = await self._enter(method, in_step=True)
-        self._require_task(method)
-        site = self._site() if has_prompt else None
-        return SignalWait(self._waits, branch, site, self._why_not_wait(method), _time_left("timeout", timeout))
-
-    def _open_effects(self, method: str, *, in_step: bool = False) -> Effects:
-        if self._effects.closed:
-            if self._run.interrupted:  # as from a `finally`, which must not turn the suspension into an error
-                self._cancels += 1
-                raise asyncio.CancelledError
-            raise PostbusError(
-                f"ctx.{method} was called after its handler ended, so it would commit nothing. "
-                "Await background work before the handler returns."
-            )
-        if not in_step and (step := self._branch().scope.name) is not None:
-            raise Reject(
-                f"ctx.{method} was called inside step {step!r}, which a later run skips. "
-                "Return a value from the step, and make the call after it."
-            )
-        if self._run.is_halted and not in_step and method != "replay" and (halt := self._run.journal.halt):
-            halt.warn_of(method)
-        return self._effects
-
-    def _addressed(self, message: Message, key: str | None, **address: Any) -> MessageRow:
-        claim = self._claim
-        key = claim.message_key if key is None else key
-        row = addressing.addressed(encoded(message), key=key, task_id=claim.task_id, **address)
-        return self._descendant(row, message)
-
-    def _descendant(self, row: MessageRow, message: Message) -> MessageRow:
-        claim = self._claim
-        self._effects.sources[row.message_id] = message
-        outcomes.check_depth(row.type, claim, self._max_depth, "declare {agent} with max_depth=None")
-        return outcomes.descendant(row, claim, self._max_depth, tracing.created(row, claim))
-
-    def _buffer(self, row: MessageRow) -> None:
-        effects = self._open_effects("send" if row.recipient else "publish")
-        effects.size = addressing.grown(effects.size, row)
-        effects.messages.append(row)
-
-    def _new_task_id(self, message: Message, content: tuple[str, str], topic: str | None, key: str | None) -> str:
-        """Branches start their tasks in no fixed order, so there a task is known by its first message."""
-        is_first, is_old = self._branch() is self._root, self._run.journal.record.has_old_entries
-        if is_old:
-            stem = "start" if is_first else f"start:{old_digest([*content, topic, key])}"
-        else:
-            stem = f"start:{fingerprint((content[0], topic, key, None if is_first else message))}"
-        return self._task_ids.of(self._names.by_order(stem), is_in_order=is_first)
-
-    def _require_task(self, method: str) -> None:
-        if self.task_id is None:
-            raise Reject(f"ctx.{method} needs a task, and this message has none. Begin the job with bus.start.")
-
-    def _end(self, outcome: str, result: str) -> None:
-        method = "complete" if outcome == "completed" else "fail"
-        effects = self._open_effects(method)
-        self._require_task(method)
-        if effects.outcome is None:
-            effects.outcome, effects.result = outcome, result
-
-    def _why_not_wait(self, method: str) -> str | None:
-        if self._effects.messages:
-            return (
-                f"ctx.{method} was called with messages buffered, which nobody would get during the wait. "
-                "Call `await ctx.flush()` first, or publish after the wait."
-            )
-        if self._run.in_session:
-            return (
-                f"ctx.{method} was called with the SQL session open, which would hold its transaction during "
-                "the wait. Call ctx.session() after the last wait."
-            )
-        return None
-
-
-def _time_left(what: str, duration: Duration | None) -> float | None:
-    """`until - now` is negative in a run that comes after `until`."""
-    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
-    return 0.0 if isinstance(seconds, int | float) and seconds < 0 else checks.optional_seconds(what, duration)

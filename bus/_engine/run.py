@@ -3,36 +3,34 @@
 import asyncio
 import logging
 import sys
-import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from datetime import datetime
 from time import monotonic
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from postbus._db import user_sql
-from postbus._db.database import LONG_DEADLINE, Database, is_outage, sqlstate
+from postbus._db.database import LONG_DEADLINE, Database
 from postbus._db.statements import Statements
-from postbus._engine import logs, tracing
+from postbus._engine import endings, logs, tracing
 from postbus._engine.context import Context
+from postbus._engine.endings import Result
 from postbus._engine.halt import Halt
 from postbus._engine.journal import Journal
 from postbus._engine.late_checks import GONE
 from postbus._engine.resources import Resources
-from postbus._engine.retrace import sites, stops, trail
+from postbus._engine.retrace import reach, sites, trail
 from postbus._engine.retrace.alarms import follow_timers
 from postbus._engine.retrace.branches import Branch, Scope, current_branch, follow_tasks
 from postbus._engine.retrace.entries import Entry
 from postbus._engine.retrace.record import Record
-from postbus._engine.steps import FINAL, summary
 from postbus._engine.streams import Streams
 from postbus._engine.undoing import Undoing, undoing_of
 from postbus._model import outcomes
-from postbus._model.error_logs import payloads, without_text
-from postbus._model.errors import Conflict, DatabaseUnavailable, PostbusError, Reject
+from postbus._model.error_logs import payloads
+from postbus._model.errors import Reject
 from postbus._model.outcomes import Effects
 from postbus._model.replies import encode_reply
-from postbus._model.retry_after import asked_wait
 from postbus._model.rows import (
     NO_REPLY,
     Claimed,
@@ -56,21 +54,18 @@ sql = Statements(__file__)
 
 _GRACE = 5.0  # how long a cancelled handler may take to stop before it is left behind
 _LONGEST_TIMER = 86400.0
-_IN_CLEAN_UP = "This was in the handler's clean-up, after its task was stopped."
 _NO_EFFECTS = Effects()
 _NO_EFFECTS.closed = True
-
-Result: TypeAlias = Finished | Unfinished | BaseException | None
 
 
 class Run:
     task: asyncio.Task[None] | None = None  # while it runs
     interrupted: Setback | None = None
+    cause: BaseException | None = None  # the error for which it was interrupted
     is_halted = False
     cleans_up = True  # after a halt. A framework's handler cannot.
     undoing: Undoing | None = None
     _root: Branch | None = None  # while the handler's own code may run
-    _cause: BaseException | None = None
     _journal: Journal | None = None
     _session: "Session | None" = None
     _timer: asyncio.TimerHandle | None = None
@@ -218,7 +213,7 @@ class Run:
         """Cancels the handler. Whatever it does from now on, the run ends in `setback`."""
         if self.interrupted or self.effects.closed:
             return
-        self.interrupted, self._cause = setback, cause
+        self.interrupted, self.cause = setback, cause
         self.effects.closed = True
         if self._in_handler and self.task:
             self.task.cancel()
@@ -230,7 +225,10 @@ class Run:
         if not self.cleans_up or (self._root is None and self.claim.runs == 1):
             self.interrupt("stop")
         elif self._root and not (was_halted or self.effects.closed):
-            self.journal.begin_halt(Halt(self.journal, self._root, self.handler.name))
+            self.journal.begin_halt(Halt(self.journal, self._root, self.handler.name, self.may_clean_up))
+
+    def may_clean_up(self) -> bool:
+        return reach.may_clean_up(self.handler.function)
 
     def forgo_clean_up(self) -> None:
         self.cleans_up = False
@@ -243,23 +241,7 @@ class Run:
             self._session.cut()
 
     def failure(self, error: BaseException) -> Unfinished:
-        """Counts the error against the delivery's attempts."""
-        cause, trace = _root_cause(error), "".join(traceback.format_exception(error))
-        retry, text = None if isinstance(cause, FINAL) else self.handler.options.retry, summary(cause)
-        if self._journal and (step := self._journal.step_that_stored(cause, self._journal.root)):
-            retry, text = None, f"{text[:6000]}\n{stops.stored_error(step)}"
-        ending = outcomes.failed(self.claim, retry, self.effects.spending(), text, trace, asked=asked_wait(error))
-        log.log(
-            logging.ERROR if ending.delay is None else logging.WARNING,
-            "%s failed on message %r, attempt %d, %s: %s. The error's text is in %s.",
-            *(self.handler.name, self.claim.message_id, self.claim.attempts + 1),
-            "and it is now a dead letter" if ending.delay is None else f"and runs again in {ending.delay:.1f} s",
-            without_text(cause),
-            "`postbus explain`" if self.claim.task_id else "the view postbus.failures",
-            extra=logs.ids_of(self.claim),
-        )
-        payloads.info("%s raised %r", self.handler.name, text, extra=logs.ids_of(self.claim))
-        return ending
+        return endings.failure(self, error)
 
     # The run itself.
 
@@ -284,8 +266,8 @@ class Run:
             try:
                 return await self._handle()
             finally:
-                if self._cause:
-                    tracing.mark_failed(span, type(self._cause).__name__)
+                if self.cause:
+                    tracing.mark_failed(span, type(self.cause).__name__)
 
     async def _handle(self) -> Finished | Unfinished:
         claim, declaration = self.claim, self._declaration
@@ -299,11 +281,11 @@ class Run:
         if claim.unchecked in self.chain.outgoing_kinds:
             payload, dropped = await self.resources.late_checks.passed(declaration, claim)
             if dropped:
-                return self._unfinished("drop", error=dropped)
+                return endings.unfinished(self, "drop", error=dropped)
         payloads.info("%s got %s %s", self.handler.name, claim.type, payload)
         message, dropped = await declaration.receive(claim, payload)
         if dropped:
-            return self._unfinished("drop", error=dropped)
+            return endings.unfinished(self, "drop", error=dropped)
         if declaration.routing.has_predicates or self.chain.sees_incoming:
             self.handler = declaration.routing.matching_handler(message, claim.topic)
             self.watch_timeout()
@@ -315,10 +297,10 @@ class Run:
         context = Context(claim, self, self.effects, declaration.options.max_depth)
         self._root = context._root
         if self.is_halted:
-            self.journal.begin_halt(Halt(self.journal, self._root, self.handler.name))
+            self.journal.begin_halt(Halt(self.journal, self._root, self.handler.name, self.may_clean_up))
         value, state = await declaration.invoke(self.handler, message, stored_state, context, self._after_handler)
         if self.is_halted:
-            return self._unfinished("stop")
+            return endings.unfinished(self, "stop")
         if self._journal and not self.interrupted:
             await context._finish()
         if self._session and not self.interrupted:
@@ -381,9 +363,9 @@ class Run:
             await self.resources.progress.flush()
         ending: Finished | Unfinished | None
         if self._session:
-            ending = await self._end_session(self._session, result)
+            ending = await endings.end_session(self, self._session, result)
         else:
-            ending = self._ending(result)
+            ending = self.ending(result)
         # Hundreds of runs stay until their commit. The less they hold, the less often the garbage collector works.
         self.task = self._root = None
         if self._streams:
@@ -392,71 +374,11 @@ class Run:
             self.effects = _NO_EFFECTS
         self._on_end(self, ending)
 
-    def _ending(self, result: Result) -> Finished | Unfinished:
-        if self._cause and isinstance(result, BaseException):  # shows where the handler was
-            self._cause.__traceback__ = result.__traceback__
-        if self.is_halted:
-            return self._halted_ending(result)
-        if self._cause:
-            return self.failure(self._cause)
-        if self.interrupted or result is None:
-            return self._unfinished(self.interrupted or "release")
-        if isinstance(result, (Finished, Unfinished)):
-            return result
-        if isinstance(result, DatabaseUnavailable):
-            return self._lost(result)
-        return self.failure(result)
-
-    def _halted_ending(self, result: Result) -> Unfinished:
-        """Only a failure of the clean-up itself is one."""
-        halt = self._journal and self._journal.halt
-        if isinstance(result, DatabaseUnavailable) and not self.interrupted:
-            return self._lost(result)._replace(in_clean_up=True)
-        if self.interrupted and not self._cause:
-            return self._unfinished(self.interrupted)._replace(in_clean_up=True)
-        if halt and (halt.has_cancelled or halt.has_cleaned) and (error := self._cause or halt.failure(result)):
-            ending = self.failure(error)
-            return ending._replace(error=f"{ending.error}\n{_IN_CLEAN_UP}", in_clean_up=True)
-        if isinstance(left := self._cause or result, Exception):
-            log.warning("%s raised %s as its task was stopped.", self.handler.name, without_text(left))
-        return self._unfinished("stop")
-
-    async def _end_session(self, session: "Session", result: Result) -> Finished | Unfinished | None:
-        """Returns None once the delivery is committed."""
-        committed = False
-        if isinstance(result, Finished) and not self.interrupted:
-            try:
-                committed, result = await session.commit(result), None
-            except Exception as error:
-                result = None if sqlstate(error) in ("40P01", "55P03") else error
-                if sqlstate(error) == "PB422":
-                    result = Conflict(str(error))
-        is_lost = isinstance(result, BaseException) and (session.is_lost or is_outage(result))
-        if not await session.close(reuse=not (self.interrupted or is_lost)):
-            with suppress(PostbusError):
-                await self.resources.connections.db.fetch(sql.end_sessions, [self.claim.token])
-        if committed:
-            return None
-        if is_lost and isinstance(result, BaseException) and not self.interrupted:
-            # The session may have committed all the same. Then the token is gone, and this ending does nothing.
-            return self._lost(result)
-        return self._ending(result)
-
-    def _lost(self, error: BaseException) -> Unfinished:
-        """An outage costs a delivery nothing. But one that keeps losing connections while the worker
-        loses none is at fault itself, so that counts as a crash: see `met_outage`."""
-        log.warning(
-            "%s lost the database on message %r, and will run again.",
-            self.handler.name,
-            self.claim.message_id,
-        )
-        return self._unfinished("crash", 0.2, f"Lost its connection: {summary(error)}")
+    def ending(self, result: Result) -> Finished | Unfinished:
+        return endings.ending_of(self, result)
 
     def met_outage(self) -> bool:
         return self._outages != self.resources.outages
-
-    def _unfinished(self, kind: Setback, delay: float | None = None, error: str | None = None) -> Unfinished:
-        return outcomes.unfinished(self.claim, kind, self.effects.spending(), delay, error)
 
     def _set_timer(self, delay: float, callback: Any) -> None:
         if self._timer:
@@ -493,10 +415,3 @@ async def with_large_values(db: Database, claim: Claimed) -> Claimed:
     """Fetches the payload and the state, which a claim leaves out when they are large."""
     ((payload, state),) = await db.fetch(sql.large_values, claim.message_id, claim.agent, claim.key, deadline=90)
     return claim._replace(payload=payload, state=state, state_is_large=False)
-
-
-def _root_cause(error: BaseException) -> BaseException:
-    """A TaskGroup wraps what its tasks raise."""
-    while isinstance(error, BaseExceptionGroup):
-        error = (error.subgroup(FINAL) or error).exceptions[0]
-    return error

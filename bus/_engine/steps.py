@@ -119,7 +119,9 @@ class Steps:
                 entry.result = text
             write = entry.write(journal.claim, "done", result=text, elapsed=monotonic() - began, seen=entry.seen)
             visit.last_write = write = journal.charged(write)
+            visit.is_storing = True
             await journal.send(write)
+            visit.is_storing = False
             if visit.gate or journal.cuts_short:
                 await visit.hand_over()
             return value
@@ -224,7 +226,8 @@ class Steps:
         if (halt := self._journal.halt) and halt.is_a_clean_up(visit) and not failure:
             return None  # an earlier run began this rest, which may be longer than the clean-up has
         if failure and self._rests_in_memory(visit):
-            return await asyncio.sleep(seconds)
+            await asyncio.sleep(seconds)
+            return await self._heed_halt(visit)
         scope = Scope(visit.scope.owner, Entry(visit.entry.name, "step"), visit.scope)
         branch = Branch(scope, name, ((visit.entry.name, name),))
         branch.parent = visit.branch
@@ -255,15 +258,17 @@ class Steps:
         branch = Branch(scope, entry.name, ((entry.name, ">"),))
         branch.parent, branch.task = visit.branch, visit.task
         outer, outer_state = current_branch.set(branch), state and state_copy.set(state)
+        visit.is_calling, visit.has_effect = True, step.once or step.undo is not None
         try:
             if step.timeout or step.check or tracing.is_on():
-                value = await self._call_in_time(step, returns)
+                value = await self._call_in_time(visit, step, returns)
             else:
                 value = await call(step.function, *step.args)
         except Exception:
             await self._refuse_changes(visit, state, is_mutable and _digest(step) != digest)
             raise
         finally:
+            visit.is_calling = False
             current_branch.reset(outer)
             if outer_state:
                 state_copy.reset(outer_state)
@@ -272,6 +277,10 @@ class Steps:
             await self._refuse_changes(visit, state, is_mutable and _digest(step) != digest)
         return value
 
+    async def _heed_halt(self, visit: Visit) -> None:
+        if self._journal.halt:
+            await self._journal.halt.admit(visit, visit.entry)
+
     async def _mark_started(self, visit: Visit, returns: Any) -> None:
         visit.entry.status = "started"
         visit.last_write = visit.entry.write(
@@ -279,8 +288,7 @@ class Steps:
         )
         try:
             await self._journal.send(visit.last_write)
-            if self._journal.halt:
-                await self._journal.halt.admit(visit, visit.entry)
+            await self._heed_halt(visit)
         except asyncio.CancelledError:
             if self._journal.halt:  # the function was not called, so nobody need find out what it did
                 visit.entry.status, visit.last_write = "abandoned", None
@@ -288,20 +296,22 @@ class Steps:
             raise
         visit.last_write = None
 
-    async def _call_in_time(self, step: Step, returns: Any) -> Any:
+    async def _call_in_time(self, visit: Visit, step: Step, returns: Any) -> Any:
         try:
             async with asyncio.timeout(step.timeout) as timer:
-                return await self._call(step, returns)
+                return await self._call(visit, step, returns)
         except TimeoutError:
             if timer.expired():
                 raise TimeoutError(f"Step {step.name!r} timed out after {step.timeout:g} s.") from None
             raise
 
-    async def _call(self, step: Step, returns: Any) -> Any:
+    async def _call(self, visit: Visit, step: Step, returns: Any) -> Any:
         if step.check and (value := await call(step.check, *step.args)) is not None:
             if value is False and returns is not bool:
                 raise Reject(f"The check of step {step.name!r} returned False. Return None to have the step run.")
             return value
+        if step.check:
+            await self._heed_halt(visit)
         with tracing.step(step.name):
             return await call(step.function, *step.args)
 

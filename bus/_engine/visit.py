@@ -24,6 +24,10 @@ class Visit:
     """
 
     entry: Entry
+    # Of a step, for a halt: see cancelling.py.
+    has_effect = False  # as its undo= or once=True says
+    is_calling = False
+    is_storing = False
 
     def __init__(self, journal: Journal, branch: Branch) -> None:
         self.journal = journal

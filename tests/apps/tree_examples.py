@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from postbus import Bus
+from postbus._engine import cancelling
 from tests.support import ROOT, connected
 from tests.support.kills import note
 
@@ -45,5 +46,6 @@ async def model(ctx, prompt):
     return f"<{prompt}>"
 
 
+cancelling.LEEWAY = 0.2  # the call that ends a task never returns
 order.shop, research.model = shop, model
 bus = Bus(agents=[order.Orders, research.Lead, research.Digger])

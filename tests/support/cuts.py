@@ -47,7 +47,7 @@ class Cutter:
         self._ids = count()
         self._room = asyncio.Semaphore(40)
         self._reading = asyncio.Lock()
-        store, ending = Run.store, Run._ending
+        store, ending = Run.store, Run.ending
 
         def cut_store(run, write):
             if not hasattr(run, "is_lost"):
@@ -70,7 +70,7 @@ class Cutter:
             return ending(run, None if is_cut or hasattr(run, "is_lost") else result)
 
         monkeypatch.setattr(Run, "store", cut_store)
-        monkeypatch.setattr(Run, "_ending", cut_ending)
+        monkeypatch.setattr(Run, "ending", cut_ending)
         monkeypatch.setattr(Run, "is_crowded", property(lambda run: self._case(run).suspends))
         monkeypatch.setattr(Run, "cuts_short", property(lambda run: self._case(run).interrupts))
 

@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel
 
 from postbus import Agent, Budget, Bus, Context, InvalidInput, Reject, Retry, handler
-from postbus._engine import halt
+from postbus._engine import cancelling
 from postbus._engine.run import Run
 from tests.support import running, until
 from tests.support.jobs import Go, Note, dead_letter, job, notes_sent, until_suspended
@@ -249,6 +249,7 @@ async def test_a_clean_up_that_was_under_way_goes_to_its_end(dsn, sql, halts, bl
         except ValueError:
             await ctx.step("slow", slow)
             await lab.step(ctx, "back")
+            raise
         finally:
             if block != "except":
                 await ctx.step("slow", slow)
@@ -448,7 +449,7 @@ async def test_a_clean_up_step_has_its_own_retries_and_is_charged_although_the_b
 
 
 async def test_a_clean_up_past_the_grace_period_is_a_dead_letter(dsn, sql, monkeypatch):
-    monkeypatch.setattr(halt, "GRACE", 0.3)
+    monkeypatch.setattr(cancelling, "GRACE", 0.3)
     lab = Lab()
 
     async def work(ctx):

@@ -5,6 +5,7 @@ It is read from the bytecode, since a `finally` that no exception led to leaves 
 
 import asyncio
 import dis
+import inspect
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -14,6 +15,7 @@ from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeAlias
 
+from postbus._engine.retrace.fallbacks import CANCELLATIONS, MATCHES, fallback_offsets
 from postbus._model.libraries import is_a_library
 
 # A frame as it stood: its code, its instruction and its globals.
@@ -21,12 +23,11 @@ Spot: TypeAlias = tuple[CodeType, int, dict[str, Any]]
 
 _OURS = ("postbus._engine", "postbus._model", "postbus._db", "postbus.agents")
 _EXITS = ("__aexit__", "__exit__")
-_MATCHES = {"CHECK_EXC_MATCH", "CHECK_EG_MATCH"}
 
 
 class Block(IntEnum):
     NONE = 0
-    EXCEPT = 1
+    EXCEPT = 1  # but not a fallback: see fallbacks.py
     FINALLY = 2  # or the exit of a context manager, or an `except` that has caught a cancellation
 
 
@@ -85,6 +86,16 @@ def is_guarded(spots: Iterable[Spot]) -> bool:
     return False
 
 
+def has_clean_up(code: CodeType) -> bool:
+    """Whether a cancellation could lead to a step in one of its blocks. Async code would have to await that."""
+    if code.co_name in _EXITS or "push_async_callback" in code.co_names or "ExitStack" in code.co_names:
+        return True
+    read = _read(code)
+    way = "SEND" if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR) else "CALL"
+    pairs = zip(dis.get_instructions(code), read.blocks, strict=True)
+    return any(read.guarded) and any(block and each.opname.startswith(way) for each, block in pairs)
+
+
 @lru_cache(maxsize=1024)
 def _read(code: CodeType) -> _Code:
     """The code that runs with an exception in hand begins with PUSH_EXC_INFO, and has one handler of its own."""
@@ -101,10 +112,10 @@ def _read(code: CodeType) -> _Code:
         if first.opname == "PUSH_EXC_INFO":
             handler = own_handlers[first.offset] = handlers[first.offset]
             own = covered[handler]
-            is_typed = any(each.opname in _MATCHES for each in own)
+            is_typed = any(each.opname in MATCHES for each in own)
             if second.opname != "WITH_EXCEPT_START":
                 kinds[handler] = Block.EXCEPT if is_typed or second.opname == "POP_TOP" else Block.FINALLY
-            if not is_typed or any(each.argval in ("CancelledError", "BaseException") for each in own):
+            if not is_typed or any(each.argval in CANCELLATIONS for each in own):
                 guards.add(first.offset)
 
     def around(offset: int) -> list[int]:
@@ -115,7 +126,15 @@ def _read(code: CodeType) -> _Code:
         return found
 
     chains = [around(each.offset) for each in instructions]
-    blocks = [max((kinds.get(handler, Block.NONE) for handler in chain), default=Block.NONE) for chain in chains]
+    fallbacks: defaultdict[int, set[int]] = defaultdict(set)
+    for start, handler in own_handlers.items():
+        if kinds.get(handler) is Block.EXCEPT:
+            inside = {each.offset for each, chain in zip(instructions, chains, strict=True) if handler in chain}
+            fallbacks[handler] = fallback_offsets(instructions, handlers, start, inside)
+    blocks = [
+        max((kinds.get(at, Block.NONE) for at in chain if each.offset not in fallbacks[at]), default=Block.NONE)
+        for each, chain in zip(instructions, chains, strict=True)
+    ]
     # A `finally` is compiled again for each other way into it. Those copies have the same places in the source.
     copied = {
         each.positions

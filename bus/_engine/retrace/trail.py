@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from postbus._engine.retrace import sites
 from postbus._engine.retrace.entries import RETRY, Entry
 from postbus._engine.retrace.record import Record
-from postbus._model.errors import Reject
+from postbus._model.errors import Diverged, Reject
 
 
 class Trail:
@@ -32,6 +32,11 @@ class Trail:
             self._ahead.pop()
         return not self._ahead
 
+    def missed(self) -> list[Entry]:
+        """The calls that this run has not come to. A loop that polls may well leave out its sleeps."""
+        left = (entry for entry in self._ahead if not (entry.is_reached or entry.is_forgone or entry.cancellation))
+        return [entry for entry in left if entry.kind in ("step", "ask", "signal", "join")]
+
     def leads_through(self, step: Entry) -> bool:
         """Whether an earlier run was in the middle of that step, and stored entries within it."""
         return step.kind == "step" and sites.mark_of(step.name) in self._entered
@@ -42,6 +47,14 @@ class Trail:
             if not entry.is_reached:
                 entry.is_forgone = True
                 entry.excused |= entry.kind in ("value", "sleep")
+
+
+def strayed_from(entry: Entry) -> Diverged:
+    return Diverged(
+        f"The task was stopped, and the handler did not come to {entry}, which an earlier run stored. So it may not "
+        "have reached its clean-up. If a step was renamed, add was= and replay. To clean up from as far as it gets, "
+        "replay with --keep-steps. If there is nothing to clean up, discard it."
+    )
 
 
 def cleaned_up(entries: Iterable[Entry]) -> Reject | None:

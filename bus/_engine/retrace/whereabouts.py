@@ -13,6 +13,8 @@ from postbus._engine.retrace.stacks import awaited_by
 from postbus._model.libraries import module_of
 from postbus._model.threads import in_thread
 
+_TO_THREAD = asyncio.to_thread.__code__
+
 
 class Whereabouts:
     """Of one task, at one moment. `frames` begins with the outermost."""
@@ -31,6 +33,7 @@ class Whereabouts:
                 for each in gc.get_referents(link)
             ]
         self.awaits_thread = bool(self.frames) and self.frames[-1].f_code is in_thread.__code__
+        self.cannot_be_stopped = self.awaits_thread or any(each.f_code is _TO_THREAD for each in self.frames[-1:])
         if self.awaits_thread:
             self.frames += _stack(sys._current_frames().get(self.frames[-1].f_locals["thread"].ident))
         if self.frames and self.frames[0].f_code.co_name == "as_the_thread":  # see blocking.py
