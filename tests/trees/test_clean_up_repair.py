@@ -5,6 +5,8 @@ import asyncio
 import pytest
 
 from postbus import Agent, Bus, Context, Message, Reject, handler
+from postbus._engine import cancelling
+from postbus._engine.retrace import gate
 from tests.support.jobs import Go, dead_letter, job
 from tests.support.trees import Part, child, forever
 
@@ -126,7 +128,9 @@ async def test_a_task_that_is_reopened_before_a_worker_saw_its_time_out_goes_on(
         assert (await task.result(0), did) == (3, ["back"])
 
 
-async def test_a_clean_up_after_a_join_retraces_its_timer_and_shows_progress(dsn, sql):
+async def test_a_clean_up_after_a_join_retraces_its_timer_and_shows_progress(dsn, sql, monkeypatch):
+    for module in (gate, cancelling):  # so that it runs out of time if it waits for the timer before its cancellation
+        monkeypatch.setattr(module, "PATIENCE", 600)
     did, is_closed = [], [True]
 
     async def hang():

@@ -8,6 +8,7 @@ import pytest
 from postbus import Bus, Reject, Retry, Undoing
 from postbus._db.database import Database
 from postbus._db.dsn import Dsn
+from postbus._engine import cancelling
 from postbus.recovery.replay.deliveries import replay
 from tests.recovery.test_rebuild_retraces import keeper, rebuilt
 from tests.support import running, until
@@ -37,7 +38,8 @@ async def cancelled(dsn, undone, *versions, reruns=True):
 
 
 @pytest.mark.parametrize("once", [False, True])
-async def test_it_tells_a_step_that_is_done_from_one_that_failed_and_one_that_was_cut_short(dsn, once):
+async def test_it_tells_a_step_that_is_done_from_one_that_failed_and_one_that_was_cut_short(dsn, once, monkeypatch):
+    monkeypatch.setattr(cancelling, "LEEWAY", 0.05)
     undone, keys = [], {}
 
     async def work(ctx):

@@ -15,6 +15,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from postbus._engine.retrace import gate as gates
+from postbus._engine.retrace import sites
 from postbus._engine.retrace.branches import Branch, current_branch
 from postbus._engine.retrace.entries import TIMER, Entry, Place
 from postbus._model.libraries import is_a_library, module_of
@@ -166,6 +167,8 @@ class Alarm:
                 return
             entry = Entry(self._name(*self._marks[0]), "value", TIMER, within=branch.scope.name)
             entry.result = json.dumps(sorted(visit.entry.name for visit in beneath if hasattr(visit, "entry")))
+            if journal.halt and journal.halt.has_cancelled:  # the next run must not wait for it before its cancellation
+                entry.site = sites.after_a_halt(entry.site)
             journal.record.place(branch, entry)
             entry.follows, entry.fork = self._marks[0][0]
             branch.meet(entry)
