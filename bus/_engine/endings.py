@@ -3,21 +3,24 @@
 import logging
 import traceback
 from contextlib import suppress
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from postbus._db.database import is_outage, sqlstate
 from postbus._db.statements import Statements
 from postbus._engine import logs
+from postbus._engine.journal import Journal
+from postbus._engine.resources import Resources
 from postbus._engine.retrace import stops
 from postbus._engine.steps import FINAL, summary
 from postbus._model import outcomes
 from postbus._model.error_logs import payloads, without_text
 from postbus._model.errors import Conflict, DatabaseUnavailable, PostbusError
+from postbus._model.outcomes import Effects
 from postbus._model.retry_after import asked_wait
-from postbus._model.rows import Finished, Setback, Unfinished
+from postbus._model.routing import Handler
+from postbus._model.rows import Claimed, Finished, Setback, Unfinished
 
 if TYPE_CHECKING:
-    from postbus._engine.run import Run
     from postbus._engine.session import Session
 
 log = logging.getLogger("postbus")
@@ -28,7 +31,30 @@ _IN_CLEAN_UP = "This was in the handler's clean-up, after its task was stopped."
 Result: TypeAlias = Finished | Unfinished | BaseException | None
 
 
-def failure(run: "Run", error: BaseException) -> Unfinished:
+class EndingRun(Protocol):
+    """What an ending needs of its run."""
+
+    resources: Resources
+    claim: Claimed
+    effects: Effects
+    handler: Handler
+    interrupted: Setback | None
+    cause: BaseException | None
+    is_halted: bool
+    cleans_up: bool
+
+    @property
+    def journal(self) -> Journal: ...
+
+    @property
+    def has_journal(self) -> bool: ...
+
+    def may_clean_up(self) -> bool: ...
+
+    def ending(self, result: Result) -> Finished | Unfinished: ...
+
+
+def failure(run: EndingRun, error: BaseException) -> Unfinished:
     """Counts the error against the delivery's attempts."""
     cause, trace = _root_cause(error), "".join(traceback.format_exception(error))
     retry, text = None if isinstance(cause, FINAL) else run.handler.options.retry, summary(cause)
@@ -48,7 +74,7 @@ def failure(run: "Run", error: BaseException) -> Unfinished:
     return ending
 
 
-def ending_of(run: "Run", result: Result) -> Finished | Unfinished:
+def ending_of(run: EndingRun, result: Result) -> Finished | Unfinished:
     if run.cause and isinstance(result, BaseException):  # shows where the handler was
         run.cause.__traceback__ = result.__traceback__
     if run.is_halted:
@@ -64,7 +90,7 @@ def ending_of(run: "Run", result: Result) -> Finished | Unfinished:
     return failure(run, result)
 
 
-def _halted_ending(run: "Run", result: Result) -> Unfinished:
+def _halted_ending(run: EndingRun, result: Result) -> Unfinished:
     """A failure is one only if a clean-up has failed, or may have been left out."""
     halt = run.journal.halt if run.has_journal else None
     if isinstance(result, DatabaseUnavailable) and not run.interrupted:
@@ -82,7 +108,7 @@ def _halted_ending(run: "Run", result: Result) -> Unfinished:
     return unfinished(run, "stop")
 
 
-async def end_session(run: "Run", session: "Session", result: Result) -> Finished | Unfinished | None:
+async def end_session(run: EndingRun, session: "Session", result: Result) -> Finished | Unfinished | None:
     """Returns None once the delivery is committed."""
     committed = False
     if isinstance(result, Finished) and not run.interrupted:
@@ -104,7 +130,7 @@ async def end_session(run: "Run", session: "Session", result: Result) -> Finishe
     return run.ending(result)
 
 
-def _lost(run: "Run", error: BaseException) -> Unfinished:
+def _lost(run: EndingRun, error: BaseException) -> Unfinished:
     """An outage costs a delivery nothing. But one that keeps losing connections while the worker
     loses none is at fault itself, so that counts as a crash: see `met_outage`."""
     log.warning(
@@ -115,7 +141,7 @@ def _lost(run: "Run", error: BaseException) -> Unfinished:
     return unfinished(run, "crash", 0.2, f"Lost its connection: {summary(error)}")
 
 
-def unfinished(run: "Run", kind: Setback, delay: float | None = None, error: str | None = None) -> Unfinished:
+def unfinished(run: EndingRun, kind: Setback, delay: float | None = None, error: str | None = None) -> Unfinished:
     return outcomes.unfinished(run.claim, kind, run.effects.spending(), delay, error)
 
 
