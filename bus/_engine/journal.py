@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 from postbus._engine.forked import Guard
 from postbus._engine.retrace import stops
@@ -20,9 +20,6 @@ from postbus._engine.retrace.timers import tasks_around, timers_of
 from postbus._model.errors import Reject
 from postbus._model.outcomes import Effects
 from postbus._model.rows import Claimed, MessageRow, Setback, StepState, StepWrite
-
-if TYPE_CHECKING:
-    from postbus._engine.halt import Halt
 
 _LINGER = 1.0  # a wait that may end within this stays in memory
 _QUIET = 0.01  # lets the other branches of a gather reach their next step first
@@ -76,8 +73,40 @@ class _Visit(Protocol):
     def leave_gate(self) -> None: ...
 
 
+class _Halt(Protocol):
+    """A task's halt as its handler meets it: see halt.py. A `visit` is a Visit, whose module imports this one."""
+
+    @property
+    def is_due(self) -> bool: ...
+
+    @property
+    def has_cancelled(self) -> bool: ...
+
+    async def admit(self, visit: Any, entry: Entry) -> None: ...
+
+    async def admit_undo(self, visit: Any) -> None: ...
+
+    async def skip_flush(self, visit: Any) -> None: ...
+
+    def check_sleep(self, visit: Any, remaining: float) -> None: ...
+
+    def warn_of(self, method: str) -> None: ...
+
+    def is_a_clean_up(self, visit: Any) -> bool: ...
+
+    def note_error(self, visit: Any, error: BaseException) -> None: ...
+
+    def note_leaving(self, visit: Any) -> None: ...
+
+    async def finish(self) -> None: ...
+
+    def failure(self, result: object, cause: BaseException | None) -> BaseException | None: ...
+
+    def close(self) -> None: ...
+
+
 class Journal:
-    halt: "Halt | None" = None  # once its task is halted
+    halt: _Halt | None = None  # once its task is halted
     has_parked = False  # a visit was left for a later run
 
     def __init__(self, run: JournalRun, record: Record) -> None:
@@ -351,7 +380,7 @@ class Journal:
             self._yielding = True
             self._review()
 
-    def begin_halt(self, halt: "Halt") -> None:
+    def begin_halt(self, halt: _Halt) -> None:
         """From now on the handler is not suspended."""
         self.halt, self._yielding = halt, self.has_parked
         self._review()

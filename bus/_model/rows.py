@@ -151,6 +151,7 @@ class Unfinished(NamedTuple):
     cost: Decimal | None = None
     calls: str | None = None
     in_clean_up: bool = False
+    has_clean_up: bool = False
 
 
 class Question(NamedTuple):

@@ -66,6 +66,7 @@ BEGIN
         ELSIF d.stopping AND u.in_clean_up IS NOT TRUE AND u.kind IN ('retry', 'dead') THEN
             u.kind := 'stop';               -- it failed before it heard of the halt, and has cleaned up after that
         END IF;
+        d.has_clean_up := u.has_clean_up IS TRUE;
         fresh := postbus._end_unfinished(d, u.kind, u.delay, u.error, u.traceback);
         paused := postbus._charge(ARRAY[d.task_id], ARRAY[d.agent], ARRAY[0], ARRAY[u.tokens],
             ARRAY[postbus._whole_cost(d.task_id, d.agent, u.cost, u.calls)]);
@@ -81,6 +82,7 @@ DECLARE
     v_fresh bigint[];
 BEGIN
     UPDATE postbus._deliveries SET state = 'dead', worker = NULL, token = NULL, attempts = d.attempts,
+        has_clean_up = d.has_clean_up OR d.crashes >= 5,
         held = held AND NOT stopping AND (SELECT holds_on_dead_letter FROM postbus._agents WHERE name = d.agent)
     WHERE id = d.id;
     IF d.mailbox IS NOT NULL THEN

@@ -105,8 +105,9 @@ BEGIN
 END $$;
 
 -- Stops deliveries of halted tasks. A handler that is running in Python or has stored steps is marked as `stopping`,
--- and gets to clean up. The others are withdrawn, as are those of a framework's agent, which takes any type and runs
--- no clean-up. Pass at most a few thousand, as to _withdraw_deliveries.
+-- and gets to clean up; a dead letter only if its code may. The others are withdrawn, as are those of a framework's
+-- agent, which takes any type and runs no clean-up. Pass at most a few thousand, as to
+-- _withdraw_deliveries.
 CREATE FUNCTION postbus._stop_deliveries(p_ids bigint[]) RETURNS void LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -119,9 +120,11 @@ BEGIN
     PERFORM FROM postbus._deliveries WHERE id = ANY (p_ids) ORDER BY id FOR UPDATE;
     WITH marked AS (
         UPDATE postbus._deliveries d SET stopping = true, run_at = least(run_at, v_now),
-            state = CASE WHEN state IN ('waiting', 'paused') THEN 'ready' ELSE state END
+            state = CASE WHEN state IN ('waiting', 'paused', 'dead') THEN 'ready' ELSE state END,
+            attempts = CASE state WHEN 'dead' THEN 0 ELSE attempts END,
+            crashes = CASE state WHEN 'dead' THEN 0 ELSE crashes END
         WHERE id = ANY (p_ids) AND CASE state
-            WHEN 'dead' THEN false
+            WHEN 'dead' THEN has_clean_up AND (SELECT true FROM postbus._steps WHERE delivery_id = d.id LIMIT 1)
             WHEN 'running' THEN (SELECT true FROM postbus._workers WHERE name = d.worker)
             ELSE stopping OR runs > 0 AND (SELECT true FROM postbus._steps WHERE delivery_id = d.id LIMIT 1) END
             AND (SELECT '*' = ANY (types) FROM postbus._agents WHERE name = d.agent) IS NOT TRUE

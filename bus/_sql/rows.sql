@@ -26,7 +26,8 @@ CREATE TYPE postbus._finished AS (
 CREATE TYPE postbus._unfinished AS (
     id bigint, token bigint, mailbox integer, kind text, delay float8, error text, traceback text,
     tokens bigint, cost numeric, calls text,
-    in_clean_up boolean                     -- the run knew of its task's halt, so a failure is that of its clean-up
+    in_clean_up boolean,                    -- the run knew of its task's halt, so a failure is that of its clean-up
+    has_clean_up boolean                    -- for a dead letter: see _deliveries
 );
 
 -- What a person is shown of a wait, and may answer. A step that is unsafe to repeat has the schema of its result.

@@ -85,7 +85,8 @@ CREATE TABLE postbus._deliveries (
     type text COLLATE "C" NOT NULL,
     worker text COLLATE "C",
     place bigint NOT NULL,                  -- its message's position, which orders a mailbox's queue
-    stopping boolean NOT NULL DEFAULT false -- its task is halted, and it runs only to clean up
+    stopping boolean NOT NULL DEFAULT false,        -- its task is halted, and it runs only to clean up
+    has_clean_up boolean NOT NULL DEFAULT false     -- of a dead letter: its code may have one, which a halt then runs
 ) WITH (
     autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 2000,
     autovacuum_vacuum_cost_delay = 0,

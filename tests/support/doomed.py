@@ -31,11 +31,12 @@ class CommitCounter:
         self._known = set(self._written.read().splitlines())
 
     async def commit(self, rows, send):
-        # A resumed or polling wait writes its row again. To die at that would keep a chain from ever ending.
+        # A resumed wait, or the undo of a step that was cut short, is written again. A chain that died at that would
+        # never end.
         waits = {
-            repr((row.delivery_id, row.name, row.status))
+            repr((row.delivery_id, row.name, row.kind, row.status))
             for row in rows
-            if isinstance(row, StepWrite) and row.status in ("waiting", "abandoned")
+            if isinstance(row, StepWrite) and (row.status in ("waiting", "abandoned") or row.kind == "undo")
         }
         if len(waits) == len(rows) and waits <= self._known:
             return await send()

@@ -33,8 +33,9 @@ WHERE outcome IN ('cancelled', 'timed_out')
         OR num_nonnulls(max_messages, max_tokens, max_cost) > 0);
 UPDATE postbus._tasks SET paused_at = postbus._clock() WHERE paused_by_hand OR over_budget;
 ALTER TABLE postbus._tasks DROP withdrawing;
-ALTER TABLE postbus._deliveries ADD stopping boolean NOT NULL DEFAULT false;
-ALTER TYPE postbus._unfinished ADD ATTRIBUTE in_clean_up boolean;
+ALTER TABLE postbus._deliveries ADD stopping boolean NOT NULL DEFAULT false,
+    ADD has_clean_up boolean NOT NULL DEFAULT false;
+ALTER TYPE postbus._unfinished ADD ATTRIBUTE in_clean_up boolean, ADD ATTRIBUTE has_clean_up boolean;
 ALTER TYPE postbus._step_write ADD ATTRIBUTE members text;
 
 CREATE TABLE postbus._progress (

@@ -769,9 +769,11 @@ BEGIN
     PERFORM FROM postbus._deliveries WHERE id = ANY (p_ids) ORDER BY id FOR UPDATE;
     WITH marked AS (
         UPDATE postbus._deliveries d SET stopping = true, run_at = least(run_at, v_now),
-            state = CASE WHEN state IN ('waiting', 'paused') THEN 'ready' ELSE state END
+            state = CASE WHEN state IN ('waiting', 'paused', 'dead') THEN 'ready' ELSE state END,
+            attempts = CASE state WHEN 'dead' THEN 0 ELSE attempts END,
+            crashes = CASE state WHEN 'dead' THEN 0 ELSE crashes END
         WHERE id = ANY (p_ids) AND CASE state
-            WHEN 'dead' THEN false
+            WHEN 'dead' THEN has_clean_up AND (SELECT true FROM postbus._steps WHERE delivery_id = d.id LIMIT 1)
             WHEN 'running' THEN (SELECT true FROM postbus._workers WHERE name = d.worker)
             ELSE stopping OR runs > 0 AND (SELECT true FROM postbus._steps WHERE delivery_id = d.id LIMIT 1) END
             AND (SELECT '*' = ANY (types) FROM postbus._agents WHERE name = d.agent) IS NOT TRUE
@@ -2246,6 +2248,7 @@ BEGIN
         ELSIF d.stopping AND u.in_clean_up IS NOT TRUE AND u.kind IN ('retry', 'dead') THEN
             u.kind := 'stop';               -- it failed before it heard of the halt, and has cleaned up after that
         END IF;
+        d.has_clean_up := u.has_clean_up IS TRUE;
         fresh := postbus._end_unfinished(d, u.kind, u.delay, u.error, u.traceback);
         paused := postbus._charge(ARRAY[d.task_id], ARRAY[d.agent], ARRAY[0], ARRAY[u.tokens],
             ARRAY[postbus._whole_cost(d.task_id, d.agent, u.cost, u.calls)]);
@@ -2259,6 +2262,7 @@ DECLARE
     v_fresh bigint[];
 BEGIN
     UPDATE postbus._deliveries SET state = 'dead', worker = NULL, token = NULL, attempts = d.attempts,
+        has_clean_up = d.has_clean_up OR d.crashes >= 5,
         held = held AND NOT stopping AND (SELECT holds_on_dead_letter FROM postbus._agents WHERE name = d.agent)
     WHERE id = d.id;
     IF d.mailbox IS NOT NULL THEN
