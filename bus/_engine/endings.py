@@ -63,7 +63,7 @@ def failure(run: EndingRun, error: BaseException) -> Unfinished:
         retry, text = None, f"{text[:6000]}\n{stops.stored_error(step)}"
     trace = with_failed_step(trace, cause, run.journal.root if run.has_journal else None)
     ending = outcomes.failed(run.claim, retry, run.effects.spending(), text, trace, asked=asked_wait(error))
-    if ending.kind == "dead" and run.claim.task_id and run.cleans_up:
+    if ending.kind == "dead" and run.claim.task_id and (run.has_journal or run.claim.runs > 1):
         ending = ending._replace(has_clean_up=run.may_clean_up())
     log.log(
         logging.ERROR if ending.delay is None else logging.WARNING,

@@ -16,7 +16,6 @@ from postbus._engine.retrace.entries import Entry, Place
 from postbus._engine.retrace.labels import Labels
 
 if TYPE_CHECKING:
-    from postbus._engine.retrace.alarms import Alarm
     from postbus._engine.retrace.gate import Gate
     from postbus._model.rows import StepWrite
 
@@ -120,8 +119,8 @@ class Branch:
         return {}
 
     @cached_property
-    def alarms(self) -> "set[Alarm]":
-        """Its in-memory timers that have yet to fire."""
+    def alarms(self) -> set[Any]:
+        """Its in-memory timers that have yet to fire: see alarms.py."""
         return set()
 
     def lineage(self) -> "Iterator[Branch]":
