@@ -21,6 +21,7 @@ from postbus._engine.retrace import sites
 from postbus._engine.retrace.branches import Branch, Scope, current_branch
 from postbus._engine.retrace.entries import Entry
 from postbus._engine.retrace.requests import ask_digest, is_same_request
+from postbus._engine.retrace.whereabouts import is_in_a_block
 from postbus._engine.signals import APPROVE, SignalWait
 from postbus._engine.steps import Step, Steps, decode
 from postbus._engine.task_ids import TaskIds
@@ -448,6 +449,7 @@ class Context:
         """A key for outside APIs that is the same in every run of that step of this delivery."""
         # The `steps` view computes the same. A step begun before a payload was corrected keeps its key.
         claim, name = self._claim, checks.text("A step's name", step)
+        self._steps.has_given_a_key = True
         name = self._steps.former_names.get(name, name)
         stored = self._run.journal.record.by_name.get(name)
         parts = ((stored and stored.message_id) or claim.message_id, claim.agent, claim.key, name)
@@ -495,7 +497,7 @@ class Context:
         subject = f"{request.recipient}:{request.type}"
         answer = await self._waits.wait(
             branch,
-            Entry(name or "", "ask", subject, ask_digest(request.key, message), sites.detailed(self._site(), branch)),
+            Entry(name or "", "ask", subject, ask_digest(request.key, message), self._site_of_ask(branch)),
             old_stem=(lambda: f"ask:{subject}:{old_digest([request.key, request.payload])}") if name is None else None,
             refusal=self._why_not_wait("ask"),
             awaits=request.message_id,
@@ -620,6 +622,10 @@ class Context:
     def _branch(self) -> Branch:
         branch = current_branch.get()
         return branch if branch and branch.scope.owner is self._effects else self._root.scope.unplaced
+
+    def _site_of_ask(self, branch: Branch) -> str:
+        site = sites.detailed(self._site(), branch)
+        return sites.in_a_block(site) if is_in_a_block(branch) else site
 
     def _site(self) -> str:
         return blocking_site.get() or sites.call_site()

@@ -14,9 +14,10 @@ from pydantic_core import to_json
 from postbus._engine import tracing
 from postbus._engine.journal import Journal
 from postbus._engine.names import Names
-from postbus._engine.retrace import shelters
+from postbus._engine.retrace import shelters, sites
 from postbus._engine.retrace.branches import Branch, Scope, current_branch
 from postbus._engine.retrace.entries import RETRY, Entry
+from postbus._engine.retrace.whereabouts import is_in_a_block
 from postbus._engine.visit import Visit
 from postbus._engine.waits import Waits, WaitTimedOut
 from postbus._model import checks, stored_errors
@@ -81,6 +82,7 @@ class Steps:
         self._may_wait = may_wait
         self._restart_stream = restart_stream
         self.former_names: dict[str, str] = {}  # of the steps that were found through was=
+        self.has_given_a_key = False
 
     async def run(self, branch: Branch, step: Step) -> Any:
         journal = self._journal
@@ -100,6 +102,8 @@ class Steps:
                 visit.begin(new)
             elif await self._retrace_or_begin(visit, new, step):
                 return await self._stored_outcome(visit, returns)
+            if is_in_a_block(branch):
+                visit.entry.site = sites.in_a_block(visit.entry.site)
             if step.undo:
                 await self._store_undo(visit, step.undo)
             visit.is_live, entry, began = True, visit.entry, monotonic()
@@ -115,6 +119,8 @@ class Steps:
                 await self._hand_over_error(visit, error, monotonic() - began)
                 raise
             entry.status, entry.raised, entry.seen = "done", None, visit.number()
+            if self.has_given_a_key:
+                entry.site = sites.with_a_key(entry.site)
             if entry.within is not None:  # the step around it may be tried again
                 entry.result = text
             write = entry.write(journal.claim, "done", result=text, elapsed=monotonic() - began, seen=entry.seen)

@@ -17,7 +17,8 @@ from postbus._engine.forked import WOULD_REPEAT
 from postbus.recovery._remedies import DIVERGED, MISFIT, replay_options
 from postbus.recovery._results import Finding
 from postbus.recovery._wording import UNDER_WAY, command, counted, excerpt, settle_commands
-from postbus.recovery.replay import admission, entries, order
+from postbus.recovery.replay import admission, clean_ups, entries, order
+from postbus.recovery.replay.advice import doubt_about
 from postbus.recovery.replay.trees import reopening
 from postbus.recovery.replay.trees.standing import Standing
 
@@ -81,9 +82,9 @@ class DeadLetters:
         return self._barring([*self.rows, *self.timed_out])
 
     @cached_property
-    def clean_ups(self) -> list[asyncpg.Record]:
-        """The steps by which the first handler to have done so has cleaned up."""
-        return next(filter(None, (outline.clean_ups() for outline in self.outlines.values())), [])
+    def cleaned_up(self) -> str | None:
+        """What is to be said of the first handler that a halt has made clean up."""
+        return next(filter(None, map(clean_ups.after_a_halt, self.outlines.values())), None)
 
     def _barring(self, rows: list[asyncpg.Record], from_step: str | None = None) -> list[asyncpg.Record]:
         return [step for row in rows for step in self.outlines[row["id"]].for_replay(from_step).barring]
@@ -103,8 +104,8 @@ class DeadLetters:
             advice = "Its task has ended, and no replay of this reopens it. To give it up:"
         elif row["error"].startswith(f"Reject: {WOULD_REPEAT}"):
             advice = "A replay would stop there again. To give it up:"
-        elif not row["stopping"] and (cleaned := self.outlines[row["id"]].clean_ups()):
-            advice = f"{entries.clean_up_warning(cleaned)} Or give it up:"
+        elif not row["stopping"] and (cleaned := clean_ups.after_a_halt(self.outlines[row["id"]])):
+            advice = f"{cleaned}\nOr give it up:"
         else:
             advice, wanted = _remedies(row)
             fixes = list(self._replays(rows, wanted, lines))
@@ -127,16 +128,22 @@ class DeadLetters:
         row, task_id = rows[0], rows[0]["task_id"]
         is_late = row["is_late"] and not row["runs_alone"]
         is_whole = is_late and row["has_timed_out"]  # such a task reopens whole or not at all
-        if is_whole and (self.stopping or self.clean_ups):  # the finding of the time-out says so
+        if is_whole and (self.stopping or self.cleaned_up):  # the finding of the time-out says so
             return
         if is_overtaken := bool(self.overtaken) if is_whole else row["id"] in self.overtaken:
             lines.append(OVERTAKEN)
         for options in wanted:
+            if _keeps_its_step(self.outlines[row["id"]], options):
+                continue
             step = options.get("from_step")
             barring = self._barring([*rows, *self.timed_out] if is_whole and step else rows, step)
             if barring := barring or (self.barring_all if is_whole else []):
                 if not (row["error"].startswith(MISFIT) and row["correctable"]):
                     lines.append(f"To run it afresh, {admission.repeat_warning(barring)}")
+                continue
+            doubts = (doubt_about(self.outlines[each["id"]], options, each["error"]) for each in rows)
+            if not row["stopping"] and (doubt := next(filter(None, doubts), None)):
+                lines.append(doubt.warning())
                 continue
             # What runs in an ended task is replayed one by one, which reopens nothing.
             is_general = self.task_id and not row["runs_alone"] and "payload" not in options
@@ -182,13 +189,18 @@ def _needs_more_than_settling(row: asyncpg.Record) -> bool:
 async def replays_for(connection: Connection, ids: list[int]) -> dict[int, tuple[str, list[dict[str, Any]]]]:
     """Each dead letter's error, and the options of the replays that explain advises for it, the likeliest first."""
     in_vain = await _doubles(connection, ids) | await _final(connection, ids)
-    return {
-        row["id"]: (
-            row["error"],
-            _remedies(row)[1] if _needs_more_than_settling(row) and row["id"] not in in_vain else [],
-        )
-        for row in await connection.fetch(sql.causes_of_dead_letters, ids)
-    }
+    outlines, found = await entries.outlines(connection, ids), {}
+    for row in await connection.fetch(sql.causes_of_dead_letters, ids):
+        wanted = _remedies(row)[1] if _needs_more_than_settling(row) and row["id"] not in in_vain else []
+        # The dialog of a replay that a clean-up stands in the way of says so, and asks for the consent.
+        found[row["id"]] = row["error"], [each for each in wanted if not _keeps_its_step(outlines[row["id"]], each)]
+    return found
+
+
+def _keeps_its_step(outline: entries.Outline, options: dict[str, Any]) -> bool:
+    """No replay drops a flush that started a child."""
+    step = outline.rows.get(options.get("from_step"))
+    return bool(step and step["starts_child"])
 
 
 async def unknown_in_withdrawn(connection: Connection, task: asyncpg.Record) -> list[Finding]:

@@ -7,8 +7,8 @@ from postbus._db.statements import Statements
 from postbus.recovery._results import Finding
 from postbus.recovery._wording import UNDER_WAY, command, excerpt, instant, listed
 from postbus.recovery.explain.dead import OVERTAKEN, DeadLetters
+from postbus.recovery.replay import clean_ups
 from postbus.recovery.replay.admission import repeat_warning
-from postbus.recovery.replay.entries import clean_up_warning
 
 sql = Statements(__file__)
 
@@ -89,14 +89,19 @@ def _timed_out(task: asyncpg.Record, dead: DeadLetters) -> Finding:
     obstacles = []
     if dead.stopping:
         obstacles.append(f"{dead.stopping[0]['agent']} is still stopping, and until then it cannot be reopened.")
-    if dead.clean_ups:
-        obstacles.append(f"{clean_up_warning(dead.clean_ups)} That needs a new --deadline too.")
+    if dead.cleaned_up:
+        obstacles.append(f"{dead.cleaned_up}\nA replay needs a new --deadline too.")
     if barring := dead.barring_all:
         obstacles.append(f"In a replay with a new --deadline, {repeat_warning(barring)}")
     if obstacles:
         return Finding(kind="timed_out", text=text + " ".join(obstacles), commands=(command("show", task["task_id"]),))
     text += f"{OVERTAKEN} " if dead.overtaken else ""
     replay = command("replay", task["task_id"], deadline="1h", out_of_order=bool(dead.overtaken))
-    return Finding(
-        kind="timed_out", text=f"{text}With a new deadline, it goes on where it stopped:", commands=(replay,)
-    )
+    if steps := next(filter(None, map(clean_ups.at_the_end, dead.outlines.values())), None):
+        text += (
+            f"{steps[0]['agent']} had run {listed([step['name'] for step in steps], 5)} in a clean-up by then. A new "
+            "deadline takes it through that again, and restores nothing that it took back:"
+        )
+    else:
+        text += "With a new deadline, it goes on where it stopped:"
+    return Finding(kind="timed_out", text=text, commands=(replay,))

@@ -6,13 +6,14 @@ from collections.abc import Collection, Iterator
 from postbus._engine.retrace import sites
 from postbus.recovery._wording import command, listed, quoted
 from postbus.recovery.fork.cut import Cut
+from postbus.recovery.replay import clean_ups
 
 _NAMED = 10
 
 
 def reasons(cut: Cut, repeat: Collection[str]) -> list[str]:
     """Consent to repeat a step is asked for only if nothing else is in the way."""
-    found = [*_misplaced(cut), *_shared_state(cut), *_undone(cut), *_children(cut)]
+    found = [*_misplaced(cut), *_shared_state(cut), *_cleaned_up(cut, repeat), *_undone(cut), *_children(cut)]
     return list(dict.fromkeys(found or _repeated(cut, repeat)))[:_NAMED]
 
 
@@ -64,15 +65,13 @@ def _is_after_end(cut: Cut, message_id: str) -> bool:
     return bool(message and message["after_end"])
 
 
+def _cleaned_up(cut: Cut, repeat: Collection[str]) -> Iterator[str]:
+    for delivery, kept in cut.reruns.items():
+        if doubt := clean_ups.in_fork(delivery.outline, kept, repeat):
+            yield doubt.warning(as_fork=True)
+
+
 def _undone(cut: Cut) -> Iterator[str]:
-    for delivery, entries in cut.reruns.items():
-        steps = [row for row in delivery.entries.values() if row["kind"] == "step"]
-        clean_up = next((row["name"] for row in steps if sites.follows_a_halt(row["site"])), None)
-        if clean_up and (first := next((row["name"] for row in steps if row["name"] in entries), None)):
-            yield (
-                f"{delivery.row['agent']} was stopped and has cleaned up with {clean_up!r}, which may have taken back "
-                f"its earlier steps. Run them anew: {command('fork', cut.original.id, from_step=first)}"
-            )
     task_id, kept = cut.original.id, {(row["delivery_id"], row["name"]) for row in cut.kept_entries()}
     if name := next((row["name"] for row in cut.original.undos if (row["delivery_id"], row["name"]) in kept), None):
         how = (
@@ -108,7 +107,8 @@ def _repeated(cut: Cut, repeat: Collection[str]) -> Iterator[str]:
     ]
     names = dict.fromkeys(row["name"] for row in (*steps, *(r for r in original.unsafe_below if r["top"] in again)))
     taken_over = {name for _, name, _ in cut.unsafe_steps_taken_over()}
-    if unknown := [name for name in repeat if name not in names and name not in taken_over]:
+    known = taken_over.union(names, *(clean_ups.names(each.outline) for each in original.deliveries))
+    if unknown := [name for name in repeat if name not in known]:
         has = f"Those are {listed(names, 50)}." if names else "There is none, so leave it out."
         yield f"{unknown[0]!r} is not one of the once=True steps that the fork would run again. {has}"
     elif unasked := [name for name in names if name not in repeat]:

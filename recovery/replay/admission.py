@@ -8,7 +8,7 @@ from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus._model.errors import InvalidInput
 from postbus.recovery._wording import command, counted, quoted
-from postbus.recovery.replay import entries, order
+from postbus.recovery.replay import clean_ups, entries, order
 from postbus.recovery.replay.options import Options
 from postbus.recovery.replay.selection import Selection
 from postbus.recovery.replay.trees import reopening
@@ -33,6 +33,7 @@ class Admission:
         self.needs: dict[str, list[str]] = {}  # by the option that is lacking: what is left, and why
         self.refusals: dict[str, None] = {}  # what no option would overcome
         self.barring: list[asyncpg.Record] = []
+        self.clean_ups: list[asyncpg.Record] = []
         self.overtaken: list[asyncpg.Record] = []  # whether they run or not
         self.notes: list[str] = []
 
@@ -156,6 +157,31 @@ class Admission:
             self.barring = [step for row in barred for step in self.plans[row["id"]].barring]
             self.needs["repeat"] = [f"{_left(barred)}: {repeat_warning(self.barring)}"]
             self._leave(barred)
+        self._check_clean_ups(outlines)
+
+    def _check_clean_ups(self, outlines: dict[int, entries.Outline]) -> None:
+        """A handler that stays halted only cleans up, and so builds on nothing."""
+        doubts = [
+            (row, doubt)
+            for row in self.rows
+            if not (row["stopping"] and self.stays_halted(row))
+            and (
+                doubt := clean_ups.in_replay(
+                    outlines[row["id"]],
+                    self.plans[row["id"]],
+                    self._options.repeat,
+                    keep_steps=self.keeps_steps(row),
+                    error=row["error"],
+                    has_new_keys=self.is_corrected(row),
+                )
+            )
+        ]
+        if doubts:
+            texts = [f"{_left([row])}: {doubt.warning()}" for row, doubt in doubts[:_NAMED]]
+            texts += [f"And {len(doubts) - _NAMED:,} more like these."] * (len(doubts) > _NAMED)
+            self.needs.setdefault("repeat", []).extend(texts)
+            self.clean_ups = [step for _, doubt in doubts for step in doubt.steps]
+            self._leave([row for row, _ in doubts])
 
     async def _check_order(self, connection: Connection) -> None:
         ids = await order.overtaken(connection, [row["id"] for row in self.rows], list(self.reopening))

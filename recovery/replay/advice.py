@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import asyncpg
 
@@ -9,7 +10,7 @@ from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus.recovery._remedies import replay_options
 from postbus.recovery._wording import command, counted, settle_commands
-from postbus.recovery.replay import entries, order
+from postbus.recovery.replay import clean_ups, entries, order
 from postbus.recovery.replay.selection import Selection
 
 sql = Statements(__file__)
@@ -63,7 +64,7 @@ async def divergences(connection: Connection, ids: list[int]) -> list[str]:
         choices = [
             command("replay", message=message_id, agent=agent, **each)
             for each in replay_options(error)
-            if each and not outlines[delivery_id].for_replay(each.get("from_step")).barring
+            if each and is_admitted(outlines[delivery_id], each, error)
         ]
         notes.append(
             f"{agent} strayed from its stored steps, and stops again unless its code has been mended."
@@ -72,9 +73,22 @@ async def divergences(connection: Connection, ids: list[int]) -> list[str]:
     return notes
 
 
-async def clean_ups(connection: Connection, ids: list[int]) -> list[str]:
-    found = (outline.clean_ups() for outline in (await entries.outlines(connection, ids)).values())
-    return list(dict.fromkeys(entries.clean_up_warning(steps) for steps in found if steps))
+def doubt_about(outline: entries.Outline, options: dict[str, Any], error: str | None) -> clean_ups.Doubt | None:
+    """For a replay with these options of `postbus replay`."""
+    whole = "payload" in options
+    plan = outline.for_replay(options.get("from_step"), whole=whole)
+    return clean_ups.in_replay(
+        outline, plan, keep_steps="keep_steps" in options, error=error, has_new_keys=whole
+    )
+
+
+def is_admitted(outline: entries.Outline, options: dict[str, Any], error: str | None = None) -> bool:
+    return not (outline.for_replay(options.get("from_step")).barring or doubt_about(outline, options, error))
+
+
+async def stopped_handlers(connection: Connection, ids: list[int]) -> list[str]:
+    outlines = await entries.outlines(connection, ids)
+    return list(dict.fromkeys(filter(None, map(clean_ups.after_a_halt, outlines.values()))))
 
 
 async def answers_kept(connection: Connection, ids: list[int]) -> list[str]:
@@ -100,7 +114,7 @@ async def obstacles(connection: Connection, ids: list[int]) -> list[str]:
     for delivery_id, message_id, agent, step, kind, status in failures:
         what = f"wait {step!r} timed out" if status == "timed_out" else f"{kind} {step!r} failed"
         notes.append(f"{agent}'s {what}, and that outcome is reused.")
-        if not outlines[delivery_id].for_replay(step).barring:
+        if is_admitted(outlines[delivery_id], {"from_step": step}):
             afresh = command("replay", message=message_id, agent=agent, from_step=step)
             notes[-1] += f" If it fails again, {'run it' if kind == 'step' else 'wait'} afresh with: {afresh}"
     callees = await connection.fetch(sql.dead_callees, ids)

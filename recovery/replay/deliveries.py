@@ -119,7 +119,7 @@ async def replay_in(
         notes += await advice.nothing_to_run(connection, selection, idle, options.from_step)
     if not (options.named_steps or options.keep_steps or options.payload):
         notes += await advice.divergences(connection, ids)
-    notes += await advice.clean_ups(connection, [id for id in ids if not admitted.stays_halted(selected[id])])
+    notes += await advice.stopped_handlers(connection, [id for id in ids if not admitted.stays_halted(selected[id])])
     notes += await advice.obstacles(connection, ids)
 
     reused_by, dropped_by = (
@@ -141,6 +141,7 @@ async def replay_in(
         notes=tuple(notes),
         needs=tuple(admitted.needs),
         unsafe_steps=tuple(dict.fromkeys(step["name"] for step in (*admitted.barring, *unsafe))),
+        clean_ups=tuple(dict.fromkeys(step["name"] for step in admitted.clean_ups)),
         overtaken=tuple(row["ref"] for row in admitted.overtaken),
         dry_run=options.dry_run,
     )

@@ -135,13 +135,6 @@ def described(row: asyncpg.Record) -> str:
     return f"{row['agent']}'s ask {row['name']!r}, for which {row['callee']} began the step {row['callee_step']!r},"
 
 
-def clean_up_warning(steps: list[asyncpg.Record]) -> str:
-    return (
-        f"{steps[0]['agent']} was stopped and has cleaned up with {listed([step['name'] for step in steps], 5)}, so "
-        "it cannot go on where it stopped. Replay with --from-step from the first step that the clean-up took back."
-    )
-
-
 async def outlines(connection: Connection, ids: list[int]) -> dict[int, Outline]:
     rows: dict[int, list[asyncpg.Record]] = {delivery_id: [] for delivery_id in ids}
     starts = [address_mark(*row) for row in await connection.fetch(sql.child_starts, ids)] if ids else []

@@ -209,7 +209,7 @@ WITH RECURSIVE begun (ask, request, agent, name, once) AS (
     ) callee JOIN postbus._steps s USING (delivery_id) WHERE s.once OR s.kind = 'ask'
 )
 SELECT delivery_id, position, s.agent, s.name, kind, status, s.once, seen, follows, within, started_at, finished_at,
-    site, excused, version IS NULL AS is_old, postbus._is_shown(s) AS is_shown, CASE kind WHEN 'ask' THEN awaits END AS request,
+    s.task_id, site, excused, version IS NULL AS is_old, postbus._is_shown(s) AS is_shown, CASE kind WHEN 'ask' THEN awaits END AS request,
     b.agent AS callee, b.name AS callee_step,
     CASE WHEN (kind, subject) = ('value', 'timer') THEN array(SELECT json_array_elements_text(result::json)) END AS beneath,
     postbus._is_unanswered(s) AND (

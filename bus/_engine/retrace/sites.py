@@ -23,6 +23,7 @@ from postbus._engine.retrace.stacks import awaited_by
 from postbus._model.libraries import is_a_library, module_of
 
 _FRAMES = 8
+_DETAILS = 7
 _ENDINGS = ("STORE_", "POP_TOP", "POP_JUMP", "RETURN_")
 
 
@@ -102,6 +103,24 @@ def follows_a_halt(site: str | None) -> bool:
     return _detail(site, 3) == "halt"
 
 
+def in_a_block(site: str | None) -> str:
+    return _with_detail(site, 5, "block")
+
+
+def is_in_a_block(site: str | None) -> bool:
+    """Whether it was called in a `finally`, an `except` or the exit of a context manager."""
+    return bool(_detail(site, 5))
+
+
+def with_a_key(site: str | None) -> str:
+    return _with_detail(site, 6, "key")
+
+
+def may_use_a_key(site: str | None) -> bool:
+    """Whether its run had asked for an idempotency key by the time that it ended."""
+    return bool(_detail(site, 6))
+
+
 def mark_of(step: str) -> str:
     return _digest(step)
 
@@ -145,11 +164,11 @@ def are_apart(stored: str | None, new: str | None) -> bool:
 
 
 def _detail(site: str | None, index: int) -> str:
-    return f"{site or ''}||||".split("|")[index]
+    return f"{site or ''}{'|' * _DETAILS}".split("|")[index]
 
 
 def _with_detail(site: str | None, index: int, text: str) -> str:
-    return "|".join(text if each == index else _detail(site, each) for each in range(5))
+    return "|".join(text if each == index else _detail(site, each) for each in range(_DETAILS))
 
 
 def _match(stored: tuple[_Call, ...], new: tuple[_Call, ...]) -> Match:

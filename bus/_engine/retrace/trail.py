@@ -46,11 +46,15 @@ class Trail:
 
 def cleaned_up(entries: Iterable[Entry]) -> Reject | None:
     """Why a handler whose task was reopened cannot go on, if it cannot."""
+    first = None
     for entry in entries:
+        if entry.kind in ("step", "ask") and entry.status == "done":
+            first = first or entry
         if entry.kind == "step" and sites.follows_a_halt(entry.site) and not entry.excused:
             return Reject(
                 f"The task was reopened, but this handler was cancelled and has cleaned up, with {entry}. It cannot go "
-                "on as if that had not happened. Replay with --from-step from the first step that the clean-up undid."
+                "on as if that had not happened. Begin from the first step that the clean-up undid. If that is "
+                f"{(first or entry).name!r}, replay or fork with --from-step {(first or entry).name!r}."
             )
     return None
 

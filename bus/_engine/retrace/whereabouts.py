@@ -57,6 +57,14 @@ class Whereabouts:
         return Block.NONE
 
 
+def is_in_a_block(branch: Branch) -> bool:
+    """Whether the running code is in a block, or the thread that it stands for, or the code that started its task."""
+    frames = list(blocks.callers(sys._getframe()))[::-1]
+    if frames[0].f_code.co_name == "as_the_thread":
+        frames = _stack(sys._current_frames().get(frames[0].f_locals["thread"])) + frames
+    return bool(blocks.block_of(map(blocks.spot, frames)) or block_at_birth(branch))
+
+
 def block_at_birth(branch: Branch | None) -> Block:
     """The block that started its task, or one that it descends from."""
     found = Block.NONE

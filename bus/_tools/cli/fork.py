@@ -19,7 +19,7 @@ def fork(
         str | None, typer.Option("--task-id", metavar="ID", help="The fork's id. The same id twice is one fork.")
     ] = None,
     repeat: Annotated[
-        list[str] | None, typer.Option(metavar="STEP", help="Let the fork run this once=True step a second time.")
+        list[str] | None, typer.Option(metavar="STEP", help="Let the fork run this once=True or clean-up step again.")
     ] = None,
     target: Annotated[
         str | None, typer.Option("--bus", metavar="MODULE:BUS", help="The agents' code, to derive an earlier state.")

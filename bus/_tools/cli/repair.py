@@ -50,7 +50,7 @@ def replay(
         bool, typer.Option("--keep-steps", help="Go on with the stored steps although the run or the payload differs.")
     ] = False,
     repeat: Annotated[
-        list[str] | None, typer.Option(metavar="STEP", help="Run this finished once=True step a second time.")
+        list[str] | None, typer.Option(metavar="STEP", help="Let this finished once=True or clean-up step run again.")
     ] = None,
     payload: Annotated[
         str | None, typer.Option(metavar="JSON", help="Correct the payload of the --message. Its steps run again.")

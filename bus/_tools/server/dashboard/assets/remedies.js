@@ -34,16 +34,23 @@ const payloadFields = (payload) => [
   checkbox("keep_steps", "Keep the stored steps and answers: they hold for it too"),
 ];
 
-const consentFields = (needs, unsafeSteps, onOrder) => [
+const consentFields = (needs, unsafeSteps, cleanUps, onOrder) => [
   needs.has("deadline") && deadlineField([["", "None: leave those tasks"], ...DEADLINES]),
   needs.has("out_of_order") && checkbox("out_of_order", "Replay out of order, over what newer messages or an import did", onOrder),
-  [...unsafeSteps].map((step) => checkbox(`repeat ${step}`, ["Run ", h("b", step), " a second time, with its effect"])),
+  [...unsafeSteps].map((step) =>
+    checkbox(
+      `repeat ${step}`,
+      cleanUps.has(step)
+        ? ["The clean-up ", h("b", step), " took nothing back, and may run again"]
+        : ["Run ", h("b", step), " a second time, with its effect"],
+    ),
+  ),
 ];
 
 /** `selection` is a body for /api/replay. */
 export function replay(title, selection, { isLate = false, payload } = {}) {
   // A choice that a preview has called for stays on offer once it is made.
-  const [needs, unsafeSteps] = [new Set(), new Set()];
+  const [needs, unsafeSteps, cleanUps] = [new Set(), new Set(), new Set()];
   let allowed = []; // those that were shown as out of order when the box was ticked
   const send = (values, more) => {
     const body = JSON.stringify({
@@ -68,12 +75,13 @@ export function replay(title, selection, { isLate = false, payload } = {}) {
     preview: async (values) => send(values, { dry_run: true }),
     view: (foreseen) => {
       foreseen.needs.forEach((need) => needs.add(need));
-      foreseen.unsafe_steps.forEach((step) => unsafeSteps.add(step));
+      foreseen.clean_ups.forEach((step) => cleanUps.add(step));
+      [...foreseen.unsafe_steps, ...foreseen.clean_ups].forEach((step) => unsafeSteps.add(step));
       const onOrder = ({ target }) => (allowed = target.checked ? foreseen.overtaken : []);
       const hasMore = allowed.length > 0 && foreseen.needs.includes("out_of_order");
       return [
         h("div.foreseen", foreseenReplay(foreseen)),
-        h("div.consents", consentFields(needs, unsafeSteps, onOrder)),
+        h("div.consents", consentFields(needs, unsafeSteps, cleanUps, onOrder)),
         hasMore && h("p.note", "Your tick covers only those that were shown. To cover these too, clear it and tick again."),
       ];
     },
