@@ -9,6 +9,7 @@ UNDER_WAY = (
     "The call may still be under way, and take effect later: a plain `def` runs on in its thread after a cancellation "
     "or a time-out, until it returns or its worker exits, and a request that was sent may yet be served."
 )
+CANCELLING = "A cancel stops what is left of it, and runs the handlers' clean-ups and the undos that are due."
 
 
 def counted(count: int, noun: str) -> str:

@@ -153,7 +153,8 @@ class Flushes:
             elif stored.excused or stored.name.startswith("flush:"):  # a name says that it is the same
                 self._sent[alike.pop()].remove(stored)
             else:
-                raise stops.other_messages(stored, row.type, self._journal.version)
+                stop = stops.other_start if _is_start(row) else stops.other_messages
+                raise stop(stored, row.type, self._journal.version)
         return fresh
 
     def _left_of(self, stored: Entry) -> dict[str, list[str]]:

@@ -14,6 +14,7 @@ import asyncpg
 from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus._engine.forked import WOULD_REPEAT
+from postbus._engine.retrace.stops import STARTED_A_CHILD
 from postbus.recovery._remedies import DIVERGED, MISFIT, replay_options
 from postbus.recovery._results import Finding
 from postbus.recovery._wording import UNDER_WAY, command, counted, excerpt, settle_commands
@@ -100,6 +101,10 @@ class DeadLetters:
         fixes: list[str] = []
         if row["id"] in self.doubles:
             advice = "That instance has the message already, so discard this one:"
+        elif row["id"] in self.final and row["reopens_with"]:
+            advice = (
+                f"It runs again only if a new deadline reopens its ancestor {row['reopens_with']!r}. To give it up:"
+            )
         elif row["id"] in self.final:
             advice = "Its task has ended, and no replay of this reopens it. To give it up:"
         elif row["error"].startswith(f"Reject: {WOULD_REPEAT}"):
@@ -109,6 +114,8 @@ class DeadLetters:
         else:
             advice, wanted = _remedies(row)
             fixes = list(self._replays(rows, wanted, lines))
+            if row["error"].startswith(DIVERGED) and STARTED_A_CHILD in row["error"]:
+                lines.append(f"To start the children anew, cancel this task and run: {command('fork', row['task_id'])}")
             corrections = [_settling(row, step)[0] for step in row["correctable"]]
             if row["error"].startswith(MISFIT) and corrections:
                 advice, fixes = "The step is unsafe to repeat. Give it a result that fits:", corrections[::-1] + fixes

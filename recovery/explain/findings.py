@@ -17,7 +17,7 @@ from postbus.recovery.explain.endings import ending
 from postbus.recovery.explain.pauses import deadlines_and_pauses
 from postbus.recovery.explain.pending import pending_deliveries
 from postbus.recovery.explain.relatives import causes_below, open_children
-from postbus.recovery.explain.undoing import undoing
+from postbus.recovery.explain.undoing import left_done, undoing
 from postbus.recovery.explain.unrouted import unrouted_messages
 
 sql = Statements(__file__)
@@ -50,6 +50,8 @@ async def _explain(connection: Connection, task_id: str) -> Explanation:
     if not any(finding.kind == "join" for finding in findings):
         findings += await open_children(connection, task)
     findings += await causes_below(connection, task_id, findings, findings_of)
+    if task["outcome"] not in (None, "completed"):
+        findings += await left_done(connection, task)
     return Explanation(task_id=task_id, status=task["status"], findings=_ranked(findings, task_id))
 
 

@@ -29,6 +29,13 @@ SELECT step, type, status, message_id, published_at,
     (SELECT postbus._shortened(message ->> 'payload') FROM postbus._undos WHERE id = position) AS payload_preview
 FROM postbus.undos WHERE task_id = $1 ORDER BY position DESC;
 
+-- name: undos_of_completed
+-- The descendants that completed and have undo messages which no halt publishes.
+SELECT array(SELECT s.task_id FROM postbus._subtree($1) s WHERE s.task_id <> $1 AND (
+    SELECT true FROM postbus._undos u JOIN postbus._tasks t USING (task_id)
+    WHERE u.task_id = s.task_id AND t.outcome = 'completed' AND u.published_at IS NULL
+        AND (t.halt IS NULL OR NOT postbus._would_undo(t, u)) LIMIT 1) ORDER BY 1 LIMIT $2);
+
 -- name: ending_children
 SELECT array(SELECT task_id FROM postbus._tasks WHERE parent_id = $1 AND ending IS NOT NULL LIMIT $2);
 
@@ -154,6 +161,8 @@ SELECT id, message_id, task_id, agent, d.key, type, attempts, held, stopping, af
         AS correctable,
     array(SELECT ROW(name, ref) FROM postbus._steps_to_settle(d.id)) AS step_refs,
     f.name AS stored_failure, f.status = 'timed_out' AS is_time_out, t.halt = 'timed_out' AS has_timed_out,
+    (SELECT a.task_id FROM postbus._tasks a WHERE t.halt = 'timed_out' AND a.task_id = t.halted_by
+        AND a.task_id <> t.task_id AND NOT postbus._is_final(a)) AS reopens_with,
     t.deadline <= (SELECT postbus._clock()) AND (t.outcome IS DISTINCT FROM 'completed' OR t.halt IS NOT NULL) AS is_late
 FROM postbus._deliveries d LEFT JOIN postbus._tasks t USING (task_id)
 LEFT JOIN LATERAL postbus._stored_failure(d.id) f ON true
@@ -235,6 +244,7 @@ SELECT DISTINCT topic, type, agent FROM postbus._subscribers WHERE topic <> '*';
 -- $2 is the present. It leaves out what a halt is about to withdraw.
 SELECT id, message_id, agent, key, type, state, stopping, worker, attempts, runs, started_at, run_at <= $2 AS is_due,
     (SELECT postbus._is_over(t, d.after_end, $2) FROM postbus._tasks t WHERE t.task_id = $1) AS is_over,
+    (SELECT halt IS NOT NULL FROM postbus._tasks WHERE task_id = $1) AS is_halted,
     nullif(run_at, 'infinity') AS run_at, (SELECT error FROM postbus._last_failure(d.id) WHERE runs > 0) AS error
 FROM postbus._deliveries d
 WHERE task_id = $1 AND state <> 'dead' AND (stopping OR NOT EXISTS (SELECT FROM postbus._halted($1, after_end)))

@@ -12,7 +12,7 @@ import asyncpg
 from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus.recovery._results import Finding
-from postbus.recovery._wording import by_status, command, counted
+from postbus.recovery._wording import CANCELLING, by_status, command, counted
 from postbus.recovery.explain.children import children_of
 
 sql = Statements(__file__)
@@ -26,15 +26,18 @@ async def open_children(connection: Connection, task: asyncpg.Record) -> list[Fi
         return []
     children, task_id = await children_of(connection, task["task_id"], limit=0), task["task_id"]
     text = f"It has {counted(children['total'], 'child')}: {by_status(children['counts'])}."
-    if task["outcome"]:
+    has_failed = task["status"] == "failed" and not task["outcome"]  # by a dead letter
+    if has_failed or (task["outcome"] and task["has_outstanding"]):
         text += " Those that have not ended go on, under its budget and deadline."
+    elif task["outcome"]:
+        text += " None of them has anything left to run."
     elif not task["has_deliveries"]:
         text += (
             " It has nothing to run itself, and their ending does not complete it: a handler must wait for them with "
             "ctx.join, and then end it."
         )
-    stop = [command("cancel", task_id)] if task["has_outstanding"] else []
-    text += " To list them, or to stop them:" if stop else " To list them:"
+    stop = [command("cancel", task_id)] if task["has_outstanding"] or has_failed else []
+    text += f" {CANCELLING} To list them, or to stop them:" if stop else " To list them:"
     return [Finding(kind="children", text=text, commands=(command("tasks", parent=task_id), *stop))]
 
 

@@ -9,7 +9,7 @@ from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus._model.schemas import wanted
 from postbus.recovery._results import Finding
-from postbus.recovery._wording import command, excerpt
+from postbus.recovery._wording import CANCELLING, command, excerpt
 
 sql = Statements(__file__)
 
@@ -37,10 +37,12 @@ class Signals:
         lines += [excerpt(wait[part]) for part in ("prompt", "details") if wait[part]]
         lines += self._in_vain(wait)
         if delivery["is_over"]:
-            lines.append("Its task has ended, so nothing in it can be approved. To end the wait:")
+            cancel = [] if delivery["is_halted"] else [command("cancel", self.task_id)]
+            how = f"{CANCELLING} A discard runs neither. " if cancel else ""
+            lines.append(f"Its task has ended, so nothing in it can be approved. {how}To end the wait:")
             discard = command("discard", message=delivery["message_id"], agent=agent, pending=True)
             signal = [] if wait["question"] == "approval" else [command("signal", self.task_id, name, "JSON")]
-            commands = (*signal, *([] if delivery["state"] == "running" else [discard]))
+            commands = (*cancel, *signal, *([] if delivery["state"] == "running" else [discard]))
         elif wait["question"] == "approval":
             lines.append("To approve, or to refuse:")
             commands = (command("answer", wait["wait_id"], "true"), command("answer", wait["wait_id"], "false"))

@@ -31,6 +31,17 @@ async def undoing(connection: Connection, task: asyncpg.Record) -> list[Finding]
     return findings
 
 
+async def left_done(connection: Connection, task: asyncpg.Record) -> list[Finding]:
+    """For a task that was cancelled, failed or timed out."""
+    if not (ids := await connection.fetchval(sql.undos_of_completed, task["task_id"], _NAMED + 1)):
+        return []
+    text = (
+        f"A task that has completed is not undone, so the undo messages of {listed(ids, _NAMED)} below it stay "
+        "unpublished. If that work is to be taken back, publish them yourself. To see the first one's:"
+    )
+    return [Finding(kind="undo", text=text, commands=(command("show", ids[0]),), task_id=ids[0])]
+
+
 async def _standing(
     connection: Connection, task: asyncpg.Record, undos: list[asyncpg.Record]
 ) -> tuple[str, tuple[str, ...]]:

@@ -77,9 +77,7 @@ def doubt_about(outline: entries.Outline, options: dict[str, Any], error: str | 
     """For a replay with these options of `postbus replay`."""
     whole = "payload" in options
     plan = outline.for_replay(options.get("from_step"), whole=whole)
-    return clean_ups.in_replay(
-        outline, plan, keep_steps="keep_steps" in options, error=error, has_new_keys=whole
-    )
+    return clean_ups.in_replay(outline, plan, keep_steps="keep_steps" in options, error=error, has_new_keys=whole)
 
 
 def is_admitted(outline: entries.Outline, options: dict[str, Any], error: str | None = None) -> bool:

@@ -55,6 +55,8 @@ async def discard(db: Database, *, pending: bool = False, dry_run: bool = False,
         gone += await db.transact(partial(withdraw, found[start : start + _BATCH]))
     notes = await db.transact(partial(advice.left_out, selection=selection, covered=[*gone, *spared]))
     notes += await db.transact(partial(_undos_given_up, rows=gone))
+    if pending:
+        notes += await db.transact(partial(_clean_ups_skipped, rows=gone))
     if spared:
         one = command("discard", message=spared[0]["message_id"], pending=pending)
         notes.append(f"Left out: {counted(len(spared), 'undo')}. To give one up, name its task or its message: {one}")
@@ -64,6 +66,16 @@ async def discard(db: Database, *, pending: bool = False, dry_run: bool = False,
 def _is_an_unnamed_undo(row: asyncpg.Record, selection: Selection) -> bool:
     is_named = selection.message_id is not None or selection.is_by_ref or row["task_id"] in selection.task_ids
     return row["message_id"].startswith(UNDO) and not is_named
+
+
+async def _clean_ups_skipped(connection: Connection, rows: list[asyncpg.Record]) -> list[str]:
+    begun = await connection.fetch(sql.with_stored_steps, [row["id"] for row in rows])
+    notes = [
+        f"{agent} has stored steps, and a discard runs no clean-up and no undo for them."
+        + (f" Cancelling its task in place of the discard would: {command('cancel', task_id)}" if task_id else "")
+        for agent, task_id in begun[:_NAMED]
+    ]
+    return notes + [f"And {len(begun) - _NAMED:,} more like these."] * (len(begun) > _NAMED)
 
 
 async def _undos_given_up(connection: Connection, rows: list[asyncpg.Record]) -> list[str]:

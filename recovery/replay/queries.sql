@@ -372,6 +372,11 @@ WHERE NOT EXISTS (SELECT FROM postbus._live_workers w WHERE w.handles -> d.agent
 -- name: describe_messages
 SELECT task_id, type, postbus._shortened(payload) FROM postbus.outbox WHERE message_id = ANY ($1) ORDER BY position;
 
+-- name: with_stored_steps
+-- The agents of those of the deliveries $1 that have any, each with its task if a cancel could still stop that.
+SELECT DISTINCT s.agent, (SELECT task_id FROM postbus._tasks t WHERE t.task_id = s.task_id AND halt IS NULL)
+FROM postbus._steps s WHERE delivery_id = ANY ($1) AND kind IN ('step', 'ask') ORDER BY 1, 2;
+
 -- name: steps_to_settle
 -- After a corrected payload, the step knows the old message and its delivery the new one. $1 may be either.
 SELECT d.*, s.* FROM (

@@ -7,6 +7,7 @@ from postbus._model.errors import Diverged
 STORED_ERROR = "That error is stored with step"  # _sql/recovery.sql looks for these words
 _GO_ON = "To go on with the stored steps all the same, replay with --keep-steps."
 ASKED_A_PERSON = "asked a person"  # a replay and the dashboard look for these words
+STARTED_A_CHILD = "The last run started a task"  # explain looks for these words
 _VARIES = "Whatever varies between runs belongs in a step, or comes from ctx.now(), ctx.uuid() or ctx.random."
 
 
@@ -100,6 +101,15 @@ def other_messages(stored: Entry, type_name: str, version: str) -> Diverged:
     return Diverged(
         f"The last run sent a {type_name} in {stored}, and this run has a {type_name} with other fields in its place. "
         f"{cause} To count it as sent, replay with --keep-steps. To send it, replay with --from-step {stored.name!r}."
+    )
+
+
+def other_start(stored: Entry, type_name: str, version: str) -> Diverged:
+    """No replay sends it, as the task's id is taken."""
+    cause = f"{_VARIES} " if stored.version == version else ""
+    return Diverged(
+        f"{STARTED_A_CHILD} with a {type_name} in {stored}, and this run gives it a {type_name} with other fields. "
+        f"{cause}To keep that task as it was started, replay with --keep-steps. To start it anew, use `postbus fork`."
     )
 
 
