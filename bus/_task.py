@@ -151,7 +151,7 @@ class Task:
 
         from_step     drops that step and all later ones, but for finished steps that are unsafe to repeat
         keep_steps    goes on with the stored steps although the run differs from them
-        repeat        names finished steps that are to run again although they are unsafe to repeat
+        repeat        names finished steps that may run again although they are unsafe to repeat, or a clean-up's
         out_of_order  also runs dead letters that are older than their agent's state: all, or a dry run's `overtaken`
         only          the `ref` of each delivery that a dry run listed; no other is touched
         deadline      a timed-out task needs a new one
@@ -180,7 +180,7 @@ class Task:
 
         message  takes the place of the first message
         task_id  the same id twice is one fork
-        repeat   names the steps that may run a second time although they are unsafe to repeat
+        repeat   names the steps that may run a second time although they are unsafe to repeat, or a clean-up's
         """
         type, payload = (None, None) if message is None else encoded(message)
         forked = await fork(

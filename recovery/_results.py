@@ -41,7 +41,7 @@ class Replay:
     notes         what was left out or still stands in the way, and what to do about it
     needs         the options for want of which something was left: "deadline", "out_of_order" or "repeat"
     unsafe_steps  those within this replay's reach that run again only if `repeat` names them
-    clean_ups     the steps that stand in the way, unless `repeat` says that they took nothing back
+    clean_ups     the steps that stand in the way, unless `repeat` says that they took back nothing that counts
     overtaken     the refs of those that are out of order. Pass them as `out_of_order`, to allow those and no others.
     """
 

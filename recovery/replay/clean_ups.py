@@ -34,7 +34,7 @@ class Doubt:
         return (
             f"{self.steps[0]['agent']} has cleaned up with {listed(names, _NAMED)}, which may have taken back "
             f"{listed(self.earlier, _NAMED)}. {self.way_on(as_fork=as_fork)}\n"
-            f"Only if it took nothing back, and may run again, add {consent}."
+            f"Only if it took none of those back, and may run again, add {consent}."
         )
 
 

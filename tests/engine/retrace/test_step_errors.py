@@ -159,7 +159,7 @@ async def test_an_error_is_stored_before_the_clean_up_of_a_branch_that_it_has_ca
 
     assert (await story.stop(work)).startswith("ConnectionError: overloaded")
     assert story.calls == ["rent", "experiment", "flaky", "give back"]
-    await story.replay(from_step="rent")
+    await story.replay(from_step="rent", repeat=["give-back"] if how == "after a time-out" else [])  # 'tidy' stays
     assert await story.run(work) == "done"
 
 
