@@ -9,6 +9,7 @@ from postbus._engine.retrace import sites
 from postbus._engine.retrace.branches import Branch
 from postbus._engine.retrace.entries import Entry
 from postbus._engine.retrace.requests import ask_digest, is_same_request
+from postbus._engine.retrace.whereabouts import is_in_a_block
 from postbus._engine.waits import Waits, WaitTimedOut
 from postbus._model.addressing import Recipient
 from postbus._model.errors import AskFailed
@@ -34,7 +35,7 @@ class Ask:
         subject = f"{request.recipient}:{request.type}"
         answer = await waits.wait(
             branch,
-            Entry(name or "", "ask", subject, ask_digest(request.key, message), sites.detailed(site, branch)),
+            Entry(name or "", "ask", subject, ask_digest(request.key, message), _site_of(site, branch)),
             old_stem=(lambda: f"ask:{subject}:{old_digest([request.key, request.payload])}") if name is None else None,
             refusal=refusal,
             awaits=request.message_id,
@@ -48,3 +49,8 @@ class Ask:
             raise AskFailed(answer.error)
         expected = expected_reply(request, message, self.to, agents)
         return decode_reply(answer.result, answer.result_type, self.returns, expected)
+
+
+def _site_of(site: str, branch: Branch) -> str:
+    site = sites.detailed(site, branch)
+    return sites.in_a_block(site) if is_in_a_block(branch) else site

@@ -371,6 +371,7 @@ class Context(ContextBase):
         """A key for outside APIs that is the same in every run of that step of this delivery."""
         # The `steps` view computes the same. A step begun before a payload was corrected keeps its key.
         claim, name = self._claim, checks.text("A step's name", step)
+        self._steps.has_given_a_key = True
         name = self._steps.former_names.get(name, name)
         stored = self._run.journal.record.by_name.get(name)
         parts = ((stored and stored.message_id) or claim.message_id, claim.agent, claim.key, name)
