@@ -232,12 +232,12 @@ PARENT_UNDONE_FIRST = rewritten("_go_on_ending", "c.parent_id = t.task_id", "c.t
     "SELECT c.task_id FROM postbus._tasks c WHERE c.parent_id = ANY (p_task_ids)",
 )
 COMPLETED_IS_UNDONE = rewritten("_set_outcome", "IF p_outcome = 'failed'", "IF true") + rewritten(
-    "_go_on_undoing", "t.outcome <> 'completed'", "true"
+    "_would_undo", "t.outcome IS DISTINCT FROM 'completed'", "true"
 )
 HANDLERS_NOT_STOPPED = rewritten("_is_halted", "t.halt IS NOT NULL", "false") + rewritten(
     "_store_undos", "t.halt IS NOT NULL OR t.outcome = 'failed'", "false"
 )
-SUSPENDED_IS_WITHDRAWN = rewritten("_stop_deliveries", "ELSE runs > 0", "ELSE false")
+SUSPENDED_IS_WITHDRAWN = rewritten("_stop_deliveries", "OR runs > 0", "OR false")
 
 
 async def end_before_the_child(drill):
