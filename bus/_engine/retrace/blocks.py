@@ -23,6 +23,10 @@ Spot: TypeAlias = tuple[CodeType, int, dict[str, Any]]
 
 _OURS = ("postbus._engine", "postbus._model", "postbus._db", "postbus.agents")
 _EXITS = ("__aexit__", "__exit__")
+_MOST_SPOTS = 10_000
+
+# By a code's id, as its hash is slow. The code is kept, so that no other gets that id.
+_known_spots: dict[tuple[int, int], tuple[bool, CodeType]] = {}
 
 
 class Block(IntEnum):
@@ -53,6 +57,32 @@ def callers(frame: FrameType | None) -> Iterator[FrameType]:
 def spots(frame: FrameType) -> list[Spot]:
     """From the outermost call to that frame."""
     return [(each.f_code, each.f_lasti, each.f_globals) for each in callers(frame)][::-1]
+
+
+def may_be_in_one(frame: FrameType | None) -> bool:
+    """False if no frame of the running task is in a block. Every step asks, so this reads each spot only once."""
+    task = asyncio.current_task()
+    top = getattr(task.get_coro(), "cr_frame", None) if task else None
+    while frame:
+        code = frame.f_code
+        known = _known_spots.get(key := (id(code), frame.f_lasti))
+        if known is None:
+            if len(_known_spots) >= _MOST_SPOTS:
+                _known_spots.clear()
+            known = _known_spots[key] = _may_count(*spot(frame)), code
+        if known[0]:
+            return True
+        frame = None if frame is top else frame.f_back
+    return False
+
+
+def _may_count(code: CodeType, offset: int, names: dict[str, Any]) -> bool:
+    if code.co_name in (*_EXITS, "aclose", "as_the_thread"):
+        return True
+    if str(names.get("__name__")).startswith(_OURS):
+        return False
+    read = _read(code)
+    return read.blocks[bisect_right(read.offsets, offset) - 1] is not Block.NONE
 
 
 def block_of(spots: Iterable[Spot]) -> Block:

@@ -62,6 +62,8 @@ class Whereabouts:
 
 def is_in_a_block(branch: Branch) -> bool:
     """Whether the running code is in a block, or the thread that it stands for, or the code that started its task."""
+    if not blocks.may_be_in_one(sys._getframe(2)):
+        return bool(branch.parent and block_at_birth(branch))
     frames = list(blocks.callers(sys._getframe()))[::-1]
     if frames[0].f_code.co_name == "as_the_thread":
         frames = _stack(sys._current_frames().get(frames[0].f_locals["thread"])) + frames
