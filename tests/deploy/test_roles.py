@@ -48,6 +48,7 @@ async def test_a_worker_runs_jobs_chats_serves_and_prunes_but_cannot_change_the_
             await sql.until_count("pending", 0)
         await cli.ok("replay", "dead")
         await cli.ok("cancel", "dead")
+        await Bus(url, agents=[*AGENTS, *JURY]).run_until_idle()  # the task is kept until its ending is over
         await cli.ok("rebuild", "tests.apps.archive:bus", "Register")
         await cli.ok("unsubscribe", "--agent", "Diarist")
         assert (await cli.json("prune", "--older-than", "0s"))["tasks"] == 4

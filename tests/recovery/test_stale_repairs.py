@@ -2,7 +2,6 @@
 
 import asyncio
 import shlex
-import threading
 
 import pytest
 from pydantic import BaseModel
@@ -98,25 +97,24 @@ async def test_a_step_that_began_again_is_no_longer_not_done(till, cli, sql):
     assert await sql.count("steps") == 0
 
 
-async def test_a_payment_that_outlives_a_cancellation_is_warned_of_and_put_on_record(dsn, cli, sql):
-    began, bank = threading.Event(), threading.Event()
+async def test_a_payment_that_outlives_a_cancellation_is_warned_of_and_put_on_record(dsn, cli, sql, monkeypatch):
+    monkeypatch.setattr("postbus._engine.cancelling.LEEWAY", 0)
+    began = asyncio.Event()
 
-    def pay() -> str:
+    async def pay() -> str:
         began.set()
-        bank.wait(60)
-        return "receipt"
+        return await asyncio.Future()  # the bank has the request, and takes its time
 
     async def code(ctx):
         await ctx.step("charge", pay, once=True)
 
     async with Bus(dsn, agents=[job(code)]) as bus, running(bus):
         task = await bus.start(Go(), task_id="t")
-        await asyncio.to_thread(began.wait, 60)
+        await began.wait()
         await task.cancel()
         await until(lambda: sql.count("withdrawn"))
         assert "may still be under way" in await cli.ok("explain", "t")
         assert "may still be under way" in await cli.follow((await offered(cli, "outcome_unknown"))[1])
-        bank.set()
 
     assert "not done" in await cli.ok("show", "t")
     assert await offered(cli, "cancelled") == ["postbus show t"]
