@@ -4,12 +4,13 @@ Cost is counted in rows read, which does not depend on the machine.
 """
 
 import asyncio
+from collections import defaultdict
 
 import pytest
 from pydantic import BaseModel
 
 from postbus import Agent, Bus, Message, Reject, Retry, handler
-from tests.support import until
+from tests.support import running, until
 
 ROWS = 10_000
 TASKS = 20
@@ -60,6 +61,9 @@ UPDATE postbus._tasks SET outcome = 'completed', finished_at = now() WHERE task_
 """
 
 
+reached = defaultdict(set)  # the tasks that have come to each point, known without a look at the tables
+
+
 class Work(Message):
     pass
 
@@ -83,6 +87,7 @@ class Busy(Agent[Count]):
         self.state.seen += await ctx.step("one", lambda: 1)
         assert ctx.attempt > 1
         await ctx.ask(Question(), to=Busy, key=f"callee of {ctx.key}")
+        reached["wait"].add(ctx.task_id)
         await ctx.wait_for("go")
         ctx.publish(Question(fails=True), key="hot")
         ctx.complete()
@@ -90,6 +95,7 @@ class Busy(Agent[Count]):
     @handler
     async def on_question(self, message: Question, ctx):
         if message.fails:
+            reached["rejection"].add(ctx.task_id)
             raise Reject("on purpose")
 
 
@@ -122,16 +128,17 @@ async def test_a_job_reads_none_of_the_crowd(statistics, dsn, sql):
     await Bus(dsn, agents=[Busy]).run_until_idle()  # passes the index entries that the updates above left
     before = await rows_read(sql)
 
-    async with Bus(dsn, agents=[Busy], concurrency=4) as bus:
+    # Not run_until_idle, which looks through the agent's timers for a retry each time that it finds a lull.
+    reached.clear()
+    async with running(Bus(dsn, agents=[Busy], concurrency=4)) as bus:
         tasks = [await bus.start(Work()) for _ in range(TASKS)]
-        await bus.run_until_idle()
-        assert await tasks[0].status() == "waiting"
+        await until(lambda: len(reached["wait"]) == TASKS)
         await tasks.pop().cancel()
         await tasks[0].pause()
         await tasks[0].resume()
         for task in tasks:
             await task.signal("go")
-        await bus.run_until_idle()
+        await until(lambda: len(reached["rejection"]) == len(tasks))
         for task in tasks:
             await task.result()
     read = {table: count - before[table] for table, count in (await rows_read(sql)).items()}
