@@ -185,6 +185,12 @@ SELECT d.message_id, d.agent, d.key, d.reason, s.name, s.ref FROM (
 WHERE s.status = 'started' AND (d.reason <> 'timed_out' OR s.name IN (SELECT name FROM postbus._unsettled_steps(d.id)))
 ORDER BY s.place;
 
+-- name: unsafe_under_way
+-- The steps that are unsafe to repeat, and that the halted task's running handlers are in.
+SELECT array(SELECT name FROM postbus._steps WHERE status = 'started' AND raised IS NULL AND delivery_id = ANY (array(
+    SELECT id FROM postbus._deliveries d WHERE task_id = $1 AND state || '' = 'running'
+        AND EXISTS (SELECT FROM postbus._halted($1, d.after_end)))) ORDER BY position);
+
 -- name: steps_not_done
 -- Those that settle can still correct.
 SELECT d.message_id, d.agent, d.key, s.name, s.actor, s.ref FROM (

@@ -21,6 +21,12 @@ async def undoing(connection: Connection, task: asyncpg.Record) -> list[Finding]
     if task["ending"] == "halting":
         text = "Its deliveries and children are being stopped. Any worker goes on with that by itself; so does a sweep:"
         findings.append(Finding(kind="clean_up", text=text, commands=(command("sweep"),)))
+    if steps := await connection.fetchval(sql.unsafe_under_way, task["task_id"]):
+        text = (
+            f"A step that is unsafe to repeat is still under way, and may take effect: {listed(steps, _NAMED)}. Do not "
+            "start the job again until it has ended. To see what became of it then:"
+        )
+        findings.append(Finding(kind="clean_up", text=text, commands=(command("show", task["task_id"]),)))
     undos = [undo for undo in await connection.fetch(sql.undos, task["task_id"]) if undo["status"] != "stored"]
     if undos:
         counts = Counter(undo["status"] for undo in undos)

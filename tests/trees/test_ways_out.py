@@ -1,8 +1,11 @@
 """What `explain` and `discard` say of a tree is true, and leads somewhere."""
 
+import asyncio
+
 import pytest
 
 from postbus import Agent, Bus, Reject, handler
+from tests.support import running
 from tests.support.cli import Cli
 from tests.support.forking import Calls, settled
 from tests.support.jobs import Go, Note, job
@@ -118,3 +121,27 @@ async def test_the_undos_of_completed_children_are_said_to_stay_unpublished(dsn)
         await settled(bus, task.cancel())
         assert "undo messages of 'c0' below it stay unpublished" in (await finding(task, "undo")).text
     assert "refund" not in seen
+
+
+async def test_explain_names_a_once_step_that_a_cancel_still_waits_for(dsn, sql, monkeypatch):
+    monkeypatch.setattr("postbus._engine.cancelling.LEEWAY", 600)
+    began, bank = asyncio.Event(), asyncio.Event()
+
+    async def pay():
+        began.set()
+        await bank.wait()
+
+    async def order(ctx):
+        await ctx.step("charge", pay, once=True)
+
+    async def names_the_step():
+        return any("may take effect: 'charge'" in each.text for each in (await task.explain()).findings)
+
+    async with running(Bus(dsn, agents=[job(order)])) as bus:
+        task = await bus.start(Go())
+        await began.wait()
+        await task.cancel()
+        assert await names_the_step()
+        bank.set()
+        await sql.until_count("withdrawn", 1)
+        assert not await names_the_step()
