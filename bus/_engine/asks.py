@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from postbus._engine.names import old_digest
 from postbus._engine.retrace import sites
@@ -16,9 +16,6 @@ from postbus._model.errors import AskFailed
 from postbus._model.message import Message
 from postbus._model.replies import decode_reply, expected_reply
 from postbus._model.rows import MessageRow
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)

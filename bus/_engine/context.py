@@ -1,6 +1,5 @@
 """What a handler knows about its delivery, and what it can do."""
 
-import hashlib
 import random
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from datetime import datetime
@@ -14,7 +13,7 @@ from postbus._engine.blocking import BlockingContext, on_loop
 from postbus._engine.context_base import ContextBase, time_left
 from postbus._engine.history import history_of
 from postbus._engine.joins import Join, JoinedTasks, listed_ids
-from postbus._engine.names import old_digest
+from postbus._engine.names import old_digest, step_key
 from postbus._engine.retrace import sites
 from postbus._engine.retrace.branches import Branch
 from postbus._engine.retrace.entries import Entry
@@ -369,13 +368,12 @@ class Context(ContextBase):
 
     def idempotency_key(self, step: str) -> str:
         """A key for outside APIs that is the same in every run of that step of this delivery."""
-        # The `steps` view computes the same. A step begun before a payload was corrected keeps its key.
+        # A step begun before a payload was corrected keeps its key.
         claim, name = self._claim, checks.text("A step's name", step)
         self._steps.has_given_a_key = True
         name = self._steps.former_names.get(name, name)
         stored = self._run.journal.record.by_name.get(name)
-        parts = ((stored and stored.message_id) or claim.message_id, claim.agent, claim.key, name)
-        return hashlib.sha256("\x1f".join(parts).encode()).hexdigest()[:32]
+        return step_key((stored and stored.message_id) or claim.message_id, claim.agent, claim.key, name)
 
     @overload
     async def ask(

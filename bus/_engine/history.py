@@ -1,7 +1,5 @@
 """`ctx.history`: the messages that a mailbox has handled."""
 
-from typing import TYPE_CHECKING
-
 from postbus._db.statements import Statements
 from postbus._engine.context_base import BaseRun
 from postbus._model.addressing import M
@@ -9,9 +7,6 @@ from postbus._model.declaration import Declaration
 from postbus._model.errors import Reject
 from postbus._model.message import Message
 from postbus._model.rows import Claimed
-
-if TYPE_CHECKING:
-    pass
 
 sql = Statements(__file__)
 

@@ -47,6 +47,11 @@ class Names:
         return f"{stem}#{self._calls[stem]}"
 
 
+def step_key(message_id: str, agent: str, key: str, name: str) -> str:
+    """A step's idempotency key, and the stuff of a child's id. The view `steps` computes the same."""
+    return hashlib.sha256("\x1f".join((message_id, agent, key, name)).encode()).hexdigest()[:32]
+
+
 def old_digest(content: object) -> str:
     """As in the names of revision 0002."""
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:12]

@@ -235,7 +235,10 @@ class Run:
         if not self.cleans_up or (self._root is None and self.claim.runs == 1):
             self.interrupt("stop")
         elif self._root and not (was_halted or self.effects.closed):
-            self.journal.begin_halt(Halt(self.journal, self._root, self.handler.name, self.may_clean_up))
+            self._begin_halt(self._root)
+
+    def _begin_halt(self, root: Branch) -> None:
+        self.journal.begin_halt(Halt(self.journal, root, self.handler.name, self.may_clean_up))
 
     def may_clean_up(self) -> bool:
         return reach.may_clean_up(self.handler.function)
@@ -307,7 +310,7 @@ class Run:
         context = Context(claim, self, self.effects, declaration.options.max_depth)
         self._root = context._root
         if self.is_halted:
-            self.journal.begin_halt(Halt(self.journal, self._root, self.handler.name, self.may_clean_up))
+            self._begin_halt(self._root)
         value, state = await declaration.invoke(self.handler, message, stored_state, context, self._after_handler)
         if self.is_halted:
             return endings.unfinished(self, "stop")

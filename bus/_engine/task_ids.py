@@ -1,10 +1,10 @@
 """The ids that ctx.start gives to tasks. Each is the same in every run, also after a corrected payload or in a fork."""
 
-import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from uuid import UUID
 
+from postbus._engine.names import step_key
 from postbus._engine.retrace.record import Record
 from postbus._model.errors import Reject
 from postbus._model.rows import Claimed
@@ -35,9 +35,7 @@ class TaskIds:
         return self._derived(self._message_id, self._claim.key, name)
 
     def _derived(self, message_id: str, key: str, name: str) -> str:
-        return str(
-            UUID(hashlib.sha256("\x1f".join((message_id, self._claim.agent, key, name)).encode()).hexdigest()[:32])
-        )
+        return str(UUID(step_key(message_id, self._claim.agent, key, name)))
 
 
 def inherited(earlier: str | None, sources: Iterable[tuple[str, str]], copies: Mapping[str, str]) -> str:
