@@ -24,7 +24,7 @@ BEGIN
             WHERE task_id = s.task_id AND starts_with(message_id || '', 'postbus.undo:')
                 AND (state IN ('dead', 'paused')
                     OR (SELECT state IN ('dead', 'paused') FROM postbus._deliveries
-                        WHERE agent = d.agent AND key = d.key AND held))
+                        WHERE agent = d.agent AND tenant = d.tenant AND key = d.key AND held))
             UNION ALL
             SELECT FROM postbus._undos u WHERE task_id = s.task_id AND published_at IS NOT NULL
                 AND (SELECT true FROM postbus._unrouted WHERE message_id = 'postbus.undo:' || u.id)
@@ -106,5 +106,12 @@ BEGIN
             AND EXISTS (SELECT FROM postbus._task_events
                 WHERE task_id = p_task_id AND number > v_last AND kind = 'progress');
     END IF;
-    RETURN v_last + v_added;
+    -- A halt's clean-up and undo come after its status, which is told again as the stream's last event.
+    INSERT INTO postbus._task_events (task_id, number, kind, source, data)
+    SELECT p_task_id, v_last + v_added + 1, 'status', 0, data FROM postbus._task_events
+    WHERE task_id = p_task_id AND kind = 'status'
+        AND (SELECT kind FROM postbus._task_events WHERE task_id = p_task_id AND number = v_last + v_added) <> 'status'
+        AND (SELECT halted_by IS NOT NULL AND NOT postbus._is_still_ending(t) FROM postbus._tasks t WHERE task_id = p_task_id)
+    ORDER BY number DESC LIMIT 1;
+    RETURN v_last + v_added + FOUND::integer;
 END $$;

@@ -93,6 +93,7 @@ async def test_the_feed_of_a_cancelled_task_has_its_ending_unless_that_is_held(d
             events += [event async for event in feed]
     ending = [each for each in published(events) if each not in ("Go", "DeliveryFailed")]
     assert ending == ["TaskCancelled", "charge", *(["reserve"] if undo == "works" else [])]
+    assert isinstance(events[-1], StatusEvent) and events[-1].status == "cancelled"
 
 
 async def test_a_parent_tells_of_its_children_and_does_not_hang_on_their_held_undo(dsn, sql):
