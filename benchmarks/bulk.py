@@ -16,7 +16,7 @@ _VARIED = {
     # These ids are as long as real ones, and sort as older ones do.
     "message_id": "'00000000-0000-7000-a000-' || lpad(to_hex(n), 12, '0')",
     "key": _KEY,
-    "mailbox": f"CASE WHEN mailbox IS NOT NULL THEN postbus._mailbox(agent, {_KEY}) END",
+    "mailbox": f"CASE WHEN mailbox IS NOT NULL THEN postbus._mailbox(agent, tenant, {_KEY}) END",
     "delivery_id": "-n",
 }
 

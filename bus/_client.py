@@ -93,17 +93,27 @@ class Client:
         id: str | None = None,
         delay: Duration | None = None,
         priority: int | None = None,
+        tenant: str | None = None,
         session: Any = None,
     ) -> str:
         """Returns the message's id once it is committed. The same `id` twice is one message.
 
         Raises Conflict if that id has other content. Fields that were left to their defaults do not count.
 
+        `tenant` says whose it is. A message for a task needs none, as it takes the task's.
+
         With `session` (a SQLAlchemy session or connection, or an asyncpg connection) the message joins
         that transaction instead, and exists only if the caller commits.
         """
         row = addressing.addressed(
-            encoded(message), topic=topic, key=key, task_id=task_id, id=id, delay=delay, priority=priority
+            encoded(message),
+            topic=topic,
+            key=key,
+            task_id=task_id,
+            id=id,
+            delay=delay,
+            priority=priority,
+            tenant=tenant,
         )
         await self._store([origins.for_id(id, row, message)], [message], session, id is None)
         return row.message_id
@@ -116,11 +126,12 @@ class Client:
         key: str | Callable[[M], str] | None = None,
         task_id: str | None = None,
         priority: int | None = None,
+        tenant: str | None = None,
         session: Any = None,
     ) -> list[str]:
         """Publishes all or none, in order. `key` may be a function of the message."""
         messages = addressing.listed(messages)
-        rows = addressing.many(messages, topic=topic, key=key, task_id=task_id, priority=priority)
+        rows = addressing.many(messages, topic=topic, key=key, task_id=task_id, priority=priority, tenant=tenant)
         await self._store(rows, messages, session, True)
         return [row.message_id for row in rows]
 
@@ -134,11 +145,12 @@ class Client:
         id: str | None = None,
         delay: Duration | None = None,
         priority: int | None = None,
+        tenant: str | None = None,
         session: Any = None,
     ) -> str:
         """Like `publish`, to one agent whatever its subscriptions. Unrouted until that agent first starts."""
         row = addressing.addressed(
-            encoded(message), to=to, key=key, task_id=task_id, id=id, delay=delay, priority=priority
+            encoded(message), to=to, key=key, task_id=task_id, id=id, delay=delay, priority=priority, tenant=tenant
         )
         await self._store([origins.for_id(id, row, message)], [message], session)
         return row.message_id
@@ -155,6 +167,7 @@ class Client:
         task_id: str | None = ...,
         id: str | None = ...,
         priority: int | None = ...,
+        tenant: str | None = ...,
     ) -> T: ...
     @overload
     async def ask(
@@ -168,6 +181,7 @@ class Client:
         task_id: str | None = ...,
         id: str | None = ...,
         priority: int | None = ...,
+        tenant: str | None = ...,
     ) -> Any: ...
     async def ask(
         self,
@@ -180,12 +194,15 @@ class Client:
         task_id: str | None = None,
         id: str | None = None,
         priority: int | None = None,
+        tenant: str | None = None,
     ) -> Any:
         """Like `send`, and returns what the handler returned. Asking again with the same `id` gets that
         same reply. Raises AskFailed, or TimeoutError, after which the request is still handled.
         """
         seconds = checks.optional_seconds("timeout", timeout)
-        row = addressing.addressed(encoded(message), to=to, key=key, task_id=task_id, id=id, priority=priority)
+        row = addressing.addressed(
+            encoded(message), to=to, key=key, task_id=task_id, id=id, priority=priority, tenant=tenant
+        )
         await self._store([origins.for_id(id, row, message)._replace(wants_reply=True)], [message], None)
         try:
             answer = await asyncio.wait_for((await self._ready()).answer_from_outside(row.message_id), seconds)
@@ -210,6 +227,7 @@ class Client:
         deadline: Duration | datetime | None = None,
         budget: Budget | None = None,
         priority: int | None = None,
+        tenant: str | None = None,
         session: Any = None,
     ) -> Task:
         """Publishes the first message of a task. The same `task_id` twice is one task, or raises Conflict.
@@ -226,6 +244,7 @@ class Client:
             deadline=deadline,
             budget=budget,
             priority=priority,
+            tenant=tenant,
         )
         await self._store([origins.for_id(task_id, row, message)], [message], session)
         return task

@@ -144,7 +144,7 @@ FROM postbus._open_waits WHERE question = 'turn' AND NOT is_over;
 CREATE FUNCTION postbus._chat_entry_awaited(p_id uuid, p_prune_dead boolean)
 RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
     SELECT true FROM postbus._chat_histories h
-    WHERE said = p_id AND EXISTS (SELECT FROM postbus._mailbox_has_work(h.agent, h.key, p_prune_dead)) LIMIT 1
+    WHERE said = p_id AND EXISTS (SELECT FROM postbus._mailbox_has_work(h.agent, '', h.key, p_prune_dead)) LIMIT 1
 $$;
 
 -- The instance has a stopped turn that is recent, or belongs to a task that may go on.
@@ -161,7 +161,7 @@ CREATE FUNCTION postbus._chat_stopped_turn_in_use(
     p_task_id text, p_cutoff timestamptz, p_prune_dead boolean, p_prune_timed_out boolean
 ) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
     SELECT true FROM postbus._chat_stopped_turns t WHERE task_id = p_task_id AND (
-        EXISTS (SELECT FROM postbus._mailbox_in_use(t.agent, t.key, p_cutoff, p_prune_dead))
+        EXISTS (SELECT FROM postbus._mailbox_in_use(t.agent, '', t.key, p_cutoff, p_prune_dead))
         OR postbus._chat_stopped_lately(t.agent, t.key, p_cutoff, p_prune_dead, p_prune_timed_out)) LIMIT 1
 $$;
 

@@ -24,6 +24,7 @@ class ClaimRequest(NamedTuple):
     after: tuple[int | None, ...] | None = None
     limited: list[str] | None = None
     suspects: int | None = None
+    turns: str | None = None
 
 
 NO_CLAIM = ClaimRequest()
@@ -37,6 +38,7 @@ class Claims:
         self._scanned_at = 0.0
         self._heard: int | None = 0  # the worker's share of the mail heard of since the last exchange; None for all
         self._next_look = 0.0
+        self._turns: str | None = None
         self.host(hosted)
 
     def host(self, hosted: list[Declaration]) -> None:
@@ -64,14 +66,18 @@ class Claims:
             since, after = zip(*(self._cursors.get(agent, (None, None)) for agent in self.agents), strict=True)
         # Random, not counted: a failover can lose commits, and a counter would then repeat.
         token = secrets.randbits(63)
-        return ClaimRequest(token, want, list(self.agents), since, after, self._limited, int(not has_suspect))
+        return ClaimRequest(
+            token, want, list(self.agents), since, after, self._limited, int(not has_suspect), self._turns
+        )
 
     def note(self, claimed: list[Claimed], want: int, share: int | None, notes: CommitNotes) -> float:
         """Returns how soon to look again, if there is room."""
         pause, now = POLL if notes.next_in is None else min(notes.next_in, POLL), monotonic()
+        self._turns = notes.turns or self._turns
         self.has_backlog = len(claimed) == want and not share
         if self.has_backlog:
-            for agent, last in {claim.agent: claim for claim in claimed if not claim.priority}.items():
+            in_order = () if notes.turns else claimed  # turns do not go by time
+            for agent, last in {claim.agent: claim for claim in in_order if not claim.priority}.items():
                 # Behind a recent row, an earlier one may be about to commit.
                 is_old = notes.swept_at and last.run_at < notes.swept_at - _TRAIL
                 self._cursors[agent] = (last.run_at, last.id) if is_old else (last.run_at - _TRAIL, 0)

@@ -64,6 +64,11 @@ class Context(ContextBase):
         return self._claim.task_id
 
     @property
+    def tenant(self) -> str | None:
+        """Whose work this is. All that the handler publishes or starts inherits it."""
+        return self._claim.tenant or None
+
+    @property
     def topic(self) -> str:
         return self._claim.topic
 
@@ -99,9 +104,10 @@ class Context(ContextBase):
         key: str | None = None,
         delay: Duration | None = None,
         priority: int | None = None,
+        tenant: str | None = None,
     ) -> None:
         """Buffers a message for its subscribers, except this mailbox."""
-        self._buffer(self._addressed(message, key, topic=topic, delay=delay, priority=priority))
+        self._buffer(self._addressed(message, key, topic=topic, delay=delay, priority=priority, tenant=tenant))
 
     def send(
         self,
@@ -111,9 +117,10 @@ class Context(ContextBase):
         key: str | None = None,
         delay: Duration | None = None,
         priority: int | None = None,
+        tenant: str | None = None,
     ) -> None:
         """Buffers a message for one agent, whatever its subscriptions."""
-        self._buffer(self._addressed(message, key, to=to, delay=delay, priority=priority))
+        self._buffer(self._addressed(message, key, to=to, delay=delay, priority=priority, tenant=tenant))
 
     def start(
         self,
@@ -127,6 +134,7 @@ class Context(ContextBase):
         budget: Budget | None = None,
         priority: int | None = None,
         detached: bool = False,
+        tenant: str | None = None,
     ) -> str:
         """Buffers the first message of a child task. Returns the task's id, which is the same in every run.
 
@@ -134,10 +142,13 @@ class Context(ContextBase):
 
         to        the one agent that gets the message. The task completes with what its handler returns.
         detached  makes it a task of its own. So is one that is started after this task's end, as on TaskTimedOut.
+        tenant    lets a handler that has no tenant start a detached task for one
         """
         content, chosen_id = encoded(message), task_id
         if task_id is None:
             address = topic if to is None else f"to:{addressing.agent_name(to)}"
+            if tenant not in (None, self.tenant):
+                address = f"{address}:tenant:{tenant}"
             task_id = self._new_task_id(message, content, address, key)
         row = addressing.starting(
             content,
@@ -149,6 +160,7 @@ class Context(ContextBase):
             deadline=deadline,
             budget=budget,
             priority=priority,
+            tenant=tenant,
         )
         row = origins.for_id(chosen_id, row, message, inherits_key=key is None)
         self._buffer(self._descendant(row, message))
@@ -479,7 +491,8 @@ class Context(ContextBase):
                 return
 
     async def _cancel_task(self, task_id: str) -> bool:
-        ((changed,),) = await self._run.fetch(sql.cancel_task, (task_id, self.agent), may_write=True)
+        arguments = task_id, self.agent, self._claim.tenant
+        ((changed,),) = await self._run.fetch(sql.cancel_task, arguments, may_write=True)
         if changed is None and not self._run.is_halted:  # the halt may have kept the task from being started
             raise Reject(str(no_such_task(task_id)))
         return bool(changed)

@@ -22,7 +22,7 @@ async def history_of(claim: Claimed, run: BaseRun, kind: type[M]) -> list[M]:
     rewrites = declaration.chain.sees_incoming
     types = [name for name, each in declaration.routing.types.items() if rewrites or issubclass(each, kind)]
     messages = []
-    mailbox = claim.agent, claim.key, claim.message_id, types
+    mailbox = claim.agent, claim.key, claim.message_id, types, claim.tenant
     for row in await run.fetch(sql.mailbox_history, mailbox, may_write=False):
         message, dropped = await declaration.receive(claim._replace(**row), row["payload"], was_handled=True)
         if isinstance(message, kind) and dropped is None:

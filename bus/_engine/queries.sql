@@ -49,12 +49,12 @@ FROM unnest($1::text[]) id LEFT JOIN LATERAL (
 WHERE t.status IS NULL OR t.status IN ('completed', 'failed', 'cancelled', 'timed_out');
 
 -- name: commit_and_claim
-SELECT * FROM postbus._commit_and_claim($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12);
+SELECT * FROM postbus._commit_and_claim($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13);
 
 -- name: large_values
 -- The payload and the state that a claim left out.
 SELECT (SELECT payload FROM postbus.outbox WHERE message_id = $1),
-    (SELECT state FROM postbus._states WHERE agent = $2 AND key = $3);
+    (SELECT state FROM postbus._states WHERE agent = $2 AND tenant = $3 AND key = $4);
 
 -- name: claims_of
 SELECT token, stopping, (SELECT postbus._is_paused(t) FROM postbus._tasks t WHERE t.task_id = d.task_id) AS is_paused
@@ -71,10 +71,10 @@ SELECT EXISTS (SELECT FROM jsonb_each($1) h (name, types), LATERAL (
         AND state = 'running'
      ORDER BY worker LIMIT 1)
     UNION ALL
-    (SELECT FROM postbus._deliveries WHERE agent = h.name AND h.types ?| ARRAY[type, '*']
-        AND state IN ('ready', 'waiting') AND run_at < 'infinity'
+    (SELECT FROM postbus._claimable WHERE agent = h.name AND h.types ?| ARRAY[type, '*']
+        AND run_at < 'infinity'
         AND (run_at <= statement_timestamp() + postbus._skipped() OR state = 'ready' AND runs > 0)
-     ORDER BY priority, run_at, id LIMIT 1)) found);
+     ORDER BY priority, lane, run_at, id LIMIT 1)) found);
 
 -- name: hold_alive_lock
 -- Postgres frees this lock the moment the process dies, which tells a killed worker from a slow one.
@@ -132,18 +132,21 @@ SELECT postbus._end_transactions(NULL, $1);
 INSERT INTO postbus._history_readers VALUES ($1) ON CONFLICT DO NOTHING;
 
 -- name: mailbox_history
--- What the mailbox ($1, $2) handled of the types $4 before the message $3. In a rebuild that message is in the inbox
+-- What the mailbox ($1, $5, $2) handled of the types $4 before the message $3. In a rebuild that message is in the inbox
 -- already, and so are later ones.
 SELECT m.message_id, m.task_id, m.type, m.topic, m.sender, m.payload, m.untyped
 FROM postbus.inbox i JOIN postbus.outbox m USING (message_id)
-WHERE i.agent = $1 AND i.key = $2 AND i.ordinal IS NOT NULL AND m.type = ANY ($4) AND i.position < coalesce(
-    (SELECT position FROM postbus.inbox WHERE (message_id, agent, key) = ($3, $1, $2)), 9223372036854775807)
+WHERE i.agent = $1 AND i.tenant = $5 AND i.key = $2 AND i.ordinal IS NOT NULL AND m.type = ANY ($4)
+    AND i.position < coalesce(
+        (SELECT position FROM postbus.inbox WHERE (message_id, agent, key) = ($3, $1, $2)), 9223372036854775807)
 ORDER BY i.position;
 
 -- name: cancel_task
--- For the agent $2. Returns null if there is no task $1. The sweeper is told, and does the halting.
-WITH cancelled AS MATERIALIZED (SELECT postbus._cancel(task_id) AS changed FROM postbus._tasks WHERE task_id = $1),
-logged AS (
+-- For the agent $2. Returns null if there is no task $1, or none that the tenant $3 may see.
+-- The sweeper is told, and does the halting.
+WITH cancelled AS MATERIALIZED (
+    SELECT postbus._cancel(task_id) AS changed FROM postbus._tasks WHERE task_id = $1 AND $3 IN ('', tenant)
+), logged AS (
     INSERT INTO postbus._task_log (actor, event, task_id, detail) SELECT $2, 'cancelled', $1, '{}' FROM cancelled WHERE changed
     RETURNING pg_notify('postbus_answers', '')
 )

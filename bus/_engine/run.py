@@ -426,5 +426,6 @@ class Run:
 
 async def with_large_values(db: Database, claim: Claimed) -> Claimed:
     """Fetches the payload and the state, which a claim leaves out when they are large."""
-    ((payload, state),) = await db.fetch(sql.large_values, claim.message_id, claim.agent, claim.key, deadline=90)
+    mailbox = claim.agent, claim.tenant, claim.key
+    ((payload, state),) = await db.fetch(sql.large_values, claim.message_id, *mailbox, deadline=90)
     return claim._replace(payload=payload, state=state, state_is_large=False)

@@ -35,6 +35,7 @@ class Schedule:
     key: str | None = None
     start: bool = False
     to: addressing.Recipient | None = None
+    tenant: str | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -68,9 +69,10 @@ def tick_row(schedule: Schedule, tick: datetime, number: int = 1) -> MessageRow:
         made = made(tick.astimezone(ZoneInfo(schedule.timezone)))
     content = addressing.encoded(made)
     id = f"{schedule.name}{f'#{number}' if number > 1 else ''}@{tick.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
+    address = {name: getattr(schedule, name) for name in ("topic", "key", "to", "tenant")}
     if schedule.start:
-        return addressing.starting(content, task_id=id, topic=schedule.topic, key=schedule.key, to=schedule.to)
-    return addressing.addressed(content, id=id, topic=schedule.topic, key=schedule.key, to=schedule.to)
+        return addressing.starting(content, task_id=id, **address)
+    return addressing.addressed(content, id=id, **address)
 
 
 class Times(NamedTuple):

@@ -76,6 +76,7 @@ def addressed(
     to: Recipient | None = None,
     delay: Duration | None = None,
     priority: int | None = None,
+    tenant: str | None = None,
 ) -> MessageRow:
     type_name, payload = content
     if task_id is not None:
@@ -95,6 +96,7 @@ def addressed(
         recipient,
         None if delay is None else checks.seconds("delay", delay) or None,
         priority,
+        tenant=None if tenant is None else checks.tenant(tenant),
     )
 
 

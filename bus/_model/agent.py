@@ -25,6 +25,8 @@ class _Keywords(TypedDict, total=False):
     max_depth: int | None
     concurrency: int | None
     rate: Rate | None
+    tenant_concurrency: int | None
+    tenant_rate: Rate | None
     upgrade: Upgrade | None
 
 
@@ -36,6 +38,8 @@ class AgentOptions:
     max_depth: int | None = 1000
     concurrency: int | None = None
     rate: Rate | None = None
+    tenant_concurrency: int | None = None
+    tenant_rate: Rate | None = None
     upgrade: Upgrade | None = None
     # The names around a class declared inside a function, for annotations written as strings.
     scope: dict[str, Any] = field(default_factory=dict, repr=False)
@@ -53,6 +57,8 @@ class Agent(Generic[StateT]):
     max_depth       the longest causal chain that it may extend; None lifts the bound
     concurrency     how many of its handlers may run at once, across all workers
     rate            how many may start in a period, across all workers
+    tenant_concurrency, tenant_rate
+                    the same for each tenant
     upgrade         a function from stored state of any earlier shape, as JSON, to the current one
     """
 

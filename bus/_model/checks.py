@@ -10,7 +10,7 @@ Duration: TypeAlias = float | timedelta
 
 MAX_VALUE_BYTES = 64 * 2**20
 MAX_COMMIT_BYTES = 256 * 2**20
-# An id, an agent's name and a key must fit one index entry together.
+# An id, an agent's name, a tenant and a key must fit one index entry together.
 MAX_ID_BYTES = 1000
 MAX_NAME_BYTES = 200
 MAX_SECONDS = 100 * 365 * 86400
@@ -31,6 +31,15 @@ def text(what: str, value: object, limit: int = MAX_ID_BYTES) -> str:
     if size > limit:
         raise InvalidInput(f"{what} has {size:,} bytes, and the limit is {limit:,}; pass a shorter one or a hash.")
     return value
+
+
+def tenant(value: object) -> str:
+    """Returns it as it is stored: None, which is no tenant, becomes empty."""
+    if value is None:
+        return ""
+    if isinstance(value, str) and value.isspace():
+        raise InvalidInput("tenant is blank; pass a value.")
+    return text("tenant", value, MAX_NAME_BYTES)
 
 
 def topic(value: object) -> str:

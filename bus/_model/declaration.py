@@ -39,7 +39,8 @@ class Declaration:
         except InvalidInput as error:
             raise DeclarationError(f"Agent {self.cls.__name__}: {error}") from None
         self.routing = Routing(self.cls)
-        self.is_limited = bool(self.options.concurrency or self.options.rate)
+        options = self.options
+        self.is_limited = any((options.concurrency, options.rate, options.tenant_concurrency, options.tenant_rate))
         close = getattr(self.cls, "close", None)
         self._closes = callable(close) and not hasattr(close, "__handler__")
         self._containers = _class_containers(self.cls)
@@ -56,11 +57,12 @@ class Declaration:
             raise InvalidInput(
                 "per=, upgrade= and on_dead_letter= need state and its mailboxes; declare it as Agent[YourModel]."
             )
-        for keyword, value in (("max_depth=", options.max_depth), ("concurrency=", options.concurrency)):
-            if value is not None:
-                checks.whole(keyword, value)
-        if not isinstance(options.rate, Rate | None):
-            raise InvalidInput(f"rate={options.rate!r} is no Rate; write rate=Rate(100, per=60).")
+        for keyword in ("max_depth", "concurrency", "tenant_concurrency"):
+            if (value := getattr(options, keyword)) is not None:
+                checks.whole(f"{keyword}=", value)
+        for keyword in ("rate", "tenant_rate"):
+            if not isinstance(value := getattr(options, keyword), Rate | None):
+                raise InvalidInput(f"{keyword}={value!r} is no Rate; write {keyword}=Rate(100, per=60).")
 
     def _make_state_codec(self) -> Codec:
         if not self.has_state:
@@ -76,7 +78,6 @@ class Declaration:
         return codec
 
     def registration(self) -> Registration:
-        rate = self.options.rate
         return Registration(
             self.name,
             (self.options.per or "key") if self.has_state else None,
@@ -84,8 +85,9 @@ class Declaration:
             self.routing.subscriptions(),
             self.options.on_dead_letter == "hold",
             self.options.concurrency,
-            rate.count if rate else None,
-            checks.seconds("per", rate.per) if rate else None,
+            *_count_and_period(self.options.rate),
+            self.options.tenant_concurrency,
+            *_count_and_period(self.options.tenant_rate),
         )
 
     def decode_message(self, type_name: str, payload: str, untyped: bool, was_handled: bool = False) -> Message:
@@ -218,6 +220,10 @@ def _state_type(cls: type, arguments: tuple[Any, ...] = ()) -> Any:
             if found is not None:
                 return found
     return None
+
+
+def _count_and_period(rate: Rate | None) -> tuple[int | None, float | None]:
+    return (rate.count, checks.seconds("per", rate.per)) if rate else (None, None)
 
 
 def _class_containers(cls: type) -> list[str]:

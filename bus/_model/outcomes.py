@@ -106,11 +106,14 @@ def parent_of_new_task(cause: Claimed, outcome: str | None, detached: bool) -> s
 
 def descendant(row: MessageRow, cause: Claimed, max_depth: int | None, trace: str | None) -> MessageRow:
     """The row as a message that the handler of `cause` sends."""
+    is_handed_over = row.tenant is not None and row.tenant != cause.tenant
+    if is_handed_over:
+        _check_handing_over(row, cause)
     return MessageRow(
         *row[:8],  # up to the priority
         cause.priority if row.priority is None else row.priority,
         cause.agent,
-        cause.key,
+        None if is_handed_over else cause.key,  # the tenant's mailbox of that key is another one
         cause.message_id,
         # An agent that loops on purpose starts the count again, so that those it calls need no setting.
         0 if max_depth is None else cause.depth + 1,
@@ -118,7 +121,23 @@ def descendant(row: MessageRow, cause: Claimed, max_depth: int | None, trace: st
         row.wants_reply,
         row.settings,
         trace,
+        None,
+        row.tenant or cause.tenant,
     )
+
+
+def _check_handing_over(row: MessageRow, cause: Claimed) -> None:
+    """Work of no tenant, such as a schedule's, may begin work for one."""
+    if cause.tenant:
+        raise Reject(
+            f"This handler works for the tenant {cause.tenant!r}, so it cannot publish for {row.tenant!r}. "
+            "Leave tenant= out: it is inherited."
+        )
+    if cause.task_id is not None and (row.task_id == cause.task_id or row.setting("parent")):
+        raise Reject(
+            f"This task has no tenant, and neither can its messages or its children. To begin work for {row.tenant!r}, "
+            "call ctx.start(..., tenant=..., detached=True)."
+        )
 
 
 def finished(

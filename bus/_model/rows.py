@@ -18,6 +18,9 @@ class Registration(NamedTuple):
     concurrency: int | None = None
     rate_count: int | None = None
     rate_period: float | None = None
+    tenant_concurrency: int | None = None
+    tenant_rate_count: int | None = None
+    tenant_rate_period: float | None = None
 
 
 class MessageRow(NamedTuple):
@@ -39,6 +42,7 @@ class MessageRow(NamedTuple):
     settings: str | None = None
     trace: str | None = None
     dropped: str | None = None
+    tenant: str | None = None  # empty for none. None takes that of its task or its cause.
 
     def setting(self, name: str) -> Any:
         return json.loads(self.settings).get(name) if self.settings else None
@@ -75,6 +79,7 @@ class Claimed(NamedTuple):
     untyped: bool  # no message class wrote the payload
     unchecked: str | None  # publish or send, if it has yet to meet that hook of the interventions
     stopping: bool = False  # its task is halted, and it runs only to clean up
+    tenant: str = ""  # empty for none
     notes: None = None  # only the last row of an exchange has them, and it is no claim
 
 
@@ -85,6 +90,7 @@ class CommitNotes(NamedTuple):
     paused: list[str] | None = None
     swept_at: datetime | None = None
     halted: list[int] | None = None
+    turns: str | None = None
 
     @classmethod
     def of(cls, last_row: Any) -> "CommitNotes":

@@ -37,6 +37,7 @@ class Draft(NamedTuple):
     inherits_key: bool = False
     parent: str | None = None  # of the task that it starts
     detached: bool = False  # asks for no parent
+    tenant: str | None = None
 
     def traced(self, trace: str | None) -> "Draft":
         """Keeps its own trace, else takes this one."""
@@ -44,7 +45,7 @@ class Draft(NamedTuple):
 
     def row(self) -> MessageRow:
         content = (type_name(self.type), json_object("The payload", self.payload or ""))
-        address = {name: getattr(self, name) for name in ("topic", "key", "to", "delay", "priority")}
+        address = {name: getattr(self, name) for name in ("topic", "key", "to", "delay", "priority", "tenant")}
         if not self.starts_task:
             row = addressing.addressed(content, id=self.id, task_id=self.task_id, **address)
         elif self.id is not None:

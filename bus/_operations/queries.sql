@@ -72,17 +72,17 @@ SELECT postbus._store_signal(task_id, awaits, $3, $4, $5, postbus._wait_id(s), p
 FROM postbus._steps s WHERE delivery_id = $1 AND name = $2;
 
 -- name: create_token
-INSERT INTO postbus._tokens (name, digest, access, created_by) VALUES ($1, $2, $3, $4)
+INSERT INTO postbus._tokens (name, digest, access, created_by, tenant) VALUES ($1, $2, $3, $4, $5)
 ON CONFLICT (name) DO NOTHING RETURNING true;
 
 -- name: delete_token
 DELETE FROM postbus._tokens WHERE name = $1 RETURNING access;
 
 -- name: list_tokens
-SELECT name, access, created_at, created_by FROM postbus._tokens ORDER BY name;
+SELECT name, access, tenant, created_at, created_by FROM postbus._tokens ORDER BY name;
 
 -- name: find_token
-SELECT name, access FROM postbus._tokens WHERE digest = $1;
+SELECT name, access, tenant FROM postbus._tokens WHERE digest = $1;
 
 -- name: record_actions
 INSERT INTO postbus._task_log (actor, event, task_id, detail) SELECT $1, $2, * FROM unnest($3::text[], $4::text[]);

@@ -31,6 +31,7 @@ class Holder(NamedTuple):
 
     name: str
     access: Access
+    tenant: str | None = None  # the only one that they reach; None reaches all
 
 
 def is_named(token: str) -> bool:
@@ -46,12 +47,13 @@ def digest_of(secret: bytes) -> bytes:
     return hashlib.sha256(secret).digest()
 
 
-async def create(db: Database, name: str, access: Access) -> str:
+async def create(db: Database, name: str, access: Access, tenant: str | None = None) -> str:
     """Returns the token, which cannot be had again."""
     name, token = _checked(name), _PREFIX + secrets.token_hex(32)
+    checks.tenant(tenant)
 
     async def store(connection: Connection) -> None:
-        if not await connection.fetch(sql.create_token, name, digest_of(key_of(token)), access, audit.actor()):
+        if not await connection.fetch(sql.create_token, name, digest_of(key_of(token)), access, audit.actor(), tenant):
             raise PostbusError(
                 f"There is already a token named {name!r}. Choose another name, or first `postbus token revoke` it."
             )

@@ -25,7 +25,8 @@ BEGIN
                 postbus._signals, postbus._wakeups, postbus._stall_checks, postbus._commits TO %1$I;
             GRANT SELECT ON postbus._agents, postbus._subscribers, postbus._prefix_lengths, postbus._commits,
                 postbus.alembic_version TO %1$I;
-            GRANT SELECT (task_id) ON postbus._tasks, postbus._withdrawn TO %1$I;
+            GRANT SELECT (task_id) ON postbus._withdrawn TO %1$I;
+            GRANT SELECT (task_id, tenant) ON postbus._tasks TO %1$I;
             GRANT SELECT (id, agent, state) ON postbus._deliveries TO %1$I;
             GRANT SELECT (%2$s) ON postbus.outbox TO %1$I$f$,
             role, (SELECT string_agg(quote_ident(attname), ', ') FROM pg_attribute

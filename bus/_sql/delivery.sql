@@ -1,5 +1,5 @@
--- A message's way: it is published, relayed, claimed and finished. These are the general paths, which hold the rules;
--- fast_paths.sql has shorter ones for common cases.
+-- A message's way: it is published, relayed, claimed (in claims.sql) and finished. These are the general paths, which
+-- hold the rules; fast_paths.sql has shorter ones for common cases.
 
 -- 1. Publishing. For shared commits: a duplicate id in someone's open transaction would hold the whole batch, so this
 -- gives up early, and _engine/publish.py then tries each publish alone.
@@ -10,14 +10,16 @@ BEGIN
 END $$;
 
 -- For a caller's transaction, which an error would spoil: returns the text of a conflict, or null. Only a message that
--- comes alone may have an id that its caller chose.
+-- comes alone may have an id that its caller chose. Several share their task and tenant.
 CREATE FUNCTION postbus._publish_in_transaction(p_messages postbus._message[]) RETURNS text LANGUAGE plpgsql
 SET enable_seqscan = off AS $$
+DECLARE
+    v_conflict text := CASE WHEN p_messages[1].task_id IS NOT NULL THEN postbus._foreign_task(p_messages[:1]) END;
 BEGIN
-    IF postbus._relay_batch(p_messages, true, false) IS NULL THEN
+    IF v_conflict IS NULL AND postbus._relay_batch(p_messages, true, false) IS NULL THEN
         RETURN postbus._conflict(p_messages);
     END IF;
-    RETURN NULL;
+    RETURN v_conflict;
 END $$;
 
 -- The hook of the interventions that a new message has yet to meet: see _engine/late_checks.py.
@@ -56,22 +58,23 @@ BEGIN
         INSERT INTO postbus.outbox (
             message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
             caused_by, depth, after_end, wants_reply, trace, dropped, published_at, due_at, untyped, origin,
-            unchecked)
+            unchecked, tenant)
         SELECT message_id, task_id, topic, key, type, payload, recipient, coalesce(priority, 0), sender,
             sender_key, caused_by, coalesce(depth, 0), after_end IS TRUE, wants_reply IS TRUE, trace, dropped,
             v_now, v_now + make_interval(secs => delay), settings::json -> 'untyped' IS NOT NULL,
-            settings::json ->> 'origin', postbus._unchecked(settings, sender, recipient)
+            settings::json ->> 'origin', postbus._unchecked(settings, sender, recipient),
+            postbus._tenant_of(tenant, message_id, task_id, caused_by)
         FROM unnest(p_messages)
         ON CONFLICT DO NOTHING
         RETURNING position, message_id, task_id, topic, key, type, recipient, priority, sender, sender_key,
-            after_end, wants_reply, due_at, dropped
+            after_end, wants_reply, due_at, dropped, tenant
     ), routes AS MATERIALIZED (
         SELECT * FROM (SELECT DISTINCT type, topic, recipient FROM stored) k,
             LATERAL (SELECT * FROM postbus._routes(k.type, k.topic, k.recipient) OFFSET 0) r
     ), routed AS (
         SELECT DISTINCT ON (position, agent, key) * FROM (
             SELECT m.position, m.message_id, m.task_id, m.topic, m.type, m.priority, m.sender, m.after_end,
-                m.wants_reply, m.due_at, r.agent, r.per, r.counts,
+                m.wants_reply, m.due_at, m.tenant, r.agent, r.per, r.counts,
                 postbus._instance(r.per, r.instance, m.key, m.task_id) AS key
             FROM stored m LEFT JOIN routes r
                 ON (r.type, r.topic, coalesce(r.recipient, '')) = (m.type, m.topic, coalesce(m.recipient, ''))
@@ -82,16 +85,16 @@ BEGIN
     ), delivered AS (
         -- A mailbox's later rows start parked: whoever ends the first one wakes the next.
         INSERT INTO postbus._deliveries (
-            message_id, task_id, agent, key, type, mailbox, priority, after_end, wants_reply,
+            message_id, task_id, agent, tenant, key, type, mailbox, priority, after_end, wants_reply,
             place, queued_at, due_at, run_at, state)
-        SELECT message_id, task_id, agent, key, type, mailbox, priority, after_end, wants_reply,
+        SELECT message_id, task_id, agent, tenant, key, type, mailbox, priority, after_end, wants_reply,
             position, v_now, due_at, coalesce(due_at, v_now),
             CASE WHEN mailbox IS NOT NULL AND due_at IS NULL
-                AND row_number() OVER (PARTITION BY queue, agent, key, due_at ORDER BY position) > 1
+                AND row_number() OVER (PARTITION BY queue, agent, tenant, key, due_at ORDER BY position) > 1
                 THEN 'parked' ELSE 'ready' END
         FROM (
-            SELECT *, CASE WHEN per IS NOT NULL THEN postbus._mailbox(agent, key) END AS mailbox,
-                CASE WHEN per IS NULL THEN position ELSE postbus._mailbox(agent, key) END AS queue
+            SELECT *, CASE WHEN per IS NOT NULL THEN postbus._mailbox(agent, tenant, key) END AS mailbox,
+                CASE WHEN per IS NULL THEN position ELSE postbus._mailbox(agent, tenant, key) END AS queue
             FROM routed WHERE agent IS NOT NULL) owed
         ORDER BY position
         RETURNING id, agent, state
@@ -123,219 +126,7 @@ BEGIN
     RETURN v_ready;
 END $$;
 
--- 3. Claiming. Takes up to p_want due deliveries, going through the agents in the order given.
---   p_since    per agent, where to start the scan. Claimed rows leave dead index entries at its front,
---              which an old snapshot keeps from being cleaned.
---   p_limited  the agents with a limit on concurrency or rate
---   p_suspects how many deliveries with three crashes behind them may start. A worker runs one at a time,
---              so a handler that kills its process does not take its neighbours to their fifth crash.
-CREATE FUNCTION postbus._claim(
-    p_worker text, p_handles jsonb, p_token bigint, p_want integer, p_agents text[], p_since timestamptz[],
-    p_limited text[], p_suspects integer, OUT claimed postbus._claimed[], OUT next_in float8
-) LANGUAGE plpgsql
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
-DECLARE
-    v_now timestamptz := postbus._clock();
-    v_next timestamptz;
-    v_budget integer := p_want + 2000;      -- rows to look at, which bounds the locks taken
-    v_types jsonb;
-    v_room integer;
-    v_look integer;
-    v_ids bigint[];
-    v_behind bigint[];
-    v_keys text[];
-    v_crowded text[];                       -- keys to pass over, in the last look
-    v_contested boolean;                    -- some row is not alone in its mailbox
-    v_priority smallint := 32767;
-    v_priorities smallint[] := '{0}';       -- those in use
-    target record;                          -- an agent at one priority
-    limits record;
-    due record;
-BEGIN
-    LOOP
-        SELECT priority INTO v_priority FROM postbus._deliveries
-        WHERE priority < v_priority AND priority <> 0 AND state IN ('ready', 'waiting') ORDER BY priority DESC LIMIT 1;
-        EXIT WHEN NOT FOUND;
-        v_priorities := v_priorities || v_priority;
-    END LOOP;
-
-    FOR target IN
-        SELECT a.agent, p.priority,
-            (SELECT run_at FROM postbus._deliveries d
-             WHERE d.agent = a.agent AND d.priority = p.priority AND d.state IN ('ready', 'waiting')
-                AND d.run_at >= CASE p.priority WHEN 0 THEN coalesce(p_since[place], '-infinity') ELSE '-infinity' END
-                AND d.run_at <= v_now
-             ORDER BY d.run_at LIMIT 1) AS first_at,
-            (SELECT run_at FROM postbus._deliveries d
-             WHERE d.agent = a.agent AND d.priority = p.priority AND d.state IN ('ready', 'waiting')
-                AND d.run_at > v_now AND d.run_at < 'infinity'
-             ORDER BY d.run_at LIMIT 1) AS next_at
-        FROM unnest(p_agents) WITH ORDINALITY a (agent, place), unnest(v_priorities) p (priority)
-        ORDER BY p.priority DESC, a.place
-    LOOP
-        v_next := least(v_next, target.next_at);
-        CONTINUE WHEN target.first_at IS NULL;
-        v_types := p_handles -> target.agent;
-        v_room := p_want;
-        IF target.agent = ANY (p_limited) AND v_room > 0 THEN
-            SELECT * INTO limits FROM postbus._room(target.agent, v_now);
-            v_room := least(v_room, limits.room);
-            v_next := least(v_next, limits.again_at);
-        END IF;
-        v_look := v_room;
-        v_keys := NULL;
-        v_crowded := NULL;
-
-        WHILE v_room > 0 LOOP
-            IF v_budget <= 0 THEN
-                v_next := v_now;
-                EXIT WHEN v_crowded IS NOT NULL;
-                -- Parking a long queue takes many calls. Reading past it is far cheaper, so others need not wait.
-                v_crowded := coalesce(v_keys, '{}');
-                v_look := v_room;
-            END IF;
-            SELECT count(*) AS seen, array_agg(id) FILTER (WHERE won) AS ids,
-                array_agg(key) FILTER (WHERE won AND mailbox IS NOT NULL AND NOT held) AS queued,
-                bool_or(crashes >= 3) AS suspects,
-                array_agg(task_id) FILTER (WHERE task_id IS NOT NULL) AS task_ids
-            INTO due FROM (
-                SELECT *, mailbox IS NULL OR pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), mailbox) AS won
-                FROM (
-                    SELECT id, key, mailbox, held, crashes, task_id FROM postbus._deliveries
-                    WHERE agent = target.agent AND priority = target.priority AND state IN ('ready', 'waiting')
-                        AND run_at BETWEEN target.first_at AND v_now AND v_types ?| ARRAY[type, '*']
-                        AND (v_crowded IS NULL OR key <> ALL (v_crowded))
-                    ORDER BY run_at, id LIMIT v_look FOR UPDATE SKIP LOCKED
-                ) locked
-            ) tried;
-            v_budget := v_budget - due.seen;
-            v_ids := coalesce(due.ids, '{}');
-            IF cardinality(v_ids) < due.seen THEN
-                v_next := least(v_next, v_now + interval '5ms');
-            END IF;
-            IF due.task_ids IS NOT NULL THEN
-                v_ids := postbus._drop_halted(v_ids, due.task_ids, v_now);
-                IF cardinality(v_ids) < cardinality(due.ids) THEN
-                    v_next := v_now;
-                END IF;
-            END IF;
-
-            IF due.queued IS NOT NULL AND EXISTS (SELECT FROM postbus._missed_mail(target.agent)) THEN
-                IF NOT postbus._catch_up(target.agent) THEN
-                    v_next := least(v_next, v_now + interval '10ms');
-                    EXIT;
-                END IF;
-            END IF;
-
-            -- A new statement has a new snapshot, taken with the mailbox locks held.
-            v_contested := NULL;
-            IF due.queued IS NOT NULL THEN
-                SELECT true INTO v_contested FROM unnest(due.queued) k (key)
-                WHERE EXISTS (SELECT FROM postbus._mailbox_queue(target.agent, k.key) OFFSET 1)
-                    OR (SELECT held FROM postbus._deliveries h WHERE h.agent = target.agent AND h.key = k.key AND held)
-                LIMIT 1;
-            END IF;
-            IF v_contested THEN
-                SELECT array_agg(id ORDER BY run_at, id) FILTER (WHERE is_head),
-                    array_agg(id) FILTER (WHERE NOT is_head)
-                INTO v_ids, v_behind FROM (
-                    SELECT id, run_at, mailbox IS NULL OR held
-                        OR id = (SELECT h.id FROM postbus._mailbox_head(d.agent, d.key, v_now) h) AS is_head
-                    FROM postbus._deliveries d WHERE id = ANY (v_ids) OFFSET 0) rows;
-                IF v_behind IS NOT NULL THEN
-                    WITH parked AS (
-                        UPDATE postbus._deliveries SET state = 'parked' WHERE id = ANY (v_behind) RETURNING key, task_id
-                    ), held_up AS (                     -- for _wake_idle_waiters
-                        INSERT INTO postbus._stall_checks (task_id)
-                        SELECT task_id FROM (SELECT DISTINCT key, task_id FROM parked WHERE task_id IS NOT NULL) p
-                        WHERE (SELECT h.state = 'dead' AND h.task_id = p.task_id FROM postbus._deliveries h
-                            WHERE h.agent = target.agent AND h.key = p.key AND h.held)
-                    )
-                    SELECT array_agg(DISTINCT key) INTO v_keys FROM parked;
-                    -- A late commit can put a parked row at the head, with no ready row left to wake it.
-                    v_behind := postbus._wake_heads(array_fill(target.agent, ARRAY[cardinality(v_keys)]), v_keys);
-                    IF v_behind IS NOT NULL THEN
-                        PERFORM postbus._notify_unclaimed(v_behind);
-                        v_next := v_now;
-                    END IF;
-                END IF;
-            END IF;
-            v_ids := v_ids[:v_room];
-
-            IF due.suspects THEN
-                WITH suspects AS (
-                    SELECT id FROM postbus._deliveries WHERE id = ANY (v_ids) AND crashes >= 3
-                ), put_off AS (
-                    UPDATE postbus._deliveries SET run_at = v_now + interval '250ms'
-                    WHERE id = ANY (array(SELECT id FROM suspects ORDER BY id OFFSET p_suspects)) RETURNING id
-                )
-                SELECT array(SELECT unnest(v_ids) EXCEPT SELECT id FROM put_off),
-                    greatest(p_suspects - (SELECT count(*) FROM suspects), 0)
-                INTO v_ids, p_suspects;
-                v_next := least(v_next, v_now + interval '250ms');
-            END IF;
-
-            IF cardinality(v_ids) > 0 THEN
-                claimed := claimed || array(SELECT c FROM postbus._start_runs(v_ids, true, p_worker, p_token, v_now) c);
-                v_room := v_room - cardinality(v_ids);
-                p_want := p_want - cardinality(v_ids);
-                IF target.agent = ANY (p_limited) THEN
-                    INSERT INTO postbus._starts (agent, at, count)
-                    SELECT name, v_now, cardinality(v_ids) FROM postbus._agents
-                    WHERE name = target.agent AND rate_count IS NOT NULL;
-                END IF;
-            END IF;
-            EXIT WHEN due.seen < v_look;
-            -- Rows were parked or lost: look further ahead, to get past a long queue for one key.
-            v_look := least(v_look * 4, greatest(v_budget, 100));
-        END LOOP;
-    END LOOP;
-    next_in := extract(epoch FROM v_next - postbus._clock());
-END $$;
-
--- Makes deliveries a worker's own. The caller has locked their rows and mailboxes. Unless it has checked that they may
--- start, only those are taken that may simply start: see _lock_due.
-CREATE FUNCTION postbus._start_runs(
-    p_ids bigint[], p_are_checked boolean, p_worker text, p_token bigint, p_now timestamptz
-) RETURNS SETOF postbus._claimed LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN QUERY WITH taken AS (
-        UPDATE postbus._deliveries d SET state = 'running', worker = p_worker, token = p_token # id,
-            held = mailbox IS NOT NULL, stale = false, runs = runs + 1, started_at = p_now
-        WHERE id = ANY (p_ids)
-            AND (p_are_checked OR crashes < 3 AND (mailbox IS NULL AND task_id IS NULL
-                OR EXISTS (SELECT FROM postbus._may_start(ROW(d.*)::postbus._deliveries, p_now))))
-        RETURNING *
-    )
-    SELECT c.* FROM taken d, postbus._claim_row(ROW(d.*)::postbus._deliveries) c;
-END $$;
-
--- What a worker is told of a delivery that it has claimed, given its message and its mailbox's state.
-CREATE FUNCTION postbus._as_claimed(
-    d postbus._deliveries, topic text, key text, sender text, depth integer, trace text, payload text,
-    untyped boolean, unchecked text, ordinal bigint, state text
-) RETURNS SETOF postbus._claimed LANGUAGE sql IMMUTABLE AS $$
-    SELECT d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs, d.crashes,
-        d.priority, d.wants_reply, d.after_end, topic, coalesce(key, d.key), sender, coalesce(depth, 0),
-        CASE WHEN octet_length(payload) <= 4096 THEN payload END,
-        ordinal, CASE WHEN octet_length(state) <= 4096 THEN state END, octet_length(state) > 4096,
-        d.run_at, trace, untyped, unchecked, d.stopping, NULL::postbus._commit_notes
-$$;
-
--- Looks up what _as_claimed needs. The planner inlines both in their callers' statements.
-CREATE FUNCTION postbus._claim_row(d postbus._deliveries) RETURNS SETOF postbus._claimed LANGUAGE sql STABLE AS $$
-    SELECT c.* FROM (SELECT) one LEFT JOIN LATERAL (
-        SELECT topic, key, sender, depth, trace, payload, untyped, unchecked FROM postbus.outbox
-        WHERE message_id = d.message_id OFFSET 0
-    ) m ON true LEFT JOIN LATERAL (
-        SELECT ordinal, state FROM postbus._states
-        WHERE d.mailbox IS NOT NULL AND agent = d.agent AND key = d.key OFFSET 0
-    ) s ON true,
-        postbus._as_claimed(d, m.topic, m.key, m.sender, m.depth, m.trace, m.payload, m.untyped, m.unchecked,
-            s.ordinal, s.state) c
-$$;
-
--- 4. Finishing. Commits handlers' inbox rows, states, outgoing messages and task outcomes together. The caller holds
+-- 3. Finishing. Commits handlers' inbox rows, states, outgoing messages and task outcomes together. The caller holds
 -- the mailboxes' locks. Every write is fenced by the claim's random token, so a worker that lost a delivery writes
 -- nothing for it, and a repeated call finds nothing left to do.
 CREATE FUNCTION postbus._finish(
@@ -346,7 +137,8 @@ DECLARE
     v_ids bigint[];
     v_tokens bigint[];
     v_messages postbus._message[];
-    v_agents text[];                        -- with v_keys, the mailboxes that may have a row to wake
+    v_agents text[];                        -- with the next two, the mailboxes that may have a row to wake
+    v_tenants text[];
     v_keys text[];
     v_requests text[];
     v_effects postbus._task_effect[];
@@ -358,34 +150,34 @@ BEGIN
         DELETE FROM postbus._deliveries g USING unnest(p_finished) p
         WHERE g.id = ANY (v_ids) AND g.token = p.token AND NOT stale
             AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.after_end)))
-        RETURNING p.*, message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
+        RETURNING p.*, message_id, task_id, agent, tenant, key, attempts, started_at, worker, wants_reply,
             g.mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._parked_in(g.mailbox)) AS has_parked
     ), logged AS (
         INSERT INTO postbus.inbox (
             delivery_id, started_at, handled_at, ordinal, attempts, message_id, agent, key, task_id, worker,
-            reply, reply_type, reply_dropped)
+            reply, reply_type, reply_dropped, tenant)
         SELECT id, started_at, v_now, ordinal, attempts + 1, message_id, agent, key, task_id, worker,
-            reply, reply_type, reply_dropped
+            reply, reply_type, reply_dropped, tenant
         FROM done
     ), saved AS (
-        INSERT INTO postbus._states AS old (updated_at, ordinal, agent, key, state)
-        SELECT v_now, ordinal, agent, key, state FROM done WHERE ordinal IS NOT NULL
-        ON CONFLICT (agent, key) DO UPDATE SET
+        INSERT INTO postbus._states AS old (updated_at, ordinal, agent, tenant, key, state)
+        SELECT v_now, ordinal, agent, tenant, key, state FROM done WHERE ordinal IS NOT NULL
+        ON CONFLICT (agent, tenant, key) DO UPDATE SET
             ordinal = excluded.ordinal, state = coalesce(excluded.state, old.state),
             updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END
     )
     SELECT array_agg(id), array(SELECT unnest(messages) FROM done WHERE messages IS NOT NULL),
-        array_agg(agent) FILTER (WHERE has_parked), array_agg(key) FILTER (WHERE has_parked),
-        array_agg(message_id) FILTER (WHERE wants_reply),
+        array_agg(agent) FILTER (WHERE has_parked), array_agg(tenant) FILTER (WHERE has_parked),
+        array_agg(key) FILTER (WHERE has_parked), array_agg(message_id) FILTER (WHERE wants_reply),
         array_agg(ROW(task_id, agent, outcome, result, cardinality(messages), tokens,
             postbus._whole_cost(task_id, agent, cost, calls), message_id ^@ 'postbus.undo:' OR NOT EXISTS (
             SELECT FROM unnest(messages) o WHERE o.task_id = done.task_id AND o.delay IS NULL),
             CASE outcome WHEN 'failed' THEN array(SELECT o.message_id FROM unnest(messages) o) END)::postbus._task_effect
         ) FILTER (WHERE task_id IS NOT NULL OR tokens IS NOT NULL OR cost IS NOT NULL)
-    INTO accepted, v_messages, v_agents, v_keys, v_requests, v_effects FROM done;
+    INTO accepted, v_messages, v_agents, v_tenants, v_keys, v_requests, v_effects FROM done;
 
     IF v_agents IS NOT NULL THEN
-        fresh := postbus._wake_heads(v_agents, v_keys);
+        fresh := postbus._wake_heads(v_agents, v_tenants, v_keys);
     END IF;
     IF cardinality(v_messages) > 0 THEN
         fresh := fresh || postbus._relay_batch(v_messages, false);
@@ -427,7 +219,7 @@ CREATE FUNCTION postbus._commit_and_claim(
     p_worker text, p_epoch integer,
     p_steps postbus._step_write[], p_finished postbus._finished[], p_unfinished postbus._unfinished[],
     p_token bigint, p_want integer, p_agents text[], p_since timestamptz[], p_after bigint[], p_limited text[],
-    p_suspects integer
+    p_suspects integer, p_turns text DEFAULT NULL
 ) RETURNS SETOF postbus._claimed LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -470,7 +262,8 @@ BEGIN
     IF p_steps IS NOT NULL THEN
         v_stored := postbus._store_steps(p_steps);
         v_fresh := v_stored.fresh;
-        notes := (NULL, v_stored.refused, v_stored.waits, v_stored.paused, NULL, v_stored.halted)::postbus._commit_notes;
+        notes := (NULL, v_stored.refused, v_stored.waits, v_stored.paused, NULL, v_stored.halted, NULL)
+            ::postbus._commit_notes;
     END IF;
     FOREACH u IN ARRAY coalesce(p_unfinished, '{}') LOOP
         v_ended := postbus._commit_unfinished(u);
@@ -509,7 +302,9 @@ BEGIN
         IF p_want = 0 THEN
             notes.swept_at := v_now;
         ELSIF v_taken IS DISTINCT FROM cardinality(v_due) OR postbus._has_timer(p_agents, v_now) THEN
-            v_claim := postbus._claim(p_worker, v_handles, p_token, p_want, p_agents, p_since, p_limited, p_suspects);
+            v_claim := postbus._claim(
+                p_worker, v_handles, p_token, p_want, p_agents, p_since, p_limited, p_suspects, p_turns::jsonb);
+            notes.turns := v_claim.turns;
             notes.next_in := v_claim.next_in;
             RETURN QUERY SELECT * FROM unnest(v_claim.claimed);
         END IF;

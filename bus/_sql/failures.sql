@@ -46,7 +46,10 @@ BEGIN
         INTO v_run_at FROM postbus._steps s WHERE delivery_id = d.id AND status || '' = 'waiting';
     END IF;
     UPDATE postbus._deliveries SET state = CASE p_kind WHEN 'wait' THEN 'waiting' ELSE 'ready' END,
-        run_at = v_run_at, worker = NULL, token = NULL, attempts = d.attempts, crashes = d.crashes, stopping = d.stopping
+        run_at = v_run_at, worker = NULL, token = NULL, attempts = d.attempts, crashes = d.crashes, stopping = d.stopping,
+        resumes = p_kind <> 'retry' AND EXISTS (
+            SELECT FROM postbus._agents WHERE name = d.agent
+                AND (rate_count IS NOT NULL OR tenant_rate_count IS NOT NULL AND d.tenant <> ''))
     WHERE id = d.id;
     RETURN CASE WHEN isfinite(v_run_at) THEN ARRAY[d.id] END;
 END $$;
@@ -81,12 +84,12 @@ DECLARE
     m record;
     v_fresh bigint[];
 BEGIN
-    UPDATE postbus._deliveries SET state = 'dead', worker = NULL, token = NULL, attempts = d.attempts,
+    UPDATE postbus._deliveries SET state = 'dead', worker = NULL, token = NULL, attempts = d.attempts, resumes = false,
         has_clean_up = d.has_clean_up OR d.crashes >= 5,
         held = held AND NOT stopping AND (SELECT holds_on_dead_letter FROM postbus._agents WHERE name = d.agent)
     WHERE id = d.id;
     IF d.mailbox IS NOT NULL THEN
-        v_fresh := postbus._wake_heads(ARRAY[d.agent], ARRAY[d.key]);
+        v_fresh := postbus._wake_heads(ARRAY[d.agent], ARRAY[d.tenant], ARRAY[d.key]);
     END IF;
     IF d.wants_reply THEN
         PERFORM postbus._announce_answers(ARRAY[d.message_id]);
@@ -125,10 +128,11 @@ BEGIN
     )
     SELECT count(*) AS count, array_agg(DISTINCT worker) AS workers,
         array_agg(agent) FILTER (WHERE mailbox IS NOT NULL) AS agents,
+        array_agg(tenant) FILTER (WHERE mailbox IS NOT NULL) AS tenants,
         array_agg(key) FILTER (WHERE mailbox IS NOT NULL) AS keys,
         array_agg(message_id) FILTER (WHERE wants_reply) AS requests
     INTO v FROM gone;
-    PERFORM postbus._notify_unclaimed(postbus._wake_heads(v.agents, v.keys));
+    PERFORM postbus._notify_unclaimed(postbus._wake_heads(v.agents, v.tenants, v.keys));
     PERFORM postbus._request_recheck(v.workers);
     IF v.requests IS NOT NULL THEN
         PERFORM postbus._announce_answers(v.requests);

@@ -52,7 +52,7 @@ BEGIN
             message_id, key, place, agent, type, mailbox, queued_at, run_at, state, priority, after_end,
             wants_reply)
         SELECT id, key, place, route.agent, p_type,
-            CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, key) END,
+            CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, '', key) END,
             v_now, v_now, CASE WHEN is_parked THEN 'parked' ELSE 'ready' END, 0, false, false
         FROM (SELECT unnest(p_ids), unnest(p_keys), unnest(v_positions), unnest(v_parked))
             m (id, key, place, is_parked);
@@ -62,7 +62,7 @@ BEGIN
 END $$;
 
 -- An agent instance that a message is owed to.
-CREATE TYPE postbus._recipient AS (agent text, key text, mailbox integer);
+CREATE TYPE postbus._recipient AS (agent text, tenant text, key text, mailbox integer);
 
 -- As _recipients, for a message that _relay_one can store. Null for any other: one that was dropped, is unrouted, or
 -- goes to several instances of an agent.
@@ -70,6 +70,7 @@ CREATE FUNCTION postbus._simple_recipients(m postbus._message) RETURNS postbus._
 DECLARE
     v_routes postbus._route[];
     route postbus._route;
+    v_tenant text := postbus._tenant_of(m.tenant, m.message_id, m.task_id, m.caused_by);
     v_key text;
     v_agents text[];
     v_found postbus._recipient[];
@@ -90,8 +91,9 @@ BEGIN
         v_counts := v_counts OR route.counts;
         IF (route.agent = ANY (v_agents)) IS NOT TRUE THEN
             v_agents := v_agents || route.agent;
-            v_found := v_found || (route.agent, v_key,
-                CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, v_key) END)::postbus._recipient;
+            v_found := v_found || (route.agent, v_tenant, v_key,
+                CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, v_tenant, v_key) END
+            )::postbus._recipient;
         ELSIF v_key <> v_found[array_position(v_agents, route.agent)].key THEN
             RETURN NULL;
         END IF;
@@ -114,20 +116,20 @@ DECLARE
 BEGIN
     INSERT INTO postbus.outbox (
         message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
-        caused_by, depth, after_end, wants_reply, trace, published_at, due_at, untyped, origin, unchecked)
+        caused_by, depth, after_end, wants_reply, trace, published_at, due_at, untyped, origin, unchecked, tenant)
     VALUES (m.message_id, m.task_id, m.topic, m.key, m.type, m.payload, m.recipient, coalesce(m.priority, 0), m.sender,
         m.sender_key, m.caused_by, coalesce(m.depth, 0), m.after_end IS TRUE, m.wants_reply IS TRUE, m.trace,
         v_now, v_due_at, m.settings::json -> 'untyped' IS NOT NULL, m.settings::json ->> 'origin',
-        postbus._unchecked(m.settings, m.sender, m.recipient))
+        postbus._unchecked(m.settings, m.sender, m.recipient), p_recipients[1].tenant)
     ON CONFLICT DO NOTHING RETURNING position INTO v_position;
     IF NOT FOUND THEN
         RETURN NULL;
     END IF;
     FOREACH r IN ARRAY p_recipients LOOP
         INSERT INTO postbus._deliveries (
-            message_id, task_id, agent, key, type, mailbox, priority, after_end, wants_reply,
+            message_id, task_id, agent, tenant, key, type, mailbox, priority, after_end, wants_reply,
             place, queued_at, due_at, run_at, state, worker, token, held, runs, started_at)
-        VALUES (m.message_id, m.task_id, r.agent, r.key, m.type, r.mailbox, coalesce(m.priority, 0),
+        VALUES (m.message_id, m.task_id, r.agent, r.tenant, r.key, m.type, r.mailbox, coalesce(m.priority, 0),
             m.after_end IS TRUE, m.wants_reply IS TRUE, v_position, v_now, v_due_at, coalesce(v_due_at, v_now),
             CASE WHEN p_worker IS NULL THEN 'ready' ELSE 'running' END, p_worker, p_token,
             p_worker IS NOT NULL AND r.mailbox IS NOT NULL, (p_worker IS NOT NULL)::integer,
@@ -158,7 +160,7 @@ DECLARE
 BEGIN
     DELETE FROM postbus._deliveries g WHERE id = one.id AND token = one.token AND NOT stale
         AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.after_end)))
-    RETURNING message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
+    RETURNING message_id, task_id, agent, tenant, key, attempts, started_at, worker, wants_reply,
         mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._parked_in(g.mailbox)) AS has_parked
     INTO ended;
     IF NOT FOUND THEN
@@ -168,18 +170,18 @@ BEGIN
     accepted := ARRAY[one.id];
     INSERT INTO postbus.inbox (
         delivery_id, started_at, handled_at, ordinal, attempts, message_id, agent, key, task_id, worker,
-        reply, reply_type, reply_dropped)
+        reply, reply_type, reply_dropped, tenant)
     VALUES (one.id, ended.started_at, v_now, one.ordinal, ended.attempts + 1, ended.message_id, ended.agent,
-        ended.key, ended.task_id, ended.worker, one.reply, one.reply_type, one.reply_dropped);
+        ended.key, ended.task_id, ended.worker, one.reply, one.reply_type, one.reply_dropped, ended.tenant);
     IF one.ordinal IS NOT NULL THEN
-        INSERT INTO postbus._states AS old (updated_at, ordinal, agent, key, state)
-        VALUES (v_now, one.ordinal, ended.agent, ended.key, one.state)
-        ON CONFLICT (agent, key) DO UPDATE SET
+        INSERT INTO postbus._states AS old (updated_at, ordinal, agent, tenant, key, state)
+        VALUES (v_now, one.ordinal, ended.agent, ended.tenant, ended.key, one.state)
+        ON CONFLICT (agent, tenant, key) DO UPDATE SET
             ordinal = excluded.ordinal, state = coalesce(excluded.state, old.state),
             updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END;
     END IF;
     IF ended.has_parked THEN
-        fresh := postbus._wake_heads(ARRAY[ended.agent], ARRAY[ended.key]);
+        fresh := postbus._wake_heads(ARRAY[ended.agent], ARRAY[ended.tenant], ARRAY[ended.key]);
     END IF;
     IF cardinality(one.messages) > 0 AND NOT p_keeps_messages THEN
         fresh := fresh || postbus._relay_batch(one.messages, false);
@@ -231,12 +233,11 @@ BEGIN
     END IF;
 
     -- A new statement has a new snapshot, taken with the mailbox's lock held.
-    SELECT EXISTS (SELECT FROM postbus._deliveries WHERE priority <> 0 AND state IN ('ready', 'waiting'))
-        OR EXISTS (
-            SELECT FROM postbus._deliveries WHERE agent = ANY (p_agents) AND priority = 0
-                AND state IN ('ready', 'waiting') AND run_at < v_now + interval '2s')
-        OR EXISTS (SELECT FROM postbus._deliveries WHERE agent = r.agent AND key = r.key AND held)
-        OR EXISTS (SELECT FROM postbus._mailbox_queue(r.agent, r.key))
+    SELECT EXISTS (SELECT FROM postbus._unusual)
+        OR EXISTS (SELECT FROM postbus._claimable
+            WHERE agent = ANY (p_agents) AND priority = 0 AND lane = 0 AND run_at < v_now + interval '2s')
+        OR EXISTS (SELECT FROM postbus._deliveries WHERE agent = r.agent AND tenant = r.tenant AND key = r.key AND held)
+        OR EXISTS (SELECT FROM postbus._mailbox_queue(r.agent, r.tenant, r.key))
         OR r.mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._missed_mail(r.agent))
     INTO v_is_barred;
     IF m.task_id IS NOT NULL AND NOT v_is_barred THEN
@@ -247,7 +248,8 @@ BEGIN
     END IF;
     v_ids := postbus._relay_one(m, v_recipients, false, p_worker, p_token);
     IF r.mailbox IS NOT NULL THEN
-        SELECT ordinal, state INTO v_ordinal, v_state FROM postbus._states WHERE agent = r.agent AND key = r.key;
+        SELECT ordinal, state INTO v_ordinal, v_state FROM postbus._states
+        WHERE agent = r.agent AND tenant = r.tenant AND key = r.key;
     END IF;
     SELECT claim.* INTO c FROM postbus._deliveries d,
         postbus._as_claimed(d, m.topic, m.key, m.sender, m.depth, m.trace, m.payload,
@@ -258,24 +260,25 @@ BEGIN
 END $$;
 
 -- As _claim, in three parts, for the deliveries that may simply start, which are most. _claim deals with the rest:
--- priorities, limits, timers, halted tasks, repeated crashes, missed mail, and rows that are not the head of their
--- mailbox.
+-- priorities, tenants, limits, timers, halted tasks, repeated crashes, missed mail, and rows that are not the head of
+-- their mailbox.
 --
--- Locks due rows, and returns their ids, with a null for each whose mailbox is locked. Null if priorities are in use.
+-- Locks due rows, and returns their ids, with a null for each whose mailbox is locked. Null if priorities or
+-- lanes are in use.
 --   p_after  per agent, the last id already claimed among the rows that are due at p_since
 CREATE FUNCTION postbus._lock_due(
     p_handles jsonb, p_want integer, p_agents text[], p_since timestamptz[], p_after bigint[], p_now timestamptz
 ) RETURNS bigint[] LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM FROM postbus._deliveries WHERE priority <> 0 AND state IN ('ready', 'waiting') ORDER BY priority LIMIT 1;
+    PERFORM FROM postbus._unusual ORDER BY priority LIMIT 1;
     IF FOUND THEN
         RETURN NULL;
     END IF;
     RETURN array(
         SELECT CASE WHEN mailbox IS NULL OR pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), mailbox) THEN id END
         FROM unnest(p_agents) WITH ORDINALITY a (name, place), LATERAL (
-            SELECT id, mailbox FROM postbus._deliveries
-            WHERE agent = a.name AND priority = 0 AND state IN ('ready', 'waiting') AND run_at <= p_now
+            SELECT id, mailbox FROM postbus._claimable
+            WHERE agent = a.name AND priority = 0 AND lane = 0 AND run_at <= p_now
                 AND (run_at, id) > (coalesce(p_since[place], '-infinity'), coalesce(p_after[place], 0))
                 AND (p_handles -> a.name ? type OR p_handles -> a.name ? '*')
             ORDER BY run_at, id LIMIT p_want FOR UPDATE SKIP LOCKED) due
@@ -290,12 +293,14 @@ LANGUAGE sql STABLE AS $$
     WHERE (d.task_id IS NULL OR NOT EXISTS (
             SELECT FROM postbus._tasks t WHERE t.task_id = d.task_id AND postbus._bars_claims(t, p_now) OFFSET 0))
         AND (d.mailbox IS NULL OR d.held OR NOT EXISTS (
-            SELECT FROM postbus._deliveries h WHERE h.agent = d.agent AND h.key = d.key AND h.held OFFSET 0
+            SELECT FROM postbus._deliveries h
+            WHERE h.agent = d.agent AND h.tenant = d.tenant AND h.key = d.key AND h.held OFFSET 0
         ) AND NOT EXISTS (
             SELECT FROM postbus._missed_mail(d.agent)
         ) AND (
-            SELECT other.place > d.place AND postbus._is_head(d.id, d.agent, d.key, p_now) FROM postbus._deliveries other
-            WHERE other.agent = d.agent AND other.key = d.key AND other.id <> d.id
+            SELECT other.place > d.place AND postbus._is_head(d.id, d.agent, d.tenant, d.key, p_now)
+            FROM postbus._deliveries other
+            WHERE other.agent = d.agent AND other.tenant = d.tenant AND other.key = d.key AND other.id <> d.id
                 AND other.mailbox IS NOT NULL AND NOT other.held AND other.state IN ('ready', 'parked')
             ORDER BY other.due_at NULLS FIRST, other.place LIMIT 1
         ) IS NOT FALSE)
@@ -304,9 +309,8 @@ $$;
 -- Whether a delivery will be due soon. A worker looks again within a second, so a later one need not be found yet.
 CREATE FUNCTION postbus._has_timer(p_agents text[], p_now timestamptz) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    PERFORM FROM postbus._deliveries
-    WHERE agent = ANY (p_agents) AND priority = 0 AND state IN ('ready', 'waiting')
-        AND run_at > p_now AND run_at < p_now + interval '2s'
-    ORDER BY agent, priority, run_at LIMIT 1;
+    PERFORM FROM postbus._claimable
+    WHERE agent = ANY (p_agents) AND priority = 0 AND lane = 0 AND run_at > p_now AND run_at < p_now + interval '2s'
+    ORDER BY agent, priority, lane, run_at LIMIT 1;
     RETURN FOUND;
 END $$;

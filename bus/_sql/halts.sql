@@ -266,10 +266,10 @@ BEGIN
     SELECT array_agg(id) FILTER (WHERE bar = 'halted') AS halted,
         array_agg(id) FILTER (WHERE bar = 'overdue') AS overdue,
         array_agg(id) FILTER (WHERE bar = 'paused') AS paused, array_agg(agent) FILTER (WHERE bar = 'paused') AS agents,
-        array_agg(key) FILTER (WHERE bar = 'paused') AS keys
+        array_agg(tenant) FILTER (WHERE bar = 'paused') AS tenants, array_agg(key) FILTER (WHERE bar = 'paused') AS keys
     INTO v FROM (
         -- Only a row that is locked counts: a pause that began since may end without seeing what is set aside here.
-        SELECT id, agent, key, (
+        SELECT id, agent, tenant, key, (
             SELECT min(CASE WHEN l.task_id = d.task_id AND postbus._is_halted(l, d.after_end) THEN 'halted'
                 WHEN postbus._is_overdue(l, p_now) THEN 'overdue' WHEN postbus._pauses(l) THEN 'paused' END COLLATE "C")
             FROM postbus._tasks l WHERE l.task_id || '' = ANY (v_lines)
@@ -282,7 +282,7 @@ BEGIN
     END IF;
     IF v.paused IS NOT NULL THEN
         UPDATE postbus._deliveries SET state = 'paused' WHERE id = ANY (v.paused);
-        PERFORM postbus._notify_unclaimed(postbus._wake_heads(v.agents, v.keys));
+        PERFORM postbus._notify_unclaimed(postbus._wake_heads(v.agents, v.tenants, v.keys));
     END IF;
     IF v.overdue IS NOT NULL THEN           -- the sweeper is about to time it out
         UPDATE postbus._deliveries SET run_at = p_now + interval '100ms' WHERE id = ANY (v.overdue);

@@ -38,7 +38,8 @@ BEGIN
             WHERE (SELECT true FROM postbus._deliveries d WHERE task_id = t.task AND state || '' <> 'dead'
                 AND NOT (type ^@ 'postbus.' AND runs = 0 AND run_at > v_now)
                 AND (SELECT state = 'dead' AND h.task_id = d.task_id FROM postbus._deliveries h
-                    WHERE h.agent = d.agent AND h.key = d.key AND h.held) IS NOT TRUE LIMIT 1) IS NULL))
+                    WHERE h.agent = d.agent AND h.tenant = d.tenant AND h.key = d.key AND h.held) IS NOT TRUE
+                LIMIT 1) IS NULL))
         RETURNING id
     )
     SELECT array_agg(id) INTO v_ids FROM woken;
@@ -66,18 +67,18 @@ BEGIN
                 -- A request is recorded by the step that answers it, so it dates from that step's start.
                 INSERT INTO postbus.outbox (
                     published_at, depth, priority, wants_reply, after_end, message_id, task_id, topic, key, type,
-                    sender, sender_key, recipient, caused_by, payload)
+                    sender, sender_key, recipient, caused_by, payload, tenant)
                 SELECT p_now - make_interval(secs => CASE WHEN m.wants_reply THEN w.elapsed ELSE 0 END), 0, 0,
                     m.wants_reply IS TRUE, false, m.message_id, d.task_id, m.topic, m.key, m.type,
-                    m.sender, d.key, m.recipient, m.caused_by, m.payload
+                    m.sender, d.key, m.recipient, m.caused_by, m.payload, d.tenant
                 FROM d, unnest(w.messages) WITH ORDINALITY m ORDER BY m.ordinality
                 ON CONFLICT DO NOTHING
             )
             -- The id is negative so that the delivery's steps and failures do not show under these rows.
             INSERT INTO postbus.inbox (
-                delivery_id, started_at, handled_at, attempts, message_id, agent, key, task_id, worker)
+                delivery_id, started_at, handled_at, attempts, message_id, agent, key, task_id, worker, tenant)
             SELECT -d.id, p_now - make_interval(secs => h.elapsed), p_now, 1, h.message_id, h.agent,
-                d.key, d.task_id, d.worker
+                d.key, d.task_id, d.worker, d.tenant
             FROM d, json_to_recordset(w.awaits::json) h (message_id text, agent text, elapsed float8)
             ON CONFLICT DO NOTHING;
             w.status := 'done';
@@ -91,20 +92,20 @@ END $$;
 
 -- Replaces an agent's states beside live workers. A handler that is running has loaded the old state, so its commit is
 -- refused and it runs again. A null p_ordinal keeps each mailbox's count.
-CREATE FUNCTION postbus._replace_states(p_agent text, p_keys text[], p_states text[], p_ordinal bigint) RETURNS void
-LANGUAGE sql AS $$
-    SELECT postbus._lock_mailboxes(array(SELECT postbus._mailbox(p_agent, key) FROM unnest(p_keys) key));
-    UPDATE postbus._deliveries SET stale = true WHERE agent = p_agent AND key = ANY (p_keys) AND held;
-    INSERT INTO postbus._states AS old (updated_at, ordinal, imported, imported_at, agent, key, state)
+CREATE FUNCTION postbus._replace_states(p_agent text, p_tenant text, p_keys text[], p_states text[], p_ordinal bigint)
+RETURNS void LANGUAGE sql AS $$
+    SELECT postbus._lock_mailboxes(array(SELECT postbus._mailbox(p_agent, p_tenant, key) FROM unnest(p_keys) key));
+    UPDATE postbus._deliveries SET stale = true WHERE agent = p_agent AND tenant = p_tenant AND key = ANY (p_keys) AND held;
+    INSERT INTO postbus._states AS old (updated_at, ordinal, imported, imported_at, agent, tenant, key, state)
     SELECT postbus._clock(), coalesce(p_ordinal, 0), p_ordinal IS NULL,
-        CASE WHEN p_ordinal IS NULL THEN postbus._clock() END, p_agent, * FROM unnest(p_keys, p_states)
-    ON CONFLICT (agent, key) DO UPDATE SET state = excluded.state, updated_at = excluded.updated_at,
+        CASE WHEN p_ordinal IS NULL THEN postbus._clock() END, p_agent, p_tenant, * FROM unnest(p_keys, p_states)
+    ON CONFLICT (agent, tenant, key) DO UPDATE SET state = excluded.state, updated_at = excluded.updated_at,
         ordinal = coalesce(p_ordinal, old.ordinal), imported = excluded.imported, imported_at = excluded.imported_at;
 $$;
 
 -- The deliveries that a halt took away while they were queued or under way: neither dead letters nor still delayed.
 CREATE VIEW postbus._stopped_deliveries AS
-SELECT w.agent, w.key, w.task_id, w.message_id, w.withdrawn_at, m.type, m.topic, m.position,
+SELECT w.agent, m.tenant, w.key, w.task_id, w.message_id, w.withdrawn_at, m.type, m.topic, m.position,
     coalesce(m.due_at, m.published_at) AS due_at, (SELECT types FROM postbus._agents WHERE name = w.agent) AS agent_types
 FROM postbus._withdrawn w, LATERAL (SELECT * FROM postbus.outbox WHERE message_id = w.message_id OFFSET 0) m
 WHERE w.reason IN ('cancelled', 'timed_out', 'failed') AND (m.due_at > w.withdrawn_at) IS NOT TRUE

@@ -50,10 +50,11 @@ END $$;
 CREATE FUNCTION postbus._join_refusal(s postbus._steps, p_task_ids text[]) RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
     v_line text[] := (SELECT ancestors || task_id FROM postbus._tasks WHERE task_id = s.task_id);
+    v_tenant text := (SELECT tenant FROM postbus._deliveries WHERE id = s.delivery_id);
     v_id text;
 BEGIN
     SELECT id INTO v_id FROM unnest(p_task_ids) id
-    WHERE (SELECT true FROM postbus._tasks WHERE task_id = id) IS NULL LIMIT 1;
+    WHERE (SELECT v_tenant IN ('', tenant) FROM postbus._tasks WHERE task_id = id) IS NOT TRUE LIMIT 1;
     IF FOUND THEN
         RETURN format('There is no task %L to wait for. Pass the id that start returned. If the task has ended, '
             'retention may have removed it.', v_id);
@@ -64,7 +65,8 @@ BEGIN
             CASE WHEN v_id = s.task_id THEN 'itself' ELSE format('its ancestor %L', v_id) END);
     END IF;
     SELECT q.task_id INTO v_id FROM postbus._deliveries q
-    WHERE agent = s.agent AND key = s.key AND mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked')
+    WHERE agent = s.agent AND tenant = v_tenant AND key = s.key
+        AND mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked')
         AND q.task_id || '' IN (SELECT unnest(p_task_ids))
         AND (SELECT held FROM postbus._deliveries WHERE id = s.delivery_id)
         AND (SELECT outcome IS NULL FROM postbus._tasks WHERE task_id = q.task_id)

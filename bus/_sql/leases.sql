@@ -26,6 +26,12 @@ CREATE TABLE postbus._http_workers (
     last_seen timestamptz NOT NULL DEFAULT clock_timestamp()
 ) WITH (fillfactor = 30, vacuum_truncate = false);
 
+-- Where the tenants' turns stand for each agent that works over HTTP. A Python worker remembers its own.
+CREATE UNLOGGED TABLE postbus._lease_turns (
+    agent text COLLATE "C" PRIMARY KEY,
+    turns jsonb NOT NULL
+) WITH (fillfactor = 30, vacuum_truncate = false);
+
 -- The HTTP workers that called lately, or still hold a lease.
 CREATE VIEW postbus._live_http_workers AS
 SELECT * FROM postbus._http_workers w
@@ -61,6 +67,7 @@ CREATE FUNCTION postbus._lease(
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     v_request bigint := hashtextextended(p_key, hashtextextended(p_agent, 0));
+    v_turns jsonb;
 BEGIN
     IF v_request IS NOT NULL THEN
         PERFORM pg_advisory_xact_lock(hashtext('postbus.request'), hashint8(v_request));
@@ -82,9 +89,16 @@ BEGIN
             postbus._claim_row(held.d) c;
         RETURN;
     END IF;
-    SELECT c.claimed, c.next_in INTO claimed, next_in
-    FROM postbus._claim(p_worker, jsonb_build_object(p_agent, p_types), p_token, p_want, ARRAY[p_agent], NULL, array(
-        SELECT name FROM postbus._agents WHERE name = p_agent AND num_nonnulls(concurrency, rate_count) > 0), 1) c;
+    SELECT c.claimed, c.next_in, c.turns INTO claimed, next_in, v_turns
+    FROM postbus._claim(p_worker, jsonb_build_object(p_agent, p_types), p_token, p_want, ARRAY[p_agent], NULL,
+        array(SELECT name FROM postbus._agents WHERE name = p_agent
+            AND num_nonnulls(concurrency, rate_count, tenant_concurrency, tenant_rate_count) > 0),
+        1, (SELECT turns FROM postbus._lease_turns WHERE agent = p_agent)) c;
+    -- Of two claims at once, one moves the turns on, and neither waits.
+    IF v_turns IS NOT NULL AND pg_try_advisory_xact_lock(hashtext('postbus.turns'), hashtext(p_agent)) THEN
+        INSERT INTO postbus._lease_turns VALUES (p_agent, v_turns)
+        ON CONFLICT (agent) DO UPDATE SET turns = excluded.turns;
+    END IF;
     INSERT INTO postbus._leases (delivery_id, token, expires_at, seconds, request, mailbox, worker)
     SELECT c.id, c.token, _lease.expires_at, p_seconds, v_request, c.mailbox, p_worker FROM unnest(claimed) c;
 END $$;

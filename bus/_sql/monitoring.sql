@@ -27,7 +27,8 @@ FULL JOIN (
         WHEN d.mailbox IS NULL OR d.held THEN 4
         ELSE coalesce(
             (SELECT CASE WHEN h.state IN ('dead', 'waiting', 'paused') THEN 1 ELSE 4 END
-             FROM postbus._deliveries h WHERE h.agent = d.agent AND h.key = d.key AND h.held),
+             FROM postbus._deliveries h
+             WHERE h.agent = d.agent AND h.tenant = d.tenant AND h.key = d.key AND h.held),
             CASE WHEN d.state IN ('ready', 'parked') THEN 4 ELSE 3 END)
         END) AS rank
     FROM postbus._deliveries d GROUP BY d.task_id

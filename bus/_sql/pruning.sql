@@ -87,30 +87,35 @@ $$;
 
 -- The mailbox has a delivery that may yet run. Dead and paused deliveries have no index by mailbox, so they are
 -- found in one pass for the whole statement.
-CREATE FUNCTION postbus._mailbox_has_work(p_agent text, p_key text, p_prune_dead boolean)
+CREATE FUNCTION postbus._mailbox_has_work(p_agent text, p_tenant text, p_key text, p_prune_dead boolean)
 RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
     SELECT true
-    WHERE (SELECT true FROM postbus._deliveries WHERE agent = p_agent AND key = p_key AND held AND state <> 'dead')
-        OR (SELECT true FROM postbus._mailbox_queue(p_agent, p_key) LIMIT 1)
-        OR (p_agent, p_key) IN (
-            SELECT agent, key FROM postbus._deliveries WHERE state = 'paused' OR state = 'dead' AND NOT p_prune_dead)
+    WHERE (SELECT true FROM postbus._deliveries
+            WHERE agent = p_agent AND tenant = p_tenant AND key = p_key AND held AND state <> 'dead')
+        OR (SELECT true FROM postbus._mailbox_queue(p_agent, p_tenant, p_key) LIMIT 1)
+        OR (p_agent, p_tenant, p_key) IN (
+            SELECT agent, tenant, key FROM postbus._deliveries
+            WHERE state = 'paused' OR state = 'dead' AND NOT p_prune_dead)
 $$;
 
 -- The mailbox has handled a message since the cutoff, or has work.
-CREATE FUNCTION postbus._mailbox_in_use(p_agent text, p_key text, p_cutoff timestamptz, p_prune_dead boolean)
-RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
+CREATE FUNCTION postbus._mailbox_in_use(
+    p_agent text, p_tenant text, p_key text, p_cutoff timestamptz, p_prune_dead boolean
+) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
     SELECT true WHERE (SELECT handled_at >= p_cutoff FROM postbus.inbox
-            WHERE agent = p_agent AND key = p_key AND ordinal IS NOT NULL ORDER BY position DESC LIMIT 1)
-        OR EXISTS (SELECT FROM postbus._mailbox_has_work(p_agent, p_key, p_prune_dead))
+            WHERE agent = p_agent AND tenant = p_tenant AND key = p_key AND ordinal IS NOT NULL
+            ORDER BY position DESC LIMIT 1)
+        OR EXISTS (SELECT FROM postbus._mailbox_has_work(p_agent, p_tenant, p_key, p_prune_dead))
 $$;
 
 -- What the mailbox handled for p_task_id is still needed: its key is the id of another task, which may go on, or
 -- its agent reads ctx.history and the mailbox is in use.
 CREATE FUNCTION postbus._history_in_use(
-    p_agent text, p_key text, p_task_id text, p_cutoff timestamptz, p_prune_dead boolean, p_prune_timed_out boolean
+    p_agent text, p_tenant text, p_key text, p_task_id text, p_cutoff timestamptz, p_prune_dead boolean,
+    p_prune_timed_out boolean
 ) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
     SELECT true WHERE p_key IS DISTINCT FROM p_task_id
             AND EXISTS (SELECT FROM postbus._may_go_on(p_key, p_prune_dead, p_prune_timed_out))
         OR p_agent = ANY (array(SELECT agent FROM postbus._history_readers))
-            AND EXISTS (SELECT FROM postbus._mailbox_in_use(p_agent, p_key, p_cutoff, p_prune_dead))
+            AND EXISTS (SELECT FROM postbus._mailbox_in_use(p_agent, p_tenant, p_key, p_cutoff, p_prune_dead))
 $$;

@@ -3,7 +3,7 @@
 -- Every message, whatever became of it.
 CREATE VIEW postbus.messages AS
 SELECT message_id, task_id, topic, key, type, sender, caused_by, postbus._jsonb(payload) AS payload, published_at,
-    recipient, priority
+    recipient, priority, nullif(tenant, '') AS tenant
 FROM postbus.outbox;
 
 -- The deliveries that have yet to be handled. Their status is worked out from the delivery, its task and its mailbox.
@@ -19,21 +19,24 @@ SELECT d.message_id, d.task_id, d.agent, d.key,
         WHEN d.mailbox IS NULL OR d.held THEN 'ready'
         ELSE coalesce(
             (SELECT CASE WHEN h.state IN ('dead', 'waiting', 'paused') THEN 'blocked' ELSE 'parked' END
-             FROM postbus._deliveries h WHERE h.agent = d.agent AND h.key = d.key AND h.held),
+             FROM postbus._deliveries h
+             WHERE h.agent = d.agent AND h.tenant = d.tenant AND h.key = d.key AND h.held),
             d.state)
     END COLLATE "default" AS status,
-    d.attempts, nullif(d.run_at, 'infinity') AS run_at, d.worker, d.type, d.priority
+    d.attempts, nullif(d.run_at, 'infinity') AS run_at, d.worker, d.type, d.priority, nullif(d.tenant, '') AS tenant
 FROM postbus._deliveries d WHERE d.state <> 'dead';
 
 -- The deliveries whose handlers committed.
 CREATE VIEW postbus.handled AS
-SELECT message_id, task_id, agent, key, attempts, handled_at, started_at, worker, postbus._jsonb(reply) AS reply
+SELECT message_id, task_id, agent, key, attempts, handled_at, started_at, worker, postbus._jsonb(reply) AS reply,
+    nullif(tenant, '') AS tenant
 FROM postbus.inbox;
 
 -- The deliveries that wait for a person, each with its last failure.
 CREATE VIEW postbus.dead_letters AS
 SELECT d.message_id, d.task_id, d.agent, d.key, d.attempts, f.error, f.traceback, f.failed_at, d.type,
-    (SELECT postbus._jsonb(payload) FROM postbus.outbox m WHERE m.message_id = d.message_id) AS payload
+    (SELECT postbus._jsonb(payload) FROM postbus.outbox m WHERE m.message_id = d.message_id) AS payload,
+    nullif(d.tenant, '') AS tenant
 FROM postbus._deliveries d LEFT JOIN LATERAL (
     SELECT error, traceback, failed_at FROM postbus._failures WHERE delivery_id = d.id ORDER BY id DESC LIMIT 1
 ) f ON true
@@ -41,21 +44,24 @@ WHERE d.state = 'dead';
 
 -- Every failed attempt and crash.
 CREATE VIEW postbus.failures AS
-SELECT message_id, task_id, agent, key, attempt, crashed, error, traceback, worker, started_at, failed_at
-FROM postbus._failures;
+SELECT message_id, task_id, agent, key, attempt, crashed, error, traceback, worker, started_at, failed_at,
+    (SELECT nullif(tenant, '') FROM postbus.outbox m WHERE m.message_id = f.message_id) AS tenant
+FROM postbus._failures f;
 
 -- The deliveries that will never run: cancelled, timed out, discarded or dropped.
 CREATE VIEW postbus.withdrawn AS
-SELECT message_id, task_id, agent, key, reason, withdrawn_at FROM postbus._withdrawn;
+SELECT message_id, task_id, agent, key, reason, withdrawn_at,
+    (SELECT nullif(tenant, '') FROM postbus.outbox m WHERE m.message_id = w.message_id) AS tenant
+FROM postbus._withdrawn w;
 
 -- The messages that no subscription has taken yet.
 CREATE VIEW postbus.unrouted AS
-SELECT m.message_id, m.task_id, m.topic, m.type, m.published_at, m.recipient
+SELECT m.message_id, m.task_id, m.topic, m.type, m.published_at, m.recipient, nullif(m.tenant, '') AS tenant
 FROM postbus._unrouted u JOIN postbus.outbox m USING (message_id);
 
 -- The committed state of each agent instance.
 CREATE VIEW postbus.agent_states AS
-SELECT agent, key, postbus._jsonb(state) AS state, updated_at FROM postbus._states;
+SELECT agent, key, postbus._jsonb(state) AS state, updated_at, nullif(tenant, '') AS tenant FROM postbus._states;
 
 -- What each agent has spent in each task.
 CREATE VIEW postbus.usage AS
@@ -121,7 +127,8 @@ CREATE VIEW postbus.tasks AS
 SELECT t.task_id, s.status, postbus._jsonb(t.result) AS result, coalesce(t.error, f.error) AS error, t.created_at,
     coalesce(t.finished_at, f.failed_at) AS finished_at, t.deadline, t.spent_tokens AS tokens, t.spent_cost AS cost,
     t.unpriced_model, t.parent_id,
-    (SELECT postbus._jsonb(value) FROM postbus._progress p WHERE p.task_id = t.task_id) AS progress, t.tenant
+    (SELECT postbus._jsonb(value) FROM postbus._progress p WHERE p.task_id = t.task_id) AS progress,
+    nullif(t.tenant, '') AS tenant
 FROM postbus._tasks t CROSS JOIN LATERAL (
     SELECT CASE WHEN t.outcome IS NOT NULL THEN t.outcome WHEN postbus._is_paused(t) THEN 'paused'
         ELSE postbus._open_status(t.task_id) END AS status OFFSET 0
@@ -146,7 +153,7 @@ END $$;
 
 -- What `publish` and `start` share: it checks the arguments, and relays the message.
 CREATE FUNCTION postbus._publish_from_sql(
-    p_id text, p_type text, p_payload text, p_topic text, p_key text, p_task_id text, p_to text
+    p_id text, p_type text, p_payload text, p_topic text, p_key text, p_task_id text, p_to text, p_tenant text
 ) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     m postbus._message;
@@ -158,9 +165,12 @@ BEGIN
     m.task_id := postbus._checked('task_id', p_task_id, 1000);
     m.key := postbus._checked('key', coalesce(p_key, p_task_id, 'default'), 1000);
     m.recipient := postbus._checked('to_agent', p_to, 200);
+    m.tenant := postbus._checked('tenant', p_tenant, 200);
     m.wants_reply := p_to IS NOT NULL;
     m.settings := '{"untyped": true, "origin": {}}';
-    IF p_to IS NOT NULL AND p_topic IS NOT NULL THEN
+    IF p_tenant ~ '^\s+$' THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'postbus: tenant is blank; pass a value.';
+    ELSIF p_to IS NOT NULL AND p_topic IS NOT NULL THEN
         RAISE invalid_parameter_value USING MESSAGE =
             'postbus: a task goes to one agent or to a topic''s subscribers; pass to_agent or topic, not both.';
     ELSIF right(m.topic, 1) = '*' THEN
@@ -175,40 +185,44 @@ END $$;
 -- literal resolves to text.
 CREATE FUNCTION postbus.publish(
     type text, payload text, topic text DEFAULT NULL, key text DEFAULT NULL,
-    task_id text DEFAULT NULL, id text DEFAULT NULL
+    task_id text DEFAULT NULL, id text DEFAULT NULL, tenant text DEFAULT NULL
 ) RETURNS text LANGUAGE sql
 AS $$ SELECT postbus._publish_from_sql(
-    coalesce(postbus._checked('id', id, 1000), gen_random_uuid()::text), type, payload, topic, key, task_id, NULL) $$;
+    coalesce(postbus._checked('id', id, 1000), gen_random_uuid()::text), type, payload, topic, key, task_id, NULL,
+    tenant) $$;
 
 CREATE FUNCTION postbus.publish(
     type text, payload json, topic text DEFAULT NULL, key text DEFAULT NULL,
-    task_id text DEFAULT NULL, id text DEFAULT NULL
+    task_id text DEFAULT NULL, id text DEFAULT NULL, tenant text DEFAULT NULL
 ) RETURNS text LANGUAGE sql
-AS $$ SELECT postbus.publish(type, payload::text, topic, key, task_id, id) $$;
+AS $$ SELECT postbus.publish(type, payload::text, topic, key, task_id, id, tenant) $$;
 
 CREATE FUNCTION postbus.publish(
     type text, payload jsonb, topic text DEFAULT NULL, key text DEFAULT NULL,
-    task_id text DEFAULT NULL, id text DEFAULT NULL
+    task_id text DEFAULT NULL, id text DEFAULT NULL, tenant text DEFAULT NULL
 ) RETURNS text LANGUAGE sql
-AS $$ SELECT postbus.publish(type, payload::text, topic, key, task_id, id) $$;
+AS $$ SELECT postbus.publish(type, payload::text, topic, key, task_id, id, tenant) $$;
 
 -- Like `publish`, for the first message of a task. Returns the task's id. With to_agent, that agent's reply completes it.
 CREATE FUNCTION postbus.start(
     type text, payload text, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL,
-    to_agent text DEFAULT NULL
+    to_agent text DEFAULT NULL, tenant text DEFAULT NULL
 ) RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
     task_id := coalesce(task_id, gen_random_uuid()::text);
-    PERFORM postbus._publish_from_sql('postbus.start:' || task_id, type, payload, topic, key, task_id, to_agent);
+    PERFORM postbus._publish_from_sql(
+        'postbus.start:' || task_id, type, payload, topic, key, task_id, to_agent, tenant);
     RETURN task_id;
 END $$;
 
 CREATE FUNCTION postbus.start(
     type text, payload json, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL,
-    to_agent text DEFAULT NULL
-) RETURNS text LANGUAGE sql AS $$ SELECT postbus.start(type, payload::text, topic, key, task_id, to_agent) $$;
+    to_agent text DEFAULT NULL, tenant text DEFAULT NULL
+) RETURNS text LANGUAGE sql
+AS $$ SELECT postbus.start(type, payload::text, topic, key, task_id, to_agent, tenant) $$;
 
 CREATE FUNCTION postbus.start(
     type text, payload jsonb, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL,
-    to_agent text DEFAULT NULL
-) RETURNS text LANGUAGE sql AS $$ SELECT postbus.start(type, payload::text, topic, key, task_id, to_agent) $$;
+    to_agent text DEFAULT NULL, tenant text DEFAULT NULL
+) RETURNS text LANGUAGE sql
+AS $$ SELECT postbus.start(type, payload::text, topic, key, task_id, to_agent, tenant) $$;

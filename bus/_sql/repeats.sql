@@ -77,6 +77,9 @@ BEGIN
         CONTINUE WHEN ours IS NULL;
         SELECT * INTO s FROM postbus.outbox WHERE message_id = m.message_id;
         CONTINUE WHEN NOT FOUND;
+        IF s.tenant <> postbus._tenant_of(m.tenant, m.message_id, m.task_id, m.caused_by) THEN
+            RETURN postbus._taken_by_another(m.message_id, m.task_id);
+        END IF;
         theirs := coalesce(s.origin::jsonb, '{"unset": true, "inherits_key": true}');
         v_is_rewritten := ours ? 'digest' OR theirs ? 'digest';
         v_other := CASE

@@ -49,8 +49,8 @@ $$;
 -- The agent instances that a message is owed to.
 CREATE FUNCTION postbus._recipients(
     p_id text, p_type text, p_topic text, p_key text, p_task_id text, p_recipient text, p_sender text, p_sender_key text
-) RETURNS TABLE (agent text, key text, mailbox integer, counts boolean) LANGUAGE sql STABLE AS $$
-    SELECT agent, key, CASE WHEN per IS NOT NULL THEN postbus._mailbox(agent, key) END, bool_or(counts)
+) RETURNS TABLE (agent text, key text, has_mailbox boolean, counts boolean) LANGUAGE sql STABLE AS $$
+    SELECT agent, key, per IS NOT NULL, bool_or(counts)
     FROM (
         SELECT *, postbus._instance(per, instance, p_key, p_task_id) COLLATE "C" AS key
         FROM postbus._routes(p_type, p_topic, p_recipient)) r
@@ -86,7 +86,8 @@ DECLARE
     v_now timestamptz := postbus._clock();
 BEGIN
     WITH routed AS (
-        SELECT m.position, m.message_id, m.task_id, m.type, m.priority, m.after_end, m.wants_reply, m.due_at, r.*
+        SELECT m.position, m.message_id, m.task_id, m.type, m.priority, m.after_end, m.wants_reply, m.due_at, m.tenant,
+            r.*
         FROM postbus.outbox m,
             postbus._recipients(m.message_id, m.type, m.topic, m.key, m.task_id, m.recipient, m.sender, m.sender_key) r
         WHERE m.message_id = ANY (p_message_ids) AND m.dropped IS NULL AND r.agent = coalesce(p_agent, r.agent)
@@ -100,9 +101,10 @@ BEGIN
         WHERE p_seen_before AND agent = ANY (array(SELECT DISTINCT agent FROM routed))
     ), added AS (
         INSERT INTO postbus._deliveries (
-            message_id, task_id, agent, key, type, mailbox, priority, after_end, wants_reply,
+            message_id, task_id, agent, tenant, key, type, mailbox, priority, after_end, wants_reply,
             place, queued_at, due_at, run_at, state)
-        SELECT message_id, task_id, agent, key, type, mailbox, priority, after_end, wants_reply,
+        SELECT message_id, task_id, agent, tenant, key, type,
+            CASE WHEN has_mailbox THEN postbus._mailbox(agent, tenant, key) END, priority, after_end, wants_reply,
             position, v_now, CASE WHEN due_at > v_now THEN due_at END, greatest(due_at, v_now), 'ready'
         FROM routed r
         WHERE NOT EXISTS (SELECT FROM had h WHERE (h.message_id, h.agent, h.key) = (r.message_id, r.agent, r.key))
@@ -165,7 +167,8 @@ BEGIN
     PERFORM postbus._lock_routing();
     FOR a IN SELECT * FROM jsonb_to_recordset(p_agents) AS (
         name text, per text, types text[], holds boolean, concurrency integer, rate_count integer,
-        rate_period float8, subscriptions jsonb)
+        rate_period float8, tenant_concurrency integer, tenant_rate_count integer, tenant_rate_period float8,
+        subscriptions jsonb)
     LOOP
         SELECT * INTO v_before FROM postbus._agents WHERE name = a.name;
         IF FOUND AND v_before.per IS DISTINCT FROM a.per
@@ -176,12 +179,17 @@ BEGIN
                 'Let the old code finish them, or give the agent a new name=.', a.name,
                 coalesce('state per ' || v_before.per, 'no state'), coalesce('state per ' || a.per, 'no state'));
         END IF;
-        INSERT INTO postbus._agents AS old
-        VALUES (a.name, a.per, a.types, a.holds, a.concurrency, a.rate_count, make_interval(secs => a.rate_period))
+        INSERT INTO postbus._agents AS old (
+            name, per, types, holds_on_dead_letter, concurrency, rate_count, rate_period,
+            tenant_concurrency, tenant_rate_count, tenant_rate_period)
+        VALUES (a.name, a.per, a.types, a.holds, a.concurrency, a.rate_count, make_interval(secs => a.rate_period),
+            a.tenant_concurrency, a.tenant_rate_count, make_interval(secs => a.tenant_rate_period))
         ON CONFLICT (name) DO UPDATE SET
             per = excluded.per, types = array(SELECT unnest(old.types) UNION SELECT unnest(excluded.types)),
             holds_on_dead_letter = excluded.holds_on_dead_letter, concurrency = excluded.concurrency,
-            rate_count = excluded.rate_count, rate_period = excluded.rate_period;
+            rate_count = excluded.rate_count, rate_period = excluded.rate_period,
+            tenant_concurrency = excluded.tenant_concurrency, tenant_rate_count = excluded.tenant_rate_count,
+            tenant_rate_period = excluded.tenant_rate_period;
         INSERT INTO postbus._subscribers (topic, type, agent)
         SELECT s ->> 0, s ->> 1, a.name FROM jsonb_array_elements(a.subscriptions) s ON CONFLICT DO NOTHING;
         IF FOUND OR (v_before.types @> a.types) IS NOT TRUE THEN

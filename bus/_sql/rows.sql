@@ -8,7 +8,8 @@ CREATE TYPE postbus._message AS (
     settings text,                          -- JSON, for what is rare: whether it is untyped or was checked by
                                             -- interventions, its origin, and the deadline, budget, parent and idle
                                             -- outcome of the task that it starts
-    trace text, dropped text
+    trace text, dropped text,
+    tenant text                             -- null takes that of its task or its cause
 );
 
 -- A run whose handler returned, with all that commits with it.
@@ -65,7 +66,8 @@ CREATE TYPE postbus._step_state AS (
 CREATE TYPE postbus._commit_notes AS (
     next_in float8, refused bigint[], waits postbus._step_state[], paused text[],
     swept_at timestamptz,                   -- when the claim was made, if it passed over no row that it could have had
-    halted bigint[]                         -- the tokens of runs that must stop: see _store_steps
+    halted bigint[],                        -- the tokens of runs that must stop: see _store_steps
+    turns text                              -- JSON, if tenants took turns: where the next claim goes on
 );
 
 -- A claimed delivery. A payload or state past 4 kB is left out and fetched after the commit. A frozen client that has
@@ -75,6 +77,6 @@ CREATE TYPE postbus._claimed AS (
     attempts integer, runs integer, crashes smallint, priority smallint, wants_reply boolean, after_end boolean,
     topic text, message_key text, sender text, depth integer, payload text,
     ordinal bigint, state text, state_is_large boolean, run_at timestamptz, trace text, untyped boolean,
-    unchecked text, stopping boolean,
+    unchecked text, stopping boolean, tenant text,
     notes postbus._commit_notes             -- only in the last row of an exchange, which has nothing else
 );

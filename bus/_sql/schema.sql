@@ -9,6 +9,7 @@
 \ir basics.sql
 \ir tables.sql
 \ir rows.sql
+\ir tenants.sql
 \ir routing.sql
 \ir mailboxes.sql
 \ir trees.sql
@@ -19,6 +20,8 @@
 \ir joins.sql
 \ir prices.sql
 \ir limits.sql
+\ir turns.sql
+\ir claims.sql
 \ir repeats.sql
 \ir delivery.sql
 \ir sessions.sql

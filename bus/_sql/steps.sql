@@ -29,7 +29,8 @@ BEGIN
             SELECT s.awaits, c.seen || b.id, c.path || ' -> ' || b.agent || '/' || b.key
             FROM chain c CROSS JOIN LATERAL (
                 SELECT r.agent, r.key, coalesce(
-                    (SELECT h.id FROM postbus._deliveries h WHERE h.agent = r.agent AND h.key = r.key AND h.held),
+                    (SELECT h.id FROM postbus._deliveries h
+                     WHERE h.agent = r.agent AND h.tenant = r.tenant AND h.key = r.key AND h.held),
                     r.id) AS id
                 FROM postbus._deliveries r WHERE r.message_id = c.request AND r.wants_reply AND r.state <> 'dead'
                 LIMIT 1

@@ -1,6 +1,7 @@
 -- The model. `outbox` and `inbox` only grow; `_deliveries` holds what is unfinished and is the only hot table.
 -- Names that start with an underscore are private. Publishers only ever insert, so that a caller's open
--- transaction holds no row that a worker needs.
+-- transaction holds no row that a worker needs. A `tenant` of '' is none, and the views show it as null. A mailbox is
+-- known by its agent, tenant and key.
 
 -- Every message that was published.
 CREATE TABLE postbus.outbox (
@@ -25,8 +26,10 @@ CREATE TABLE postbus.outbox (
     payload text NOT NULL,                  -- the exact JSON: jsonb would reorder keys and refuse NUL
     untyped boolean NOT NULL DEFAULT true,  -- false if a message class wrote the payload, and so all of its fields
     origin text,                            -- JSON, if the caller chose the id: see repeats.sql
-    unchecked text                          -- publish or send, until it has met that hook of the interventions
+    unchecked text,                         -- publish or send, until it has met that hook of the interventions
+    tenant text COLLATE "C" NOT NULL DEFAULT ''
 );
+CREATE INDEX outbox_by_tenant ON postbus.outbox (tenant, position) WHERE tenant <> '';
 CREATE INDEX outbox_by_task ON postbus.outbox (task_id) WHERE task_id IS NOT NULL;
 -- Positions only grow, so an insert touches the last leaf alone.
 CREATE INDEX outbox_by_position ON postbus.outbox (position);
@@ -49,9 +52,10 @@ CREATE TABLE postbus.inbox (
     reply text,
     reply_type text,
     reply_dropped text,                     -- why an intervention dropped the reply
+    tenant text COLLATE "C" NOT NULL DEFAULT '',
     PRIMARY KEY (message_id, agent, key)
 );
-CREATE INDEX inbox_by_mailbox ON postbus.inbox (agent, key, position) WHERE ordinal IS NOT NULL;
+CREATE INDEX inbox_by_mailbox ON postbus.inbox (agent, tenant, key, position) WHERE ordinal IS NOT NULL;
 CREATE INDEX inbox_by_task ON postbus.inbox (task_id) WHERE task_id IS NOT NULL;
 
 -- What is owed to an agent instance and not yet handled.
@@ -86,18 +90,26 @@ CREATE TABLE postbus._deliveries (
     worker text COLLATE "C",
     place bigint NOT NULL,                  -- its message's position, which orders a mailbox's queue
     stopping boolean NOT NULL DEFAULT false,        -- its task is halted, and it runs only to clean up
-    has_clean_up boolean NOT NULL DEFAULT false     -- of a dead letter: its code may have one, which a halt then runs
+    has_clean_up boolean NOT NULL DEFAULT false,    -- of a dead letter: its code may have one, which a halt then runs
+    tenant text COLLATE "C" NOT NULL DEFAULT '',
+    resumes boolean NOT NULL DEFAULT false,         -- its agent has a rate, which has counted this attempt
+    lined_up_at timestamptz                         -- when it was last found to be due: see turns.sql
 ) WITH (
     autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 2000,
     autovacuum_vacuum_cost_delay = 0,
     vacuum_truncate = false                 -- truncating takes an exclusive lock, which stalls every exchange
 );
-CREATE INDEX deliveries_due ON postbus._deliveries (agent, priority, run_at, id)
-    WHERE state IN ('ready', 'waiting');
-CREATE INDEX deliveries_priorities ON postbus._deliveries (priority)
-    WHERE priority <> 0 AND state IN ('ready', 'waiting');
-CREATE UNIQUE INDEX deliveries_held ON postbus._deliveries (agent, key) WHERE held;
-CREATE INDEX deliveries_queued ON postbus._deliveries (agent, key, due_at NULLS FIRST, place)
+-- The expression is the `lane` of the view _claimable.
+CREATE INDEX deliveries_due ON postbus._deliveries (agent, priority, (
+    CASE WHEN tenant = '' AND NOT resumes THEN 0
+        WHEN run_at > coalesce(lined_up_at, queued_at) THEN -1
+        WHEN resumes THEN -2 - (hashtextextended(tenant, 0) & 4611686018427387903)
+        ELSE 1 + (hashtextextended(tenant, 0) & 4611686018427387903) END
+), run_at, id) WHERE state IN ('ready', 'waiting');
+CREATE INDEX deliveries_unusual ON postbus._deliveries (priority)
+    WHERE (priority <> 0 OR tenant <> '' OR resumes) AND state IN ('ready', 'waiting');
+CREATE UNIQUE INDEX deliveries_held ON postbus._deliveries (agent, tenant, key) WHERE held;
+CREATE INDEX deliveries_queued ON postbus._deliveries (agent, tenant, key, due_at NULLS FIRST, place)
     WHERE mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked');
 CREATE INDEX deliveries_parked ON postbus._deliveries (mailbox) WITH (deduplicate_items = off) WHERE state = 'parked';
 CREATE INDEX deliveries_running ON postbus._deliveries (agent, worker) WHERE state = 'running';
@@ -169,7 +181,10 @@ CREATE TABLE postbus._agents (
     rate_period interval,
     -- Drawn anew when it gains a type or a subscription. That is under the routing lock, so whoever sees one
     -- version sees all lower ones.
-    routing_version bigint GENERATED ALWAYS AS IDENTITY
+    routing_version bigint GENERATED ALWAYS AS IDENTITY,
+    tenant_concurrency integer,
+    tenant_rate_count integer,
+    tenant_rate_period interval
 );
 
 -- Who takes which topic. A topic that ends in * is a prefix.
@@ -194,7 +209,8 @@ CREATE TABLE postbus._states (
     state text,
     imported boolean DEFAULT false,         -- it builds on a state that was set from outside; null if that is unknown
     imported_at timestamptz,
-    PRIMARY KEY (agent, key)
+    tenant text COLLATE "C" NOT NULL DEFAULT '',
+    PRIMARY KEY (agent, tenant, key)
 ) WITH (fillfactor = 80);
 
 -- Tasks, with only what cannot be derived. The `tasks` view works the status out from the deliveries.
@@ -221,7 +237,7 @@ CREATE TABLE postbus._tasks (
     unpriced_model text COLLATE "C",        -- one whose calls are missing from spent_cost
     parent_id text COLLATE "C",
     ancestors text[] COLLATE "C",           -- the root first; null for a root
-    tenant text COLLATE "C",
+    tenant text COLLATE "C" NOT NULL DEFAULT '',    -- that of all its messages, and of its whole tree
     deadline_is_over boolean NOT NULL DEFAULT false,        -- the sweeper has acted on it
     paused_at timestamptz,                  -- since when it is itself a cause of a pause
     halt text,                              -- cancelled, timed_out or failed: see halts.sql. The outcome may be older.
@@ -244,6 +260,7 @@ CREATE TABLE postbus._tasks (
     may_loop boolean NOT NULL DEFAULT false -- someone resumed it from such a pause
 ) WITH (fillfactor = 90);
 CREATE INDEX tasks_by_age ON postbus._tasks (created_at);
+CREATE INDEX tasks_by_tenant ON postbus._tasks (tenant, created_at) WHERE tenant <> '';
 CREATE INDEX tasks_by_deadline ON postbus._tasks (deadline) WHERE deadline IS NOT NULL AND NOT deadline_is_over;
 CREATE INDEX tasks_halting ON postbus._tasks (halted_by) WHERE ending = 'halting';
 -- All children, and the three kinds that a parent waits for. Each of those is found without reading the others.
@@ -445,6 +462,17 @@ CREATE TABLE postbus._starts (
     id bigint GENERATED ALWAYS AS IDENTITY,
     PRIMARY KEY (agent, at, id)
 ) WITH (vacuum_truncate = false);
+
+-- As _starts, for the agents that have a rate for each tenant.
+CREATE TABLE postbus._tenant_starts (
+    agent text COLLATE "C",
+    tenant text COLLATE "C",
+    at timestamptz,
+    count integer NOT NULL,
+    id bigint GENERATED ALWAYS AS IDENTITY,
+    PRIMARY KEY (agent, tenant, at, id)
+) WITH (vacuum_truncate = false);
+CREATE INDEX tenant_starts_by_age ON postbus._tenant_starts (agent, at);
 
 -- Each application's cron schedules. _engine/schedule_marks.py tells by the last three columns whose a row is.
 CREATE TABLE postbus._schedules (

@@ -54,14 +54,17 @@ CREATE FUNCTION postbus._open_tasks(p_messages postbus._message[], p_now timesta
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     v_opened text[];
+    v_conflict text;
 BEGIN
     WITH opened AS (
         INSERT INTO postbus._tasks (
-            task_id, key, created_at, deadline, max_messages, max_tokens, max_cost, idle_outcome, parent_id, ancestors)
+            task_id, key, created_at, deadline, max_messages, max_tokens, max_cost, idle_outcome, parent_id, ancestors,
+            tenant)
         SELECT m.task_id, m.key, p_now,
             coalesce((s ->> 'deadline_at')::timestamptz, p_now + make_interval(secs => (s ->> 'deadline')::float8)),
             (s ->> 'messages')::bigint, (s ->> 'tokens')::bigint, (s ->> 'cost')::numeric, s ->> 'idle_outcome',
-            s ->> 'parent', postbus._ancestors_under(s ->> 'parent')
+            s ->> 'parent', postbus._ancestors_under(s ->> 'parent'),
+            postbus._tenant_of(m.tenant, m.message_id, m.task_id, m.caused_by)
         FROM unnest(p_messages) WITH ORDINALITY m, CAST(m.settings AS jsonb) s
         WHERE postbus._opens_task(m.message_id, m.task_id, m.sender)
             AND m.task_id = (SELECT o.task_id FROM postbus.outbox o WHERE o.message_id = m.message_id)
@@ -70,6 +73,10 @@ BEGIN
     )
     SELECT array(SELECT task_id FROM opened) INTO v_opened;
     IF cardinality(v_opened) < cardinality(p_messages) THEN
+        v_conflict := postbus._foreign_task(p_messages);
+        IF v_conflict IS NOT NULL THEN
+            RAISE EXCEPTION USING ERRCODE = 'PB422', MESSAGE = v_conflict;
+        END IF;
         PERFORM postbus._start_late(m.task_id, s) FROM unnest(p_messages) m, CAST(m.settings AS jsonb) s
         WHERE m.message_id = 'postbus.start:' || m.task_id AND s ?| '{deadline,deadline_at,messages,tokens,cost,parent}'
             AND m.task_id NOT IN (SELECT unnest(v_opened))
@@ -165,5 +172,6 @@ CREATE FUNCTION postbus._event(
 ) RETURNS postbus._message LANGUAGE sql AS $$
     SELECT gen_random_uuid()::text, p_task_id, p_type, p_key, p_type, p_payload::text, NULL, NULL::float8,
         0::smallint, 'postbus', NULL, p_caused_by, p_depth, p_after_end, false, NULL,
-        (SELECT trace FROM postbus.outbox WHERE message_id = coalesce(p_caused_by, 'postbus.start:' || p_task_id)), NULL
+        (SELECT trace FROM postbus.outbox WHERE message_id = coalesce(p_caused_by, 'postbus.start:' || p_task_id)),
+        NULL, NULL
 $$;

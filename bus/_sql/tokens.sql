@@ -6,7 +6,8 @@ CREATE TABLE postbus._tokens (
     digest bytea NOT NULL UNIQUE,
     access text NOT NULL CHECK (access IN ('read', 'write')),
     created_at timestamptz NOT NULL DEFAULT postbus._clock(),
-    created_by text NOT NULL
+    created_by text NOT NULL,
+    tenant text COLLATE "C"                 -- the only one that it reaches; null reaches all
 );
 
 -- The browsers that are signed in. A row names no token: the cookie does, and counts only while that token does.

@@ -31,10 +31,15 @@ WITH clock AS (
 ), throttled AS (
     SELECT agent, min(at) + rate_period AS frees_at FROM postbus._starts JOIN postbus._agents ON name = agent, clock
     WHERE at > now - rate_period GROUP BY agent, rate_period, rate_count HAVING sum(count) >= rate_count
+), throttled_tenants AS (
+    SELECT agent, tenant, min(at) + tenant_rate_period AS frees_at
+    FROM postbus._tenant_starts JOIN postbus._agents ON name = agent, clock WHERE at > now - tenant_rate_period
+    GROUP BY agent, tenant, tenant_rate_period, tenant_rate_count HAVING sum(count) >= tenant_rate_count
 ), events AS (
-    SELECT CASE state WHEN 'running' THEN now ELSE greatest(run_at, frees_at) END AS at,
+    SELECT CASE WHEN state = 'running' THEN now WHEN resumes THEN run_at
+            ELSE greatest(run_at, a.frees_at, t.frees_at) END AS at,
         run_at <= now OR state = 'ready' AND runs > 0 AS is_backoff
-    FROM postbus._deliveries LEFT JOIN throttled USING (agent), clock
+    FROM postbus._deliveries LEFT JOIN throttled a USING (agent) LEFT JOIN throttled_tenants t USING (agent, tenant), clock
     WHERE $1::jsonb -> agent ? type AND state IN ('ready', 'waiting', 'running')
     UNION ALL
     SELECT deadline, false FROM postbus._tasks WHERE NOT deadline_is_over

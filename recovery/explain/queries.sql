@@ -269,7 +269,7 @@ WHERE s.task_id = $1 AND s.status = 'waiting' ORDER BY s.wake_at, s.position;
 SELECT h.id, h.message_id, h.task_id, h.agent, h.key, h.type, h.state, h.held
 FROM (
     SELECT DISTINCT agent, key FROM postbus._deliveries WHERE task_id = $1 AND mailbox IS NOT NULL AND state <> 'dead'
-) m, postbus._mailbox_head(m.agent, m.key, $2) head JOIN postbus._deliveries h USING (id);
+) m, postbus._mailbox_head(m.agent, '', m.key, $2) head JOIN postbus._deliveries h USING (id);
 
 -- name: hosted_types
 SELECT w.worker AS name, h.agent, h.type FROM postbus._live_workers w

@@ -137,7 +137,7 @@ WITH made AS (
         runs, held, mailbox, state)
     SELECT d.id, m.message_id, m.task_id, d.agent, d.key, m.type, m.priority, m.wants_reply, false, now, m.due_at,
         greatest(m.due_at, now), m.position, d.runs, d.held,
-        (SELECT postbus._mailbox(d.agent, d.key) FROM postbus._agents WHERE name = d.agent AND per IS NOT NULL), 'ready'
+        (SELECT postbus._mailbox(d.agent, m.tenant, d.key) FROM postbus._agents WHERE name = d.agent AND per IS NOT NULL), 'ready'
     FROM json_populate_recordset(NULL::postbus._deliveries, $1::text::json) d JOIN postbus.outbox m USING (message_id),
         postbus._clock() now
     RETURNING id

@@ -63,11 +63,11 @@ SELECT t.task_id AS id, CASE
                 FROM postbus.outbox cause WHERE cause.message_id = first.caused_by)
             FROM postbus.outbox first WHERE first.message_id = 'postbus.start:' || t.task_id)
         OR (SELECT true FROM postbus.inbox i WHERE task_id = t.task_id AND ordinal IS NOT NULL
-            AND EXISTS (SELECT FROM postbus._history_in_use(i.agent, i.key, i.task_id, $2, $3, $4)) LIMIT 1)
+            AND EXISTS (SELECT FROM postbus._history_in_use(i.agent, i.tenant, i.key, i.task_id, $2, $3, $4)) LIMIT 1)
         -- A message with no task, or a subscription that names the instance, can reach an ended task's mailbox.
         OR (SELECT true FROM postbus._states s
             WHERE agent = ANY (array(SELECT name FROM postbus._agents WHERE per = 'task')) AND key = t.task_id
-                AND EXISTS (SELECT FROM postbus._mailbox_in_use(s.agent, s.key, $2, $3)) LIMIT 1)
+                AND EXISTS (SELECT FROM postbus._mailbox_in_use(s.agent, s.tenant, s.key, $2, $3)) LIMIT 1)
         OR EXISTS (SELECT FROM postbus._chat_stopped_turn_in_use(t.task_id, $2, $3, $4))
         OR (SELECT true FROM postbus._chat_entries e WHERE task_id = t.task_id
             AND EXISTS (SELECT FROM postbus._chat_entry_in_use(e.id, e.conversation, $2, $3, $4)) LIMIT 1) THEN 'in_use'
@@ -101,7 +101,7 @@ SELECT m.message_id AS id, CASE
     WHEN NOT $5 AND (SELECT true FROM postbus._unrouted WHERE message_id = m.message_id) THEN 'unrouted'
     WHEN m.wants_reply AND m.message_id IN (SELECT message_id FROM awaited)
         OR (SELECT true FROM postbus.inbox i WHERE message_id = m.message_id AND ordinal IS NOT NULL
-            AND EXISTS (SELECT FROM postbus._history_in_use(i.agent, i.key, i.task_id, $2, $3, $4)) LIMIT 1)
+            AND EXISTS (SELECT FROM postbus._history_in_use(i.agent, i.tenant, i.key, i.task_id, $2, $3, $4)) LIMIT 1)
         OR (SELECT true FROM postbus._chat_entries e WHERE message_id = m.message_id AND task_id IS NULL
             AND EXISTS (SELECT FROM postbus._chat_entry_in_use(e.id, e.conversation, $2, $3, $4)) LIMIT 1) THEN 'in_use'
     END AS kept

@@ -9,11 +9,11 @@ SELECT key, state, ordinal, imported FROM postbus._states WHERE agent = $1 AND k
 
 -- name: lock_mailboxes
 -- Until the transaction ends, no handler of these keys starts or commits.
-SELECT postbus._lock_mailboxes(array(SELECT postbus._mailbox($1, key) FROM unnest($2::text[]) key));
+SELECT postbus._lock_mailboxes(array(SELECT postbus._mailbox($1, '', key) FROM unnest($2::text[]) key));
 
 -- name: replace_states
 -- Gives the keys $2 the states $3, and the ordinal $4 unless that is null.
-SELECT postbus._replace_states($1, $2, $3, $4);
+SELECT postbus._replace_states($1, '', $2, $3, $4);
 
 -- name: keys_with_history
 SELECT key FROM postbus.inbox WHERE agent = $1 AND ordinal IS NOT NULL AND key = coalesce($2, key)

@@ -66,7 +66,7 @@ WHERE d.id = ANY ($1) ORDER BY d.id;
 WITH readied AS (
     UPDATE postbus._deliveries d SET state = 'ready', attempts = 0, crashes = 0, key = r.key,
         due_at = greatest(d.due_at, $4), run_at = greatest(d.due_at, $4), held = d.held AND r.has_state,
-        mailbox = CASE WHEN r.has_state THEN postbus._mailbox(d.agent, r.key) END
+        mailbox = CASE WHEN r.has_state THEN postbus._mailbox(d.agent, d.tenant, r.key) END
     FROM unnest($1::bigint[], $2::text[], $3::boolean[]) r (id, key, has_state) WHERE d.id = r.id
     RETURNING d.id, d.key
 )
@@ -89,7 +89,7 @@ SELECT postbus._lock_mailboxes(array(SELECT mailbox FROM postbus._deliveries WHE
 -- Up to $4 per-key mailboxes of the dead letters and of what the time-outs of the tasks $2 withdrew, and with them
 -- the mailboxes of the deliveries $3.
 SELECT postbus._lock_mailboxes(array(SELECT mailbox FROM postbus._deliveries WHERE id = ANY ($3)) || array(
-    SELECT DISTINCT postbus._mailbox(agent, key) FROM (
+    SELECT DISTINCT postbus._mailbox(agent, '', key) FROM (
         SELECT agent, key FROM postbus._deliveries WHERE id = ANY ($1) AND NOT held
         UNION ALL SELECT agent, key FROM postbus._withdrawn WHERE task_id = ANY ($2) AND reason = 'timed_out'
     ) d WHERE agent IN (SELECT name FROM postbus._agents WHERE per = 'key') LIMIT $4));

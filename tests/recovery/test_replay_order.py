@@ -56,7 +56,7 @@ async def test_a_replay_waits_for_the_mailbox_and_sees_what_came_meanwhile(till,
     blocked = "SELECT count(*) FROM pg_stat_activity WHERE $1 = ANY (pg_blocking_pids(pid))"
 
     async with connected(dsn) as rival, rival.connection.transaction():
-        await rival.execute("SELECT postbus._lock_mailboxes(ARRAY[postbus._mailbox('Registry', 'ann')])")
+        await rival.execute("SELECT postbus._lock_mailboxes(ARRAY[postbus._mailbox('Registry', '', 'ann')])")
         replaying = asyncio.create_task(task.replay())
         await until(lambda: sql.value(blocked, rival.connection.get_server_pid()))
         await till.bus.publish(Move(address="New Street"), key="ann")

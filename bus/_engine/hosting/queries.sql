@@ -17,7 +17,7 @@ SELECT array(SELECT key FROM postbus._states WHERE agent = $1 ORDER BY key);
 SELECT state FROM postbus._states WHERE agent = $1 AND key = $2;
 
 -- name: replace_state
-SELECT postbus._replace_states($1, ARRAY[$2], ARRAY[$3], NULL);
+SELECT postbus._replace_states($1, '', ARRAY[$2], ARRAY[$3], NULL);
 
 -- name: first_message
 SELECT coalesce(m.topic, ''), coalesce(m.key, ''), coalesce(m.type, ''), coalesce(m.payload, ''), m.recipient, t.status

@@ -17,6 +17,7 @@ app = typer.Typer(help="Manage the named tokens that every `postbus serve` accep
 def create(
     name: NameArgument,
     read_only: Annotated[bool, typer.Option("--read-only", help="It reads everything, and changes nothing.")] = False,
+    tenant: Annotated[str | None, typer.Option(help="It reaches this tenant's work, and no other.")] = None,
     dsn: DsnOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -27,8 +28,8 @@ def create(
     from postbus._operations import tokens
 
     access: tokens.Access = "read" if read_only else "write"
-    token = with_database(dsn, lambda db: tokens.create(db, name, access))
-    print_result(as_json, {"name": name, "access": access, "token": token}, token)
+    token = with_database(dsn, lambda db: tokens.create(db, name, access, tenant))
+    print_result(as_json, {"name": name, "access": access, "tenant": tenant, "token": token}, token)
     note("Keep this token now: only its hash is stored.")
 
 
@@ -43,8 +44,13 @@ def list_tokens(dsn: DsnOption = None, as_json: JsonOption = False) -> None:
     if as_json:
         print_json(rows)
     elif rows:
-        lines = ((row["name"], row["access"], instant(row["created_at"]), row["created_by"]) for row in rows)
-        print_table(("NAME", "ACCESS", "CREATED", "BY"), ([Text(one_line(cell)) for cell in line] for line in lines))
+        lines = (
+            (row["name"], row["access"], row["tenant"] or "", instant(row["created_at"]), row["created_by"])
+            for row in rows
+        )
+        print_table(
+            ("NAME", "ACCESS", "TENANT", "CREATED", "BY"), ([Text(one_line(cell)) for cell in line] for line in lines)
+        )
     else:
         say("There are no named tokens. `postbus token create NAME` makes one.")
 

@@ -4,7 +4,8 @@ CREATE TABLE postbus._tokens (
     digest bytea NOT NULL UNIQUE,
     access text NOT NULL CHECK (access IN ('read', 'write')),
     created_at timestamptz NOT NULL DEFAULT postbus._clock(),
-    created_by text NOT NULL
+    created_by text NOT NULL,
+    tenant text COLLATE "C"
 );
 DO $$
 DECLARE

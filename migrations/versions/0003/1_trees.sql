@@ -5,7 +5,7 @@ ALTER TABLE postbus._tasks DROP over_budget;
 ALTER TABLE postbus._tasks
     ADD parent_id text COLLATE "C",
     ADD ancestors text[] COLLATE "C",
-    ADD tenant text COLLATE "C",
+    ADD tenant text COLLATE "C" NOT NULL DEFAULT '',
     ADD deadline_is_over boolean NOT NULL DEFAULT false,
     ADD paused_at timestamptz,
     ADD halt text,

@@ -58,9 +58,25 @@ DROP FUNCTION postbus._publish(postbus._message[]);
 
 DROP FUNCTION postbus._relay(postbus._message[],boolean);
 
+DROP FUNCTION postbus._recipients(text,text,text,text,text,text,text,text);
+
+DROP TYPE postbus._message CASCADE;
+
+DROP TYPE postbus._finished CASCADE;
+
+DROP TYPE postbus._step_write CASCADE;
+
 DROP INDEX postbus.tasks_by_deadline;
 
 DROP INDEX postbus.unrouted_unchecked;
+
+DROP INDEX postbus.deliveries_held;
+
+DROP INDEX postbus.deliveries_priorities;
+
+DROP INDEX postbus.deliveries_due;
+
+DROP INDEX postbus.inbox_by_mailbox;
 
 CREATE OR REPLACE VIEW postbus._revision_0003 AS SELECT;
 
@@ -87,12 +103,30 @@ BEGIN
     RETURN QUERY INSERT INTO postbus._commits VALUES (clock_timestamp(), v_xid) RETURNING *;
 END $$;
 
-CREATE INDEX deliveries_queued ON postbus._deliveries (agent, key, due_at NULLS FIRST, place)
+CREATE INDEX outbox_by_tenant ON postbus.outbox (tenant, position) WHERE tenant <> '';
+
+CREATE INDEX inbox_by_mailbox ON postbus.inbox (agent, tenant, key, position) WHERE ordinal IS NOT NULL;
+
+CREATE INDEX deliveries_due ON postbus._deliveries (agent, priority, (
+    CASE WHEN tenant = '' AND NOT resumes THEN 0
+        WHEN run_at > coalesce(lined_up_at, queued_at) THEN -1
+        WHEN resumes THEN -2 - (hashtextextended(tenant, 0) & 4611686018427387903)
+        ELSE 1 + (hashtextextended(tenant, 0) & 4611686018427387903) END
+), run_at, id) WHERE state IN ('ready', 'waiting');
+
+CREATE INDEX deliveries_unusual ON postbus._deliveries (priority)
+    WHERE (priority <> 0 OR tenant <> '' OR resumes) AND state IN ('ready', 'waiting');
+
+CREATE UNIQUE INDEX deliveries_held ON postbus._deliveries (agent, tenant, key) WHERE held;
+
+CREATE INDEX deliveries_queued ON postbus._deliveries (agent, tenant, key, due_at NULLS FIRST, place)
     WHERE mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked');
 
 CREATE INDEX withdrawn_by_halts ON postbus._withdrawn (agent, key) WHERE reason IN ('cancelled', 'timed_out', 'failed');
 
 CREATE INDEX unrouted_unchecked ON postbus._unrouted (routing_version) WHERE NOT checked;
+
+CREATE INDEX tasks_by_tenant ON postbus._tasks (tenant, created_at) WHERE tenant <> '';
 
 CREATE INDEX tasks_by_deadline ON postbus._tasks (deadline) WHERE deadline IS NOT NULL AND NOT deadline_is_over;
 
@@ -122,10 +156,56 @@ CREATE INDEX signals_for_one_wait ON postbus._signals (wait_id) WHERE wait_id IS
 
 CREATE INDEX signals_by_age ON postbus._signals (sent_at) WHERE actor IS NOT NULL;
 
+CREATE TABLE postbus._tenant_starts (
+    agent text COLLATE "C",
+    tenant text COLLATE "C",
+    at timestamptz,
+    count integer NOT NULL,
+    id bigint GENERATED ALWAYS AS IDENTITY,
+    PRIMARY KEY (agent, tenant, at, id)
+) WITH (vacuum_truncate = false);
+
+CREATE INDEX tenant_starts_by_age ON postbus._tenant_starts (agent, at);
+
+CREATE TYPE postbus._message AS (
+    message_id text, task_id text, topic text, key text, type text, payload text,
+    recipient text, delay float8, priority smallint,
+    sender text, sender_key text, caused_by text, depth integer, after_end boolean, wants_reply boolean,
+    settings text,                          -- JSON, for what is rare: whether it is untyped or was checked by
+                                            -- interventions, its origin, and the deadline, budget, parent and idle
+                                            -- outcome of the task that it starts
+    trace text, dropped text,
+    tenant text                             -- null takes that of its task or its cause
+);
+
+CREATE TYPE postbus._finished AS (
+    id bigint, token bigint, mailbox integer,
+    ordinal bigint, state text,             -- a null state is unchanged
+    messages postbus._message[], reply text, reply_type text,
+    outcome text, result text,              -- completed with a result, failed with a reason, or idle: (hosting.sql)
+    tokens bigint, cost numeric, reply_dropped text,
+    calls text                              -- JSON: the model calls, whose cost is not in `cost` (prices.sql)
+);
+
+CREATE TYPE postbus._step_write AS (
+    delivery_id bigint, token bigint, name text, kind text, status text, result text,
+    elapsed float8,                         -- how long the step ran
+    awaits text, timeout float8, messages postbus._message[], tokens bigint, cost numeric,
+    seen integer,                           -- a wait takes its outcome with this number, and only looks without one
+    version text, follows text, fork text, within text, subject text, digest text, site text, raised text, error text,
+    question postbus._question,
+    -- A wait with a type takes no signal unseen. It names the one that it has checked, or '', and `error` says why
+    -- that one does not fit. The answer to the write then has the next signal as its result.
+    signal_id text,
+    calls text,
+    members text                            -- JSON: what a join is for, in its first write
+);
+
 CREATE TYPE postbus._commit_notes AS (
     next_in float8, refused bigint[], waits postbus._step_state[], paused text[],
     swept_at timestamptz,                   -- when the claim was made, if it passed over no row that it could have had
-    halted bigint[]                         -- the tokens of runs that must stop: see _store_steps
+    halted bigint[],                        -- the tokens of runs that must stop: see _store_steps
+    turns text                              -- JSON, if tenants took turns: where the next claim goes on
 );
 
 CREATE TYPE postbus._claimed AS (
@@ -133,9 +213,44 @@ CREATE TYPE postbus._claimed AS (
     attempts integer, runs integer, crashes smallint, priority smallint, wants_reply boolean, after_end boolean,
     topic text, message_key text, sender text, depth integer, payload text,
     ordinal bigint, state text, state_is_large boolean, run_at timestamptz, trace text, untyped boolean,
-    unchecked text, stopping boolean,
+    unchecked text, stopping boolean, tenant text,
     notes postbus._commit_notes             -- only in the last row of an exchange, which has nothing else
 );
+
+CREATE OR REPLACE FUNCTION postbus._inherited_tenant(p_id text, p_task_id text, p_caused_by text) RETURNS text
+LANGUAGE plpgsql STABLE SET enable_nestloop = on SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    RETURN coalesce(
+        (SELECT tenant FROM postbus._tasks WHERE task_id = p_task_id AND p_id <> 'postbus.start:' || p_task_id),
+        (SELECT tenant FROM postbus.outbox WHERE message_id = p_caused_by), '');
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._tenant_of(tenant text, id text, task_id text, caused_by text) RETURNS text
+LANGUAGE sql STABLE AS $$
+    SELECT coalesce(tenant, CASE WHEN caused_by IS NULL AND (task_id IS NULL OR id = 'postbus.start:' || task_id) THEN ''
+        ELSE postbus._inherited_tenant(id, task_id, caused_by) END)
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._taken_by_another(p_id text, p_task_id text) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT format('The %s is in use with another tenant, or with none. Nothing was published. Pass the tenant that it '
+        'began with, or choose another id: ids are unique across tenants.',
+        CASE WHEN p_id IS NULL OR p_id = 'postbus.start:' || p_task_id THEN 'task id ' || quote_literal(p_task_id)
+            ELSE 'id ' || quote_literal(p_id) END)
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._foreign_task(p_messages postbus._message[]) RETURNS text LANGUAGE plpgsql STABLE
+SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    RETURN (
+        SELECT postbus._taken_by_another(NULL, m.task_id) FROM unnest(p_messages) m
+        WHERE postbus._opens_task(m.message_id, m.task_id, m.sender)
+            AND (SELECT tenant FROM postbus._tasks t WHERE t.task_id = m.task_id) <> coalesce(
+                m.tenant,
+                -- It may have been stored just before another transaction opened the task.
+                (SELECT tenant FROM postbus.outbox o WHERE o.message_id = m.message_id AND o.task_id || '' = m.task_id),
+                postbus._tenant_of(NULL, m.message_id, m.task_id, m.caused_by))
+        LIMIT 1);
+END $$;
 
 CREATE OR REPLACE FUNCTION postbus._agent_for(p_name text, p_type text) RETURNS SETOF postbus._agents LANGUAGE sql STABLE AS $$
     SELECT * FROM postbus._agents WHERE name = p_name AND (p_type = ANY (types) OR '*' = ANY (types))
@@ -167,8 +282,8 @@ $$;
 
 CREATE OR REPLACE FUNCTION postbus._recipients(
     p_id text, p_type text, p_topic text, p_key text, p_task_id text, p_recipient text, p_sender text, p_sender_key text
-) RETURNS TABLE (agent text, key text, mailbox integer, counts boolean) LANGUAGE sql STABLE AS $$
-    SELECT agent, key, CASE WHEN per IS NOT NULL THEN postbus._mailbox(agent, key) END, bool_or(counts)
+) RETURNS TABLE (agent text, key text, has_mailbox boolean, counts boolean) LANGUAGE sql STABLE AS $$
+    SELECT agent, key, per IS NOT NULL, bool_or(counts)
     FROM (
         SELECT *, postbus._instance(per, instance, p_key, p_task_id) COLLATE "C" AS key
         FROM postbus._routes(p_type, p_topic, p_recipient)) r
@@ -184,7 +299,8 @@ DECLARE
     v_now timestamptz := postbus._clock();
 BEGIN
     WITH routed AS (
-        SELECT m.position, m.message_id, m.task_id, m.type, m.priority, m.after_end, m.wants_reply, m.due_at, r.*
+        SELECT m.position, m.message_id, m.task_id, m.type, m.priority, m.after_end, m.wants_reply, m.due_at, m.tenant,
+            r.*
         FROM postbus.outbox m,
             postbus._recipients(m.message_id, m.type, m.topic, m.key, m.task_id, m.recipient, m.sender, m.sender_key) r
         WHERE m.message_id = ANY (p_message_ids) AND m.dropped IS NULL AND r.agent = coalesce(p_agent, r.agent)
@@ -198,9 +314,10 @@ BEGIN
         WHERE p_seen_before AND agent = ANY (array(SELECT DISTINCT agent FROM routed))
     ), added AS (
         INSERT INTO postbus._deliveries (
-            message_id, task_id, agent, key, type, mailbox, priority, after_end, wants_reply,
+            message_id, task_id, agent, tenant, key, type, mailbox, priority, after_end, wants_reply,
             place, queued_at, due_at, run_at, state)
-        SELECT message_id, task_id, agent, key, type, mailbox, priority, after_end, wants_reply,
+        SELECT message_id, task_id, agent, tenant, key, type,
+            CASE WHEN has_mailbox THEN postbus._mailbox(agent, tenant, key) END, priority, after_end, wants_reply,
             position, v_now, CASE WHEN due_at > v_now THEN due_at END, greatest(due_at, v_now), 'ready'
         FROM routed r
         WHERE NOT EXISTS (SELECT FROM had h WHERE (h.message_id, h.agent, h.key) = (r.message_id, r.agent, r.key))
@@ -236,7 +353,8 @@ BEGIN
     PERFORM postbus._lock_routing();
     FOR a IN SELECT * FROM jsonb_to_recordset(p_agents) AS (
         name text, per text, types text[], holds boolean, concurrency integer, rate_count integer,
-        rate_period float8, subscriptions jsonb)
+        rate_period float8, tenant_concurrency integer, tenant_rate_count integer, tenant_rate_period float8,
+        subscriptions jsonb)
     LOOP
         SELECT * INTO v_before FROM postbus._agents WHERE name = a.name;
         IF FOUND AND v_before.per IS DISTINCT FROM a.per
@@ -247,12 +365,17 @@ BEGIN
                 'Let the old code finish them, or give the agent a new name=.', a.name,
                 coalesce('state per ' || v_before.per, 'no state'), coalesce('state per ' || a.per, 'no state'));
         END IF;
-        INSERT INTO postbus._agents AS old
-        VALUES (a.name, a.per, a.types, a.holds, a.concurrency, a.rate_count, make_interval(secs => a.rate_period))
+        INSERT INTO postbus._agents AS old (
+            name, per, types, holds_on_dead_letter, concurrency, rate_count, rate_period,
+            tenant_concurrency, tenant_rate_count, tenant_rate_period)
+        VALUES (a.name, a.per, a.types, a.holds, a.concurrency, a.rate_count, make_interval(secs => a.rate_period),
+            a.tenant_concurrency, a.tenant_rate_count, make_interval(secs => a.tenant_rate_period))
         ON CONFLICT (name) DO UPDATE SET
             per = excluded.per, types = array(SELECT unnest(old.types) UNION SELECT unnest(excluded.types)),
             holds_on_dead_letter = excluded.holds_on_dead_letter, concurrency = excluded.concurrency,
-            rate_count = excluded.rate_count, rate_period = excluded.rate_period;
+            rate_count = excluded.rate_count, rate_period = excluded.rate_period,
+            tenant_concurrency = excluded.tenant_concurrency, tenant_rate_count = excluded.tenant_rate_count,
+            tenant_rate_period = excluded.tenant_rate_period;
         INSERT INTO postbus._subscribers (topic, type, agent)
         SELECT s ->> 0, s ->> 1, a.name FROM jsonb_array_elements(a.subscriptions) s ON CONFLICT DO NOTHING;
         IF FOUND OR (v_before.types @> a.types) IS NOT TRUE THEN
@@ -283,34 +406,40 @@ BEGIN
     END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._mailbox_head(p_agent text, p_key text, p_now timestamptz)
+CREATE OR REPLACE FUNCTION postbus._mailbox(agent text, tenant text, key text) RETURNS integer LANGUAGE sql IMMUTABLE
+AS $$ SELECT hashtext(tenant || agent || '/' || key) $$;
+
+CREATE OR REPLACE FUNCTION postbus._mailbox_head(p_agent text, p_tenant text, p_key text, p_now timestamptz)
 RETURNS TABLE (id bigint, state text) LANGUAGE sql STABLE AS $$
     SELECT id, state FROM (
         (SELECT id, state, timestamptz '-infinity' AS due_at, queued_at, place FROM postbus._deliveries
-         WHERE agent = p_agent AND key = p_key AND held)
+         WHERE agent = p_agent AND tenant = p_tenant AND key = p_key AND held)
         UNION ALL
         (SELECT id, state, due_at, queued_at, place FROM postbus._deliveries
-         WHERE agent = p_agent AND key = p_key AND mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked')
+         WHERE agent = p_agent AND tenant = p_tenant AND key = p_key
+             AND mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked')
          ORDER BY due_at NULLS FIRST, place LIMIT 1)
         UNION ALL
         (SELECT id, state, due_at, queued_at, place FROM postbus._deliveries
-         WHERE agent = p_agent AND key = p_key AND mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked')
-            AND due_at <= p_now
+         WHERE agent = p_agent AND tenant = p_tenant AND key = p_key
+            AND mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked') AND due_at <= p_now
          ORDER BY due_at NULLS FIRST, place LIMIT 1)
     ) firsts
     WHERE due_at IS NULL OR due_at <= p_now OR state = 'parked'    -- parked: due once, should the clock step back
     ORDER BY coalesce(due_at, queued_at), place LIMIT 1
 $$;
 
-CREATE OR REPLACE FUNCTION postbus._is_head(p_id bigint, p_agent text, p_key text, p_now timestamptz) RETURNS boolean
-LANGUAGE plpgsql STABLE AS $$
+CREATE OR REPLACE FUNCTION postbus._is_head(p_id bigint, p_agent text, p_tenant text, p_key text, p_now timestamptz)
+RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM postbus._mailbox_head(p_agent, p_key, p_now) WHERE id = p_id);
+    RETURN EXISTS (SELECT FROM postbus._mailbox_head(p_agent, p_tenant, p_key, p_now) WHERE id = p_id);
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._mailbox_queue(p_agent text, p_key text) RETURNS TABLE (id bigint) LANGUAGE sql STABLE AS $$
+CREATE OR REPLACE FUNCTION postbus._mailbox_queue(p_agent text, p_tenant text, p_key text) RETURNS TABLE (id bigint)
+LANGUAGE sql STABLE AS $$
     SELECT id FROM postbus._deliveries
-    WHERE agent = p_agent AND key = p_key AND mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked')
+    WHERE agent = p_agent AND tenant = p_tenant AND key = p_key
+        AND mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked')
     ORDER BY due_at NULLS FIRST, place LIMIT 2
 $$;
 
@@ -318,17 +447,19 @@ CREATE OR REPLACE FUNCTION postbus._parked_in(p_mailbox integer) RETURNS SETOF b
     SELECT true FROM postbus._deliveries WHERE mailbox = p_mailbox AND state = 'parked' ORDER BY mailbox LIMIT 1
 $$;
 
-CREATE OR REPLACE FUNCTION postbus._wake_heads(p_agents text[], p_keys text[]) RETURNS bigint[] LANGUAGE plpgsql
+CREATE OR REPLACE FUNCTION postbus._wake_heads(p_agents text[], p_tenants text[], p_keys text[]) RETURNS bigint[] LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     v_now timestamptz := postbus._clock();
     v_heads bigint[];
 BEGIN
     SELECT array_agg(h.id) INTO v_heads
-    FROM unnest(p_agents, p_keys) m (agent, key), postbus._mailbox_head(m.agent, m.key, v_now) h
+    FROM unnest(p_agents, p_tenants, p_keys) m (agent, tenant, key),
+        postbus._mailbox_head(m.agent, m.tenant, m.key, v_now) h
     WHERE h.state = 'parked';
     IF v_heads IS NOT NULL THEN
-        UPDATE postbus._deliveries SET state = 'ready', run_at = greatest(v_now, due_at) WHERE id = ANY (v_heads);
+        UPDATE postbus._deliveries SET state = 'ready', run_at = greatest(v_now, due_at), lined_up_at = v_now
+        WHERE id = ANY (v_heads);
     END IF;
     RETURN v_heads;
 END $$;
@@ -558,14 +689,17 @@ CREATE OR REPLACE FUNCTION postbus._open_tasks(p_messages postbus._message[], p_
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     v_opened text[];
+    v_conflict text;
 BEGIN
     WITH opened AS (
         INSERT INTO postbus._tasks (
-            task_id, key, created_at, deadline, max_messages, max_tokens, max_cost, idle_outcome, parent_id, ancestors)
+            task_id, key, created_at, deadline, max_messages, max_tokens, max_cost, idle_outcome, parent_id, ancestors,
+            tenant)
         SELECT m.task_id, m.key, p_now,
             coalesce((s ->> 'deadline_at')::timestamptz, p_now + make_interval(secs => (s ->> 'deadline')::float8)),
             (s ->> 'messages')::bigint, (s ->> 'tokens')::bigint, (s ->> 'cost')::numeric, s ->> 'idle_outcome',
-            s ->> 'parent', postbus._ancestors_under(s ->> 'parent')
+            s ->> 'parent', postbus._ancestors_under(s ->> 'parent'),
+            postbus._tenant_of(m.tenant, m.message_id, m.task_id, m.caused_by)
         FROM unnest(p_messages) WITH ORDINALITY m, CAST(m.settings AS jsonb) s
         WHERE postbus._opens_task(m.message_id, m.task_id, m.sender)
             AND m.task_id = (SELECT o.task_id FROM postbus.outbox o WHERE o.message_id = m.message_id)
@@ -574,6 +708,10 @@ BEGIN
     )
     SELECT array(SELECT task_id FROM opened) INTO v_opened;
     IF cardinality(v_opened) < cardinality(p_messages) THEN
+        v_conflict := postbus._foreign_task(p_messages);
+        IF v_conflict IS NOT NULL THEN
+            RAISE EXCEPTION USING ERRCODE = 'PB422', MESSAGE = v_conflict;
+        END IF;
         PERFORM postbus._start_late(m.task_id, s) FROM unnest(p_messages) m, CAST(m.settings AS jsonb) s
         WHERE m.message_id = 'postbus.start:' || m.task_id AND s ?| '{deadline,deadline_at,messages,tokens,cost,parent}'
             AND m.task_id NOT IN (SELECT unnest(v_opened))
@@ -663,7 +801,8 @@ CREATE OR REPLACE FUNCTION postbus._event(
 ) RETURNS postbus._message LANGUAGE sql AS $$
     SELECT gen_random_uuid()::text, p_task_id, p_type, p_key, p_type, p_payload::text, NULL, NULL::float8,
         0::smallint, 'postbus', NULL, p_caused_by, p_depth, p_after_end, false, NULL,
-        (SELECT trace FROM postbus.outbox WHERE message_id = coalesce(p_caused_by, 'postbus.start:' || p_task_id)), NULL
+        (SELECT trace FROM postbus.outbox WHERE message_id = coalesce(p_caused_by, 'postbus.start:' || p_task_id)),
+        NULL, NULL
 $$;
 
 CREATE OR REPLACE FUNCTION postbus._is_halted(t postbus._tasks, p_after_end boolean) RETURNS boolean LANGUAGE sql IMMUTABLE
@@ -909,10 +1048,10 @@ BEGIN
     SELECT array_agg(id) FILTER (WHERE bar = 'halted') AS halted,
         array_agg(id) FILTER (WHERE bar = 'overdue') AS overdue,
         array_agg(id) FILTER (WHERE bar = 'paused') AS paused, array_agg(agent) FILTER (WHERE bar = 'paused') AS agents,
-        array_agg(key) FILTER (WHERE bar = 'paused') AS keys
+        array_agg(tenant) FILTER (WHERE bar = 'paused') AS tenants, array_agg(key) FILTER (WHERE bar = 'paused') AS keys
     INTO v FROM (
         -- Only a row that is locked counts: a pause that began since may end without seeing what is set aside here.
-        SELECT id, agent, key, (
+        SELECT id, agent, tenant, key, (
             SELECT min(CASE WHEN l.task_id = d.task_id AND postbus._is_halted(l, d.after_end) THEN 'halted'
                 WHEN postbus._is_overdue(l, p_now) THEN 'overdue' WHEN postbus._pauses(l) THEN 'paused' END COLLATE "C")
             FROM postbus._tasks l WHERE l.task_id || '' = ANY (v_lines)
@@ -925,7 +1064,7 @@ BEGIN
     END IF;
     IF v.paused IS NOT NULL THEN
         UPDATE postbus._deliveries SET state = 'paused' WHERE id = ANY (v.paused);
-        PERFORM postbus._notify_unclaimed(postbus._wake_heads(v.agents, v.keys));
+        PERFORM postbus._notify_unclaimed(postbus._wake_heads(v.agents, v.tenants, v.keys));
     END IF;
     IF v.overdue IS NOT NULL THEN           -- the sweeper is about to time it out
         UPDATE postbus._deliveries SET run_at = p_now + interval '100ms' WHERE id = ANY (v.overdue);
@@ -1065,10 +1204,11 @@ END $$;
 CREATE OR REPLACE FUNCTION postbus._join_refusal(s postbus._steps, p_task_ids text[]) RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
     v_line text[] := (SELECT ancestors || task_id FROM postbus._tasks WHERE task_id = s.task_id);
+    v_tenant text := (SELECT tenant FROM postbus._deliveries WHERE id = s.delivery_id);
     v_id text;
 BEGIN
     SELECT id INTO v_id FROM unnest(p_task_ids) id
-    WHERE (SELECT true FROM postbus._tasks WHERE task_id = id) IS NULL LIMIT 1;
+    WHERE (SELECT v_tenant IN ('', tenant) FROM postbus._tasks WHERE task_id = id) IS NOT TRUE LIMIT 1;
     IF FOUND THEN
         RETURN format('There is no task %L to wait for. Pass the id that start returned. If the task has ended, '
             'retention may have removed it.', v_id);
@@ -1079,7 +1219,8 @@ BEGIN
             CASE WHEN v_id = s.task_id THEN 'itself' ELSE format('its ancestor %L', v_id) END);
     END IF;
     SELECT q.task_id INTO v_id FROM postbus._deliveries q
-    WHERE agent = s.agent AND key = s.key AND mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked')
+    WHERE agent = s.agent AND tenant = v_tenant AND key = s.key
+        AND mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked')
         AND q.task_id || '' IN (SELECT unnest(p_task_ids))
         AND (SELECT held FROM postbus._deliveries WHERE id = s.delivery_id)
         AND (SELECT outcome IS NULL FROM postbus._tasks WHERE task_id = q.task_id)
@@ -1262,6 +1403,488 @@ BEGIN
     RETURN v_resumed;
 END $$;
 
+CREATE OR REPLACE FUNCTION postbus._room(
+    p_agent text, p_resumes boolean, p_now timestamptz,
+    OUT room integer, OUT again_at timestamptz, OUT limits postbus._agents
+) LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v record;
+BEGIN
+    IF NOT pg_try_advisory_xact_lock(hashtext('postbus.limit'), hashtext(p_agent)) THEN
+        SELECT 0, p_now + interval '10ms' INTO room, again_at;
+        RETURN;
+    END IF;
+    SELECT * INTO limits FROM postbus._agents WHERE name = p_agent;
+    IF limits.concurrency IS NOT NULL THEN
+        SELECT limits.concurrency - count(*) INTO room
+        FROM postbus._deliveries WHERE agent = p_agent AND state = 'running';
+    END IF;
+    IF p_resumes THEN
+        limits.rate_count := NULL;
+        limits.tenant_rate_count := NULL;
+    END IF;
+    IF limits.rate_count IS NOT NULL THEN
+        DELETE FROM postbus._starts WHERE agent = p_agent AND at <= p_now - limits.rate_period;
+        SELECT coalesce(sum(count), 0) AS used, coalesce(min(at), p_now) AS oldest INTO v
+        FROM postbus._starts WHERE agent = p_agent;
+        room := least(room, limits.rate_count - v.used);
+        again_at := v.oldest + limits.rate_period;
+    END IF;
+    IF limits.tenant_rate_count IS NOT NULL THEN
+        DELETE FROM postbus._tenant_starts WHERE ctid = ANY (array(
+            SELECT ctid FROM postbus._tenant_starts WHERE agent = p_agent AND at <= p_now - limits.tenant_rate_period
+            ORDER BY at LIMIT 1000 FOR UPDATE SKIP LOCKED));
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._tenant_rooms(
+    a postbus._agents, p_tenants text[], p_now timestamptz, OUT rooms jsonb, OUT again_at timestamptz
+) LANGUAGE plpgsql AS $$
+DECLARE
+    v_running jsonb := (
+        SELECT jsonb_object_agg(tenant, count) FROM (
+            SELECT tenant, count(*) FROM postbus._deliveries
+            WHERE a.tenant_concurrency IS NOT NULL AND agent = a.name AND state = 'running' GROUP BY tenant) counted);
+BEGIN
+    SELECT jsonb_object_agg(t.name,
+            least(a.tenant_concurrency - coalesce((v_running -> t.name)::integer, 0), a.tenant_rate_count - s.used)),
+        min(s.oldest) + a.tenant_rate_period
+    INTO rooms, again_at FROM unnest(p_tenants) t (name), LATERAL (
+        SELECT coalesce(sum(count), 0) AS used, coalesce(min(at), p_now) AS oldest FROM (
+            SELECT count, at FROM postbus._tenant_starts
+            WHERE a.tenant_rate_count IS NOT NULL AND agent = a.name AND tenant = t.name
+                AND at + a.tenant_rate_period > p_now OFFSET 0) recent) s
+    WHERE t.name <> '';
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._within_rooms(p_ids bigint[], p_rooms jsonb) RETURNS bigint[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN array(
+        SELECT id FROM (
+            SELECT id, turn, row_number() OVER (PARTITION BY tenant ORDER BY turn) > (p_rooms -> tenant)::bigint AS is_over
+            FROM unnest(p_ids) WITH ORDINALITY given (id, turn),
+                LATERAL (SELECT tenant FROM postbus._deliveries d WHERE d.id = given.id OFFSET 0) d) counted
+        WHERE is_over IS NOT TRUE ORDER BY turn);
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._count_starts(a postbus._agents, p_ids bigint[], p_now timestamptz) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF a.rate_count IS NOT NULL THEN
+        INSERT INTO postbus._starts (agent, at, count) VALUES (a.name, p_now, cardinality(p_ids));
+    END IF;
+    IF a.tenant_rate_count IS NOT NULL THEN
+        INSERT INTO postbus._tenant_starts (agent, tenant, at, count)
+        SELECT a.name, tenant, p_now, count(*) FROM postbus._deliveries WHERE id = ANY (p_ids) AND tenant <> ''
+        GROUP BY tenant;
+    END IF;
+END $$;
+
+CREATE OR REPLACE VIEW postbus._claimable AS
+SELECT id, agent, tenant, key, type, priority, run_at, state, runs, mailbox,
+    CASE WHEN tenant = '' AND NOT resumes THEN 0
+        WHEN run_at > coalesce(lined_up_at, queued_at) THEN -1
+        WHEN resumes THEN -2 - (hashtextextended(tenant, 0) & 4611686018427387903)
+        ELSE 1 + (hashtextextended(tenant, 0) & 4611686018427387903) END AS lane
+FROM postbus._deliveries WHERE state IN ('ready', 'waiting');
+
+CREATE OR REPLACE VIEW postbus._unusual AS
+SELECT priority FROM postbus._deliveries
+WHERE (priority <> 0 OR tenant <> '' OR resumes) AND state IN ('ready', 'waiting');
+
+CREATE OR REPLACE FUNCTION postbus._line_up(
+    p_agents text[], p_priorities smallint[], p_now timestamptz, OUT again_at timestamptz, OUT lined jsonb, OUT resumed jsonb
+) LANGUAGE plpgsql AS $$
+BEGIN
+    FOR is_moved IN 0..1 LOOP
+        SELECT min(first_at), jsonb_object_agg(level, agents) FILTER (WHERE agents IS NOT NULL),
+            jsonb_object_agg(level, resuming) FILTER (WHERE resuming IS NOT NULL)
+        INTO again_at, lined, resumed FROM unnest(p_priorities) p (level), LATERAL (
+            SELECT min((SELECT run_at FROM postbus._claimable WHERE agent = name AND priority = level AND lane = -1
+                    AND run_at < 'infinity' ORDER BY run_at LIMIT 1)) AS first_at,
+                array_agg(name) FILTER (WHERE (SELECT true FROM postbus._claimable
+                    WHERE agent = name AND priority = level AND lane > 0 ORDER BY lane LIMIT 1)) AS agents,
+                array_agg(name) FILTER (WHERE (SELECT true FROM postbus._claimable
+                    WHERE agent = name AND priority = level AND lane < -1 ORDER BY lane LIMIT 1)) AS resuming
+            FROM unnest(p_agents) a (name)) found;
+        EXIT WHEN is_moved = 1 OR (again_at <= p_now) IS NOT TRUE;
+        UPDATE postbus._deliveries SET lined_up_at = p_now WHERE id = ANY (array(
+            SELECT id FROM unnest(p_agents) a (name), unnest(p_priorities) p (level), LATERAL (
+                SELECT * FROM (
+                    SELECT id FROM postbus._claimable WHERE agent = name AND priority = level AND lane = -1
+                        AND run_at <= p_now ORDER BY run_at, id LIMIT 200 FOR UPDATE SKIP LOCKED) oldest
+                UNION ALL
+                SELECT * FROM (
+                    SELECT id FROM postbus._claimable WHERE agent = name AND priority = level AND lane = -1
+                        AND run_at <= p_now ORDER BY run_at DESC, id DESC LIMIT 20 FOR UPDATE SKIP LOCKED) newest) due));
+    END LOOP;
+    again_at := CASE WHEN again_at <= p_now THEN p_now + interval '5ms' ELSE again_at END;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._lanes(p_agent text, p_priority smallint, p_first bigint, p_last bigint)
+RETURNS TABLE (lane bigint, tenant text) LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE found (lane, tenant) AS (
+        SELECT p_first - 1, NULL::text COLLATE "C"
+        UNION ALL
+        SELECT n.* FROM found f, LATERAL (
+            SELECT lane, tenant FROM postbus._claimable
+            WHERE agent = p_agent AND priority = p_priority AND lane > f.lane AND lane <= p_last
+            ORDER BY lane LIMIT 1) n
+    )
+    SELECT * FROM found WHERE tenant IS NOT NULL
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._take_turns(
+    p_agents text[], p_priority smallint, p_resumes boolean, p_handles jsonb, p_look integer, p_crowded integer[],
+    p_limits postbus._agents, p_reach integer, p_now timestamptz,
+    INOUT turn bigint, OUT ids bigint[], OUT rooms jsonb, OUT passed integer, OUT has_more boolean, OUT again_at timestamptz
+) LANGUAGE plpgsql AS $$
+DECLARE
+    v_first bigint := CASE WHEN p_resumes THEN -4611686018427387905 ELSE 1 END;
+    v_last bigint := CASE WHEN p_resumes THEN -2 ELSE 4611686018427387904 END;
+    v_lanes bigint[];
+    v_tenants text[];
+    v_open integer;                         -- the lanes that have room
+    v record;
+BEGIN
+    turn := coalesce(turn, v_first + (random() * 4e18)::bigint);
+    SELECT array_agg(lane), array_agg(tenant) INTO v_lanes, v_tenants FROM (
+        SELECT lane, min(tenant) AS tenant FROM unnest(p_agents) a (name), LATERAL (
+            SELECT * FROM postbus._lanes(name, p_priority, greatest(turn + 1, v_first), v_last)
+            UNION ALL
+            (SELECT 0, '' FROM postbus._claimable
+             WHERE NOT p_resumes AND agent = name AND priority = p_priority AND lane = 0 AND run_at <= p_now
+             ORDER BY run_at LIMIT 1)
+            UNION ALL
+            SELECT * FROM postbus._lanes(name, p_priority, v_first, turn)
+            LIMIT p_look + 1) l
+        GROUP BY lane ORDER BY lane <= turn, lane LIMIT p_look + 1) next;
+    has_more := cardinality(v_lanes) > p_look;
+    v_lanes := v_lanes[:p_look];
+    v_tenants := v_tenants[:p_look];
+    v_open := cardinality(v_lanes);
+    IF p_limits.tenant_concurrency IS NOT NULL OR p_limits.tenant_rate_count IS NOT NULL THEN
+        SELECT * INTO rooms, again_at FROM postbus._tenant_rooms(p_limits, v_tenants, p_now);
+        SELECT v_open - count(*) INTO v_open FROM jsonb_each(rooms) WHERE value::integer <= 0;
+    END IF;
+    WITH locked AS (
+        SELECT d.id, l.lane, l.place, q.quota, row_number() OVER (PARTITION BY l.place ORDER BY d.run_at, d.id) AS round
+        FROM unnest(v_lanes, v_tenants) WITH ORDINALITY l (lane, tenant, place), LATERAL (
+            SELECT least((p_look - 1) / greatest(v_open, 1) + 1, (rooms -> l.tenant)::bigint * p_reach) AS quota
+        ) q, LATERAL (
+            -- In a fixed order, one of a tenant's agents could starve another.
+            SELECT due.* FROM (SELECT name FROM unnest(p_agents) name WHERE q.quota > 0 ORDER BY random()) a, LATERAL (
+                SELECT id, run_at FROM postbus._claimable
+                WHERE agent = a.name AND priority = p_priority AND lane = l.lane AND run_at <= p_now
+                    AND p_handles -> a.name ?| ARRAY[type, '*'] AND (mailbox = ANY (p_crowded)) IS NOT TRUE
+                ORDER BY run_at, id LIMIT q.quota FOR UPDATE SKIP LOCKED) due
+            LIMIT greatest(q.quota, 0)) d
+    )
+    SELECT array_agg(id ORDER BY round, place) AS ids, array_agg(lane ORDER BY round, place) AS lanes,
+        bool_or(round = quota) AS has_full_lane, count(*) FILTER (WHERE round = 1) AS served
+    INTO v FROM locked;
+    ids := v.ids[:p_look];
+    passed := coalesce(cardinality(v_lanes), 0) - v.served;
+    turn := CASE WHEN has_more THEN v_lanes[p_look] ELSE coalesce(v.lanes[cardinality(ids)], turn) END;
+    has_more := (has_more OR v.has_full_lane) IS TRUE;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._claim(
+    p_worker text, p_handles jsonb, p_token bigint, p_want integer, p_agents text[], p_since timestamptz[],
+    p_limited text[], p_suspects integer, p_turns jsonb DEFAULT NULL,
+    OUT claimed postbus._claimed[], OUT next_in float8, OUT turns jsonb
+) LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._clock();
+    v_next timestamptz;
+    v_budget integer := p_want + 2000;      -- rows to look at, which bounds the locks taken
+    v_priority smallint := 32767;
+    v_priorities smallint[] := '{0}';       -- those in use
+    v_is_unusual boolean := false;
+    v_lined jsonb;                          -- this and the next: see _line_up
+    v_resumed jsonb;
+    v_dealt smallint;                       -- the priority at which the agents with no limit have had their turns
+    v_is_limited boolean;
+    v_agents text[];
+    v_ring text;                            -- the key in `turns`; null if tenants take none
+    v_limits postbus._agents;
+    v_room integer;
+    target record;                          -- an agent at one priority, with its handlers that resume or the others
+    v record;
+BEGIN
+    LOOP
+        SELECT priority INTO v_priority FROM postbus._unusual WHERE priority < v_priority ORDER BY priority DESC LIMIT 1;
+        EXIT WHEN NOT FOUND;
+        v_is_unusual := true;
+        v_priorities := array_remove(v_priorities, v_priority) || v_priority;
+    END LOOP;
+    IF v_is_unusual THEN
+        SELECT * INTO v_next, v_lined, v_resumed FROM postbus._line_up(p_agents, v_priorities, v_now);
+    END IF;
+
+    FOR target IN
+        SELECT a.agent, p.priority, resumes,
+            (SELECT run_at FROM postbus._claimable d
+             WHERE d.agent = a.agent AND d.priority = p.priority AND d.lane = 0 AND NOT resumes
+                AND d.run_at >= CASE p.priority WHEN 0 THEN coalesce(p_since[place], '-infinity') ELSE '-infinity' END
+                AND d.run_at <= v_now
+             ORDER BY d.run_at LIMIT 1) AS first_at,
+            (SELECT run_at FROM postbus._claimable d
+             WHERE d.agent = a.agent AND d.priority = p.priority AND d.lane = 0
+                AND d.run_at > v_now AND d.run_at < 'infinity'
+             ORDER BY d.run_at LIMIT 1) AS next_at
+        FROM unnest(p_agents) WITH ORDINALITY a (agent, place), unnest(v_priorities) p (priority),
+            unnest(CASE WHEN v_resumed -> p.priority::text ? a.agent THEN '{t, f}' ELSE '{f}'::boolean[] END) resumes
+        ORDER BY p.priority DESC, a.place, resumes DESC
+    LOOP
+        v_next := least(v_next, target.next_at);
+        CONTINUE WHEN p_want = 0;
+        v_is_limited := (target.agent = ANY (p_limited)) IS TRUE;
+        v_agents := ARRAY[target.agent];
+        v_ring := NULL;
+        IF target.resumes OR v_is_limited AND v_lined -> target.priority::text ? target.agent THEN
+            v_ring := concat_ws(' ', target.priority, target.resumes, target.agent);
+        ELSIF NOT v_is_limited AND v_lined ? target.priority::text THEN
+            CONTINUE WHEN v_dealt = target.priority;
+            v_dealt := target.priority;
+            v_agents := array(SELECT name FROM unnest(p_agents) name WHERE (name = ANY (p_limited)) IS NOT TRUE);
+            v_ring := target.priority;
+        ELSE
+            CONTINUE WHEN target.first_at IS NULL;
+        END IF;
+        v_room := p_want;
+        v_limits := NULL;
+        IF v_is_limited THEN
+            v := postbus._room(target.agent, target.resumes, v_now);
+            v_room := least(v_room, v.room);
+            v_next := least(v_next, v.again_at);
+            v_limits := v.limits;
+            CONTINUE WHEN v_room <= 0;
+        END IF;
+        v := postbus._fill_room(p_worker, p_handles, p_token, v_now, v_agents, target.priority, target.resumes, v_limits,
+            v_room, CASE WHEN v_ring IS NULL THEN target.first_at END, (p_turns -> v_ring)::bigint, v_budget, p_suspects);
+        claimed := claimed || v.claimed;
+        p_want := p_want - coalesce(cardinality(v.claimed), 0);
+        v_next := least(v_next, v.again_at);
+        v_budget := v.budget;
+        p_suspects := v.suspects;
+        IF v.turn IS NOT NULL THEN
+            turns := coalesce(turns, p_turns, '{}') || jsonb_build_object(v_ring, v.turn);
+        END IF;
+    END LOOP;
+    next_in := extract(epoch FROM v_next - postbus._clock());
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._fill_room(
+    p_worker text, p_handles jsonb, p_token bigint, p_now timestamptz,
+    p_agents text[], p_priority smallint, p_resumes boolean, p_limits postbus._agents, p_room integer,
+    p_first_at timestamptz, INOUT turn bigint, INOUT budget integer, INOUT suspects integer,
+    OUT claimed postbus._claimed[], OUT again_at timestamptz
+) LANGUAGE plpgsql AS $$
+DECLARE
+    v_look integer := p_room;
+    v_passed integer := 0;
+    v_locked bigint[];
+    v_has_more boolean;
+    v_rooms jsonb;
+    v_ids bigint[];
+    v_parked_in integer[];
+    v_crowded integer[];                    -- mailboxes to pass over, in the last look
+    v record;
+BEGIN
+    WHILE p_room > 0 LOOP
+        IF budget <= 0 THEN
+            again_at := p_now;
+            EXIT WHEN v_crowded IS NOT NULL;
+            -- Parking a long queue takes many calls. Reading past it is far cheaper, so others need not wait.
+            v_crowded := coalesce(v_parked_in, '{}');
+            v_look := p_room;
+        END IF;
+        IF p_first_at IS NOT NULL THEN
+            v_locked := array(
+                SELECT id FROM postbus._claimable
+                WHERE agent = p_agents[1] AND priority = p_priority AND lane = 0 AND run_at BETWEEN p_first_at AND p_now
+                    AND p_handles -> p_agents[1] ?| ARRAY[type, '*'] AND (mailbox = ANY (v_crowded)) IS NOT TRUE
+                ORDER BY run_at, id LIMIT v_look FOR UPDATE SKIP LOCKED);
+            v_has_more := cardinality(v_locked) = v_look;
+        ELSE
+            v := postbus._take_turns(p_agents, p_priority, p_resumes, p_handles, v_look, v_crowded, p_limits,
+                (v_look - 1) / p_room + 1, p_now, turn);
+            v_locked := coalesce(v.ids, '{}');
+            v_has_more := v.has_more;
+            v_rooms := v.rooms;
+            v_passed := v_passed + v.passed;
+            turn := v.turn;
+            again_at := least(again_at, v.again_at);
+        END IF;
+        budget := budget - cardinality(v_locked);
+        v_ids := '{}';
+
+        IF cardinality(v_locked) > 0 THEN
+            v := postbus._admit(v_locked, p_now);
+            again_at := least(again_at, v.again_at);
+            v_parked_in := coalesce(v.parked_in, v_parked_in);
+            v_has_more := v_has_more AND NOT v.has_missed_mail;
+            v_ids := CASE WHEN v_rooms IS NULL THEN v.ids ELSE postbus._within_rooms(v.ids, v_rooms) END;
+            IF cardinality(v_ids) >= p_room AND turn IS NOT NULL THEN
+                SELECT lane INTO turn FROM postbus._claimable WHERE id = v_ids[p_room];
+            END IF;
+            v_ids := v_ids[:p_room];
+            IF v.has_suspects THEN
+                WITH crashed AS (
+                    SELECT id FROM postbus._deliveries WHERE id = ANY (v_ids) AND crashes >= 3
+                ), put_off AS (
+                    UPDATE postbus._deliveries SET run_at = p_now + interval '250ms'
+                    WHERE id = ANY (array(SELECT id FROM crashed ORDER BY id OFFSET suspects)) RETURNING id
+                )
+                SELECT array(SELECT unnest(v_ids) EXCEPT SELECT id FROM put_off),
+                    greatest(suspects - (SELECT count(*) FROM crashed), 0)
+                INTO v_ids, suspects;
+                again_at := least(again_at, p_now + interval '250ms');
+            END IF;
+        END IF;
+
+        IF cardinality(v_ids) > 0 THEN
+            claimed := claimed || array(SELECT c FROM postbus._start_runs(v_ids, true, p_worker, p_token, p_now) c);
+            p_room := p_room - cardinality(v_ids);
+            IF p_limits.name IS NOT NULL THEN
+                PERFORM postbus._count_starts(p_limits, v_ids, p_now);
+            END IF;
+        END IF;
+        EXIT WHEN NOT v_has_more;
+        IF v_passed >= 200 THEN             -- a crowd of tenants at their limits is passed a part at a time
+            again_at := least(again_at, p_now + interval '50ms');
+            EXIT;
+        END IF;
+        -- Where rows were parked or lost, look further ahead, to get past a long queue for one key.
+        v_look := CASE WHEN cardinality(v_ids) >= greatest(cardinality(v_locked), 1) THEN p_room
+            ELSE least(v_look * 4, greatest(budget, 100)) END;
+    END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._admit(
+    p_locked bigint[], p_now timestamptz,
+    OUT ids bigint[], OUT parked_in integer[], OUT has_suspects boolean, OUT has_missed_mail boolean,
+    OUT again_at timestamptz
+) LANGUAGE plpgsql AS $$
+DECLARE
+    v_task_ids text[];
+    v_agents text[];                        -- those of the rows that have yet to take their mailboxes
+    v_agent text;
+    v_is_contested boolean;                 -- some row is not alone in its mailbox
+    v_behind bigint[];
+    v record;
+BEGIN
+    SELECT coalesce(array_agg(id) FILTER (WHERE won), '{}'), array_agg(task_id) FILTER (WHERE task_id IS NOT NULL),
+        array_agg(DISTINCT agent) FILTER (WHERE won AND mailbox IS NOT NULL AND NOT held), bool_or(crashes >= 3)
+    INTO ids, v_task_ids, v_agents, has_suspects FROM (
+        SELECT * FROM unnest(p_locked) given (id), LATERAL (
+            SELECT agent, mailbox, held, crashes, task_id,
+                mailbox IS NULL OR pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), mailbox) AS won
+            FROM postbus._deliveries d WHERE d.id = given.id OFFSET 0) d OFFSET 0) tried;
+    IF cardinality(ids) < cardinality(p_locked) THEN
+        again_at := p_now + interval '5ms';
+    END IF;
+    IF v_task_ids IS NOT NULL THEN
+        p_locked := ids;
+        ids := postbus._drop_halted(ids, v_task_ids, p_now);
+        IF cardinality(ids) < cardinality(p_locked) THEN
+            again_at := p_now;
+        END IF;
+    END IF;
+    has_missed_mail := false;
+    IF v_agents IS NULL THEN
+        RETURN;
+    END IF;
+
+    FOREACH v_agent IN ARRAY v_agents LOOP
+        CONTINUE WHEN NOT EXISTS (SELECT FROM postbus._missed_mail(v_agent));
+        CONTINUE WHEN postbus._catch_up(v_agent);
+        ids := array(SELECT id FROM unnest(ids) given (id)
+            WHERE (SELECT agent FROM postbus._deliveries d WHERE d.id = given.id) <> v_agent);
+        has_missed_mail := true;
+        again_at := least(again_at, p_now + interval '10ms');
+    END LOOP;
+
+    -- A new statement has a new snapshot, taken with the mailbox locks held.
+    SELECT true INTO v_is_contested FROM postbus._deliveries d
+    WHERE id = ANY (ids) AND mailbox + 0 IS NOT NULL AND NOT held AND (
+        EXISTS (SELECT FROM postbus._mailbox_queue(d.agent, d.tenant, d.key) OFFSET 1)
+        OR (SELECT held FROM postbus._deliveries h
+            WHERE h.agent = d.agent AND h.tenant = d.tenant AND h.key = d.key AND held))
+    LIMIT 1;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+    SELECT coalesce(array_agg(id) FILTER (WHERE is_head), '{}'), array_agg(id) FILTER (WHERE NOT is_head)
+    INTO ids, v_behind FROM unnest(ids) given (id), LATERAL (
+        SELECT mailbox IS NULL OR held
+            OR d.id = (SELECT h.id FROM postbus._mailbox_head(d.agent, d.tenant, d.key, p_now) h) AS is_head
+        FROM postbus._deliveries d WHERE d.id = given.id OFFSET 0) rows;
+    IF v_behind IS NULL THEN
+        RETURN;
+    END IF;
+    WITH parked AS (
+        UPDATE postbus._deliveries SET state = 'parked' WHERE id = ANY (v_behind)
+        RETURNING agent, tenant, key, mailbox, task_id
+    ), held_up AS (                         -- for _wake_idle_waiters
+        INSERT INTO postbus._stall_checks (task_id)
+        SELECT task_id FROM (SELECT DISTINCT agent, tenant, key, task_id FROM parked WHERE task_id IS NOT NULL) p
+        WHERE (SELECT h.state = 'dead' AND h.task_id = p.task_id FROM postbus._deliveries h
+            WHERE h.agent = p.agent AND h.tenant = p.tenant AND h.key = p.key AND h.held)
+    )
+    SELECT array_agg(agent) AS agents, array_agg(tenant) AS tenants, array_agg(key) AS keys,
+        array_agg(mailbox) AS mailboxes
+    INTO v FROM (SELECT DISTINCT agent, tenant, key, mailbox FROM parked) p;
+    parked_in := v.mailboxes;
+    -- A late commit can put a parked row at the head, with no ready row left to wake it.
+    v_behind := postbus._wake_heads(v.agents, v.tenants, v.keys);
+    IF v_behind IS NOT NULL THEN
+        PERFORM postbus._notify_unclaimed(v_behind);
+        again_at := p_now;
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._start_runs(
+    p_ids bigint[], p_are_checked boolean, p_worker text, p_token bigint, p_now timestamptz
+) RETURNS SETOF postbus._claimed LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY WITH taken AS (
+        UPDATE postbus._deliveries d SET state = 'running', worker = p_worker, token = p_token # id,
+            held = mailbox IS NOT NULL, stale = false, runs = runs + 1, started_at = p_now
+        WHERE id = ANY (p_ids)
+            AND (p_are_checked OR crashes < 3 AND (mailbox IS NULL AND task_id IS NULL
+                OR EXISTS (SELECT FROM postbus._may_start(ROW(d.*)::postbus._deliveries, p_now))))
+        RETURNING *
+    )
+    SELECT c.* FROM taken d, postbus._claim_row(ROW(d.*)::postbus._deliveries) c;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._as_claimed(
+    d postbus._deliveries, topic text, key text, sender text, depth integer, trace text, payload text,
+    untyped boolean, unchecked text, ordinal bigint, state text
+) RETURNS SETOF postbus._claimed LANGUAGE sql IMMUTABLE AS $$
+    SELECT d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs, d.crashes,
+        d.priority, d.wants_reply, d.after_end, topic, coalesce(key, d.key), sender, coalesce(depth, 0),
+        CASE WHEN octet_length(payload) <= 4096 THEN payload END,
+        ordinal, CASE WHEN octet_length(state) <= 4096 THEN state END, octet_length(state) > 4096,
+        d.run_at, trace, untyped, unchecked, d.stopping, d.tenant, NULL::postbus._commit_notes
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._claim_row(d postbus._deliveries) RETURNS SETOF postbus._claimed LANGUAGE sql STABLE AS $$
+    SELECT c.* FROM (SELECT) one LEFT JOIN LATERAL (
+        SELECT topic, key, sender, depth, trace, payload, untyped, unchecked FROM postbus.outbox
+        WHERE message_id = d.message_id OFFSET 0
+    ) m ON true LEFT JOIN LATERAL (
+        SELECT ordinal, state FROM postbus._states
+        WHERE d.mailbox IS NOT NULL AND agent = d.agent AND tenant = d.tenant AND key = d.key OFFSET 0
+    ) s ON true,
+        postbus._as_claimed(d, m.topic, m.key, m.sender, m.depth, m.trace, m.payload, m.untyped, m.unchecked,
+            s.ordinal, s.state) c
+$$;
+
 CREATE OR REPLACE FUNCTION postbus._given(p_value jsonb, p_mask jsonb) RETURNS jsonb LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     v_parts jsonb := coalesce(p_mask -> 0, p_mask);
@@ -1329,6 +1952,9 @@ BEGIN
         CONTINUE WHEN ours IS NULL;
         SELECT * INTO s FROM postbus.outbox WHERE message_id = m.message_id;
         CONTINUE WHEN NOT FOUND;
+        IF s.tenant <> postbus._tenant_of(m.tenant, m.message_id, m.task_id, m.caused_by) THEN
+            RETURN postbus._taken_by_another(m.message_id, m.task_id);
+        END IF;
         theirs := coalesce(s.origin::jsonb, '{"unset": true, "inherits_key": true}');
         v_is_rewritten := ours ? 'digest' OR theirs ? 'digest';
         v_other := CASE
@@ -1381,11 +2007,13 @@ END $$;
 
 CREATE OR REPLACE FUNCTION postbus._publish_in_transaction(p_messages postbus._message[]) RETURNS text LANGUAGE plpgsql
 SET enable_seqscan = off AS $$
+DECLARE
+    v_conflict text := CASE WHEN p_messages[1].task_id IS NOT NULL THEN postbus._foreign_task(p_messages[:1]) END;
 BEGIN
-    IF postbus._relay_batch(p_messages, true, false) IS NULL THEN
+    IF v_conflict IS NULL AND postbus._relay_batch(p_messages, true, false) IS NULL THEN
         RETURN postbus._conflict(p_messages);
     END IF;
-    RETURN NULL;
+    RETURN v_conflict;
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._unchecked(settings text, sender text, recipient text) RETURNS text LANGUAGE sql IMMUTABLE AS $$
@@ -1420,22 +2048,23 @@ BEGIN
         INSERT INTO postbus.outbox (
             message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
             caused_by, depth, after_end, wants_reply, trace, dropped, published_at, due_at, untyped, origin,
-            unchecked)
+            unchecked, tenant)
         SELECT message_id, task_id, topic, key, type, payload, recipient, coalesce(priority, 0), sender,
             sender_key, caused_by, coalesce(depth, 0), after_end IS TRUE, wants_reply IS TRUE, trace, dropped,
             v_now, v_now + make_interval(secs => delay), settings::json -> 'untyped' IS NOT NULL,
-            settings::json ->> 'origin', postbus._unchecked(settings, sender, recipient)
+            settings::json ->> 'origin', postbus._unchecked(settings, sender, recipient),
+            postbus._tenant_of(tenant, message_id, task_id, caused_by)
         FROM unnest(p_messages)
         ON CONFLICT DO NOTHING
         RETURNING position, message_id, task_id, topic, key, type, recipient, priority, sender, sender_key,
-            after_end, wants_reply, due_at, dropped
+            after_end, wants_reply, due_at, dropped, tenant
     ), routes AS MATERIALIZED (
         SELECT * FROM (SELECT DISTINCT type, topic, recipient FROM stored) k,
             LATERAL (SELECT * FROM postbus._routes(k.type, k.topic, k.recipient) OFFSET 0) r
     ), routed AS (
         SELECT DISTINCT ON (position, agent, key) * FROM (
             SELECT m.position, m.message_id, m.task_id, m.topic, m.type, m.priority, m.sender, m.after_end,
-                m.wants_reply, m.due_at, r.agent, r.per, r.counts,
+                m.wants_reply, m.due_at, m.tenant, r.agent, r.per, r.counts,
                 postbus._instance(r.per, r.instance, m.key, m.task_id) AS key
             FROM stored m LEFT JOIN routes r
                 ON (r.type, r.topic, coalesce(r.recipient, '')) = (m.type, m.topic, coalesce(m.recipient, ''))
@@ -1446,16 +2075,16 @@ BEGIN
     ), delivered AS (
         -- A mailbox's later rows start parked: whoever ends the first one wakes the next.
         INSERT INTO postbus._deliveries (
-            message_id, task_id, agent, key, type, mailbox, priority, after_end, wants_reply,
+            message_id, task_id, agent, tenant, key, type, mailbox, priority, after_end, wants_reply,
             place, queued_at, due_at, run_at, state)
-        SELECT message_id, task_id, agent, key, type, mailbox, priority, after_end, wants_reply,
+        SELECT message_id, task_id, agent, tenant, key, type, mailbox, priority, after_end, wants_reply,
             position, v_now, due_at, coalesce(due_at, v_now),
             CASE WHEN mailbox IS NOT NULL AND due_at IS NULL
-                AND row_number() OVER (PARTITION BY queue, agent, key, due_at ORDER BY position) > 1
+                AND row_number() OVER (PARTITION BY queue, agent, tenant, key, due_at ORDER BY position) > 1
                 THEN 'parked' ELSE 'ready' END
         FROM (
-            SELECT *, CASE WHEN per IS NOT NULL THEN postbus._mailbox(agent, key) END AS mailbox,
-                CASE WHEN per IS NULL THEN position ELSE postbus._mailbox(agent, key) END AS queue
+            SELECT *, CASE WHEN per IS NOT NULL THEN postbus._mailbox(agent, tenant, key) END AS mailbox,
+                CASE WHEN per IS NULL THEN position ELSE postbus._mailbox(agent, tenant, key) END AS queue
             FROM routed WHERE agent IS NOT NULL) owed
         ORDER BY position
         RETURNING id, agent, state
@@ -1487,208 +2116,6 @@ BEGIN
     RETURN v_ready;
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._claim(
-    p_worker text, p_handles jsonb, p_token bigint, p_want integer, p_agents text[], p_since timestamptz[],
-    p_limited text[], p_suspects integer, OUT claimed postbus._claimed[], OUT next_in float8
-) LANGUAGE plpgsql
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
-DECLARE
-    v_now timestamptz := postbus._clock();
-    v_next timestamptz;
-    v_budget integer := p_want + 2000;      -- rows to look at, which bounds the locks taken
-    v_types jsonb;
-    v_room integer;
-    v_look integer;
-    v_ids bigint[];
-    v_behind bigint[];
-    v_keys text[];
-    v_crowded text[];                       -- keys to pass over, in the last look
-    v_contested boolean;                    -- some row is not alone in its mailbox
-    v_priority smallint := 32767;
-    v_priorities smallint[] := '{0}';       -- those in use
-    target record;                          -- an agent at one priority
-    limits record;
-    due record;
-BEGIN
-    LOOP
-        SELECT priority INTO v_priority FROM postbus._deliveries
-        WHERE priority < v_priority AND priority <> 0 AND state IN ('ready', 'waiting') ORDER BY priority DESC LIMIT 1;
-        EXIT WHEN NOT FOUND;
-        v_priorities := v_priorities || v_priority;
-    END LOOP;
-
-    FOR target IN
-        SELECT a.agent, p.priority,
-            (SELECT run_at FROM postbus._deliveries d
-             WHERE d.agent = a.agent AND d.priority = p.priority AND d.state IN ('ready', 'waiting')
-                AND d.run_at >= CASE p.priority WHEN 0 THEN coalesce(p_since[place], '-infinity') ELSE '-infinity' END
-                AND d.run_at <= v_now
-             ORDER BY d.run_at LIMIT 1) AS first_at,
-            (SELECT run_at FROM postbus._deliveries d
-             WHERE d.agent = a.agent AND d.priority = p.priority AND d.state IN ('ready', 'waiting')
-                AND d.run_at > v_now AND d.run_at < 'infinity'
-             ORDER BY d.run_at LIMIT 1) AS next_at
-        FROM unnest(p_agents) WITH ORDINALITY a (agent, place), unnest(v_priorities) p (priority)
-        ORDER BY p.priority DESC, a.place
-    LOOP
-        v_next := least(v_next, target.next_at);
-        CONTINUE WHEN target.first_at IS NULL;
-        v_types := p_handles -> target.agent;
-        v_room := p_want;
-        IF target.agent = ANY (p_limited) AND v_room > 0 THEN
-            SELECT * INTO limits FROM postbus._room(target.agent, v_now);
-            v_room := least(v_room, limits.room);
-            v_next := least(v_next, limits.again_at);
-        END IF;
-        v_look := v_room;
-        v_keys := NULL;
-        v_crowded := NULL;
-
-        WHILE v_room > 0 LOOP
-            IF v_budget <= 0 THEN
-                v_next := v_now;
-                EXIT WHEN v_crowded IS NOT NULL;
-                -- Parking a long queue takes many calls. Reading past it is far cheaper, so others need not wait.
-                v_crowded := coalesce(v_keys, '{}');
-                v_look := v_room;
-            END IF;
-            SELECT count(*) AS seen, array_agg(id) FILTER (WHERE won) AS ids,
-                array_agg(key) FILTER (WHERE won AND mailbox IS NOT NULL AND NOT held) AS queued,
-                bool_or(crashes >= 3) AS suspects,
-                array_agg(task_id) FILTER (WHERE task_id IS NOT NULL) AS task_ids
-            INTO due FROM (
-                SELECT *, mailbox IS NULL OR pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), mailbox) AS won
-                FROM (
-                    SELECT id, key, mailbox, held, crashes, task_id FROM postbus._deliveries
-                    WHERE agent = target.agent AND priority = target.priority AND state IN ('ready', 'waiting')
-                        AND run_at BETWEEN target.first_at AND v_now AND v_types ?| ARRAY[type, '*']
-                        AND (v_crowded IS NULL OR key <> ALL (v_crowded))
-                    ORDER BY run_at, id LIMIT v_look FOR UPDATE SKIP LOCKED
-                ) locked
-            ) tried;
-            v_budget := v_budget - due.seen;
-            v_ids := coalesce(due.ids, '{}');
-            IF cardinality(v_ids) < due.seen THEN
-                v_next := least(v_next, v_now + interval '5ms');
-            END IF;
-            IF due.task_ids IS NOT NULL THEN
-                v_ids := postbus._drop_halted(v_ids, due.task_ids, v_now);
-                IF cardinality(v_ids) < cardinality(due.ids) THEN
-                    v_next := v_now;
-                END IF;
-            END IF;
-
-            IF due.queued IS NOT NULL AND EXISTS (SELECT FROM postbus._missed_mail(target.agent)) THEN
-                IF NOT postbus._catch_up(target.agent) THEN
-                    v_next := least(v_next, v_now + interval '10ms');
-                    EXIT;
-                END IF;
-            END IF;
-
-            -- A new statement has a new snapshot, taken with the mailbox locks held.
-            v_contested := NULL;
-            IF due.queued IS NOT NULL THEN
-                SELECT true INTO v_contested FROM unnest(due.queued) k (key)
-                WHERE EXISTS (SELECT FROM postbus._mailbox_queue(target.agent, k.key) OFFSET 1)
-                    OR (SELECT held FROM postbus._deliveries h WHERE h.agent = target.agent AND h.key = k.key AND held)
-                LIMIT 1;
-            END IF;
-            IF v_contested THEN
-                SELECT array_agg(id ORDER BY run_at, id) FILTER (WHERE is_head),
-                    array_agg(id) FILTER (WHERE NOT is_head)
-                INTO v_ids, v_behind FROM (
-                    SELECT id, run_at, mailbox IS NULL OR held
-                        OR id = (SELECT h.id FROM postbus._mailbox_head(d.agent, d.key, v_now) h) AS is_head
-                    FROM postbus._deliveries d WHERE id = ANY (v_ids) OFFSET 0) rows;
-                IF v_behind IS NOT NULL THEN
-                    WITH parked AS (
-                        UPDATE postbus._deliveries SET state = 'parked' WHERE id = ANY (v_behind) RETURNING key, task_id
-                    ), held_up AS (                     -- for _wake_idle_waiters
-                        INSERT INTO postbus._stall_checks (task_id)
-                        SELECT task_id FROM (SELECT DISTINCT key, task_id FROM parked WHERE task_id IS NOT NULL) p
-                        WHERE (SELECT h.state = 'dead' AND h.task_id = p.task_id FROM postbus._deliveries h
-                            WHERE h.agent = target.agent AND h.key = p.key AND h.held)
-                    )
-                    SELECT array_agg(DISTINCT key) INTO v_keys FROM parked;
-                    -- A late commit can put a parked row at the head, with no ready row left to wake it.
-                    v_behind := postbus._wake_heads(array_fill(target.agent, ARRAY[cardinality(v_keys)]), v_keys);
-                    IF v_behind IS NOT NULL THEN
-                        PERFORM postbus._notify_unclaimed(v_behind);
-                        v_next := v_now;
-                    END IF;
-                END IF;
-            END IF;
-            v_ids := v_ids[:v_room];
-
-            IF due.suspects THEN
-                WITH suspects AS (
-                    SELECT id FROM postbus._deliveries WHERE id = ANY (v_ids) AND crashes >= 3
-                ), put_off AS (
-                    UPDATE postbus._deliveries SET run_at = v_now + interval '250ms'
-                    WHERE id = ANY (array(SELECT id FROM suspects ORDER BY id OFFSET p_suspects)) RETURNING id
-                )
-                SELECT array(SELECT unnest(v_ids) EXCEPT SELECT id FROM put_off),
-                    greatest(p_suspects - (SELECT count(*) FROM suspects), 0)
-                INTO v_ids, p_suspects;
-                v_next := least(v_next, v_now + interval '250ms');
-            END IF;
-
-            IF cardinality(v_ids) > 0 THEN
-                claimed := claimed || array(SELECT c FROM postbus._start_runs(v_ids, true, p_worker, p_token, v_now) c);
-                v_room := v_room - cardinality(v_ids);
-                p_want := p_want - cardinality(v_ids);
-                IF target.agent = ANY (p_limited) THEN
-                    INSERT INTO postbus._starts (agent, at, count)
-                    SELECT name, v_now, cardinality(v_ids) FROM postbus._agents
-                    WHERE name = target.agent AND rate_count IS NOT NULL;
-                END IF;
-            END IF;
-            EXIT WHEN due.seen < v_look;
-            -- Rows were parked or lost: look further ahead, to get past a long queue for one key.
-            v_look := least(v_look * 4, greatest(v_budget, 100));
-        END LOOP;
-    END LOOP;
-    next_in := extract(epoch FROM v_next - postbus._clock());
-END $$;
-
-CREATE OR REPLACE FUNCTION postbus._start_runs(
-    p_ids bigint[], p_are_checked boolean, p_worker text, p_token bigint, p_now timestamptz
-) RETURNS SETOF postbus._claimed LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN QUERY WITH taken AS (
-        UPDATE postbus._deliveries d SET state = 'running', worker = p_worker, token = p_token # id,
-            held = mailbox IS NOT NULL, stale = false, runs = runs + 1, started_at = p_now
-        WHERE id = ANY (p_ids)
-            AND (p_are_checked OR crashes < 3 AND (mailbox IS NULL AND task_id IS NULL
-                OR EXISTS (SELECT FROM postbus._may_start(ROW(d.*)::postbus._deliveries, p_now))))
-        RETURNING *
-    )
-    SELECT c.* FROM taken d, postbus._claim_row(ROW(d.*)::postbus._deliveries) c;
-END $$;
-
-CREATE OR REPLACE FUNCTION postbus._as_claimed(
-    d postbus._deliveries, topic text, key text, sender text, depth integer, trace text, payload text,
-    untyped boolean, unchecked text, ordinal bigint, state text
-) RETURNS SETOF postbus._claimed LANGUAGE sql IMMUTABLE AS $$
-    SELECT d.id, d.token, d.mailbox, d.agent, d.key, d.type, d.message_id, d.task_id, d.attempts, d.runs, d.crashes,
-        d.priority, d.wants_reply, d.after_end, topic, coalesce(key, d.key), sender, coalesce(depth, 0),
-        CASE WHEN octet_length(payload) <= 4096 THEN payload END,
-        ordinal, CASE WHEN octet_length(state) <= 4096 THEN state END, octet_length(state) > 4096,
-        d.run_at, trace, untyped, unchecked, d.stopping, NULL::postbus._commit_notes
-$$;
-
-CREATE OR REPLACE FUNCTION postbus._claim_row(d postbus._deliveries) RETURNS SETOF postbus._claimed LANGUAGE sql STABLE AS $$
-    SELECT c.* FROM (SELECT) one LEFT JOIN LATERAL (
-        SELECT topic, key, sender, depth, trace, payload, untyped, unchecked FROM postbus.outbox
-        WHERE message_id = d.message_id OFFSET 0
-    ) m ON true LEFT JOIN LATERAL (
-        SELECT ordinal, state FROM postbus._states
-        WHERE d.mailbox IS NOT NULL AND agent = d.agent AND key = d.key OFFSET 0
-    ) s ON true,
-        postbus._as_claimed(d, m.topic, m.key, m.sender, m.depth, m.trace, m.payload, m.untyped, m.unchecked,
-            s.ordinal, s.state) c
-$$;
-
 CREATE OR REPLACE FUNCTION postbus._finish(
     p_finished postbus._finished[], OUT accepted bigint[], OUT fresh bigint[], OUT paused text[]
 ) LANGUAGE plpgsql SET enable_nestloop = off AS $$
@@ -1697,7 +2124,8 @@ DECLARE
     v_ids bigint[];
     v_tokens bigint[];
     v_messages postbus._message[];
-    v_agents text[];                        -- with v_keys, the mailboxes that may have a row to wake
+    v_agents text[];                        -- with the next two, the mailboxes that may have a row to wake
+    v_tenants text[];
     v_keys text[];
     v_requests text[];
     v_effects postbus._task_effect[];
@@ -1709,34 +2137,34 @@ BEGIN
         DELETE FROM postbus._deliveries g USING unnest(p_finished) p
         WHERE g.id = ANY (v_ids) AND g.token = p.token AND NOT stale
             AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.after_end)))
-        RETURNING p.*, message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
+        RETURNING p.*, message_id, task_id, agent, tenant, key, attempts, started_at, worker, wants_reply,
             g.mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._parked_in(g.mailbox)) AS has_parked
     ), logged AS (
         INSERT INTO postbus.inbox (
             delivery_id, started_at, handled_at, ordinal, attempts, message_id, agent, key, task_id, worker,
-            reply, reply_type, reply_dropped)
+            reply, reply_type, reply_dropped, tenant)
         SELECT id, started_at, v_now, ordinal, attempts + 1, message_id, agent, key, task_id, worker,
-            reply, reply_type, reply_dropped
+            reply, reply_type, reply_dropped, tenant
         FROM done
     ), saved AS (
-        INSERT INTO postbus._states AS old (updated_at, ordinal, agent, key, state)
-        SELECT v_now, ordinal, agent, key, state FROM done WHERE ordinal IS NOT NULL
-        ON CONFLICT (agent, key) DO UPDATE SET
+        INSERT INTO postbus._states AS old (updated_at, ordinal, agent, tenant, key, state)
+        SELECT v_now, ordinal, agent, tenant, key, state FROM done WHERE ordinal IS NOT NULL
+        ON CONFLICT (agent, tenant, key) DO UPDATE SET
             ordinal = excluded.ordinal, state = coalesce(excluded.state, old.state),
             updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END
     )
     SELECT array_agg(id), array(SELECT unnest(messages) FROM done WHERE messages IS NOT NULL),
-        array_agg(agent) FILTER (WHERE has_parked), array_agg(key) FILTER (WHERE has_parked),
-        array_agg(message_id) FILTER (WHERE wants_reply),
+        array_agg(agent) FILTER (WHERE has_parked), array_agg(tenant) FILTER (WHERE has_parked),
+        array_agg(key) FILTER (WHERE has_parked), array_agg(message_id) FILTER (WHERE wants_reply),
         array_agg(ROW(task_id, agent, outcome, result, cardinality(messages), tokens,
             postbus._whole_cost(task_id, agent, cost, calls), message_id ^@ 'postbus.undo:' OR NOT EXISTS (
             SELECT FROM unnest(messages) o WHERE o.task_id = done.task_id AND o.delay IS NULL),
             CASE outcome WHEN 'failed' THEN array(SELECT o.message_id FROM unnest(messages) o) END)::postbus._task_effect
         ) FILTER (WHERE task_id IS NOT NULL OR tokens IS NOT NULL OR cost IS NOT NULL)
-    INTO accepted, v_messages, v_agents, v_keys, v_requests, v_effects FROM done;
+    INTO accepted, v_messages, v_agents, v_tenants, v_keys, v_requests, v_effects FROM done;
 
     IF v_agents IS NOT NULL THEN
-        fresh := postbus._wake_heads(v_agents, v_keys);
+        fresh := postbus._wake_heads(v_agents, v_tenants, v_keys);
     END IF;
     IF cardinality(v_messages) > 0 THEN
         fresh := fresh || postbus._relay_batch(v_messages, false);
@@ -1772,7 +2200,7 @@ CREATE OR REPLACE FUNCTION postbus._commit_and_claim(
     p_worker text, p_epoch integer,
     p_steps postbus._step_write[], p_finished postbus._finished[], p_unfinished postbus._unfinished[],
     p_token bigint, p_want integer, p_agents text[], p_since timestamptz[], p_after bigint[], p_limited text[],
-    p_suspects integer
+    p_suspects integer, p_turns text DEFAULT NULL
 ) RETURNS SETOF postbus._claimed LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -1815,7 +2243,8 @@ BEGIN
     IF p_steps IS NOT NULL THEN
         v_stored := postbus._store_steps(p_steps);
         v_fresh := v_stored.fresh;
-        notes := (NULL, v_stored.refused, v_stored.waits, v_stored.paused, NULL, v_stored.halted)::postbus._commit_notes;
+        notes := (NULL, v_stored.refused, v_stored.waits, v_stored.paused, NULL, v_stored.halted, NULL)
+            ::postbus._commit_notes;
     END IF;
     FOREACH u IN ARRAY coalesce(p_unfinished, '{}') LOOP
         v_ended := postbus._commit_unfinished(u);
@@ -1854,7 +2283,9 @@ BEGIN
         IF p_want = 0 THEN
             notes.swept_at := v_now;
         ELSIF v_taken IS DISTINCT FROM cardinality(v_due) OR postbus._has_timer(p_agents, v_now) THEN
-            v_claim := postbus._claim(p_worker, v_handles, p_token, p_want, p_agents, p_since, p_limited, p_suspects);
+            v_claim := postbus._claim(
+                p_worker, v_handles, p_token, p_want, p_agents, p_since, p_limited, p_suspects, p_turns::jsonb);
+            notes.turns := v_claim.turns;
             notes.next_in := v_claim.next_in;
             RETURN QUERY SELECT * FROM unnest(v_claim.claimed);
         END IF;
@@ -1945,7 +2376,7 @@ BEGIN
             message_id, key, place, agent, type, mailbox, queued_at, run_at, state, priority, after_end,
             wants_reply)
         SELECT id, key, place, route.agent, p_type,
-            CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, key) END,
+            CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, '', key) END,
             v_now, v_now, CASE WHEN is_parked THEN 'parked' ELSE 'ready' END, 0, false, false
         FROM (SELECT unnest(p_ids), unnest(p_keys), unnest(v_positions), unnest(v_parked))
             m (id, key, place, is_parked);
@@ -1954,12 +2385,13 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE TYPE postbus._recipient AS (agent text, key text, mailbox integer);
+CREATE TYPE postbus._recipient AS (agent text, tenant text, key text, mailbox integer);
 
 CREATE OR REPLACE FUNCTION postbus._simple_recipients(m postbus._message) RETURNS postbus._recipient[] LANGUAGE plpgsql AS $$
 DECLARE
     v_routes postbus._route[];
     route postbus._route;
+    v_tenant text := postbus._tenant_of(m.tenant, m.message_id, m.task_id, m.caused_by);
     v_key text;
     v_agents text[];
     v_found postbus._recipient[];
@@ -1980,8 +2412,9 @@ BEGIN
         v_counts := v_counts OR route.counts;
         IF (route.agent = ANY (v_agents)) IS NOT TRUE THEN
             v_agents := v_agents || route.agent;
-            v_found := v_found || (route.agent, v_key,
-                CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, v_key) END)::postbus._recipient;
+            v_found := v_found || (route.agent, v_tenant, v_key,
+                CASE WHEN route.per IS NOT NULL THEN postbus._mailbox(route.agent, v_tenant, v_key) END
+            )::postbus._recipient;
         ELSIF v_key <> v_found[array_position(v_agents, route.agent)].key THEN
             RETURN NULL;
         END IF;
@@ -2003,20 +2436,20 @@ DECLARE
 BEGIN
     INSERT INTO postbus.outbox (
         message_id, task_id, topic, key, type, payload, recipient, priority, sender, sender_key,
-        caused_by, depth, after_end, wants_reply, trace, published_at, due_at, untyped, origin, unchecked)
+        caused_by, depth, after_end, wants_reply, trace, published_at, due_at, untyped, origin, unchecked, tenant)
     VALUES (m.message_id, m.task_id, m.topic, m.key, m.type, m.payload, m.recipient, coalesce(m.priority, 0), m.sender,
         m.sender_key, m.caused_by, coalesce(m.depth, 0), m.after_end IS TRUE, m.wants_reply IS TRUE, m.trace,
         v_now, v_due_at, m.settings::json -> 'untyped' IS NOT NULL, m.settings::json ->> 'origin',
-        postbus._unchecked(m.settings, m.sender, m.recipient))
+        postbus._unchecked(m.settings, m.sender, m.recipient), p_recipients[1].tenant)
     ON CONFLICT DO NOTHING RETURNING position INTO v_position;
     IF NOT FOUND THEN
         RETURN NULL;
     END IF;
     FOREACH r IN ARRAY p_recipients LOOP
         INSERT INTO postbus._deliveries (
-            message_id, task_id, agent, key, type, mailbox, priority, after_end, wants_reply,
+            message_id, task_id, agent, tenant, key, type, mailbox, priority, after_end, wants_reply,
             place, queued_at, due_at, run_at, state, worker, token, held, runs, started_at)
-        VALUES (m.message_id, m.task_id, r.agent, r.key, m.type, r.mailbox, coalesce(m.priority, 0),
+        VALUES (m.message_id, m.task_id, r.agent, r.tenant, r.key, m.type, r.mailbox, coalesce(m.priority, 0),
             m.after_end IS TRUE, m.wants_reply IS TRUE, v_position, v_now, v_due_at, coalesce(v_due_at, v_now),
             CASE WHEN p_worker IS NULL THEN 'ready' ELSE 'running' END, p_worker, p_token,
             p_worker IS NOT NULL AND r.mailbox IS NOT NULL, (p_worker IS NOT NULL)::integer,
@@ -2045,7 +2478,7 @@ DECLARE
 BEGIN
     DELETE FROM postbus._deliveries g WHERE id = one.id AND token = one.token AND NOT stale
         AND (task_id IS NULL OR NOT EXISTS (SELECT FROM postbus._halted(g.task_id, g.after_end)))
-    RETURNING message_id, task_id, agent, key, attempts, started_at, worker, wants_reply,
+    RETURNING message_id, task_id, agent, tenant, key, attempts, started_at, worker, wants_reply,
         mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._parked_in(g.mailbox)) AS has_parked
     INTO ended;
     IF NOT FOUND THEN
@@ -2055,18 +2488,18 @@ BEGIN
     accepted := ARRAY[one.id];
     INSERT INTO postbus.inbox (
         delivery_id, started_at, handled_at, ordinal, attempts, message_id, agent, key, task_id, worker,
-        reply, reply_type, reply_dropped)
+        reply, reply_type, reply_dropped, tenant)
     VALUES (one.id, ended.started_at, v_now, one.ordinal, ended.attempts + 1, ended.message_id, ended.agent,
-        ended.key, ended.task_id, ended.worker, one.reply, one.reply_type, one.reply_dropped);
+        ended.key, ended.task_id, ended.worker, one.reply, one.reply_type, one.reply_dropped, ended.tenant);
     IF one.ordinal IS NOT NULL THEN
-        INSERT INTO postbus._states AS old (updated_at, ordinal, agent, key, state)
-        VALUES (v_now, one.ordinal, ended.agent, ended.key, one.state)
-        ON CONFLICT (agent, key) DO UPDATE SET
+        INSERT INTO postbus._states AS old (updated_at, ordinal, agent, tenant, key, state)
+        VALUES (v_now, one.ordinal, ended.agent, ended.tenant, ended.key, one.state)
+        ON CONFLICT (agent, tenant, key) DO UPDATE SET
             ordinal = excluded.ordinal, state = coalesce(excluded.state, old.state),
             updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END;
     END IF;
     IF ended.has_parked THEN
-        fresh := postbus._wake_heads(ARRAY[ended.agent], ARRAY[ended.key]);
+        fresh := postbus._wake_heads(ARRAY[ended.agent], ARRAY[ended.tenant], ARRAY[ended.key]);
     END IF;
     IF cardinality(one.messages) > 0 AND NOT p_keeps_messages THEN
         fresh := fresh || postbus._relay_batch(one.messages, false);
@@ -2114,12 +2547,11 @@ BEGIN
     END IF;
 
     -- A new statement has a new snapshot, taken with the mailbox's lock held.
-    SELECT EXISTS (SELECT FROM postbus._deliveries WHERE priority <> 0 AND state IN ('ready', 'waiting'))
-        OR EXISTS (
-            SELECT FROM postbus._deliveries WHERE agent = ANY (p_agents) AND priority = 0
-                AND state IN ('ready', 'waiting') AND run_at < v_now + interval '2s')
-        OR EXISTS (SELECT FROM postbus._deliveries WHERE agent = r.agent AND key = r.key AND held)
-        OR EXISTS (SELECT FROM postbus._mailbox_queue(r.agent, r.key))
+    SELECT EXISTS (SELECT FROM postbus._unusual)
+        OR EXISTS (SELECT FROM postbus._claimable
+            WHERE agent = ANY (p_agents) AND priority = 0 AND lane = 0 AND run_at < v_now + interval '2s')
+        OR EXISTS (SELECT FROM postbus._deliveries WHERE agent = r.agent AND tenant = r.tenant AND key = r.key AND held)
+        OR EXISTS (SELECT FROM postbus._mailbox_queue(r.agent, r.tenant, r.key))
         OR r.mailbox IS NOT NULL AND EXISTS (SELECT FROM postbus._missed_mail(r.agent))
     INTO v_is_barred;
     IF m.task_id IS NOT NULL AND NOT v_is_barred THEN
@@ -2130,7 +2562,8 @@ BEGIN
     END IF;
     v_ids := postbus._relay_one(m, v_recipients, false, p_worker, p_token);
     IF r.mailbox IS NOT NULL THEN
-        SELECT ordinal, state INTO v_ordinal, v_state FROM postbus._states WHERE agent = r.agent AND key = r.key;
+        SELECT ordinal, state INTO v_ordinal, v_state FROM postbus._states
+        WHERE agent = r.agent AND tenant = r.tenant AND key = r.key;
     END IF;
     SELECT claim.* INTO c FROM postbus._deliveries d,
         postbus._as_claimed(d, m.topic, m.key, m.sender, m.depth, m.trace, m.payload,
@@ -2144,15 +2577,15 @@ CREATE OR REPLACE FUNCTION postbus._lock_due(
     p_handles jsonb, p_want integer, p_agents text[], p_since timestamptz[], p_after bigint[], p_now timestamptz
 ) RETURNS bigint[] LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM FROM postbus._deliveries WHERE priority <> 0 AND state IN ('ready', 'waiting') ORDER BY priority LIMIT 1;
+    PERFORM FROM postbus._unusual ORDER BY priority LIMIT 1;
     IF FOUND THEN
         RETURN NULL;
     END IF;
     RETURN array(
         SELECT CASE WHEN mailbox IS NULL OR pg_try_advisory_xact_lock(hashtext('postbus.mailbox'), mailbox) THEN id END
         FROM unnest(p_agents) WITH ORDINALITY a (name, place), LATERAL (
-            SELECT id, mailbox FROM postbus._deliveries
-            WHERE agent = a.name AND priority = 0 AND state IN ('ready', 'waiting') AND run_at <= p_now
+            SELECT id, mailbox FROM postbus._claimable
+            WHERE agent = a.name AND priority = 0 AND lane = 0 AND run_at <= p_now
                 AND (run_at, id) > (coalesce(p_since[place], '-infinity'), coalesce(p_after[place], 0))
                 AND (p_handles -> a.name ? type OR p_handles -> a.name ? '*')
             ORDER BY run_at, id LIMIT p_want FOR UPDATE SKIP LOCKED) due
@@ -2165,12 +2598,14 @@ LANGUAGE sql STABLE AS $$
     WHERE (d.task_id IS NULL OR NOT EXISTS (
             SELECT FROM postbus._tasks t WHERE t.task_id = d.task_id AND postbus._bars_claims(t, p_now) OFFSET 0))
         AND (d.mailbox IS NULL OR d.held OR NOT EXISTS (
-            SELECT FROM postbus._deliveries h WHERE h.agent = d.agent AND h.key = d.key AND h.held OFFSET 0
+            SELECT FROM postbus._deliveries h
+            WHERE h.agent = d.agent AND h.tenant = d.tenant AND h.key = d.key AND h.held OFFSET 0
         ) AND NOT EXISTS (
             SELECT FROM postbus._missed_mail(d.agent)
         ) AND (
-            SELECT other.place > d.place AND postbus._is_head(d.id, d.agent, d.key, p_now) FROM postbus._deliveries other
-            WHERE other.agent = d.agent AND other.key = d.key AND other.id <> d.id
+            SELECT other.place > d.place AND postbus._is_head(d.id, d.agent, d.tenant, d.key, p_now)
+            FROM postbus._deliveries other
+            WHERE other.agent = d.agent AND other.tenant = d.tenant AND other.key = d.key AND other.id <> d.id
                 AND other.mailbox IS NOT NULL AND NOT other.held AND other.state IN ('ready', 'parked')
             ORDER BY other.due_at NULLS FIRST, other.place LIMIT 1
         ) IS NOT FALSE)
@@ -2178,10 +2613,9 @@ $$;
 
 CREATE OR REPLACE FUNCTION postbus._has_timer(p_agents text[], p_now timestamptz) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    PERFORM FROM postbus._deliveries
-    WHERE agent = ANY (p_agents) AND priority = 0 AND state IN ('ready', 'waiting')
-        AND run_at > p_now AND run_at < p_now + interval '2s'
-    ORDER BY agent, priority, run_at LIMIT 1;
+    PERFORM FROM postbus._claimable
+    WHERE agent = ANY (p_agents) AND priority = 0 AND lane = 0 AND run_at > p_now AND run_at < p_now + interval '2s'
+    ORDER BY agent, priority, lane, run_at LIMIT 1;
     RETURN FOUND;
 END $$;
 
@@ -2229,7 +2663,10 @@ BEGIN
         INTO v_run_at FROM postbus._steps s WHERE delivery_id = d.id AND status || '' = 'waiting';
     END IF;
     UPDATE postbus._deliveries SET state = CASE p_kind WHEN 'wait' THEN 'waiting' ELSE 'ready' END,
-        run_at = v_run_at, worker = NULL, token = NULL, attempts = d.attempts, crashes = d.crashes, stopping = d.stopping
+        run_at = v_run_at, worker = NULL, token = NULL, attempts = d.attempts, crashes = d.crashes, stopping = d.stopping,
+        resumes = p_kind <> 'retry' AND EXISTS (
+            SELECT FROM postbus._agents WHERE name = d.agent
+                AND (rate_count IS NOT NULL OR tenant_rate_count IS NOT NULL AND d.tenant <> ''))
     WHERE id = d.id;
     RETURN CASE WHEN isfinite(v_run_at) THEN ARRAY[d.id] END;
 END $$;
@@ -2261,12 +2698,12 @@ DECLARE
     m record;
     v_fresh bigint[];
 BEGIN
-    UPDATE postbus._deliveries SET state = 'dead', worker = NULL, token = NULL, attempts = d.attempts,
+    UPDATE postbus._deliveries SET state = 'dead', worker = NULL, token = NULL, attempts = d.attempts, resumes = false,
         has_clean_up = d.has_clean_up OR d.crashes >= 5,
         held = held AND NOT stopping AND (SELECT holds_on_dead_letter FROM postbus._agents WHERE name = d.agent)
     WHERE id = d.id;
     IF d.mailbox IS NOT NULL THEN
-        v_fresh := postbus._wake_heads(ARRAY[d.agent], ARRAY[d.key]);
+        v_fresh := postbus._wake_heads(ARRAY[d.agent], ARRAY[d.tenant], ARRAY[d.key]);
     END IF;
     IF d.wants_reply THEN
         PERFORM postbus._announce_answers(ARRAY[d.message_id]);
@@ -2303,10 +2740,11 @@ BEGIN
     )
     SELECT count(*) AS count, array_agg(DISTINCT worker) AS workers,
         array_agg(agent) FILTER (WHERE mailbox IS NOT NULL) AS agents,
+        array_agg(tenant) FILTER (WHERE mailbox IS NOT NULL) AS tenants,
         array_agg(key) FILTER (WHERE mailbox IS NOT NULL) AS keys,
         array_agg(message_id) FILTER (WHERE wants_reply) AS requests
     INTO v FROM gone;
-    PERFORM postbus._notify_unclaimed(postbus._wake_heads(v.agents, v.keys));
+    PERFORM postbus._notify_unclaimed(postbus._wake_heads(v.agents, v.tenants, v.keys));
     PERFORM postbus._request_recheck(v.workers);
     IF v.requests IS NOT NULL THEN
         PERFORM postbus._announce_answers(v.requests);
@@ -2473,7 +2911,8 @@ BEGIN
             SELECT s.awaits, c.seen || b.id, c.path || ' -> ' || b.agent || '/' || b.key
             FROM chain c CROSS JOIN LATERAL (
                 SELECT r.agent, r.key, coalesce(
-                    (SELECT h.id FROM postbus._deliveries h WHERE h.agent = r.agent AND h.key = r.key AND h.held),
+                    (SELECT h.id FROM postbus._deliveries h
+                     WHERE h.agent = r.agent AND h.tenant = r.tenant AND h.key = r.key AND h.held),
                     r.id) AS id
                 FROM postbus._deliveries r WHERE r.message_id = c.request AND r.wants_reply AND r.state <> 'dead'
                 LIMIT 1
@@ -2728,7 +3167,8 @@ BEGIN
             WHERE (SELECT true FROM postbus._deliveries d WHERE task_id = t.task AND state || '' <> 'dead'
                 AND NOT (type ^@ 'postbus.' AND runs = 0 AND run_at > v_now)
                 AND (SELECT state = 'dead' AND h.task_id = d.task_id FROM postbus._deliveries h
-                    WHERE h.agent = d.agent AND h.key = d.key AND h.held) IS NOT TRUE LIMIT 1) IS NULL))
+                    WHERE h.agent = d.agent AND h.tenant = d.tenant AND h.key = d.key AND h.held) IS NOT TRUE
+                LIMIT 1) IS NULL))
         RETURNING id
     )
     SELECT array_agg(id) INTO v_ids FROM woken;
@@ -2752,18 +3192,18 @@ BEGIN
                 -- A request is recorded by the step that answers it, so it dates from that step's start.
                 INSERT INTO postbus.outbox (
                     published_at, depth, priority, wants_reply, after_end, message_id, task_id, topic, key, type,
-                    sender, sender_key, recipient, caused_by, payload)
+                    sender, sender_key, recipient, caused_by, payload, tenant)
                 SELECT p_now - make_interval(secs => CASE WHEN m.wants_reply THEN w.elapsed ELSE 0 END), 0, 0,
                     m.wants_reply IS TRUE, false, m.message_id, d.task_id, m.topic, m.key, m.type,
-                    m.sender, d.key, m.recipient, m.caused_by, m.payload
+                    m.sender, d.key, m.recipient, m.caused_by, m.payload, d.tenant
                 FROM d, unnest(w.messages) WITH ORDINALITY m ORDER BY m.ordinality
                 ON CONFLICT DO NOTHING
             )
             -- The id is negative so that the delivery's steps and failures do not show under these rows.
             INSERT INTO postbus.inbox (
-                delivery_id, started_at, handled_at, attempts, message_id, agent, key, task_id, worker)
+                delivery_id, started_at, handled_at, attempts, message_id, agent, key, task_id, worker, tenant)
             SELECT -d.id, p_now - make_interval(secs => h.elapsed), p_now, 1, h.message_id, h.agent,
-                d.key, d.task_id, d.worker
+                d.key, d.task_id, d.worker, d.tenant
             FROM d, json_to_recordset(w.awaits::json) h (message_id text, agent text, elapsed float8)
             ON CONFLICT DO NOTHING;
             w.status := 'done';
@@ -2775,19 +3215,19 @@ BEGIN
     RETURN v_plain;
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._replace_states(p_agent text, p_keys text[], p_states text[], p_ordinal bigint) RETURNS void
-LANGUAGE sql AS $$
-    SELECT postbus._lock_mailboxes(array(SELECT postbus._mailbox(p_agent, key) FROM unnest(p_keys) key));
-    UPDATE postbus._deliveries SET stale = true WHERE agent = p_agent AND key = ANY (p_keys) AND held;
-    INSERT INTO postbus._states AS old (updated_at, ordinal, imported, imported_at, agent, key, state)
+CREATE OR REPLACE FUNCTION postbus._replace_states(p_agent text, p_tenant text, p_keys text[], p_states text[], p_ordinal bigint)
+RETURNS void LANGUAGE sql AS $$
+    SELECT postbus._lock_mailboxes(array(SELECT postbus._mailbox(p_agent, p_tenant, key) FROM unnest(p_keys) key));
+    UPDATE postbus._deliveries SET stale = true WHERE agent = p_agent AND tenant = p_tenant AND key = ANY (p_keys) AND held;
+    INSERT INTO postbus._states AS old (updated_at, ordinal, imported, imported_at, agent, tenant, key, state)
     SELECT postbus._clock(), coalesce(p_ordinal, 0), p_ordinal IS NULL,
-        CASE WHEN p_ordinal IS NULL THEN postbus._clock() END, p_agent, * FROM unnest(p_keys, p_states)
-    ON CONFLICT (agent, key) DO UPDATE SET state = excluded.state, updated_at = excluded.updated_at,
+        CASE WHEN p_ordinal IS NULL THEN postbus._clock() END, p_agent, p_tenant, * FROM unnest(p_keys, p_states)
+    ON CONFLICT (agent, tenant, key) DO UPDATE SET state = excluded.state, updated_at = excluded.updated_at,
         ordinal = coalesce(p_ordinal, old.ordinal), imported = excluded.imported, imported_at = excluded.imported_at;
 $$;
 
 CREATE OR REPLACE VIEW postbus._stopped_deliveries AS
-SELECT w.agent, w.key, w.task_id, w.message_id, w.withdrawn_at, m.type, m.topic, m.position,
+SELECT w.agent, m.tenant, w.key, w.task_id, w.message_id, w.withdrawn_at, m.type, m.topic, m.position,
     coalesce(m.due_at, m.published_at) AS due_at, (SELECT types FROM postbus._agents WHERE name = w.agent) AS agent_types
 FROM postbus._withdrawn w, LATERAL (SELECT * FROM postbus.outbox WHERE message_id = w.message_id OFFSET 0) m
 WHERE w.reason IN ('cancelled', 'timed_out', 'failed') AND (m.due_at > w.withdrawn_at) IS NOT TRUE
@@ -2861,6 +3301,11 @@ BEGIN
     RETURN NULL;
 END $$;
 
+CREATE UNLOGGED TABLE postbus._lease_turns (
+    agent text COLLATE "C" PRIMARY KEY,
+    turns jsonb NOT NULL
+) WITH (fillfactor = 30, vacuum_truncate = false);
+
 CREATE OR REPLACE FUNCTION postbus._record_http_worker(p_worker text, p_host text, p_handles jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -2886,6 +3331,7 @@ CREATE OR REPLACE FUNCTION postbus._lease(
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     v_request bigint := hashtextextended(p_key, hashtextextended(p_agent, 0));
+    v_turns jsonb;
 BEGIN
     IF v_request IS NOT NULL THEN
         PERFORM pg_advisory_xact_lock(hashtext('postbus.request'), hashint8(v_request));
@@ -2907,9 +3353,16 @@ BEGIN
             postbus._claim_row(held.d) c;
         RETURN;
     END IF;
-    SELECT c.claimed, c.next_in INTO claimed, next_in
-    FROM postbus._claim(p_worker, jsonb_build_object(p_agent, p_types), p_token, p_want, ARRAY[p_agent], NULL, array(
-        SELECT name FROM postbus._agents WHERE name = p_agent AND num_nonnulls(concurrency, rate_count) > 0), 1) c;
+    SELECT c.claimed, c.next_in, c.turns INTO claimed, next_in, v_turns
+    FROM postbus._claim(p_worker, jsonb_build_object(p_agent, p_types), p_token, p_want, ARRAY[p_agent], NULL,
+        array(SELECT name FROM postbus._agents WHERE name = p_agent
+            AND num_nonnulls(concurrency, rate_count, tenant_concurrency, tenant_rate_count) > 0),
+        1, (SELECT turns FROM postbus._lease_turns WHERE agent = p_agent)) c;
+    -- Of two claims at once, one moves the turns on, and neither waits.
+    IF v_turns IS NOT NULL AND pg_try_advisory_xact_lock(hashtext('postbus.turns'), hashtext(p_agent)) THEN
+        INSERT INTO postbus._lease_turns VALUES (p_agent, v_turns)
+        ON CONFLICT (agent) DO UPDATE SET turns = excluded.turns;
+    END IF;
     INSERT INTO postbus._leases (delivery_id, token, expires_at, seconds, request, mailbox, worker)
     SELECT c.id, c.token, _lease.expires_at, p_seconds, v_request, c.mailbox, p_worker FROM unnest(claimed) c;
 END $$;
@@ -3248,6 +3701,11 @@ BEGIN
     RETURN cardinality(v_task_ids) - cardinality(v_held);
 END $$;
 
+CREATE OR REPLACE VIEW postbus.messages AS
+SELECT message_id, task_id, topic, key, type, sender, caused_by, postbus._jsonb(payload) AS payload, published_at,
+    recipient, priority, nullif(tenant, '') AS tenant
+FROM postbus.outbox;
+
 CREATE OR REPLACE VIEW postbus.pending AS
 SELECT d.message_id, d.task_id, d.agent, d.key,
     CASE
@@ -3260,11 +3718,43 @@ SELECT d.message_id, d.task_id, d.agent, d.key,
         WHEN d.mailbox IS NULL OR d.held THEN 'ready'
         ELSE coalesce(
             (SELECT CASE WHEN h.state IN ('dead', 'waiting', 'paused') THEN 'blocked' ELSE 'parked' END
-             FROM postbus._deliveries h WHERE h.agent = d.agent AND h.key = d.key AND h.held),
+             FROM postbus._deliveries h
+             WHERE h.agent = d.agent AND h.tenant = d.tenant AND h.key = d.key AND h.held),
             d.state)
     END COLLATE "default" AS status,
-    d.attempts, nullif(d.run_at, 'infinity') AS run_at, d.worker, d.type, d.priority
+    d.attempts, nullif(d.run_at, 'infinity') AS run_at, d.worker, d.type, d.priority, nullif(d.tenant, '') AS tenant
 FROM postbus._deliveries d WHERE d.state <> 'dead';
+
+CREATE OR REPLACE VIEW postbus.handled AS
+SELECT message_id, task_id, agent, key, attempts, handled_at, started_at, worker, postbus._jsonb(reply) AS reply,
+    nullif(tenant, '') AS tenant
+FROM postbus.inbox;
+
+CREATE OR REPLACE VIEW postbus.dead_letters AS
+SELECT d.message_id, d.task_id, d.agent, d.key, d.attempts, f.error, f.traceback, f.failed_at, d.type,
+    (SELECT postbus._jsonb(payload) FROM postbus.outbox m WHERE m.message_id = d.message_id) AS payload,
+    nullif(d.tenant, '') AS tenant
+FROM postbus._deliveries d LEFT JOIN LATERAL (
+    SELECT error, traceback, failed_at FROM postbus._failures WHERE delivery_id = d.id ORDER BY id DESC LIMIT 1
+) f ON true
+WHERE d.state = 'dead';
+
+CREATE OR REPLACE VIEW postbus.failures AS
+SELECT message_id, task_id, agent, key, attempt, crashed, error, traceback, worker, started_at, failed_at,
+    (SELECT nullif(tenant, '') FROM postbus.outbox m WHERE m.message_id = f.message_id) AS tenant
+FROM postbus._failures f;
+
+CREATE OR REPLACE VIEW postbus.withdrawn AS
+SELECT message_id, task_id, agent, key, reason, withdrawn_at,
+    (SELECT nullif(tenant, '') FROM postbus.outbox m WHERE m.message_id = w.message_id) AS tenant
+FROM postbus._withdrawn w;
+
+CREATE OR REPLACE VIEW postbus.unrouted AS
+SELECT m.message_id, m.task_id, m.topic, m.type, m.published_at, m.recipient, nullif(m.tenant, '') AS tenant
+FROM postbus._unrouted u JOIN postbus.outbox m USING (message_id);
+
+CREATE OR REPLACE VIEW postbus.agent_states AS
+SELECT agent, key, postbus._jsonb(state) AS state, updated_at, nullif(tenant, '') AS tenant FROM postbus._states;
 
 CREATE OR REPLACE VIEW postbus.usage AS
 SELECT task_id, agent, sum(tokens)::bigint AS tokens, sum(cost) AS cost, max(at) AS updated_at,
@@ -3310,7 +3800,8 @@ CREATE OR REPLACE VIEW postbus.tasks AS
 SELECT t.task_id, s.status, postbus._jsonb(t.result) AS result, coalesce(t.error, f.error) AS error, t.created_at,
     coalesce(t.finished_at, f.failed_at) AS finished_at, t.deadline, t.spent_tokens AS tokens, t.spent_cost AS cost,
     t.unpriced_model, t.parent_id,
-    (SELECT postbus._jsonb(value) FROM postbus._progress p WHERE p.task_id = t.task_id) AS progress, t.tenant
+    (SELECT postbus._jsonb(value) FROM postbus._progress p WHERE p.task_id = t.task_id) AS progress,
+    nullif(t.tenant, '') AS tenant
 FROM postbus._tasks t CROSS JOIN LATERAL (
     SELECT CASE WHEN t.outcome IS NOT NULL THEN t.outcome WHEN postbus._is_paused(t) THEN 'paused'
         ELSE postbus._open_status(t.task_id) END AS status OFFSET 0
@@ -3320,7 +3811,7 @@ FROM postbus._tasks t CROSS JOIN LATERAL (
 ) f ON true;
 
 CREATE OR REPLACE FUNCTION postbus._publish_from_sql(
-    p_id text, p_type text, p_payload text, p_topic text, p_key text, p_task_id text, p_to text
+    p_id text, p_type text, p_payload text, p_topic text, p_key text, p_task_id text, p_to text, p_tenant text
 ) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     m postbus._message;
@@ -3332,9 +3823,12 @@ BEGIN
     m.task_id := postbus._checked('task_id', p_task_id, 1000);
     m.key := postbus._checked('key', coalesce(p_key, p_task_id, 'default'), 1000);
     m.recipient := postbus._checked('to_agent', p_to, 200);
+    m.tenant := postbus._checked('tenant', p_tenant, 200);
     m.wants_reply := p_to IS NOT NULL;
     m.settings := '{"untyped": true, "origin": {}}';
-    IF p_to IS NOT NULL AND p_topic IS NOT NULL THEN
+    IF p_tenant ~ '^\s+$' THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'postbus: tenant is blank; pass a value.';
+    ELSIF p_to IS NOT NULL AND p_topic IS NOT NULL THEN
         RAISE invalid_parameter_value USING MESSAGE =
             'postbus: a task goes to one agent or to a topic''s subscribers; pass to_agent or topic, not both.';
     ELSIF right(m.topic, 1) = '*' THEN
@@ -3347,42 +3841,46 @@ END $$;
 
 CREATE OR REPLACE FUNCTION postbus.publish(
     type text, payload text, topic text DEFAULT NULL, key text DEFAULT NULL,
-    task_id text DEFAULT NULL, id text DEFAULT NULL
+    task_id text DEFAULT NULL, id text DEFAULT NULL, tenant text DEFAULT NULL
 ) RETURNS text LANGUAGE sql
 AS $$ SELECT postbus._publish_from_sql(
-    coalesce(postbus._checked('id', id, 1000), gen_random_uuid()::text), type, payload, topic, key, task_id, NULL) $$;
+    coalesce(postbus._checked('id', id, 1000), gen_random_uuid()::text), type, payload, topic, key, task_id, NULL,
+    tenant) $$;
 
 CREATE OR REPLACE FUNCTION postbus.publish(
     type text, payload json, topic text DEFAULT NULL, key text DEFAULT NULL,
-    task_id text DEFAULT NULL, id text DEFAULT NULL
+    task_id text DEFAULT NULL, id text DEFAULT NULL, tenant text DEFAULT NULL
 ) RETURNS text LANGUAGE sql
-AS $$ SELECT postbus.publish(type, payload::text, topic, key, task_id, id) $$;
+AS $$ SELECT postbus.publish(type, payload::text, topic, key, task_id, id, tenant) $$;
 
 CREATE OR REPLACE FUNCTION postbus.publish(
     type text, payload jsonb, topic text DEFAULT NULL, key text DEFAULT NULL,
-    task_id text DEFAULT NULL, id text DEFAULT NULL
+    task_id text DEFAULT NULL, id text DEFAULT NULL, tenant text DEFAULT NULL
 ) RETURNS text LANGUAGE sql
-AS $$ SELECT postbus.publish(type, payload::text, topic, key, task_id, id) $$;
+AS $$ SELECT postbus.publish(type, payload::text, topic, key, task_id, id, tenant) $$;
 
 CREATE OR REPLACE FUNCTION postbus.start(
     type text, payload text, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL,
-    to_agent text DEFAULT NULL
+    to_agent text DEFAULT NULL, tenant text DEFAULT NULL
 ) RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
     task_id := coalesce(task_id, gen_random_uuid()::text);
-    PERFORM postbus._publish_from_sql('postbus.start:' || task_id, type, payload, topic, key, task_id, to_agent);
+    PERFORM postbus._publish_from_sql(
+        'postbus.start:' || task_id, type, payload, topic, key, task_id, to_agent, tenant);
     RETURN task_id;
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus.start(
     type text, payload json, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL,
-    to_agent text DEFAULT NULL
-) RETURNS text LANGUAGE sql AS $$ SELECT postbus.start(type, payload::text, topic, key, task_id, to_agent) $$;
+    to_agent text DEFAULT NULL, tenant text DEFAULT NULL
+) RETURNS text LANGUAGE sql
+AS $$ SELECT postbus.start(type, payload::text, topic, key, task_id, to_agent, tenant) $$;
 
 CREATE OR REPLACE FUNCTION postbus.start(
     type text, payload jsonb, topic text DEFAULT NULL, key text DEFAULT NULL, task_id text DEFAULT NULL,
-    to_agent text DEFAULT NULL
-) RETURNS text LANGUAGE sql AS $$ SELECT postbus.start(type, payload::text, topic, key, task_id, to_agent) $$;
+    to_agent text DEFAULT NULL, tenant text DEFAULT NULL
+) RETURNS text LANGUAGE sql
+AS $$ SELECT postbus.start(type, payload::text, topic, key, task_id, to_agent, tenant) $$;
 
 CREATE OR REPLACE FUNCTION postbus._write_chunks(
     p_ids bigint[], p_tokens bigint[], p_names text[], p_restarts integer[], p_texts text[], p_batch bigint
@@ -3544,7 +4042,8 @@ FULL JOIN (
         WHEN d.mailbox IS NULL OR d.held THEN 4
         ELSE coalesce(
             (SELECT CASE WHEN h.state IN ('dead', 'waiting', 'paused') THEN 1 ELSE 4 END
-             FROM postbus._deliveries h WHERE h.agent = d.agent AND h.key = d.key AND h.held),
+             FROM postbus._deliveries h
+             WHERE h.agent = d.agent AND h.tenant = d.tenant AND h.key = d.key AND h.held),
             CASE WHEN d.state IN ('ready', 'parked') THEN 4 ELSE 3 END)
         END) AS rank
     FROM postbus._deliveries d GROUP BY d.task_id
@@ -3850,29 +4349,34 @@ RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
         AND (is_unfinished OR NOT p_prune_dead AND has_deliveries OR NOT p_prune_timed_out AND may_reopen)
 $$;
 
-CREATE OR REPLACE FUNCTION postbus._mailbox_has_work(p_agent text, p_key text, p_prune_dead boolean)
+CREATE OR REPLACE FUNCTION postbus._mailbox_has_work(p_agent text, p_tenant text, p_key text, p_prune_dead boolean)
 RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
     SELECT true
-    WHERE (SELECT true FROM postbus._deliveries WHERE agent = p_agent AND key = p_key AND held AND state <> 'dead')
-        OR (SELECT true FROM postbus._mailbox_queue(p_agent, p_key) LIMIT 1)
-        OR (p_agent, p_key) IN (
-            SELECT agent, key FROM postbus._deliveries WHERE state = 'paused' OR state = 'dead' AND NOT p_prune_dead)
+    WHERE (SELECT true FROM postbus._deliveries
+            WHERE agent = p_agent AND tenant = p_tenant AND key = p_key AND held AND state <> 'dead')
+        OR (SELECT true FROM postbus._mailbox_queue(p_agent, p_tenant, p_key) LIMIT 1)
+        OR (p_agent, p_tenant, p_key) IN (
+            SELECT agent, tenant, key FROM postbus._deliveries
+            WHERE state = 'paused' OR state = 'dead' AND NOT p_prune_dead)
 $$;
 
-CREATE OR REPLACE FUNCTION postbus._mailbox_in_use(p_agent text, p_key text, p_cutoff timestamptz, p_prune_dead boolean)
-RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
+CREATE OR REPLACE FUNCTION postbus._mailbox_in_use(
+    p_agent text, p_tenant text, p_key text, p_cutoff timestamptz, p_prune_dead boolean
+) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
     SELECT true WHERE (SELECT handled_at >= p_cutoff FROM postbus.inbox
-            WHERE agent = p_agent AND key = p_key AND ordinal IS NOT NULL ORDER BY position DESC LIMIT 1)
-        OR EXISTS (SELECT FROM postbus._mailbox_has_work(p_agent, p_key, p_prune_dead))
+            WHERE agent = p_agent AND tenant = p_tenant AND key = p_key AND ordinal IS NOT NULL
+            ORDER BY position DESC LIMIT 1)
+        OR EXISTS (SELECT FROM postbus._mailbox_has_work(p_agent, p_tenant, p_key, p_prune_dead))
 $$;
 
 CREATE OR REPLACE FUNCTION postbus._history_in_use(
-    p_agent text, p_key text, p_task_id text, p_cutoff timestamptz, p_prune_dead boolean, p_prune_timed_out boolean
+    p_agent text, p_tenant text, p_key text, p_task_id text, p_cutoff timestamptz, p_prune_dead boolean,
+    p_prune_timed_out boolean
 ) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
     SELECT true WHERE p_key IS DISTINCT FROM p_task_id
             AND EXISTS (SELECT FROM postbus._may_go_on(p_key, p_prune_dead, p_prune_timed_out))
         OR p_agent = ANY (array(SELECT agent FROM postbus._history_readers))
-            AND EXISTS (SELECT FROM postbus._mailbox_in_use(p_agent, p_key, p_cutoff, p_prune_dead))
+            AND EXISTS (SELECT FROM postbus._mailbox_in_use(p_agent, p_tenant, p_key, p_cutoff, p_prune_dead))
 $$;
 
 CREATE TABLE postbus._browser_sessions (
@@ -3904,7 +4408,8 @@ BEGIN
                 postbus._signals, postbus._wakeups, postbus._stall_checks, postbus._commits TO %1$I;
             GRANT SELECT ON postbus._agents, postbus._subscribers, postbus._prefix_lengths, postbus._commits,
                 postbus.alembic_version TO %1$I;
-            GRANT SELECT (task_id) ON postbus._tasks, postbus._withdrawn TO %1$I;
+            GRANT SELECT (task_id) ON postbus._withdrawn TO %1$I;
+            GRANT SELECT (task_id, tenant) ON postbus._tasks TO %1$I;
             GRANT SELECT (id, agent, state) ON postbus._deliveries TO %1$I;
             GRANT SELECT (%2$s) ON postbus.outbox TO %1$I$f$,
             role, (SELECT string_agg(quote_ident(attname), ', ') FROM pg_attribute
@@ -4045,7 +4550,7 @@ FROM postbus._open_waits WHERE question = 'turn' AND NOT is_over;
 CREATE OR REPLACE FUNCTION postbus._chat_entry_awaited(p_id uuid, p_prune_dead boolean)
 RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
     SELECT true FROM postbus._chat_histories h
-    WHERE said = p_id AND EXISTS (SELECT FROM postbus._mailbox_has_work(h.agent, h.key, p_prune_dead)) LIMIT 1
+    WHERE said = p_id AND EXISTS (SELECT FROM postbus._mailbox_has_work(h.agent, '', h.key, p_prune_dead)) LIMIT 1
 $$;
 
 CREATE OR REPLACE FUNCTION postbus._chat_stopped_lately(
@@ -4060,7 +4565,7 @@ CREATE OR REPLACE FUNCTION postbus._chat_stopped_turn_in_use(
     p_task_id text, p_cutoff timestamptz, p_prune_dead boolean, p_prune_timed_out boolean
 ) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
     SELECT true FROM postbus._chat_stopped_turns t WHERE task_id = p_task_id AND (
-        EXISTS (SELECT FROM postbus._mailbox_in_use(t.agent, t.key, p_cutoff, p_prune_dead))
+        EXISTS (SELECT FROM postbus._mailbox_in_use(t.agent, '', t.key, p_cutoff, p_prune_dead))
         OR postbus._chat_stopped_lately(t.agent, t.key, p_cutoff, p_prune_dead, p_prune_timed_out)) LIMIT 1
 $$;
 
@@ -4075,15 +4580,13 @@ CREATE OR REPLACE FUNCTION postbus._chat_entry_in_use(
         AND postbus._chat_stopped_lately(agent, key, p_cutoff, p_prune_dead, p_prune_timed_out) LIMIT 1)
 $$;
 
+DROP FUNCTION postbus._is_head(bigint,text,text,timestamp with time zone);
+
 DROP FUNCTION postbus._finish_plain(text,bigint[],bigint[]);
 
 DROP FUNCTION postbus._publish_plain_many(text,text,text[],text[],text[]);
 
 DROP FUNCTION postbus._publish_plain(text,text,text,text,text);
-
-DROP FUNCTION postbus._plain(text,text,text,text,text);
-
-DROP FUNCTION postbus._relay_one(postbus._message,boolean);
 
 DROP FUNCTION postbus._mirror_team_step();
 
@@ -4098,6 +4601,8 @@ DROP VIEW postbus._spoken;
 DROP FUNCTION postbus._clear_chunks(double precision);
 
 DROP FUNCTION postbus._write_chunks(bigint[],bigint[],text[],text[],bigint);
+
+DROP FUNCTION postbus._room(text,timestamp with time zone);
 
 DROP FUNCTION postbus._set_back(postbus._deliveries,text,double precision,text,text);
 
@@ -4117,6 +4622,8 @@ DROP FUNCTION postbus._recall(text[]);
 
 DROP FUNCTION postbus._announce(bigint[]);
 
+DROP FUNCTION postbus._wake_heads(text[],text[]);
+
 DROP FUNCTION postbus._parked(integer);
 
 DROP FUNCTION postbus._line(text,text);
@@ -4125,13 +4632,21 @@ DROP FUNCTION postbus._head(text,text,timestamp with time zone);
 
 DROP FUNCTION postbus.start(text,jsonb,text,text,text);
 
+DROP FUNCTION postbus.publish(text,jsonb,text,text,text,text);
+
 DROP FUNCTION postbus.start(text,json,text,text,text);
 
+DROP FUNCTION postbus.publish(text,json,text,text,text,text);
+
 DROP FUNCTION postbus.start(text,text,text,text,text);
+
+DROP FUNCTION postbus.publish(text,text,text,text,text,text);
 
 DROP FUNCTION postbus._publish_one(text,text,text,text,text,text);
 
 DROP FUNCTION postbus._is_echo(text,text,text,text,text,text,text,text);
+
+DROP FUNCTION postbus._mailbox(text,text);
 
 SELECT set_config('role', current_setting('postbus.migrating_role'), true);
 -- The workers of the last revision lose their claims, at no cost in attempts, and so can commit nothing more.

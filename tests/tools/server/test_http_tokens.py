@@ -128,7 +128,7 @@ async def test_what_is_done_over_http_is_on_record_under_the_tokens_name(tokens,
 async def test_a_named_token_keeps_its_name_rights_and_end_even_in_the_servers_variable(tokens, dsn):
     token = await tokens.create("viewer", "--read-only")
     async with served(dsn, token=token) as api:
-        assert ok(await api.get("/api/session")) == {"name": "viewer", "access": "read"}
+        assert ok(await api.get("/api/session")) == {"name": "viewer", "access": "read", "tenant": None}
         assert "read-only" in refused(await api.post("/api/messages", json={"type": "A", "payload": {}}), 403)
         await tokens.ok("revoke", "viewer")
         refused(await api.get("/api/tasks"), 401)
