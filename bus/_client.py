@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
+from types import EllipsisType
 from typing import Any, Self, TypeVar, overload
 
 import asyncpg
@@ -293,14 +294,24 @@ class Client:
         """
         return await backfill((await self._ready()).db, addressing.agent_name(agent), since)
 
-    async def export_state(self, agent: Recipient, *, keys: Iterable[str] | None = None) -> dict[str, Any]:
-        """The committed state of each of the agent's instances, or of those in `keys`, as plain JSON, by key."""
-        only = None if keys is None else [checks.text("key", k) for k in ([keys] if isinstance(keys, str) else keys)]
-        return await stored_states.export_state((await self._ready()).db, addressing.agent_name(agent), only)
+    async def export_state(
+        self, agent: Recipient, *, keys: Iterable[str] | None = None, tenant: str | EllipsisType | None = ...
+    ) -> dict[str, Any]:
+        """The committed state of each of the agent's instances, or of those in `keys`, as plain JSON, by key.
 
-    async def import_state(self, agent: Recipient, states: Mapping[str, Any]) -> None:
+        Once the agent has states for tenants, `tenant` must say whose. None means those of no tenant.
+        """
+        only = None if keys is None else [checks.text("key", k) for k in ([keys] if isinstance(keys, str) else keys)]
+        db, name = (await self._ready()).db, addressing.agent_name(agent)
+        return await stored_states.export_state(db, name, await stored_states.meant_tenant(db, name, tenant), only)
+
+    async def import_state(
+        self, agent: Recipient, states: Mapping[str, Any], *, tenant: str | EllipsisType | None = ...
+    ) -> None:
         """Replaces the state of those keys of one of this bus's agents. A handler in mid-run runs again."""
-        await stored_states.import_states((await self._ready()).db, [(self._declaration(agent), states)])
+        db, declaration = (await self._ready()).db, self._declaration(agent)
+        owner = await stored_states.meant_tenant(db, declaration.name, tenant)
+        await stored_states.import_states(db, [(declaration, owner, states)])
 
     async def _ready(self) -> Connections:
         connections = self._connections

@@ -69,7 +69,7 @@ class _Situation:
         self._workers = {row["name"] for row in hosted}
         self._agents = {row["agent"] for row in hosted}
         self._hosted = {(row["agent"], row["type"]) for row in hosted}
-        self._limits = {row["name"]: row for row in await connection.fetch(sql.agent_limits, now)}
+        self._limits = await connection.fetch(sql.agent_limits, now, task_id)
         self._joins = await joins_of(connection, task_id)
         self._signals = await Signals.read(connection, task_id)
 
@@ -210,20 +210,23 @@ class _Situation:
 
     def _due(self, delivery: asyncpg.Record) -> Cause:
         agent, worker = delivery["agent"], (command("worker", "MODULE:BUS"),)
-        limit = self._limits.get(agent)
-        if limit and limit["concurrency"] and limit["running"] >= limit["concurrency"]:
-            kind, text = "concurrency", f"waits for room: {agent} runs its limit of {limit['concurrency']:,} at once."
-        elif limit and limit["rate_count"] and limit["started"] >= limit["rate_count"]:
-            kind = "rate"
-            text = (
-                f"waits until {instant(limit['again_at'])} or later: {agent} has used its "
-                f"{counted(limit['rate_count'], 'start')} per {limit['rate_period'].total_seconds():g} s."
-            )
-        else:
-            text = f"{_named(delivery)} is ready, and runs as soon as a worker has room. If that takes long, add one:"
-            return (agent,), Finding(kind="queued", text=text, commands=worker)
-        text = f"{_named(delivery)} {text} To go faster, raise the agent's {kind}= and restart its workers:"
-        return (agent,), Finding(kind=kind, text=text, commands=worker)
+        for limit in (each for each in self._limits if each["name"] == agent):
+            scope = " for this tenant" if limit["prefix"] else ""
+            if limit["concurrency"] and limit["running"] >= limit["concurrency"]:
+                kind = "concurrency"
+                text = f"waits for room: {agent} runs its limit of {limit['concurrency']:,} at once{scope}."
+            elif limit["rate_count"] and limit["started"] >= limit["rate_count"] and not delivery["resumes"]:
+                kind = "rate"
+                text = (
+                    f"waits until {instant(limit['again_at'])} or later: {agent} has used its "
+                    f"{counted(limit['rate_count'], 'start')} per {limit['rate_period'].total_seconds():g} s{scope}."
+                )
+            else:
+                continue
+            remedy = f"To go faster, raise the agent's {limit['prefix']}{kind}= and restart its workers:"
+            return (agent,), Finding(kind=kind, text=f"{_named(delivery)} {text} {remedy}", commands=worker)
+        text = f"{_named(delivery)} is ready, and runs as soon as a worker has room. If that takes long, add one:"
+        return (agent,), Finding(kind="queued", text=text, commands=worker)
 
 
 def _named(delivery: asyncpg.Record) -> str:

@@ -145,8 +145,8 @@ FROM tree;
 
 -- name: states_of_task
 SELECT s.agent, s.key, left(s.state, 2001) AS state, a.types, i.handled_at
-FROM (SELECT agent, key, max(handled_at) AS handled_at FROM postbus.inbox WHERE task_id = $1 GROUP BY agent, key) i
-JOIN postbus._states s USING (agent, key) JOIN postbus._agents a ON a.name = s.agent
+FROM (SELECT agent, tenant, key, max(handled_at) AS handled_at FROM postbus.inbox WHERE task_id = $1 GROUP BY 1, 2, 3) i
+JOIN postbus._states s USING (agent, tenant, key) JOIN postbus._agents a ON a.name = s.agent
 ORDER BY a.per = 'task' DESC, i.handled_at DESC;
 
 -- name: count_discarded
@@ -248,7 +248,8 @@ SELECT DISTINCT topic, type, agent FROM postbus._subscribers WHERE topic <> '*';
 
 -- name: pending_deliveries
 -- $2 is the present. It leaves out what a halt is about to withdraw.
-SELECT id, message_id, agent, key, type, state, stopping, worker, attempts, runs, started_at, run_at <= $2 AS is_due,
+SELECT id, message_id, agent, key, type, state, stopping, worker, attempts, runs, resumes, started_at,
+    run_at <= $2 AS is_due,
     (SELECT postbus._is_over(t, d.after_end, $2) FROM postbus._tasks t WHERE t.task_id = $1) AS is_over,
     (SELECT halt IS NOT NULL FROM postbus._tasks WHERE task_id = $1) AS is_halted,
     nullif(run_at, 'infinity') AS run_at, (SELECT error FROM postbus._last_failure(d.id) WHERE runs > 0) AS error
@@ -268,8 +269,9 @@ WHERE s.task_id = $1 AND s.status = 'waiting' ORDER BY s.wake_at, s.position;
 -- name: mailbox_heads
 SELECT h.id, h.message_id, h.task_id, h.agent, h.key, h.type, h.state, h.held
 FROM (
-    SELECT DISTINCT agent, key FROM postbus._deliveries WHERE task_id = $1 AND mailbox IS NOT NULL AND state <> 'dead'
-) m, postbus._mailbox_head(m.agent, '', m.key, $2) head JOIN postbus._deliveries h USING (id);
+    SELECT DISTINCT agent, tenant, key FROM postbus._deliveries
+    WHERE task_id = $1 AND mailbox IS NOT NULL AND state <> 'dead'
+) m, postbus._mailbox_head(m.agent, m.tenant, m.key, $2) head JOIN postbus._deliveries h USING (id);
 
 -- name: hosted_types
 SELECT w.worker AS name, h.agent, h.type FROM postbus._live_workers w
@@ -277,12 +279,21 @@ LEFT JOIN LATERAL (SELECT agent, jsonb_array_elements_text(types) AS type FROM j
     ON true;
 
 -- name: agent_limits
--- $1 is the present.
-SELECT name, concurrency, rate_count, rate_period,
+-- Each agent's own, and those for the tenant of the task $2, which have a prefix. $1 is the present.
+SELECT name, '' AS prefix, concurrency, rate_count, rate_period,
     (SELECT count(*) FROM postbus._deliveries WHERE agent = a.name AND state = 'running') AS running,
     (SELECT coalesce(sum(count), 0) FROM postbus._starts WHERE agent = a.name AND at + a.rate_period > $1) AS started,
     (SELECT min(at) FROM postbus._starts WHERE agent = a.name AND at + a.rate_period > $1) + a.rate_period AS again_at
-FROM postbus._agents a WHERE concurrency IS NOT NULL OR rate_count IS NOT NULL;
+FROM postbus._agents a WHERE concurrency IS NOT NULL OR rate_count IS NOT NULL
+UNION ALL
+SELECT name, 'tenant_', tenant_concurrency, tenant_rate_count, tenant_rate_period,
+    (SELECT count(*) FROM postbus._deliveries WHERE agent = a.name AND state = 'running' AND tenant = t.tenant),
+    s.started, s.oldest + tenant_rate_period
+FROM postbus._agents a, postbus._tasks t, LATERAL (
+    SELECT coalesce(sum(count), 0) AS started, min(at) AS oldest FROM postbus._tenant_starts
+    WHERE agent = a.name AND tenant = t.tenant AND at + a.tenant_rate_period > $1) s
+WHERE t.task_id = $2 AND t.tenant <> '' AND (tenant_concurrency IS NOT NULL OR tenant_rate_count IS NOT NULL)
+ORDER BY 2 DESC;
 
 -- name: untaken_signals
 SELECT DISTINCT name FROM postbus._signals WHERE task_id = $1 AND taken_at IS NULL AND wait_id IS NULL

@@ -35,7 +35,8 @@ async def states_at(db: Database, cut: Cut, agents: Mapping[str, Declaration]) -
 
             try:
                 latest = stored["ordinal"], stored["state"]
-                states[agent] = count, await earlier_state(db, dict(agents), agents[agent], original.id, count, latest)
+                mailbox = agents[agent], stored["tenant"], original.id
+                states[agent] = count, await earlier_state(db, dict(agents), *mailbox, count, latest)
             except PostbusError as error:
                 raise InvalidInput(f"{problem}, and cannot be derived. {error} Or name an earlier step.") from error
     return states

@@ -67,6 +67,7 @@ SELECT t.task_id AS id, CASE
         -- A message with no task, or a subscription that names the instance, can reach an ended task's mailbox.
         OR (SELECT true FROM postbus._states s
             WHERE agent = ANY (array(SELECT name FROM postbus._agents WHERE per = 'task')) AND key = t.task_id
+                AND tenant = (SELECT tenant FROM postbus._tasks WHERE task_id = t.task_id)
                 AND EXISTS (SELECT FROM postbus._mailbox_in_use(s.agent, s.tenant, s.key, $2, $3)) LIMIT 1)
         OR EXISTS (SELECT FROM postbus._chat_stopped_turn_in_use(t.task_id, $2, $3, $4))
         OR (SELECT true FROM postbus._chat_entries e WHERE task_id = t.task_id
@@ -154,15 +155,17 @@ WITH unrouted AS (
 ), hub_subscriptions AS (
     DELETE FROM postbus._subscribers WHERE topic = ANY (array(SELECT topic FROM hub_topics))
 ), states AS (
-    DELETE FROM postbus._states s
-    WHERE agent = ANY (array(SELECT name FROM postbus._agents WHERE per IS NOT NULL)) AND key = ANY ($1)
+    DELETE FROM postbus._states s USING postbus._tasks t
+    WHERE t.task_id = ANY ($1) AND agent = ANY (array(SELECT name FROM postbus._agents WHERE per IS NOT NULL))
+        AND s.tenant = t.tenant AND s.key = t.task_id
         -- A key is the task's id by default, so each task leaves a state for each per-key agent. Such a state goes
         -- only if it is empty, and its mailbox has served no other task.
         AND (agent = ANY (array(SELECT name FROM postbus._agents WHERE per = 'task'))
-            OR coalesce(state, '{}') = '{}' AND (SELECT true FROM postbus.inbox WHERE agent = s.agent AND key = s.key
+            OR coalesce(state, '{}') = '{}' AND (SELECT true FROM postbus.inbox
+                WHERE agent = s.agent AND tenant = s.tenant AND key = s.key
                 AND ordinal IS NOT NULL AND (task_id = ANY ($1)) IS NOT TRUE LIMIT 1) IS NULL)
         -- A run-time subscription that names the instance means that someone still counts on its state.
-        AND (agent, key) NOT IN (SELECT agent, key FROM postbus._subscribers
+        AND (agent, s.key) NOT IN (SELECT agent, key FROM postbus._subscribers
             WHERE key IS NOT NULL AND topic NOT IN (SELECT topic FROM hub_topics))
 ), messages AS (DELETE FROM postbus.outbox WHERE task_id = ANY ($1) RETURNING 1),
 handled AS (DELETE FROM postbus.inbox WHERE task_id = ANY ($1)),

@@ -29,6 +29,7 @@ _PAGE = 100
 class Rebuilt:
     """The states are JSON. With a `refusal`, nothing was written."""
 
+    tenant: str
     key: str
     messages: int
     stored: str | None = None
@@ -46,26 +47,27 @@ async def rebuild(
     declaration: Declaration,
     key: str | None,
     *,
+    tenant: str | None = None,
     version: str,
     check: bool,
     overwrite_imported: bool = False,
 ) -> AsyncIterator[Rebuilt]:
-    """Takes the key, or else each key with a history. With `check`, nothing is written."""
+    """Takes each mailbox with a history, of that key and tenant if they are given. With `check`, nothing is written."""
     require_state(declaration)
-    keys = [key for (key,) in await db.fetch(sql.keys_with_history, declaration.name, key, deadline=LONG_DEADLINE)]
-    if key is not None and not keys:
+    mailboxes = await db.fetch(sql.mailboxes_with_history, declaration.name, tenant, key, deadline=LONG_DEADLINE)
+    if key is not None and not mailboxes:
         raise NotFound(
             f"{declaration.name} has handled no message with the key {key!r}, so there is nothing to rebuild from. "
             "Leave the key out to take all of them."
         )
     engine = make_engine(db.dsn, 1)
     try:
-        for each in keys:
-            derivation = _Derivation(db, engine, agents, declaration, each, version)
+        for owner, each in mailboxes:
+            derivation = _Derivation(db, engine, agents, declaration, owner, each, version)
             try:
                 yield await derivation.derive(check, overwrite_imported)
             except _Refusal as refusal:
-                yield Rebuilt(each, derivation.count, refusal=str(refusal))
+                yield Rebuilt(owner, each, derivation.count, refusal=str(refusal))
     finally:
         await engine.dispose()
 
@@ -74,6 +76,7 @@ async def earlier_state(
     db: Database,
     agents: dict[str, Declaration],
     declaration: Declaration,
+    tenant: str,
     key: str,
     ordinal: int,
     latest: tuple[int, str | None],
@@ -81,7 +84,7 @@ async def earlier_state(
     """The state after that many messages. It raises unless the rest lead to `latest`, the stored ordinal and state."""
     engine = make_engine(db.dsn, 1)
     try:
-        derivation = _Derivation(db, engine, agents, declaration, key, "")
+        derivation = _Derivation(db, engine, agents, declaration, tenant, key, "")
         state = await derivation.up_to(ordinal)
         if await derivation.up_to(latest[0]) != latest[1]:
             raise _Refusal("Its handlers now give another state than the stored one: see `postbus rebuild --check`.")
@@ -97,6 +100,7 @@ class _Derivation:
         engine: AsyncEngine,
         agents: dict[str, Declaration],
         declaration: Declaration,
+        tenant: str,
         key: str,
         version: str,
     ) -> None:
@@ -106,6 +110,7 @@ class _Derivation:
         self._agents = agents
         self._declaration = declaration
         self._key = key
+        self._mailbox = declaration.name, tenant, key
         self._state: str | None = None
         self._position = 0
         self._ordinal = 0
@@ -113,31 +118,32 @@ class _Derivation:
 
     async def derive(self, check: bool, overwrite_imported: bool) -> Rebuilt:
         """Workers go on while most of the history is read. Only the last stretch holds the mailbox."""
-        agent = self._declaration.name
+        agent, tenant, key = self._mailbox
         await self._catch_up(partial(self._db.fetch, deadline=60))
 
         async def finish(connection: Connection) -> Rebuilt:
-            await connection.execute(sql.lock_mailboxes, agent, [self._key])
+            await connection.execute(sql.lock_mailboxes, agent, tenant, [key])
             await self._catch_up(connection.fetch)
-            row = await connection.fetchrow(sql.states_of_keys, agent, [self._key])
+            row = await connection.fetchrow(sql.states_of_keys, agent, tenant, [key])
             if self._state is None or (row and row["ordinal"] not in (0, self._ordinal)):
                 raise self._pruned()
             stored = row["state"] if row else None
             imported = row["imported"] if row and stored not in (None, self._state) else False
             if imported is not False and not overwrite_imported:
-                return Rebuilt(self._key, self.count, stored, self._state, _would_lose_import(imported))
+                return Rebuilt(tenant, key, self.count, stored, self._state, _would_lose_import(imported))
             if not check and stored != self._state:
-                await replace_states(connection, agent, {self._key: self._state}, self._ordinal)
-                details = {"agent": agent, "key": self._key, "messages": self.count, "was_imported": imported or None}
+                await replace_states(connection, agent, tenant, {key: self._state}, self._ordinal)
+                mailbox = {"agent": agent, "tenant": tenant or None, "key": key}
+                details = mailbox | {"messages": self.count, "was_imported": imported or None}
                 await audit.record(connection, "state rebuilt", {None: details})
-            return Rebuilt(self._key, self.count, stored, self._state)
+            return Rebuilt(tenant, key, self.count, stored, self._state)
 
         return await self._db.transact(finish)
 
     async def up_to(self, ordinal: int) -> str | None:
         while (left := min(ordinal - self._ordinal, _PAGE)) > 0:
-            mailbox = self._declaration.name, self._key
-            if not (rows := await self._db.fetch(sql.handled_messages, *mailbox, self._position, left, deadline=60)):
+            rows = await self._db.fetch(sql.handled_messages, *self._mailbox, self._position, left, deadline=60)
+            if not rows:
                 raise self._pruned()
             for row in rows:
                 await self._apply(row)
@@ -145,7 +151,7 @@ class _Derivation:
 
     async def _catch_up(self, fetch: Callable[..., Awaitable[list[asyncpg.Record]]]) -> None:
         while True:
-            rows = await fetch(sql.handled_messages, self._declaration.name, self._key, self._position, _PAGE)
+            rows = await fetch(sql.handled_messages, *self._mailbox, self._position, _PAGE)
             for row in rows:
                 await self._apply(row)
             if len(rows) < _PAGE:

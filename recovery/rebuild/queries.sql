@@ -2,31 +2,38 @@
 SELECT name FROM postbus._agents WHERE per IS NOT NULL ORDER BY 1;
 
 -- name: all_states
-SELECT key, state FROM postbus._states WHERE agent = $1 AND state IS NOT NULL ORDER BY key;
+SELECT key, state FROM postbus._states WHERE agent = $1 AND tenant = $2 AND state IS NOT NULL ORDER BY key;
+
+-- name: tenants_with_state
+-- At most $2 of them.
+SELECT DISTINCT tenant FROM postbus._states WHERE agent = $1 AND tenant > '' AND state IS NOT NULL ORDER BY 1 LIMIT $2;
 
 -- name: states_of_keys
-SELECT key, state, ordinal, imported FROM postbus._states WHERE agent = $1 AND key = ANY ($2) ORDER BY key;
+SELECT key, state, ordinal, imported FROM postbus._states WHERE agent = $1 AND tenant = $2 AND key = ANY ($3)
+ORDER BY key;
 
 -- name: lock_mailboxes
 -- Until the transaction ends, no handler of these keys starts or commits.
-SELECT postbus._lock_mailboxes(array(SELECT postbus._mailbox($1, '', key) FROM unnest($2::text[]) key));
+SELECT postbus._lock_mailboxes(array(SELECT postbus._mailbox($1, $2, key) FROM unnest($3::text[]) key));
 
 -- name: replace_states
--- Gives the keys $2 the states $3, and the ordinal $4 unless that is null.
-SELECT postbus._replace_states($1, '', $2, $3, $4);
+-- Gives the keys $3 the states $4, and the ordinal $5 unless that is null.
+SELECT postbus._replace_states($1, $2, $3, $4, $5);
 
--- name: keys_with_history
-SELECT key FROM postbus.inbox WHERE agent = $1 AND ordinal IS NOT NULL AND key = coalesce($2, key)
-UNION SELECT key FROM postbus._states WHERE agent = $1 AND ordinal > 0 AND key = coalesce($2, key)
-ORDER BY 1;
+-- name: mailboxes_with_history
+SELECT tenant, key FROM (
+    SELECT tenant, key FROM postbus.inbox WHERE agent = $1 AND ordinal IS NOT NULL
+    UNION SELECT tenant, key FROM postbus._states WHERE agent = $1 AND ordinal > 0) used
+WHERE tenant = coalesce($2, tenant) AND key = coalesce($3, key) ORDER BY 1, 2;
 
 -- name: handled_messages
--- The next $4 messages that a mailbox handled after position $3, with their steps.
-SELECT i.position, i.delivery_id, i.ordinal, i.attempts, i.started_at, i.message_id, i.task_id,
+-- The next $5 messages that a mailbox handled after position $4, with their steps.
+SELECT i.position, i.delivery_id, i.ordinal, i.attempts, i.started_at, i.message_id, i.task_id, i.tenant,
     m.type, m.topic, m.key AS message_key, m.sender, m.payload, m.untyped,
     array(SELECT e FROM postbus._entries e WHERE e.delivery_id = i.delivery_id ORDER BY e.position) AS entries
 FROM postbus.inbox i LEFT JOIN postbus.outbox m USING (message_id)
-WHERE i.agent = $1 AND i.key = $2 AND i.ordinal IS NOT NULL AND i.position > $3 ORDER BY i.position LIMIT $4;
+WHERE i.agent = $1 AND i.tenant = $2 AND i.key = $3 AND i.ordinal IS NOT NULL AND i.position > $4
+ORDER BY i.position LIMIT $5;
 
 -- name: types_of_agent
 SELECT types FROM postbus._agents WHERE name = $1;

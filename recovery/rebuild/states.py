@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping
 from functools import partial
+from types import EllipsisType
 from typing import Any
 
 from postbus._db.database import LONG_DEADLINE, Database
@@ -25,36 +26,52 @@ def require_state(declaration: Declaration) -> None:
 
 
 async def replace_states(
-    connection: Connection, agent: str, states: dict[str, str], ordinal: int | None = None
+    connection: Connection, agent: str, tenant: str, states: dict[str, str], ordinal: int | None = None
 ) -> None:
-    await connection.execute(sql.replace_states, agent, list(states), list(states.values()), ordinal)
+    await connection.execute(sql.replace_states, agent, tenant, list(states), list(states.values()), ordinal)
 
 
 async def agents_with_state(db: Database) -> list[str]:
     return [name for (name,) in await db.fetch(sql.agents_with_state)]
 
 
-async def export_state(db: Database, agent: str, keys: list[str] | None = None) -> dict[str, Any]:
+async def tenants_with_state(db: Database, agent: str, most: int | None = None) -> list[str]:
+    return [name for (name,) in await db.fetch(sql.tenants_with_state, agent, most, deadline=LONG_DEADLINE)]
+
+
+async def meant_tenant(db: Database, agent: str, tenant: str | EllipsisType | None) -> str:
+    """One that is left out stands for none, but only while that cannot be a slip."""
+    if tenant is not ...:
+        return checks.tenant(tenant)
+    if await tenants_with_state(db, agent, 1):
+        raise InvalidInput(
+            f"{agent} has states for tenants. Pass tenant= to say whose you mean, or tenant=None for those of none."
+        )
+    return ""
+
+
+async def export_state(db: Database, agent: str, tenant: str, keys: list[str] | None = None) -> dict[str, Any]:
     if agent not in (known := await agents_with_state(db)):
         raise NotFound(f"No agent with state is named {agent!r}. There are: {', '.join(known) or 'none'}.")
     if keys is None:
-        rows = await db.fetch(sql.all_states, agent, deadline=LONG_DEADLINE)
+        rows = await db.fetch(sql.all_states, agent, tenant, deadline=LONG_DEADLINE)
     else:
-        rows = await db.fetch(sql.states_of_keys, agent, keys, deadline=LONG_DEADLINE)
+        rows = await db.fetch(sql.states_of_keys, agent, tenant, keys, deadline=LONG_DEADLINE)
     return {row["key"]: json.loads(row["state"]) for row in rows if row["state"] is not None}
 
 
-async def import_states(db: Database, agents: Iterable[tuple[Declaration, Mapping[str, Any]]]) -> None:
-    """Checks every value before writing any."""
-    checked = [(declaration.name, _checked(declaration, states)) for declaration, states in agents]
-    for agent, states in checked:
+async def import_states(db: Database, agents: Iterable[tuple[Declaration, str, Mapping[str, Any]]]) -> None:
+    """Takes each agent with a tenant and its states. Checks every value before writing any."""
+    checked = [(declaration.name, tenant, _checked(declaration, states)) for declaration, tenant, states in agents]
+    for agent, tenant, states in checked:
         for start in range(0, len(states), _BATCH):
-            await db.transact(partial(_import, agent=agent, states=dict(states[start : start + _BATCH])))
+            batch = dict(states[start : start + _BATCH])
+            await db.transact(partial(_import, agent=agent, tenant=tenant, states=batch))
 
 
-async def _import(connection: Connection, agent: str, states: dict[str, str]) -> None:
-    await replace_states(connection, agent, states)
-    details = {"agent": agent, "states": len(states), "keys": list(states)[:_RECORDED]}
+async def _import(connection: Connection, agent: str, tenant: str, states: dict[str, str]) -> None:
+    await replace_states(connection, agent, tenant, states)
+    details = {"agent": agent, "tenant": tenant or None, "states": len(states), "keys": list(states)[:_RECORDED]}
     await audit.record(connection, "state imported", {None: details})
 
 

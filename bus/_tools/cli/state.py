@@ -3,12 +3,14 @@
 import difflib
 import json
 import sys
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
+from postbus._model import checks
 from postbus._model.errors import InvalidInput
 from postbus._tools.cli.options import BusArgument, BusDsnOption, DsnOption, JsonOption, load_bus, moment, with_database
 from postbus._tools.cli.output import one_line, print_json, print_result, say
@@ -21,6 +23,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 AgentArgument = Annotated[str, typer.Argument(metavar="AGENT", help="The agent's name.")]
+OneTenantOption = Annotated[str | None, typer.Option("--tenant", help="Only this tenant's. By default everyone's.")]
+
+_OWN = "postbus"  # no agent may have this name, so a file of states keeps the tenants' under it
 
 app = typer.Typer(help="Export and import agents' state as JSON.", no_args_is_help=True)
 
@@ -29,6 +34,7 @@ def rebuild(
     target: BusArgument,
     agent: AgentArgument,
     key: Annotated[str | None, typer.Argument(metavar="[KEY]", help="One instance. By default all of them.")] = None,
+    tenant: OneTenantOption = None,
     check: Annotated[bool, typer.Option("--check", help="Show the difference, and change nothing.")] = False,
     overwrite_imported: Annotated[
         bool, typer.Option("--overwrite-imported", help="Also replace state that builds on an import.")
@@ -49,6 +55,7 @@ def rebuild(
             bus._declared,
             declaration,
             key,
+            tenant=None if tenant is None else checks.tenant(tenant),
             version=bus._version,
             check=check,
             overwrite_imported=overwrite_imported,
@@ -72,6 +79,7 @@ def _report(rebuilt: "Rebuilt", check: bool) -> dict[str, Any]:
     changed = "differs" if check else "rebuilt"
     return {
         "key": rebuilt.key,
+        "tenant": rebuilt.tenant or None,
         "status": "refused" if rebuilt.refusal else "unchanged" if rebuilt.stored == rebuilt.derived else changed,
         "messages": rebuilt.messages,
         "stored": stored,
@@ -82,7 +90,8 @@ def _report(rebuilt: "Rebuilt", check: bool) -> dict[str, Any]:
 
 def _show(agent: str, report: dict[str, Any]) -> None:
     detail = report["refusal"] or f"Messages handled again: {report['messages']:,}."
-    say(one_line(f"{agent}/{report['key']}: {report['status']}. {detail}"))
+    whose = f" of {report['tenant']}" if report["tenant"] else ""
+    say(one_line(f"{agent}/{report['key']}{whose}: {report['status']}. {detail}"))
     stored, derived = (
         [] if state is None else json.dumps(state, indent=2, ensure_ascii=False).splitlines()
         for state in (report["stored"], report["derived"])
@@ -107,14 +116,19 @@ def backfill(
 @app.command()
 def export(
     agents: Annotated[list[str] | None, typer.Argument(metavar="[AGENT]...", help="By default all with state.")] = None,
+    tenant: OneTenantOption = None,
     dsn: DsnOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print it on one line.")] = False,
 ) -> None:
-    """Print {agent: {key: state}} as JSON."""
-    from postbus.recovery.rebuild.states import agents_with_state, export_state
+    """Print {agent: {key: state}} as JSON, with the same for each tenant under {"postbus": {"tenants": {tenant: ...}}}."""
+    from postbus.recovery.rebuild.states import agents_with_state, export_state, tenants_with_state
 
     async def work(db: "Database") -> dict[str, Any]:
-        return {agent: await export_state(db, agent) for agent in agents or await agents_with_state(db)}
+        found: dict[str, dict[str, Any]] = {}
+        for agent in agents or await agents_with_state(db):
+            for owner in ["", *await tenants_with_state(db, agent)] if tenant is None else [checks.tenant(tenant)]:
+                found.setdefault(owner, {})[agent] = await export_state(db, agent, owner)
+        return found.pop("", {}) | ({_OWN: {"tenants": found}} if found else {})
 
     typer.echo(json.dumps(with_database(dsn, work), indent=None if as_json else 2))
 
@@ -129,20 +143,25 @@ def import_(
     """Replace the state of the keys in a file. If one does not fit its agent's model, none is written."""
     from postbus.recovery.rebuild.states import import_states
 
-    agents = _read(file)
+    owners = _read(file)
     bus = load_bus(target, dsn)
-    states = [(bus._declaration(agent), keys) for agent, keys in agents.items()]
+    states = [
+        (bus._declaration(agent), owner, keys) for owner, agents in owners.items() for agent, keys in agents.items()
+    ]
 
     async def work(bus: "Bus") -> None:
         await import_states((await bus._ready()).db, states)
 
     _with_open(bus, work)
-    counts = {agent: len(keys) for agent, keys in agents.items()}
+    counts: Counter[str] = Counter()
+    for declaration, _, keys in states:
+        counts[declaration.name] += len(keys)
     listed = ", ".join(f"{count:,} of {agent}" for agent, count in counts.items())
     print_result(as_json, {"imported": counts}, f"States imported: {listed or 'none'}.")
 
 
-def _read(file: Path) -> dict[str, Any]:
+def _read(file: Path) -> dict[str, dict[str, Any]]:
+    """The states by tenant, agent and key."""
     try:
         agents = json.loads(file.read_bytes())
     except OSError as error:
@@ -151,9 +170,10 @@ def _read(file: Path) -> dict[str, Any]:
         raise InvalidInput(f"{file}, line {error.lineno}, column {error.colno}: {error.msg}. Mend the JSON.") from None
     except UnicodeDecodeError:
         raise InvalidInput(f"{file} is not Unicode text. Save it as UTF-8.") from None
-    if not isinstance(agents, dict):
-        raise InvalidInput(f"{file} must hold one object, {{agent: {{key: state}}}}, as `postbus state export` prints.")
-    return agents
+    match agents.pop(_OWN, {"tenants": {}}) if isinstance(agents, dict) else None:
+        case {"tenants": dict(tenants)} if all(isinstance(each, dict) for each in tenants.values()):
+            return {"": agents} | {checks.tenant(name): each for name, each in tenants.items()}
+    raise InvalidInput(f"{file} must hold one object, {{agent: {{key: state}}}}, as `postbus state export` prints.")
 
 
 def _with_open(bus: "Bus", work: Callable[["Bus"], Awaitable[T]]) -> T:
