@@ -6,13 +6,13 @@ It spares the tasks that are in the middle of a clean-up, and reaches each of th
 
 import asyncio
 import logging
-from collections.abc import Callable
 from time import monotonic
 from typing import NoReturn
 
 from postbus._engine.clean_ups import CleanUps, Task
 from postbus._engine.journal import Journal
-from postbus._engine.retrace.blocks import Block
+from postbus._engine.left_threads import STILL_RUNNING
+from postbus._engine.retrace.blocks import Block, fallback_of, leads_into_clean_up
 from postbus._engine.retrace.branches import Branch
 from postbus._engine.retrace.entries import Entry
 from postbus._engine.retrace.gate import PATIENCE
@@ -24,8 +24,8 @@ from postbus._model.libraries import is_a_library
 
 log = logging.getLogger("postbus")
 
-GRACE = 30.0  # for a step in a thread, and then for the clean-up, in each run
-LEEWAY = 5.0  # for an async step with undo= or once=True. Cancelling a request does not stop its server.
+GRACE = 30.0  # for a step in a thread or just before a `try`, and then for the clean-up, in each run
+LEEWAY = 5.0  # for an async step with undo= or once=True, or in a fallback. Cancelling a request does not stop its server.
 _PAUSE_IN_EXCEPT = 2.0  # an `except` block may be on its way to a step, or be resting before another try
 _THREAD_PATIENCE = 1.0  # for a thread to get from a step's result into the `try` after it
 _QUIET_TURNS = 4  # of the event loop, in which an outcome finds its way up through gather and the like
@@ -35,15 +35,12 @@ _POLL = 0.05
 class Canceller:
     is_due = False
 
-    def __init__(
-        self, journal: Journal, root: Branch, trail: Trail, clean_ups: CleanUps, may_clean_up: Callable[[], bool]
-    ) -> None:
+    def __init__(self, journal: Journal, root: Branch, trail: Trail, clean_ups: CleanUps) -> None:
         self.missed: list[Entry] = []  # the stored entries that the handler had not come to when it was cancelled
         self._journal = journal
         self._root = root
         self._trail = trail
         self._clean_ups = clean_ups
-        self._may_clean_up = may_clean_up
         self._loop = asyncio.get_running_loop()
         self._refused: set[Visit] = set()
         self._held_threads: set[Task] = set()  # the tasks that wait for a thread that makes blocking calls
@@ -143,7 +140,7 @@ class Canceller:
                 stuck.add(visit.task)
             elif visit.is_calling:
                 in_flight.append(visit)
-        if self._waits_for(in_flight, places):
+        if self._waits_for(in_flight, places, parents) or any(visit.awaits_threads for visit in visits):
             self._progress_at, self._ends_at = now, now + GRACE
         elif now > self._ends_at:
             self._give_up(bool(cleaning) or any(where.is_guarded for where in places.values()))
@@ -153,7 +150,7 @@ class Canceller:
         elif not is_settling or now - max(self._ends_at - GRACE, self._progress_at) > PATIENCE:
             self._cancel(parents, places, cleaning, stuck)
 
-    def _waits_for(self, steps: list[Visit], places: dict[Task, Whereabouts]) -> bool:
+    def _waits_for(self, steps: list[Visit], places: dict[Task, Whereabouts], parents: dict[Task, Task | None]) -> bool:
         """Whether a clean-up could overtake one of those steps. Any task that is cancelled may set one going."""
         waited, visits = monotonic() - self._due_at, self._clean_ups.visits()
         for step in steps:
@@ -161,19 +158,24 @@ class Canceller:
             # One that is in a step or wait of its own is cancelled there.
             if any(each.scope.step is step.entry and each.scope.outer is step.scope for each in visits):
                 continue
-            if step.is_storing or (step.has_effect and waited < LEEWAY):
+            if step.is_storing or (waited < LEEWAY and (step.has_effect or self._clean_ups.is_in_a_fallback(step))):
                 return True
             if places[step.task].cannot_be_stopped:
                 if waited > GRACE:
                     self._leave_thread(step, step.has_effect or any(where.is_guarded for where in places.values()))
                 return True
+            if not step.has_undo and _is_a_rent(step, places, parents):
+                if waited <= GRACE:
+                    return True
+                if step.entry not in self._clean_ups.cut_rents:
+                    self._clean_ups.cut_rents.append(step.entry)
         return False
 
     def _leave_thread(self, step: Visit, is_owed_more: bool) -> None:
-        text = f"The task was stopped, and {step.entry} was still running in its thread {GRACE:g} s later."
+        text = f"The task was stopped, and {step.entry} {STILL_RUNNING} {GRACE:g} s later."
         if is_owed_more:
             self._clean_ups.has_begun = True
-            remedy = "An undo may overtake it. Once it has ended, see what it did, and replay to run any clean-up."
+            remedy = "Once it has ended, see what it did, and replay to run any clean-up."
             self._journal.stop(Reject(f"{text} {remedy}"))
         else:
             log.warning("%s It runs on, and its result is not stored.", text)
@@ -182,7 +184,8 @@ class Canceller:
     def _leave_trail(self) -> bool:
         """Returns False for a handler that has strayed, and so may not be in the `try` that it was in."""
         self.missed = self.missed_now()
-        if (effect := next((each for each in self.missed if each.has_had_effect), None)) and self._may_clean_up():
+        effect = next((each for each in self.missed if each.has_had_effect), None)
+        if effect and self._journal.record.may_clean_up:
             self._journal.stop(strayed_from(effect))
             return False
         self._trail.leave()
@@ -254,6 +257,9 @@ class Canceller:
     def _in_blocks(self, places: dict[Task, Whereabouts], now: float) -> set[Task]:
         """The tasks that are in a clean-up, whether or not in a step of it."""
         found = {task: where.own_block for task, where in places.items()}
+        for task in places.keys() - {visit.task for visit in self._clean_ups.visits()}:
+            if not found[task] and fallback_of(places[task].spots):
+                found[task] = Block.EXCEPT
         of_libraries = self._tasks_of_libraries()
         for branch in self._root.scope.branches:
             if branch.task in found and branch.task not in of_libraries:
@@ -291,3 +297,12 @@ class Canceller:
                 "longer belongs in the handler of an undo= message."
             )
         )
+
+
+def _is_a_rent(step: Visit, places: dict[Task, Whereabouts], parents: dict[Task, Task | None]) -> bool:
+    """Whether it comes just before the `try` of a clean-up, which a cancellation in it would miss."""
+    task, found = step.task, None
+    while task and found is None:
+        found = leads_into_clean_up(places[task].spots_around(step) if task is step.task else places[task].spots)
+        task = parents.get(task)
+    return bool(found)

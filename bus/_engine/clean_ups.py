@@ -6,23 +6,31 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from postbus._engine.journal import Journal
-from postbus._engine.retrace.blocks import Block
+from postbus._engine.retrace.blocks import Block, block_of, fallback_of
 from postbus._engine.retrace.branches import Scope
 from postbus._engine.retrace.entries import RETRY, Entry
-from postbus._engine.retrace.whereabouts import Whereabouts, block_at_birth
+from postbus._engine.retrace.whereabouts import Whereabouts, block_at_birth, spots_at_birth
 from postbus._engine.visit import Visit
+from postbus._model.errors import Reject
 
 Task: TypeAlias = asyncio.Task[Any]
+
+CUT_SHORT = "The task was stopped, which cut short the `except`"  # a replay looks for these words
 
 
 class CleanUps:
     has_begun = False  # a step of a clean-up has begun, or was under way
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, finishes_fallbacks: bool) -> None:
+        """A fallback may be giving something back, which only a person can tell. A replay says that it is."""
+        self.cut_fallbacks: dict[str, str] = {}  # each with the call at which the halt cut it short
+        self.cut_rents: list[Entry] = []  # steps that were cancelled just before the `try` of a clean-up
         self.cancelled: set[Task] = set()  # by the halt
         self.errors: list[BaseException] = []  # of the clean-up's steps and calls
         self._journal = journal
+        self._finishes_fallbacks = finishes_fallbacks
         self._blocks: dict[Visit, Block] = {}
+        self._fallbacks: dict[Visit, str] = {}
         self._cleaners: set[Task] = set()  # tasks that were started before their clean-up, so nobody may await it
 
     def include(self, visit: Visit, entry: Entry, where: Whereabouts | None = None) -> bool:
@@ -33,6 +41,30 @@ class CleanUps:
 
     def forget(self, visit: Visit) -> None:
         self._blocks.pop(visit, None)
+        self._fallbacks.pop(visit, None)
+
+    def is_in_a_fallback(self, visit: Visit) -> bool:
+        return not self.block(visit) and visit in self._fallbacks
+
+    def note_cancelled(self, visit: Visit, call: str) -> None:
+        if self.cancelled and (fallback := self._fallbacks.get(visit)):
+            self.cut_fallbacks.setdefault(fallback, call)
+
+    def cut_short(self) -> Reject | None:
+        """Why a person must look at what the halt has left out, if so."""
+        texts = [
+            f"The task was stopped, and {step} was cancelled as it did not end in time. It may have had its effect, "
+            "and the handler had yet to enter the `try` that cleans up after it. See what it did, and put that right."
+            for step in self.cut_rents[:1]
+        ]
+        if self.cut_fallbacks:
+            cuts = ", and ".join(f"{block} at {call}" for block, call in list(self.cut_fallbacks.items())[:5])
+            texts.append(
+                f"The task was stopped, which cut short {cuts}. If that block gives something back, replay to run "
+                "the rest of its steps. If it goes on with the job in another way, discard this. A block that ends "
+                "with `raise` is a clean-up, and is not cut short."
+            )
+        return Reject("\n".join(texts)) if texts else None
 
     def failure(self, result: object) -> BaseException | None:
         """The error with which the clean-up failed, if it did."""
@@ -50,17 +82,24 @@ class CleanUps:
         if (block := self._blocks.get(visit)) is None:
             assert visit.task
             where = where or Whereabouts(visit.task)
-            block = where.block_around(visit)
+            spots = where.spots_around(visit)
+            block, fallback = block_of(spots), fallback_of([*spots_at_birth(visit.branch), *spots])
             if visit.task is asyncio.current_task() and not visit.is_live:
                 if where.handles_cancellation and self.cancelled:
                     block = Block.FINALLY
-                elif block is Block.EXCEPT and visit.task in self.cancelled:
+                elif block is not Block.FINALLY and visit.task in self.cancelled:
                     # One that has swallowed the cancellation and then catches some other error is not cleaning up.
-                    block = block if _has_cancellation(list(_causes(sys.exception()))) else Block.NONE
+                    if not _has_cancellation(list(_causes(sys.exception()))):
+                        block, fallback = Block.NONE, None
             elif block and where.handles_cancellation:
                 block = Block.FINALLY
             outer = self._visit_around(visit.scope)
             block = max(block, block_at_birth(visit.branch), self.block(outer) if outer else Block.NONE)
+            if fallback and not block:
+                if self._finishes_fallbacks:
+                    block = Block.EXCEPT
+                else:
+                    self._fallbacks[visit] = fallback
             self._blocks[visit] = block
         return block
 

@@ -52,8 +52,6 @@ class EndingRun(Protocol):
 
     def may_clean_up(self) -> bool: ...
 
-    def ending(self, result: Result) -> Finished | Unfinished: ...
-
 
 def failure(run: EndingRun, error: BaseException) -> Unfinished:
     """Counts the error against the delivery's attempts."""
@@ -63,7 +61,7 @@ def failure(run: EndingRun, error: BaseException) -> Unfinished:
         retry, text = None, f"{text[:6000]}\n{stops.stored_error(step)}"
     trace = with_failed_step(trace, cause, run.journal.root if run.has_journal else None)
     ending = outcomes.failed(run.claim, retry, run.effects.spending(), text, trace, asked=asked_wait(error))
-    if ending.kind == "dead" and run.claim.task_id and (run.has_journal or run.claim.runs > 1):
+    if ending.kind == "dead":
         ending = ending._replace(has_clean_up=run.may_clean_up())
     log.log(
         logging.ERROR if ending.delay is None else logging.WARNING,
@@ -99,7 +97,7 @@ def _halted_ending(run: EndingRun, result: Result) -> Unfinished:
     halt = run.journal.halt if run.has_journal else None
     if isinstance(result, DatabaseUnavailable) and not run.interrupted:
         return _lost(run, result)._replace(in_clean_up=True)
-    if run.interrupted and not run.cause:
+    if run.interrupted and not run.cause and not (run.interrupted == "stop" and halt and halt.has_cut_short):
         return unfinished(run, run.interrupted)._replace(in_clean_up=True)
     left = run.cause or (result if isinstance(result, Exception) else None)
     # With no halt the handler was not called, as when its payload is unreadable, or was interrupted first.
@@ -131,7 +129,7 @@ async def end_session(run: EndingRun, session: "Session", result: Result) -> Fin
     if is_lost and isinstance(result, BaseException) and not run.interrupted:
         # The session may have committed all the same. Then the token is gone, and this ending does nothing.
         return _lost(run, result)
-    return run.ending(result)
+    return ending_of(run, result)
 
 
 def _lost(run: EndingRun, error: BaseException) -> Unfinished:

@@ -1,8 +1,8 @@
 """A task's halt as its handler meets it: only the steps of a clean-up begin. cancelling.py ends all else."""
 
+import asyncio
 import logging
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from postbus._engine import cancelling
@@ -22,12 +22,12 @@ _INSTEAD = "Pass undo= to the step that it makes up for, or handle TaskCancelled
 
 
 class Halt:
-    def __init__(self, journal: Journal, root: Branch, subject: str, may_clean_up: Callable[[], bool]) -> None:
+    def __init__(self, journal: Journal, root: Branch, subject: str, finishes_fallbacks: bool) -> None:
         self._subject = subject
-        self._may_clean_up = may_clean_up
+        self._journal = journal
         self._trail = Trail(journal.record)
-        self._clean_ups = CleanUps(journal)
-        self._canceller = cancelling.Canceller(journal, root, self._trail, self._clean_ups, may_clean_up)
+        self._clean_ups = CleanUps(journal, finishes_fallbacks)
+        self._canceller = cancelling.Canceller(journal, root, self._trail, self._clean_ups)
 
     @property
     def is_due(self) -> bool:
@@ -36,6 +36,10 @@ class Halt:
     @property
     def has_cancelled(self) -> bool:
         return bool(self._clean_ups.cancelled)
+
+    @property
+    def has_cut_short(self) -> bool:
+        return self._clean_ups.cut_short() is not None
 
     # What steps, waits and the context ask.
 
@@ -48,7 +52,12 @@ class Halt:
             if self.has_cancelled and entry.status is None:
                 entry.site = sites.after_a_halt(entry.site)
         elif self.is_due or not self._trail.leads_through(entry):
-            await self._canceller.cancel_here(visit)
+            await self._cancel_here(visit)
+
+    async def _cancel_here(self, visit: Visit) -> None:
+        if self._clean_ups.is_in_a_fallback(visit):  # a replay gets there only by the error that led to it
+            await self._journal.save(visit.scope, visit.branch)
+        await self._canceller.cancel_here(visit)
 
     def check_sleep(self, visit: Visit, remaining: float) -> None:
         if remaining > self._canceller.time_left:
@@ -65,7 +74,11 @@ class Halt:
     async def skip_flush(self, visit: Visit) -> None:
         """In a clean-up it returns, so that the steps after it run."""
         if not self._clean_ups.block(visit):
-            await self._canceller.cancel_here(visit)
+            try:
+                await self._cancel_here(visit)
+            except asyncio.CancelledError:
+                self._clean_ups.note_cancelled(visit, "a flush")
+                raise
 
     def warn_of(self, method: str) -> None:
         """For a call whose effect would commit with the handler. It may come from any thread."""
@@ -83,6 +96,9 @@ class Halt:
             self._clean_ups.note(visit)
             self._clean_ups.errors.append(error)
 
+    def note_cancelled(self, visit: Visit, step: str) -> None:
+        self._clean_ups.note_cancelled(visit, step)
+
     def note_leaving(self, visit: Any) -> None:
         self._clean_ups.forget(visit)
         self._canceller.note_leaving(visit)
@@ -94,13 +110,13 @@ class Halt:
 
     def failure(self, result: object, cause: BaseException | None) -> BaseException | None:
         """Why a clean-up failed or was left out, if so. `cause` is the error for which the run was interrupted."""
-        has_begun = self._clean_ups.has_begun
+        has_begun, may_clean_up = self._clean_ups.has_begun, self._journal.record.may_clean_up
         if cause:
-            return cause if self.has_cancelled or has_begun or self._may_clean_up() else None
-        if error := self._clean_ups.failure(result):
+            return cause if self.has_cancelled or has_begun or may_clean_up else None
+        if error := self._clean_ups.failure(result) or self._clean_ups.cut_short():
             return error
         missed = self._canceller.missed if self.has_cancelled else self._canceller.missed_now()
-        if missed and not has_begun and self._may_clean_up():
+        if missed and not has_begun and may_clean_up:
             return result if isinstance(result, Exception) else strayed_from(missed[0])
         return None
 

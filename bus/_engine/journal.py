@@ -10,12 +10,14 @@ from time import monotonic
 from typing import Any, NoReturn, Protocol
 
 from postbus._engine.forked import Guard
+from postbus._engine.left_threads import Thread, threads_in, waiters_for
 from postbus._engine.retrace import stops
 from postbus._engine.retrace.activity import activities
 from postbus._engine.retrace.branches import Branch, Scope
 from postbus._engine.retrace.entries import OPEN, RETRY, Entry
 from postbus._engine.retrace.gate import PATIENCE, Gate
 from postbus._engine.retrace.record import Record
+from postbus._engine.retrace.stacks import awaited_by
 from postbus._engine.retrace.timers import tasks_around, timers_of
 from postbus._model.errors import Reject
 from postbus._model.outcomes import Effects
@@ -53,6 +55,14 @@ class JournalRun(Protocol):
 
     async def fork_guard(self) -> Guard: ...
 
+    @property
+    def may_have_left_threads(self) -> bool: ...
+
+    def leave_threads(self, waiters: list[str], threads: list[Thread]) -> None: ...
+
+    async def await_threads(self, waiter: str, step: Entry) -> None:
+        """Waits for the threads that the delivery's steps have left behind. Raises Reject."""
+
     async def intercepted(self, rows: list[MessageRow]) -> list[MessageRow]: ...
 
     async def answer(self, request_id: str) -> object:
@@ -69,6 +79,7 @@ class _Visit(Protocol):
     task: asyncio.Task[Any] | None
     entry: Entry
     is_live: bool
+    has_effect: bool
 
     def leave_gate(self) -> None: ...
 
@@ -81,6 +92,9 @@ class _Halt(Protocol):
 
     @property
     def has_cancelled(self) -> bool: ...
+
+    @property
+    def has_cut_short(self) -> bool: ...
 
     async def admit(self, visit: Any, entry: Entry) -> None: ...
 
@@ -95,6 +109,8 @@ class _Halt(Protocol):
     def is_a_clean_up(self, visit: Any) -> bool: ...
 
     def note_error(self, visit: Any, error: BaseException) -> None: ...
+
+    def note_cancelled(self, visit: Any, step: str) -> None: ...
 
     def note_leaving(self, visit: Any) -> None: ...
 
@@ -374,6 +390,10 @@ class Journal:
             if any(timer.has_run_out and timer.manager not in self.fired for timer in timers_of(tasks)):
                 self.stop(stops.past_deadline(lost))
 
+    def leave_threads(self, visit: _Visit, threads: list[Thread]) -> None:
+        if threads:
+            self.run.leave_threads(waiters_for(visit.entry, visit.has_effect), threads)
+
     def yield_at_rest(self) -> None:
         """Starts no more steps, and hands the delivery back once the running ones are stored."""
         if not self.halt:
@@ -412,6 +432,9 @@ class Journal:
         self._review()
         if self._lent_slot:
             self._lent_slot.close()
+        for visit in self._visits:  # they hear of their cancellation only after the run's end
+            if visit.is_live and visit.task and visit.task is not asyncio.current_task():
+                self.leave_threads(visit, threads_in(frame for _, frame in awaited_by(visit.task)))
         for task in {visit.task for visit in self._visits} - {asyncio.current_task()}:
             if task:
                 task.cancel()

@@ -205,7 +205,7 @@ WITH RECURSIVE copies (message_id) AS (
 SELECT u.name, CASE WHEN s.status IN ('done', 'failed') THEN s.status WHEN s.status = 'not done' THEN 'failed' ELSE 'unknown' END,
     CASE s.status WHEN 'done' THEN s.result END,
     encode(substr(sha256(convert_to(concat_ws(E'\x1f', coalesce(s.message_id, m.caused_by), m.sender,
-        coalesce(s.key, m.sender_key), u.name), 'UTF8')), 1, 16), 'hex')
+        coalesce(s.key, m.sender_key), u.name), 'UTF8')), 1, 16), 'hex'), u.delivery_id
 FROM postbus._undos u CROSS JOIN json_populate_record(NULL::postbus._message, u.message) m
 LEFT JOIN LATERAL (
     SELECT status, result, message_id, key FROM postbus._all_steps
@@ -228,3 +228,16 @@ WHERE t.task_id = $1 AND l.task_id = ANY (line) AND l.event = 'forked' ORDER BY 
 
 -- name: task_is_stopped
 SELECT halt IS NOT NULL OR outcome = 'failed' FROM postbus._tasks WHERE task_id = $1;
+
+-- name: has_failed_with
+-- Whether an error of the delivery $1 had the words $3, since the end of its task $2 if that has ended.
+SELECT EXISTS (SELECT FROM postbus._failures WHERE delivery_id = $1 AND strpos(error, $3) > 0
+    AND failed_at >= coalesce((SELECT finished_at FROM postbus._tasks WHERE task_id = $2), '-infinity'));
+
+-- name: hold_threads (any revision)
+-- Takes the locks named in $1, and lets go of those in $2: see left_threads.py.
+SELECT (SELECT count(pg_advisory_lock_shared(hashtextextended(name, 0))) FROM unnest($1::text[]) name),
+    (SELECT count(pg_advisory_unlock_shared(hashtextextended(name, 0))) FROM unnest($2::text[]) name);
+
+-- name: has_no_thread (any revision)
+SELECT pg_try_advisory_xact_lock(hashtextextended($1, 0));

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from postbus._db import user_sql
 from postbus._db.database import LONG_DEADLINE, Database
 from postbus._db.statements import Statements
-from postbus._engine import endings, logs, tracing
+from postbus._engine import endings, left_threads, logs, tracing
+from postbus._engine.clean_ups import CUT_SHORT
 from postbus._engine.context import Context
 from postbus._engine.endings import Result
 from postbus._engine.forked import NO_GUARD, Guard
@@ -20,7 +21,7 @@ from postbus._engine.halt import Halt
 from postbus._engine.journal import Journal
 from postbus._engine.late_checks import GONE
 from postbus._engine.resources import Resources
-from postbus._engine.retrace import reach, sites, trail
+from postbus._engine.retrace import sites, trail
 from postbus._engine.retrace.alarms import follow_timers
 from postbus._engine.retrace.branches import Branch, Scope, current_branch, follow_tasks
 from postbus._engine.retrace.entries import Entry
@@ -70,11 +71,13 @@ class Run:
     _journal: Journal | None = None
     _session: "Session | None" = None
     _timer: asyncio.TimerHandle | None = None
+    _left_threads: tuple[asyncio.Future[None], ...] = ()  # each is done once its thread is announced
     _streams: Streams | None = None
     _has_progress = False
     _in_handler = False
     _ended = False
     _is_yielding = False
+    _finishes_fallbacks = False
 
     def __init__(
         self, resources: Resources, claim: Claimed, on_end: "Callable[[Run, Finished | Unfinished | None], None]"
@@ -198,6 +201,20 @@ class Run:
             self._fork_guard = next((guard for guard, line in found if guard.binds(claim.id, line)), NO_GUARD)
         return self._fork_guard
 
+    @property
+    def may_have_left_threads(self) -> bool:
+        return bool(self._left_threads) or self.claim.runs > 1
+
+    def leave_threads(self, waiters: list[str], threads: list[left_threads.Thread]) -> None:
+        dsn, locks = self.resources.connections.dsn, [left_threads.lock(self.claim.id, each) for each in waiters]
+        self._left_threads += tuple(left_threads.announce(dsn, locks, each) for each in threads)
+
+    async def await_threads(self, waiter: str, step: Entry) -> None:
+        if not await self.was_replayed_after(left_threads.STILL_RUNNING):
+            await left_threads.announced(self._left_threads)
+            if not await left_threads.have_ended(self.resources.connections.db, left_threads.lock(self.claim.id, waiter)):
+                raise Reject(left_threads.overtaking("An earlier step", f"the {waiter}'s {step}"))
+
     async def intercepted(self, rows: list[MessageRow]) -> list[MessageRow]:
         if not self.chain.sees_outgoing:
             return rows
@@ -238,10 +255,15 @@ class Run:
             self._begin_halt(self._root)
 
     def _begin_halt(self, root: Branch) -> None:
-        self.journal.begin_halt(Halt(self.journal, root, self.handler.name, self.may_clean_up))
+        self.journal.begin_halt(Halt(self.journal, root, self.handler.name, self._finishes_fallbacks))
 
     def may_clean_up(self) -> bool:
-        return reach.may_clean_up(self.handler.function)
+        return self._journal is not None and self._journal.record.may_clean_up
+
+    async def was_replayed_after(self, words: str) -> bool:
+        """Whether the delivery has been a dead letter with those words, since its task's end if it has one."""
+        claim, db = self.claim, self.resources.connections.db
+        return claim.runs > 1 and bool(await db.value(sql.has_failed_with, claim.id, claim.task_id, words))
 
     def forgo_clean_up(self) -> None:
         self.cleans_up = False
@@ -284,6 +306,8 @@ class Run:
 
     async def _handle(self) -> Finished | Unfinished:
         claim, declaration = self.claim, self._declaration
+        if claim.runs > 1:  # first, as a failure to read the message must know whether there is a clean-up
+            await self.load_journal()
         if declaration.has_state and claim.mailbox is None:
             raise Reject(f"This was addressed to {claim.agent} when it had no state. Stop its old workers; replay.")
         if claim.payload is None or claim.state_is_large:
@@ -303,10 +327,12 @@ class Run:
             self.handler = declaration.routing.matching_handler(message, claim.topic)
             self.watch_timeout()
         if claim.runs > 1:
-            await self.load_journal()
             await self._heed_stored_clean_up()
+        if self.is_halted and self.may_clean_up():
+            self._finishes_fallbacks = await self.was_replayed_after(CUT_SHORT)
         if claim.after_end:
-            self.undoing = await undoing_of(self.resources.connections.db, claim)
+            is_forced = await self.was_replayed_after(left_threads.STILL_RUNNING)
+            self.undoing = await undoing_of(self.resources.connections.db, claim, awaits_thread=not is_forced)
         context = Context(claim, self, self.effects, declaration.options.max_depth)
         self._root = context._root
         if self.is_halted:
@@ -372,13 +398,14 @@ class Run:
             self._timer.cancel()
         if self._journal:
             self._journal.close()
+            await left_threads.announced(self._left_threads)
         if self._has_progress:
             await self.resources.progress.flush()
         ending: Finished | Unfinished | None
         if self._session:
             ending = await endings.end_session(self, self._session, result)
         else:
-            ending = self.ending(result)
+            ending = endings.ending_of(self, result)
         # Hundreds of runs stay until their commit. The less they hold, the less often the garbage collector works.
         self.task = self._root = None
         if self._streams:
@@ -386,9 +413,6 @@ class Run:
         if not (self._journal or self.interrupted or self.effects.spent):
             self.effects = _NO_EFFECTS
         self._on_end(self, ending)
-
-    def ending(self, result: Result) -> Finished | Unfinished:
-        return endings.ending_of(self, result)
 
     def met_outage(self) -> bool:
         return self._outages != self.resources.outages

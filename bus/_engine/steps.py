@@ -13,11 +13,12 @@ from pydantic_core import to_json
 
 from postbus._engine import tracing
 from postbus._engine.journal import Journal
+from postbus._engine.left_threads import CLEAN_UP, FALLBACK, threads_left_by
 from postbus._engine.names import Names
 from postbus._engine.retrace import shelters, sites
 from postbus._engine.retrace.branches import Branch, Scope, current_branch
 from postbus._engine.retrace.entries import RETRY, Entry
-from postbus._engine.retrace.whereabouts import is_in_a_block
+from postbus._engine.retrace.whereabouts import is_in_a_block, is_in_a_fallback
 from postbus._engine.visit import Visit
 from postbus._engine.waits import Waits, WaitTimedOut
 from postbus._model import checks, stored_errors
@@ -104,6 +105,8 @@ class Steps:
                 return await self._stored_outcome(visit, returns)
             if is_in_a_block(branch):
                 visit.entry.site = sites.in_a_block(visit.entry.site)
+            if journal.run.may_have_left_threads:
+                await self._await_threads(visit)
             if step.undo:
                 await self._store_undo(visit, step.undo)
             visit.is_live, entry, began = True, visit.entry, monotonic()
@@ -134,6 +137,8 @@ class Steps:
         except BaseException as error:
             if journal.halt and isinstance(error, Exception):
                 journal.halt.note_error(visit, error)
+            elif journal.halt and not step.undo:  # a step with an undo gives nothing back
+                journal.halt.note_cancelled(visit, str(new))
             await visit.fail(error)
             raise
         finally:
@@ -157,6 +162,20 @@ class Steps:
         if not stored:
             visit.begin(new)
         return False
+
+    async def _await_threads(self, visit: Visit) -> None:
+        """What gives something back must not overtake a step that was left running."""
+        is_a_clean_up = sites.is_in_a_block(visit.entry.site)
+        if is_a_clean_up or is_in_a_fallback(visit.branch):
+            visit.is_live, visit.awaits_threads = True, is_a_clean_up
+            try:
+                await self._journal.run.await_threads(CLEAN_UP if is_a_clean_up else FALLBACK, visit.entry)
+            except Reject as refusal:
+                await visit.stop(refusal)
+            finally:
+                visit.awaits_threads = False
+            await self._heed_halt(visit)
+            visit.is_live = False
 
     async def _store_undo(self, visit: Visit, undo: MessageRow) -> None:
         journal = self._journal
@@ -266,13 +285,16 @@ class Steps:
         branch.parent, branch.task = visit.branch, visit.task
         outer, outer_state = current_branch.set(branch), state and state_copy.set(state)
         visit.is_calling, visit.has_effect = True, step.once or step.undo is not None
+        visit.has_undo = step.undo is not None
         try:
             if step.timeout or step.check or tracing.is_on():
                 value = await self._call_in_time(visit, step, returns)
             else:
                 value = await call(step.function, *step.args)
-        except Exception:
-            await self._refuse_changes(visit, state, is_mutable and _digest(step) != digest)
+        except BaseException as error:
+            self._journal.leave_threads(visit, threads_left_by(error))
+            if isinstance(error, Exception):
+                await self._refuse_changes(visit, state, is_mutable and _digest(step) != digest)
             raise
         finally:
             visit.is_calling = False

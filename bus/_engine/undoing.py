@@ -6,7 +6,9 @@ from typing import Any, Literal
 
 from postbus._db.database import Database
 from postbus._db.statements import Statements
+from postbus._engine import left_threads
 from postbus._model.addressing import UNDO
+from postbus._model.errors import Reject
 from postbus._model.rows import Claimed
 
 sql = Statements(__file__)
@@ -28,8 +30,12 @@ class Undoing:
     idempotency_key: str
 
 
-async def undoing_of(db: Database, claim: Claimed) -> Undoing | None:
+async def undoing_of(db: Database, claim: Claimed, *, awaits_thread: bool = False) -> Undoing | None:
+    """With `awaits_thread`, it raises Reject if a thread of the step runs on for too long."""
     if claim.message_id.startswith(UNDO):
-        for name, status, result, key in await db.fetch(sql.undone_step, claim.message_id, claim.task_id):
+        for name, status, result, key, delivery_id in await db.fetch(sql.undone_step, claim.message_id, claim.task_id):
+            lock = left_threads.lock(delivery_id, left_threads.undo_of(name))
+            if awaits_thread and not await left_threads.have_ended(db, lock):
+                raise Reject(left_threads.overtaking(f"Step {name!r}", "its undo"))
             return Undoing(name, status, None if result is None else json.loads(result), key)
     return None

@@ -8,11 +8,12 @@ from functools import partial
 from typing import NoReturn, Self
 
 from postbus._engine.journal import Journal
-from postbus._engine.retrace import shelters, stops
+from postbus._engine.retrace import shelters, sites, stops
 from postbus._engine.retrace.branches import Branch
 from postbus._engine.retrace.entries import OPEN, Cancellation, Entry
 from postbus._engine.retrace.gate import PATIENCE, Ticket
 from postbus._engine.retrace.timers import Timer, tasks_around, timers_of
+from postbus._engine.retrace.whereabouts import is_near_a_try
 from postbus._model.errors import Diverged
 from postbus._model.rows import StepWrite
 
@@ -26,8 +27,10 @@ class Visit:
     entry: Entry
     # Of a step, for a halt: see cancelling.py.
     has_effect = False  # as its undo= or once=True says
+    has_undo = False
     is_calling = False
     is_storing = False
+    awaits_threads = False  # see left_threads.py
 
     def __init__(self, journal: Journal, branch: Branch) -> None:
         self.journal = journal
@@ -178,6 +181,8 @@ class Visit:
 
     def begin(self, new: Entry) -> None:
         self.entry = new
+        if self.journal.claim.task_id and is_near_a_try(self.branch):
+            new.site, self.journal.record.may_clean_up = sites.near_a_try(new.site), True
         self.journal.record.begin(self.branch, new)
 
     async def settled(self) -> None:

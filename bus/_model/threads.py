@@ -29,7 +29,7 @@ async def in_thread(function: Callable[..., Any], *args: Any) -> Any:
             future.set_exception(error)
 
     thread = threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True, name=THREAD_NAME)
-    thread.start()  # _engine/retrace/whereabouts.py reads `thread` from this frame
+    thread.start()  # _engine/retrace/whereabouts.py reads `thread` from this frame, and left_threads.py `future`
     result = await asyncio.wrap_future(future)
     return await result if inspect.isawaitable(result) else result
 

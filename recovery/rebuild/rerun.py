@@ -91,7 +91,7 @@ class StoredRun:
 
     has_journal = True
     interrupted: Setback | None = None
-    is_draining = is_crowded = cuts_short = is_halted = False
+    is_draining = is_crowded = cuts_short = is_halted = may_have_left_threads = False
     undoing: Undoing | None = None
     _task: "asyncio.Task[str | None] | None" = None
 
@@ -173,6 +173,12 @@ class StoredRun:
 
     def progress(self, value: str, scope: Scope) -> None:
         """Nobody watches a rebuild."""
+
+    def leave_threads(self, waiters: list[str], threads: list[Any]) -> None:
+        """A rebuild runs no step."""
+
+    async def await_threads(self, waiter: str, step: Entry) -> None:
+        """A rebuild runs no step."""
 
     def now(self) -> datetime:
         self._refuse("its ctx.now() has no stored value")

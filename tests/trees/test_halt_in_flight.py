@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from postbus import Bus, Retry
+from postbus import Bus
 from postbus._engine import cancelling
 from postbus._engine.retrace.blocks import Block
 from postbus._engine.retrace.whereabouts import Whereabouts
@@ -118,40 +118,6 @@ async def test_a_result_that_is_slow_to_be_stored_reaches_the_handler(dsn, sql, 
         may_store.set()
         await sql.until_count("pending", 0)
     assert given_back == [1]
-
-
-@pytest.mark.parametrize("when", ["before it", "in it"])
-async def test_a_fallback_is_no_clean_up(dsn, sql, monkeypatch, when):
-    monkeypatch.setattr(cancelling, "LEEWAY", 30)
-    did, began, may_go_on = [], [], asyncio.Event()
-
-    async def work(ctx):
-        async def carrier(moment, fails):
-            if moment == when:
-                began.append(ctx)
-                await may_go_on.wait()
-            if fails:
-                raise OSError
-            did.append("quoted")
-
-        try:
-            await ctx.step("ship", carrier, "before it", True, undo=Undo(what="recall"), retry=Retry(attempts=1))
-        except OSError:
-            await ctx.step("quote", carrier, "in it", False)
-            await ctx.step("ship by other carrier", lambda: did.append("shipped"))
-        except asyncio.CancelledError:
-            did.append("not here")
-        finally:
-            await ctx.step("back", lambda: did.append("back"))
-
-    async with Bus(dsn, agents=[job(work), witness([])]) as bus, running(bus):
-        task = await bus.start(Go())
-        await until(lambda: began)
-        await cancel_and_let_it_be_heard(task, began)
-        if when == "before it":
-            may_go_on.set()
-        await sql.until_count("withdrawn", 1)
-    assert (did, await sql.count("dead_letters")) == (["back"], 0)
 
 
 async def test_which_except_blocks_clean_up():

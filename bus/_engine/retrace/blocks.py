@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from functools import lru_cache
 from itertools import pairwise
+from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -27,6 +28,7 @@ _MOST_SPOTS = 10_000
 
 # By a code's id, as its hash is slow. The code is kept, so that no other gets that id.
 _known_spots: dict[tuple[int, int], tuple[bool, CodeType]] = {}
+_known_codes: dict[int, tuple[bool, CodeType]] = {}
 
 
 class Block(IntEnum):
@@ -36,9 +38,14 @@ class Block(IntEnum):
 
 
 class _Code(NamedTuple):
+    """Each list has an item for each instruction."""
+
+    instructions: list[dis.Instruction]
     offsets: list[int]
     blocks: list[Block]
     guarded: list[bool]
+    fallbacks: list[int | None]  # the line where the `except` clauses begin, in a fallback
+    clean_ups: list[set[int]]  # the blocks that a cancellation there would lead to, and that could run a step
 
 
 def spot(frame: FrameType) -> Spot:
@@ -93,7 +100,7 @@ def block_of(spots: Iterable[Spot]) -> Block:
     found, caller_is_own, in_contextlib = Block.NONE, False, False
     for code, offset, names in spots:
         module = str(names.get("__name__"))
-        is_own = not (module.startswith(_OURS) or is_a_library(names))
+        is_own = _is_own(names)
         if is_own:
             read = _read(code)
             is_exit = code.co_name in _EXITS
@@ -116,14 +123,56 @@ def is_guarded(spots: Iterable[Spot]) -> bool:
     return False
 
 
-def has_clean_up(code: CodeType) -> bool:
-    """Whether a cancellation could lead to a step in one of its blocks. Async code would have to await that."""
-    if code.co_name in _EXITS or "push_async_callback" in code.co_names or "ExitStack" in code.co_names:
-        return True
+def has_a_try(spots: Iterable[Spot]) -> bool:
+    """Whether one of those functions is the program's own, and has a `try` or a `with` anywhere in it."""
+    for code, _, names in spots:
+        known = _known_codes.get(id(code))
+        if known is None:
+            if len(_known_codes) >= _MOST_SPOTS:
+                _known_codes.clear()
+            has_one = _is_own(names) and any(each.opname == "PUSH_EXC_INFO" for each in dis.get_instructions(code))
+            known = _known_codes[id(code)] = has_one, code
+        if known[0]:
+            return True
+    return False
+
+
+def fallback_of(spots: Iterable[Spot]) -> str | None:
+    """Names the outermost fallback of the program's own that the calls are in: see fallbacks.py."""
+    for code, offset, names in spots:
+        if _is_own(names):
+            read = _read(code)
+            if line := read.fallbacks[bisect_right(read.offsets, offset) - 1]:
+                return f"the `except` of {code.co_qualname} ({Path(code.co_filename).name}, line {line})"
+    return None
+
+
+def leads_into_clean_up(spots: list[Spot]) -> bool | None:
+    """Whether what those calls await is the last thing before a `try` with a clean-up, as when something is rented.
+
+    None if all of them return first, so that it is up to the task that waits for theirs.
+    """
+    for code, offset, names in reversed(spots):
+        if _is_own(names) and (found := _next_is_guarded(code, offset)) is not None:
+            return found
+    return None
+
+
+def _next_is_guarded(code: CodeType, offset: int) -> bool | None:
     read = _read(code)
-    way = "SEND" if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR) else "CALL"
-    pairs = zip(dis.get_instructions(code), read.blocks, strict=True)
-    return any(read.guarded) and any(block and each.opname.startswith(way) for each, block in pairs)
+    here = bisect_right(read.offsets, offset) - 1
+    for each, guards in zip(read.instructions[here + 1 :], read.clean_ups[here + 1 :], strict=True):
+        if guards - read.clean_ups[here] or each.argval == "push_async_callback":
+            return True
+        if each.opname.startswith("RETURN_"):
+            break
+        if each.opname in ("SEND", "RAISE_VARARGS", "RERAISE"):
+            return False
+    return True if code.co_name in ("__aenter__", "__enter__") else None
+
+
+def _is_own(names: dict[str, Any]) -> bool:
+    return not (str(names.get("__name__")).startswith(_OURS) or is_a_library(names))
 
 
 @lru_cache(maxsize=1024)
@@ -171,11 +220,25 @@ def _read(code: CodeType) -> _Code:
         for each, block in zip(instructions, blocks, strict=True)
         if block is Block.FINALLY and each.opname.startswith(("CALL", "SEND"))
     }
+    lines = {
+        own_handlers[first.offset]: second.positions and second.positions.lineno
+        for first, second in pairwise(instructions)
+        if first.offset in own_handlers
+    }
+    way = "SEND" if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR) else "CALL"
+    at_work = {at for each, chain in zip(instructions, chains, strict=True) if each.opname == way for at in chain}
+    clean_ups = {start for start in guards if own_handlers[start] in at_work & kinds.keys()}
     return _Code(
+        instructions,
         [each.offset for each in instructions],
         [
             Block.FINALLY if each.positions in copied else block
             for each, block in zip(instructions, blocks, strict=True)
         ],
         [not guards.isdisjoint(chain) for chain in chains],
+        [
+            next((lines[at] for at in reversed(chain) if each.offset in fallbacks[at]), None)
+            for each, chain in zip(instructions, chains, strict=True)
+        ],
+        [clean_ups.intersection(chain) for chain in chains],
     )

@@ -1,6 +1,7 @@
 """Tells, by the bytecode, the `except` blocks in which the job goes on in another way from those that clean up.
 
-A block cleans up if it can only end by raising, or if it catches a cancellation.
+A block cleans up if it can only end by raising, or if it catches a cancellation. Any other is a fallback, although it
+may be giving something back. So a halt that cuts one short leaves a dead letter: see clean_ups.py.
 """
 
 import dis

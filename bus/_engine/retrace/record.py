@@ -40,6 +40,8 @@ class Record:
         old = [entry for entry in entries if entry.version is None]
         _give_places(old)
         self.has_old_entries = bool(old)
+        # Revision 0002 stored no sites.
+        self.may_clean_up = bool(old) or any(sites.is_near_a_try(entry.site) for entry in entries)
         for entry in entries:
             self.by_name[entry.name] = entry
             self._within[entry.within].append(entry)

@@ -23,7 +23,7 @@ from postbus._engine.retrace.stacks import awaited_by
 from postbus._model.libraries import is_a_library, module_of
 
 _FRAMES = 8
-_DETAILS = 7
+_DETAILS = 8
 _ENDINGS = ("STORE_", "POP_TOP", "POP_JUMP", "RETURN_")
 
 
@@ -119,6 +119,15 @@ def with_a_key(site: str | None) -> str:
 def may_use_a_key(site: str | None) -> bool:
     """Whether its run had asked for an idempotency key by the time that it ended."""
     return bool(_detail(site, 6))
+
+
+def near_a_try(site: str | None) -> str:
+    return _with_detail(site, 7, "try")
+
+
+def is_near_a_try(site: str | None) -> bool:
+    """Whether a function on the way to it had a `try` or a `with`, and so maybe a clean-up."""
+    return bool(_detail(site, 7))
 
 
 def mark_of(step: str) -> str:

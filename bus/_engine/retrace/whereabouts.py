@@ -44,30 +44,57 @@ class Whereabouts:
 
     @property
     def is_guarded(self) -> bool:
-        return blocks.is_guarded(map(blocks.spot, self.frames))
+        return blocks.is_guarded(self.spots)
 
     @property
     def own_block(self) -> Block:
         """As far as the program's own code goes."""
-        block = blocks.block_of(map(blocks.spot, self.frames))
+        block = blocks.block_of(self.spots)
         return Block.FINALLY if block and self.handles_cancellation else block
 
-    def block_around(self, visit: object) -> Block:
-        """The block in which that step or wait was called. What the step's function does is no part of it."""
+    @property
+    def spots(self) -> list[blocks.Spot]:
+        return list(map(blocks.spot, self.frames))
+
+    def spots_around(self, visit: object) -> list[blocks.Spot]:
+        """The calls that led to that step or wait. What the step's function does is no part of them."""
         for index, frame in enumerate(self.frames):
             if module_of(frame).startswith("postbus._engine.") and frame.f_locals.get("visit") is visit:
-                return blocks.block_of(map(blocks.spot, self.frames[:index]))
-        return Block.NONE
+                return self.spots[:index]
+        return []
 
 
 def is_in_a_block(branch: Branch) -> bool:
     """Whether the running code is in a block, or the thread that it stands for, or the code that started its task."""
     if not blocks.may_be_in_one(sys._getframe(2)):
         return bool(branch.parent and block_at_birth(branch))
-    frames = list(blocks.callers(sys._getframe()))[::-1]
-    if frames[0].f_code.co_name == "as_the_thread":
-        frames = _stack(sys._current_frames().get(frames[0].f_locals["thread"])) + frames
-    return bool(blocks.block_of(map(blocks.spot, frames)) or block_at_birth(branch))
+    return bool(blocks.block_of(_spots_here()) or block_at_birth(branch))
+
+
+def is_in_a_fallback(branch: Branch) -> bool:
+    return blocks.fallback_of([*spots_at_birth(branch), *_spots_here()]) is not None
+
+
+def is_near_a_try(branch: Branch) -> bool:
+    """Whether a function with a `try` or a `with` led to the running code, or started its task."""
+    return blocks.has_a_try(_spots_here()) or bool(branch.parent and blocks.has_a_try(spots_at_birth(branch)))
+
+
+def _spots_here() -> list[blocks.Spot]:
+    spots = blocks.spots(sys._getframe(3))
+    if spots[0][0].co_name == "as_the_thread":
+        *_, top = blocks.callers(sys._getframe())
+        return [*map(blocks.spot, _stack(sys._current_frames().get(top.f_locals["thread"]))), *spots]
+    return spots
+
+
+def spots_at_birth(branch: Branch | None) -> list[blocks.Spot]:
+    """The calls that started its task, after those for each task that it descends from."""
+    spots: list[blocks.Spot] = []
+    while branch:
+        spots[:0] = branch.born_at
+        branch = branch.parent
+    return spots
 
 
 def block_at_birth(branch: Branch | None) -> Block:
