@@ -266,7 +266,7 @@ class Mailboxes:
                 raise
             except BaseException as error:
                 task = asyncio.current_task()
-                if scope.run.is_interrupted or (task and task.cancelling()):
+                if scope.run.is_interrupted or scope.run.is_halted or (task and task.cancelling()):
                     raise
                 if is_call_back:  # its caller acts on the error, while this delivery may yet run again
                     await scope.run.sections.keep_errors()

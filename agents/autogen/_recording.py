@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from postbus import DatabaseUnavailable
 from postbus._engine.hosting import Call
 from postbus.agents.autogen._outcomes import Outcome, error_of, raised
-from postbus.agents.autogen._scope import Scope, current_scope
+from postbus.agents.autogen._scope import Scope, cleans_up_unstored, current_scope
 
 
 class Named(NamedTuple):
@@ -74,14 +74,14 @@ async def recorded_with_changes(
     return outcome
 
 
-def _scope() -> Scope | None:
+async def _scope() -> Scope | None:
     """A thread of a handler may run an event loop of its own, from which nothing can be stored."""
-    scope = current_scope()
+    scope = None if await cleans_up_unstored() else current_scope()
     return scope if scope and scope.is_on_this_loop else None
 
 
 async def call_as_step(step: Step, name: Naming, call: Callable[[], Awaitable[Any]]) -> Any:
-    scope = _scope()
+    scope = await _scope()
     if scope is None or (named := name(scope)) is None:
         return await call()
 
@@ -99,7 +99,7 @@ async def stream_as_step(
     show: Callable[[Scope, Any], None] = lambda scope, item: None,
 ) -> AsyncGenerator[Any, None]:
     """Yields and shows items as they come. The last waits until the step is stored, as a reader may stop there."""
-    scope = _scope()
+    scope = await _scope()
     if scope is None or (named := name(scope)) is None:
         made = stream()
         async with aclosing(made) if hasattr(made, "aclose") else nullcontext(made) as items:

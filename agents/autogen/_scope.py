@@ -37,6 +37,11 @@ def current_scope() -> "Scope | None":
     return scope if scope and not scope.has_ended else None
 
 
+async def cleans_up_unstored() -> bool:
+    scope = _current.get()
+    return scope is not None and await scope.run.cleans_up_unstored()
+
+
 class Caller(NamedTuple):
     """An agent that waits for the answer to a request."""
 

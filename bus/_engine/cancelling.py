@@ -25,7 +25,7 @@ from postbus._model.libraries import is_a_library
 log = logging.getLogger("postbus")
 
 GRACE = 30.0  # for a step in a thread or just before a `try`, and then for the clean-up, in each run
-LEEWAY = 5.0  # for an async step with undo= or once=True, or in a fallback. Cancelling a request does not stop its server.
+LEEWAY = 5.0  # for an async step with an effect, or in a fallback. Cancelling a request does not stop its server.
 _PAUSE_IN_EXCEPT = 2.0  # an `except` block may be on its way to a step, or be resting before another try
 _THREAD_PATIENCE = 1.0  # for a thread to get from a step's result into the `try` after it
 _QUIET_TURNS = 4  # of the event loop, in which an outcome finds its way up through gather and the like

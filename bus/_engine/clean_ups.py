@@ -89,8 +89,8 @@ class CleanUps:
                     block = Block.FINALLY
                 elif block is not Block.FINALLY and visit.task in self.cancelled:
                     # One that has swallowed the cancellation and then catches some other error is not cleaning up.
-                    if not _has_cancellation(list(_causes(sys.exception()))):
-                        block, fallback = Block.NONE, None
+                    follows_it = _has_cancellation(list(_causes(sys.exception())))
+                    block, fallback = (block, fallback) if follows_it else (Block.NONE, None)
             elif block and where.handles_cancellation:
                 block = Block.FINALLY
             outer = self._visit_around(visit.scope)

@@ -47,6 +47,8 @@ class Halt:
         """Returns if the step or wait may go on. If not, it is cancelled once the other branches have caught up."""
         if self._clean_ups.include(visit, entry):
             self._clean_ups.note(visit)
+            if entry.kind == "flush":  # of a framework's handler
+                raise self._refusal("a message to publish, and a stopped task publishes none", "Call a tool instead.")
             if entry.kind not in ("step", "sleep"):
                 raise self._refusal(f"{entry}, and a stopped task waits for nobody")
             if self.has_cancelled and entry.status is None:

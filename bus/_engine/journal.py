@@ -1,128 +1,30 @@
-"""One run's journal: it stores the entries, knows what is under way, and decides when to suspend the handler."""
+"""One run's journal: it stores the entries and knows what is under way. suspending.py acts on a handler at rest."""
 
 import asyncio
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from time import monotonic
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
-from postbus._engine.forked import Guard
+from postbus._engine.journal_parties import JournalHalt, JournalRun, JournalVisit
 from postbus._engine.left_threads import Thread, threads_in, waiters_for
 from postbus._engine.retrace import stops
 from postbus._engine.retrace.activity import activities
 from postbus._engine.retrace.branches import Branch, Scope
-from postbus._engine.retrace.entries import OPEN, RETRY, Entry
+from postbus._engine.retrace.entries import OPEN, Entry
 from postbus._engine.retrace.gate import PATIENCE, Gate
 from postbus._engine.retrace.record import Record
 from postbus._engine.retrace.stacks import awaited_by
 from postbus._engine.retrace.timers import tasks_around, timers_of
-from postbus._model.errors import Reject
-from postbus._model.outcomes import Effects
-from postbus._model.rows import Claimed, MessageRow, Setback, StepState, StepWrite
-
-_LINGER = 1.0  # a wait that may end within this stays in memory
-_QUIET = 0.01  # lets the other branches of a gather reach their next step first
-_LONGEST_STAY = 60.0  # of a waiting handler in memory, for a timer of asyncio's or for work outside steps
-
-
-class JournalRun(Protocol):
-    """What a journal needs of its run: a worker's, or one on stored entries alone."""
-
-    claim: Claimed
-    effects: Effects
-    interrupted: Setback | None
-    began: float
-
-    @property
-    def is_draining(self) -> bool: ...
-
-    @property
-    def is_crowded(self) -> bool:
-        """Whether other deliveries wait for its slot."""
-
-    @property
-    def cuts_short(self) -> bool:
-        """Whether a test wants the handler to run again after each step and wait."""
-
-    def may_begin(self, entry: Entry) -> bool: ...
-
-    def interrupt(self, setback: Setback, cause: BaseException | None = None) -> None: ...
-
-    def store(self, write: StepWrite) -> asyncio.Future[StepState | None]: ...
-
-    async def fork_guard(self) -> Guard: ...
-
-    @property
-    def may_have_left_threads(self) -> bool: ...
-
-    def leave_threads(self, waiters: list[str], threads: list[Thread]) -> None: ...
-
-    async def await_threads(self, waiter: str, step: Entry) -> None:
-        """Waits for the threads that the delivery's steps have left behind. Raises Reject."""
-
-    async def intercepted(self, rows: list[MessageRow]) -> list[MessageRow]: ...
-
-    async def answer(self, request_id: str) -> object:
-        """Waits until the request has ended."""
-
-    def lending_slot(self) -> AbstractContextManager[None]: ...
-
-
-class _Visit(Protocol):
-    """A step, wait or flush that is under way: see visit.py."""
-
-    scope: Scope
-    branch: Branch
-    task: asyncio.Task[Any] | None
-    entry: Entry
-    is_live: bool
-    has_effect: bool
-
-    def leave_gate(self) -> None: ...
-
-
-class _Halt(Protocol):
-    """A task's halt as its handler meets it: see halt.py. A `visit` is a Visit, whose module imports this one."""
-
-    @property
-    def is_due(self) -> bool: ...
-
-    @property
-    def has_cancelled(self) -> bool: ...
-
-    @property
-    def has_cut_short(self) -> bool: ...
-
-    async def admit(self, visit: Any, entry: Entry) -> None: ...
-
-    async def admit_undo(self, visit: Any) -> None: ...
-
-    async def skip_flush(self, visit: Any) -> None: ...
-
-    def check_sleep(self, visit: Any, remaining: float) -> None: ...
-
-    def warn_of(self, method: str) -> None: ...
-
-    def is_a_clean_up(self, visit: Any) -> bool: ...
-
-    def note_error(self, visit: Any, error: BaseException) -> None: ...
-
-    def note_cancelled(self, visit: Any, step: str) -> None: ...
-
-    def note_leaving(self, visit: Any) -> None: ...
-
-    async def finish(self) -> None: ...
-
-    def failure(self, result: object, cause: BaseException | None) -> BaseException | None: ...
-
-    def close(self) -> None: ...
+from postbus._engine.suspending import LINGER, QUIET, Suspender
+from postbus._model.rows import StepState, StepWrite
 
 
 class Journal:
-    halt: _Halt | None = None  # once its task is halted
+    halt: JournalHalt | None = None  # once its task is halted
     has_parked = False  # a visit was left for a later run
 
     def __init__(self, run: JournalRun, record: Record) -> None:
@@ -137,18 +39,15 @@ class Journal:
         self.fired: set[object] = set()  # the managers of the timers that ran out at their turn
         self.cuts_short = run.cuts_short
         self._stored_errors: list[tuple[BaseException, Entry]] = []
-        self._visits: set[_Visit] = set()
-        self._waits: set[_Visit] = set()  # those whose wait is outstanding
+        self._visits: set[JournalVisit] = set()
+        self._suspender = Suspender(run, record, lambda: self._progress_at, self._note_errors)
+        self._waits = self._suspender.waits
         self._working = 0
         self._holding = 0
         self._at_rest: asyncio.Future[None] | None = None  # awaited once the handler has ended
-        self._linger_until = 0.0
         self._progress_at = monotonic()
-        self._timer: asyncio.TimerHandle | None = None
-        self._lent_slot: ExitStack | None = None
         self._waiting_since: float | None = None
         self._waited = 0.0
-        self._yielding = False
         self._handler_ended = False
         self._closed = False
 
@@ -166,7 +65,7 @@ class Journal:
         return self._working > 0
 
     @property
-    def visits(self) -> Iterable[_Visit]:
+    def visits(self) -> Iterable[JournalVisit]:
         return self._visits
 
     @property
@@ -247,6 +146,14 @@ class Journal:
             if error:
                 self.met(error, entry)
 
+    def _note_errors(self) -> bool:
+        """Before a suspension. Returns False while earlier notes are under way."""
+        if self.root and self.root.unsaved and not all(write.done() for write in self.pending):
+            return False
+        if self.root:
+            self._note_unsaved(self.root)
+        return True
+
     def keeps_cancellation(self, visit: Any) -> bool:
         """Not that of a suspension or a halt: a later run, as of a reopened task, goes on from there."""
         return not self.is_over and (self.halt is None or self.halt.is_a_clean_up(visit))
@@ -266,14 +173,14 @@ class Journal:
 
     # What is under way.
 
-    def enter(self, visit: _Visit) -> None:
+    def enter(self, visit: JournalVisit) -> None:
         if visit.scope.name is None:
             self.root = visit.scope
         self._visits.add(visit)
         self._progress_at = monotonic()
         self._work(1)
 
-    def leave(self, visit: _Visit) -> None:
+    def leave(self, visit: JournalVisit) -> None:
         self._visits.discard(visit)
         if self.halt:
             self.halt.note_leaving(visit)
@@ -281,7 +188,7 @@ class Journal:
             self._waits.discard(visit)
         self._work(-1)
 
-    def visits_in(self, scope: Scope) -> Iterator[_Visit]:
+    def visits_in(self, scope: Scope) -> Iterator[JournalVisit]:
         return (visit for visit in self._visits if visit.scope is scope)
 
     def may_begin(self, scope: Scope, entry: Entry) -> bool:
@@ -294,34 +201,34 @@ class Journal:
         if entry.kind not in ("step", "flush"):
             return not self._handler_ended
         # A step that cannot be repeated must not begin when a shutdown may cut it short.
-        return not (self._yielding or self._handler_ended or (entry.once and self.run.is_draining))
+        return not (self._suspender.is_yielding or self._handler_ended or (entry.once and self.run.is_draining))
 
     def cuts(self, scope: Scope, *, now: bool = True) -> bool:
-        return self.cuts_short and scope.step is None and (now or self._yielding)
+        return self.cuts_short and scope.step is None and (now or self._suspender.is_yielding)
 
-    async def park(self, visit: _Visit) -> NoReturn:
+    async def park(self, visit: JournalVisit) -> NoReturn:
         """Leaves the visit for a later run."""
         visit.is_live = False
         visit.leave_gate()
         if self._closed:
             raise asyncio.CancelledError
-        self._yielding = self.has_parked = True
+        self._suspender.is_yielding = self.has_parked = True
         with self._idle(visit.scope):
             await asyncio.Future()
         raise AssertionError
 
     @contextmanager
-    def waiting(self, visit: _Visit, state: StepState) -> Iterator[None]:
+    def waiting(self, visit: JournalVisit, state: StepState) -> Iterator[None]:
         """Surrounds the time between two looks at a wait."""
         if visit not in self._waits:
             self._waits.add(visit)
-            if visit.entry.kind == "ask" or (state.remaining is not None and state.remaining <= _LINGER):
+            if visit.entry.kind == "ask" or (state.remaining is not None and state.remaining <= LINGER):
                 self.linger()
         with self._idle(visit.scope):
             yield
 
     def linger(self) -> None:
-        self._linger_until = monotonic() + _LINGER + _QUIET * 5
+        self._suspender.linger()
 
     @contextmanager
     def holding(self) -> Iterator[None]:
@@ -361,18 +268,18 @@ class Journal:
     async def supersede(self, scope: Scope) -> None:
         """Ends what a step's failed attempt has left running, as under gather. Its steps are paid for, and finish."""
         scope.is_superseded = True
-        cancelled: set[_Visit] = set()
+        cancelled: set[JournalVisit] = set()
         while left := {visit for visit in self._visits if visit.scope.is_within(scope)}:
             for visit in left - cancelled:
                 if visit.task and not (visit.is_live and visit.entry.kind == "step"):
                     cancelled.add(visit)
                     visit.task.cancel()
-            await asyncio.sleep(_QUIET)
+            await asyncio.sleep(QUIET)
         await self._noted()  # by then, the outcomes that its cancelled waits took are known
 
     def _work(self, change: int) -> None:
         self._working += change
-        if self._waits or self._holding or self._yielding or self._handler_ended or self._waiting_since:
+        if self._waits or self._holding or self._handler_ended or self._waiting_since or self._suspender.is_yielding:
             self._review()
 
     # Endings.
@@ -390,19 +297,19 @@ class Journal:
             if any(timer.has_run_out and timer.manager not in self.fired for timer in timers_of(tasks)):
                 self.stop(stops.past_deadline(lost))
 
-    def leave_threads(self, visit: _Visit, threads: list[Thread]) -> None:
+    def leave_threads(self, visit: JournalVisit, threads: list[Thread]) -> None:
         if threads:
             self.run.leave_threads(waiters_for(visit.entry, visit.has_effect), threads)
 
     def yield_at_rest(self) -> None:
         """Starts no more steps, and hands the delivery back once the running ones are stored."""
         if not self.halt:
-            self._yielding = True
+            self._suspender.is_yielding = True
             self._review()
 
-    def begin_halt(self, halt: _Halt) -> None:
+    def begin_halt(self, halt: JournalHalt) -> None:
         """From now on the handler is not suspended."""
-        self.halt, self._yielding = halt, self.has_parked
+        self.halt, self._suspender.is_yielding = halt, self.has_parked
         self._review()
 
     async def finish_steps(self) -> None:
@@ -421,7 +328,7 @@ class Journal:
         """For a handler that returned. Raises Diverged. A rebuild will need the errors that the handler caught."""
         patient_until = monotonic() + PATIENCE
         while self.record.owed() and self.root and self.root.forks and monotonic() < patient_until:
-            await asyncio.sleep(_QUIET)  # a branch that it left running may have got further in the last run
+            await asyncio.sleep(QUIET)  # a branch that it left running may have got further in the last run
         self.record.check_end()
         await self.save(self.root)
 
@@ -430,8 +337,7 @@ class Journal:
         if self.halt:
             self.halt.close()
         self._review()
-        if self._lent_slot:
-            self._lent_slot.close()
+        self._suspender.close()
         for visit in self._visits:  # they hear of their cancellation only after the run's end
             if visit.is_live and visit.task and visit.task is not asyncio.current_task():
                 self.leave_threads(visit, threads_in(frame for _, frame in awaited_by(visit.task)))
@@ -444,83 +350,16 @@ class Journal:
         if self._waiting_since is not None:
             self._waited += now - self._waiting_since
         self._waiting_since = now if (self._waits or self._holding) and not self._working else None
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
+        self._suspender.call_off()
         if self._working and not self.halt:
             return
         if self._at_rest and not self._at_rest.done():
             self._at_rest.set_result(None)
         if self.halt:
             return
-        if (self._yielding or (self._waits and not self._holding)) and not (self._closed or self._handler_ended):
-            hurry = self._yielding or self.run.is_crowded or self.run.is_draining
-            self._suspend_in(_QUIET if hurry else max(_QUIET, self._linger_until - now))
-
-    def _suspend_in(self, delay: float) -> None:
-        self._timer = asyncio.get_running_loop().call_later(delay, self._suspend)
-
-    def _suspend(self) -> None:
-        if self._yielding:
-            self.run.interrupt("release")
-        elif not (self._awaits_timer() or self._awaits_branch()):
-            if self.root and self.root.unsaved and not all(write.done() for write in self.pending):
-                return self._suspend_in(_QUIET)
-            if self.root:
-                self._note_unsaved(self.root)
-            for entry in self.record.unawaited():  # once due, such a wait would wake the handler again and again
-                self.send(entry.write(self.claim, "abandoned")).cancel()
-            self.run.interrupt("wait")
-        return None
-
-    def _awaits_branch(self) -> bool:
-        """Work outside steps would be cut short, and not go on until a wait has ended."""
-        owed = self.record.owed()
-        doing = activities(visit.branch for visit in self._waits)
-        is_awaited = any(doing) if owed else "working" in doing
-        if is_awaited and monotonic() - self._progress_at < _LONGEST_STAY:
-            self._stay(0.1)
-        elif owed:
-            self.stop(stops.left_out(owed, "began to wait"))
-        elif is_awaited:
-            self.stop(
-                Reject(
-                    f"The handler has {self._some_wait()}, and beside that has been at work outside any step for "
-                    f"{_LONGEST_STAY:g} s. A suspension would cut that work short. Put it in a step, or wait with "
-                    "ctx.sleep."
-                )
-            )
-        return bool(is_awaited or owed)
-
-    def _awaits_timer(self) -> bool:
-        tasks = {task for visit in self._waits for task in tasks_around(visit.branch, visit.task)}
-        if not (timers := timers_of(tasks)):
-            return False
-        left = min(timer.when for timer in timers) - asyncio.get_running_loop().time()
-        if left <= _LONGEST_STAY or all(visit.entry.subject == RETRY for visit in self._waits):
-            self._stay(min(max(left, 0) + _QUIET, _LINGER))
-        else:
-            self.stop(
-                Reject(
-                    f"The handler has {self._some_wait()} under a timer with {left:,.0f} s to go, as of "
-                    "asyncio.timeout, wait_for or a step's timeout=. Such a timer lives in memory, and is kept for "
-                    f"{_LONGEST_STAY:g} s at most. Pass timeout= to that call of ctx instead, or race the wait "
-                    "against ctx.sleep."
-                )
-            )
-        return True
-
-    def _stay(self, seconds: float) -> None:
-        if self.run.is_draining:
-            self.run.interrupt("release")
-            return
-        if self._lent_slot is None:  # the handler that it waits for may need one
-            self._lent_slot = ExitStack()
-            self._lent_slot.enter_context(self.run.lending_slot())
-        self._suspend_in(seconds)
-
-    def _some_wait(self) -> str:
-        return min(str(visit.entry) for visit in self._waits)
+        is_idle = self._suspender.is_yielding or (self._waits and not self._holding)
+        if is_idle and not (self._closed or self._handler_ended):
+            self._suspender.suspend_soon()
 
 
 def _was_caught_here(error: BaseException) -> bool:

@@ -65,7 +65,7 @@ class Run:
     interrupted: Setback | None = None
     cause: BaseException | None = None  # the error for which it was interrupted
     is_halted = False
-    cleans_up = True  # after a halt. A framework's handler cannot.
+    cleans_up = True  # after a halt. A framework's team cannot.
     undoing: Undoing | None = None
     _root: Branch | None = None  # while the handler's own code may run
     _journal: Journal | None = None
@@ -130,7 +130,11 @@ class Run:
             sql.stored_entries, self.claim.id, deadline=LONG_DEADLINE / 10
         ):
             self.resources.clock.set(rows[-1]["now"])
+            halt = self._journal and self._journal.halt
             self._open_journal([Entry.of(row) for row in rows])
+            if halt and self._root:  # a framework's handler has inherited steps
+                halt.close()
+                self._begin_halt(self._root)
 
     def now(self) -> datetime:
         return self.resources.clock.now()
@@ -212,7 +216,8 @@ class Run:
     async def await_threads(self, waiter: str, step: Entry) -> None:
         if not await self.was_replayed_after(left_threads.STILL_RUNNING):
             await left_threads.announced(self._left_threads)
-            if not await left_threads.have_ended(self.resources.connections.db, left_threads.lock(self.claim.id, waiter)):
+            lock = left_threads.lock(self.claim.id, waiter)
+            if not await left_threads.have_ended(self.resources.connections.db, lock):
                 raise Reject(left_threads.overtaking("An earlier step", f"the {waiter}'s {step}"))
 
     async def intercepted(self, rows: list[MessageRow]) -> list[MessageRow]:
@@ -362,11 +367,14 @@ class Run:
             keeps_task_open=effects.keeps_task_open,
         )
 
+    async def task_is_stopped(self) -> bool:
+        return bool(await self.resources.connections.db.value(sql.task_is_stopped, self.claim.task_id))
+
     async def _heed_stored_clean_up(self) -> None:
         """A task that has failed stops a handler without marking its delivery, which a crash then leaves as it was."""
         entries = self._journal.record.by_name.values() if self._journal and not self.is_halted else ()
         if any(sites.follows_a_halt(entry.site) for entry in entries):
-            if await self.resources.connections.db.value(sql.task_is_stopped, self.claim.task_id):
+            if await self.task_is_stopped():
                 self.is_halted = True
             elif refusal := trail.cleaned_up(entries):
                 raise refusal

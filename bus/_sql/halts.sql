@@ -106,7 +106,7 @@ END $$;
 
 -- Stops deliveries of halted tasks. A handler that is running in Python or has stored steps is marked as `stopping`,
 -- and gets to clean up; a dead letter only if its code may. The others are withdrawn, as are those of a framework's
--- agent, which takes any type and runs no clean-up. Pass at most a few thousand, as to
+-- team, which takes any type, has no mailbox and retraces no clean-up. Pass at most a few thousand, as to
 -- _withdraw_deliveries.
 CREATE FUNCTION postbus._stop_deliveries(p_ids bigint[]) RETURNS void LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
@@ -127,7 +127,7 @@ BEGIN
             WHEN 'dead' THEN has_clean_up AND (SELECT true FROM postbus._steps WHERE delivery_id = d.id LIMIT 1)
             WHEN 'running' THEN (SELECT true FROM postbus._workers WHERE name = d.worker)
             ELSE stopping OR runs > 0 AND (SELECT true FROM postbus._steps WHERE delivery_id = d.id LIMIT 1) END
-            AND (SELECT '*' = ANY (types) FROM postbus._agents WHERE name = d.agent) IS NOT TRUE
+            AND (mailbox IS NOT NULL OR (SELECT '*' = ANY (types) FROM postbus._agents WHERE name = d.agent) IS NOT TRUE)
         RETURNING id, worker
     )
     SELECT array_agg(id) AS ids, array_agg(DISTINCT worker) AS workers INTO v FROM marked;

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import sys
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from functools import partial
@@ -14,12 +15,13 @@ from postbus._db.watcher import Watcher
 from postbus._engine import tracing
 from postbus._engine.context import Context
 from postbus._engine.hosting.sections import Call, Sections
+from postbus._engine.retrace import blocks
 from postbus._engine.run import Run
 from postbus._engine.worker import Worker
 from postbus._model import addressing, outcomes
 from postbus._model.addressing import start_id
 from postbus._model.errors import AskFailed
-from postbus._model.rows import MessageRow, StepState, StepWrite
+from postbus._model.rows import NOT_STORED, MessageRow, StepState, StepWrite
 
 sql = Statements(__file__)
 
@@ -51,8 +53,9 @@ class HostedRun:
 
     def __init__(self, ctx: Context, worker: Worker, signals: Watcher) -> None:
         self._run = cast(Run, ctx._run)
-        self._run.forgo_clean_up()
         self._claim = claim = self._run.claim
+        if claim.mailbox is None:  # a team, whose later runs leave out its finished turns
+            self._run.forgo_clean_up()
         self.ctx = ctx
         self.delivery_id = claim.id
         self.number = claim.runs  # counts the delivery's runs from 1
@@ -77,6 +80,8 @@ class HostedRun:
         """
         journal = self._run.journal
         journal.version = journal.record.version = version
+        for entry in journal.record.within(None):  # the run's own writes, which no section retraces
+            entry.is_forgone = True
         self.sections = Sections(self.ctx, self.replays)
 
     @property
@@ -87,6 +92,17 @@ class HostedRun:
     def is_interrupted(self) -> bool:
         """Whether the run has lost its claim or is being handed back, and so can commit nothing more."""
         return self._run.interrupted is not None
+
+    @property
+    def is_halted(self) -> bool:
+        return self._run.is_halted
+
+    async def cleans_up_unstored(self) -> bool:
+        """Whether the caller is in a clean-up of a team that a halt has withdrawn. No later run will make its call."""
+        if self._claim.mailbox is not None or not self.is_interrupted:
+            return False
+        is_in_one = blocks.block_of(blocks.spots(sys._getframe()))
+        return bool(is_in_one and await self._run.task_is_stopped())
 
     @property
     def has_ended(self) -> bool:
@@ -174,6 +190,8 @@ class HostedRun:
             if not self.has_ended:
                 self._write(name, "ask", "abandoned", awaits=id).cancel()
             raise
+        if state and state.status == NOT_STORED and (reply := (await self.replies([id])).get(id)):
+            return reply  # its task is halted, and the handler is on its way to a clean-up
         if state is None or state.result is None:
             raise AskFailed(state and state.error)
         return state.result

@@ -84,7 +84,7 @@ class Sections:
 
     def in_callers_place(self, work: Callable[[], Awaitable[T]]) -> asyncio.Task[T]:
         """A task that the caller waits for. Its calls count as the caller's own."""
-        return asyncio.create_task(_within(current_branch.get(), work))
+        return asyncio.create_task(as_the_caller(asyncio.current_task(), current_branch.get(), work))
 
     async def step(self, call: Call, function: Callable[[str], Awaitable[Any]]) -> Any:
         """`function` gets the step's name, and returns plain JSON."""
@@ -122,12 +122,15 @@ class Sections:
                 entry.name = self._unused(call.stem, f".{self._replays + 1}" if self._replays else "")
                 visit.begin(entry)
             if not has_outcome:
+                await self._heed_halt(visit)
                 entry.status, entry.raised, visit.is_live = "waiting", None, True
                 journal.send(entry.write(journal.claim, "waiting")).cancel()  # the request's own write follows it
             try:
                 with journal.holding():
                     reply = await exchange(_identity(entry), self._failed_before(entry))
             except AskFailed:
+                if visit.is_live:  # a halt withdraws the request
+                    await self._heed_halt(visit)
                 await self._hand_over(visit, has_failed=True)
                 raise
             await self._hand_over(visit, has_failed=is_error(reply))
@@ -145,10 +148,19 @@ class Sections:
                 for stored in self._record.any_of_kind_here(branch, "flush"):
                     if self._record.is_strict(stored):
                         raise stops.other_path(stored, new)
+        if journal.halt:  # nothing that it publishes commits, so in a clean-up that is refused
+            async with Visit(journal, branch) as visit:
+                visit.entry = new
+                if journal.halt.is_a_clean_up(visit):
+                    await journal.halt.admit(visit, new)
         new.name, new.status = self._unused(call.stem), "done"
         self._record.place(branch, new)
         await self.keep_errors()
         return _identity(new), new.write(journal.claim, "done")
+
+    async def _heed_halt(self, visit: Visit) -> None:
+        if halt := self._journal.halt:
+            await halt.admit(visit, visit.entry)
 
     async def _hand_over(self, visit: Visit, *, has_failed: bool) -> None:
         entry, claim = visit.entry, self._journal.claim
@@ -237,7 +249,8 @@ class Sections:
                 return name
 
 
-async def _within(branch: Branch | None, work: Callable[[], Awaitable[T]]) -> T:
+async def as_the_caller(caller: asyncio.Task[Any] | None, branch: Branch | None, work: Callable[[], Awaitable[T]]) -> T:
+    """retrace/whereabouts.py reads `caller` from its frame."""
     current_branch.set(branch)
     return await work()
 

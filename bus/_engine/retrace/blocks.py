@@ -22,6 +22,7 @@ from postbus._model.libraries import is_a_library
 # A frame as it stood: its code, its instruction and its globals.
 Spot: TypeAlias = tuple[CodeType, int, dict[str, Any]]
 
+STAND_INS = ("as_the_thread", "as_the_caller")  # the tops of tasks that make a call for other code
 _OURS = ("postbus._engine", "postbus._model", "postbus._db", "postbus.agents")
 _EXITS = ("__aexit__", "__exit__")
 _MOST_SPOTS = 10_000
@@ -84,7 +85,7 @@ def may_be_in_one(frame: FrameType | None) -> bool:
 
 
 def _may_count(code: CodeType, offset: int, names: dict[str, Any]) -> bool:
-    if code.co_name in (*_EXITS, "aclose", "as_the_thread"):
+    if code.co_name in (*_EXITS, "aclose", *STAND_INS):
         return True
     if str(names.get("__name__")).startswith(_OURS):
         return False

@@ -40,7 +40,11 @@ class Whereabouts:
             names = self.frames[0].f_locals
             self.frames = _stack(sys._current_frames().get(names["thread"])) + self.frames
             held.append(names["handled"])
-        self.handles_cancellation = any(isinstance(each, asyncio.CancelledError) for each in held)
+        self.handles_cancellation: bool = any(isinstance(each, asyncio.CancelledError) for each in held)
+        if self.frames and (caller := _caller_of(self.frames[0])):
+            outer = Whereabouts(caller)
+            self.frames = outer.frames + self.frames
+            self.handles_cancellation |= outer.handles_cancellation
 
     @property
     def is_guarded(self) -> bool:
@@ -82,10 +86,17 @@ def is_near_a_try(branch: Branch) -> bool:
 
 def _spots_here() -> list[blocks.Spot]:
     spots = blocks.spots(sys._getframe(3))
-    if spots[0][0].co_name == "as_the_thread":
+    if spots[0][0].co_name in blocks.STAND_INS:
         *_, top = blocks.callers(sys._getframe())
-        return [*map(blocks.spot, _stack(sys._current_frames().get(top.f_locals["thread"]))), *spots]
+        if caller := _caller_of(top):
+            return Whereabouts(caller).spots + spots
+        return [*map(blocks.spot, _stack(sys._current_frames().get(top.f_locals.get("thread", 0)))), *spots]
     return spots
+
+
+def _caller_of(top: FrameType) -> asyncio.Task[Any] | None:
+    """The task that one stands for: see hosting/sections.py."""
+    return top.f_locals["caller"] if top.f_code.co_name == "as_the_caller" else None
 
 
 def spots_at_birth(branch: Branch | None) -> list[blocks.Spot]:

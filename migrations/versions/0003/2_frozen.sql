@@ -776,7 +776,7 @@ BEGIN
             WHEN 'dead' THEN has_clean_up AND (SELECT true FROM postbus._steps WHERE delivery_id = d.id LIMIT 1)
             WHEN 'running' THEN (SELECT true FROM postbus._workers WHERE name = d.worker)
             ELSE stopping OR runs > 0 AND (SELECT true FROM postbus._steps WHERE delivery_id = d.id LIMIT 1) END
-            AND (SELECT '*' = ANY (types) FROM postbus._agents WHERE name = d.agent) IS NOT TRUE
+            AND (mailbox IS NOT NULL OR (SELECT '*' = ANY (types) FROM postbus._agents WHERE name = d.agent) IS NOT TRUE)
         RETURNING id, worker
     )
     SELECT array_agg(id) AS ids, array_agg(DISTINCT worker) AS workers INTO v FROM marked;

@@ -295,7 +295,7 @@ async def test_work_outside_steps_is_not_cut_short_by_a_wait_beside_it(story, is
 
 
 async def test_endless_work_outside_steps_beside_a_wait_is_refused(story, monkeypatch):
-    monkeypatch.setattr("postbus._engine.journal._LONGEST_STAY", 0.3)
+    monkeypatch.setattr("postbus._engine.suspending._LONGEST_STAY", 0.3)
 
     async def work(ctx):
         await asyncio.gather(ctx.wait_for("go"), asyncio.sleep(3600))
