@@ -96,6 +96,7 @@ class Halt:
     def note_error(self, visit: Visit, error: BaseException) -> None:
         if self._clean_ups.block(visit):
             self._clean_ups.note(visit)
+        if self._clean_ups.block(visit) or self._clean_ups.is_in_a_fallback(visit):
             self._clean_ups.errors.append(error)
 
     def note_cancelled(self, visit: Visit, step: str) -> None:

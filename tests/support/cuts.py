@@ -8,6 +8,7 @@ from itertools import count
 from random import Random
 
 from postbus import Bus
+from postbus._engine import endings
 from postbus._engine.run import Run
 from postbus._model.rows import Finished
 from postbus._tools.chaos.checker.programs import judge
@@ -47,7 +48,7 @@ class Cutter:
         self._ids = count()
         self._room = asyncio.Semaphore(40)
         self._reading = asyncio.Lock()
-        store, ending = Run.store, Run.ending
+        store, ending = Run.store, endings.ending_of
 
         def cut_store(run, write):
             if not hasattr(run, "is_lost"):
@@ -70,7 +71,7 @@ class Cutter:
             return ending(run, None if is_cut or hasattr(run, "is_lost") else result)
 
         monkeypatch.setattr(Run, "store", cut_store)
-        monkeypatch.setattr(Run, "ending", cut_ending)
+        monkeypatch.setattr(endings, "ending_of", cut_ending)
         monkeypatch.setattr(Run, "is_crowded", property(lambda run: self._case(run).suspends))
         monkeypatch.setattr(Run, "cuts_short", property(lambda run: self._case(run).interrupts))
 

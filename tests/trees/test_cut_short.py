@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 import pytest
 
@@ -18,16 +19,16 @@ class Shop:
     def __init__(self, slow):
         self.slow, self.did, self.contexts, self.may_go_on = slow, [], [], asyncio.Event()
 
-    async def step(self, ctx, name, **options):
-        async def do():
-            if name == self.slow:
-                self.contexts.append(ctx)
-                await self.may_go_on.wait()
-            if name == "ship":
-                raise OSError
-            self.did.append(name)
+    async def do(self, ctx, name):
+        if name == self.slow:
+            self.contexts.append(ctx)
+            await self.may_go_on.wait()
+        if name == "ship":
+            raise OSError
+        self.did.append(name)
 
-        await ctx.step(name, do, **options)
+    async def step(self, ctx, name, **options):
+        await ctx.step(name, partial(self.do, ctx, name), **options)
 
     async def cancel(self, task, *, lets_it_end):
         await until(lambda: self.contexts)
@@ -69,6 +70,41 @@ async def test_a_replay_runs_the_rest_of_a_fallback_and_no_more(dsn, sql, monkey
         await task.replay()
         await sql.until_count("withdrawn", 1)
     assert (sorted(shop.did), await sql.count("dead_letters")) == (["close", "refund", "release"], 0)
+
+
+async def test_a_plain_defs_fallback_is_reported_and_replayed_too(dsn, sql, monkeypatch):
+    monkeypatch.setattr(cancelling, "LEEWAY", 30)
+    shop = Shop("refund")
+
+    def order(ctx):
+        try:
+            ctx.blocking.step("ship", int, "no")
+        except ValueError:
+            ctx.blocking.step("refund", partial(shop.do, ctx, "refund"))
+            ctx.blocking.step("release", partial(shop.do, ctx, "release"))
+
+    async with Bus(dsn, agents=[job(order)]) as bus, running(bus):
+        task = await bus.start(Go())
+        await shop.cancel(task, lets_it_end=True)
+        assert "at step 'release'" in (await dead_letter(sql))["error"]
+        await task.replay()
+        await sql.until_count("withdrawn", 1)
+    assert shop.did == ["refund", "release"]
+
+
+async def test_a_fallback_whose_step_fails_after_the_halt_is_a_dead_letter(dsn, sql, monkeypatch):
+    monkeypatch.setattr(cancelling, "LEEWAY", 30)
+    shop = Shop("ship")
+
+    async def order(ctx):
+        try:
+            await ctx.step("check", int, "no")
+        except ValueError:
+            await shop.step(ctx, "ship")
+
+    async with Bus(dsn, agents=[job(order)]) as bus, running(bus):
+        await shop.cancel(await bus.start(Go()), lets_it_end=True)
+        assert "at step 'ship'" in (await dead_letter(sql))["error"]
 
 
 @pytest.mark.parametrize("shape", ["retry loop", "last step", "step with an undo"])

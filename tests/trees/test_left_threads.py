@@ -8,6 +8,7 @@ import pytest
 from postbus import Bus, Retry
 from postbus._engine import left_threads
 from tests.support import running, until
+from tests.support.deployments import pgbouncer
 from tests.support.jobs import Go, dead_letter, job
 from tests.support.trees import Undo, witness
 
@@ -79,6 +80,15 @@ async def test_a_refund_waits_for_a_charge_that_timed_out(dsn, sql, bank, by):
     assert (bank.did, await sql.count("dead_letters")) == (["charge", "refund"], 0)
 
 
+@pytest.mark.slow
+async def test_a_refund_waits_behind_a_pooler_too(dsn, sql, bank):
+    with pgbouncer(dsn) as url:
+        async with Bus(f"{url}?pooler=transaction", agents=refunding(bank, "undo")) as bus, running(bus):
+            await bus.start(Go())
+            await bank.land_once_awaited()
+    assert bank.did == ["charge", "refund"]
+
+
 @pytest.mark.parametrize("by", ["undo", "clean-up"])
 async def test_a_refund_that_has_waited_in_vain_is_held_until_a_replay(dsn, sql, monkeypatch, bank, by):
     monkeypatch.setattr(left_threads, "PATIENCE", 0.1)
@@ -90,7 +100,9 @@ async def test_a_refund_that_has_waited_in_vain_is_held_until_a_replay(dsn, sql,
         await until(lambda: bank.did == ["refund"])
 
 
-@pytest.mark.parametrize("left_by", ["the handler's time-out", "a plain def's time-out", "a shutdown"])
+@pytest.mark.parametrize(
+    "left_by", ["a shutdown", "the handler's time-out", pytest.param("a plain def's time-out", marks=pytest.mark.slow)]
+)
 async def test_another_workers_undo_waits_for_the_thread(dsn, sql, bank, left_by):
     async def work(ctx):
         await ctx.step("charge", bank.charge, undo=Undo(what="refund"))
