@@ -107,6 +107,7 @@ class Visit:
                 return True
             self.leave_gate()
         await self._catch_up()
+        self._heed_clean_ups(stored)
         if stored.kind != "step":
             self._resume_timer()
         return False
@@ -153,12 +154,18 @@ class Visit:
         record = self.journal.record
         if record.by_name:
             await self._catch_up()
+            self._heed_clean_ups(new)
             if checks and record.unreached[new.within]:
                 record.check(self.branch, new)
                 # No other branch is left that could come to it.
                 if not (self.gate or self.scope.step) and (owed := record.owed()):
                     raise stops.left_out(owed, f"came to {new}")
         await self.admit(new)
+
+    def _heed_clean_ups(self, entry: Entry) -> None:
+        """A handler that is halted only cleans up, and so builds on nothing."""
+        if (given_back := self.journal.record.given_back) and not self.journal.halt:
+            given_back.check(self.branch, entry, is_alone=self.gate is None)
 
     async def admit(self, entry: Entry) -> None:
         """What the handler has seen so far is stored before anything can depend on it."""

@@ -171,7 +171,7 @@ class _Derivation:
             raise CannotRerun(f"{declaration.name} no longer has a handler for {row['type']}")
         known = dict(row.items()) | {"id": row["delivery_id"], "agent": declaration.name, "key": self._key, "depth": 0}
         claim = Claimed._make(known.get(name) for name in Claimed._fields)._replace(attempts=row["attempts"] - 1)
-        record = Record(self._version, map(Entry.of, row["entries"]))
+        record = Record(self._version, map(Entry.of, row["entries"]), is_handled=True)
         message, dropped = await declaration.receive(claim, row["payload"], was_handled=True)
         if dropped:
             raise CannotRerun(f"it is now {dropped}")

@@ -176,12 +176,11 @@ class Admission:
                 )
             )
         ]
-        if doubts:
-            texts = [f"{_left([row])}: {doubt.warning()}" for row, doubt in doubts[:_NAMED]]
-            texts += [f"And {len(doubts) - _NAMED:,} more like these."] * (len(doubts) > _NAMED)
-            self.needs.setdefault("repeat", []).extend(texts)
-            self.clean_ups = [step for _, doubt in doubts for step in doubt.steps]
-            self._leave([row for row, _ in doubts])
+        self.refusals |= dict.fromkeys(_warnings([each for each in doubts if each[1].is_final]))
+        if liftable := [each for each in doubts if not each[1].is_final]:
+            self.needs.setdefault("repeat", []).extend(_warnings(liftable))
+            self.clean_ups = [step for _, doubt in liftable for step in doubt.steps]
+        self._leave([row for row, _ in doubts])
 
     async def _check_order(self, connection: Connection) -> None:
         ids = await order.overtaken(connection, [row["id"] for row in self.rows], list(self.reopening))
@@ -215,6 +214,11 @@ def repeat_warning(steps: list[asyncpg.Record]) -> str:
         f"{' and '.join(whats[:_NAMED])}{' and more' if len(whats) > _NAMED else ''} would run a second time, and "
         f"{'are' if len(whats) > 1 else 'is'} unsafe to repeat. Only if that effect is to happen again, add {consent}."
     )
+
+
+def _warnings(doubts: list[tuple[asyncpg.Record, clean_ups.Doubt]]) -> list[str]:
+    texts = [f"{_left([row])}: {doubt.warning()}" for row, doubt in doubts[:_NAMED]]
+    return texts + [f"And {len(doubts) - _NAMED:,} more like these."] * (len(doubts) > _NAMED)
 
 
 def _gone_ahead(rows: list[asyncpg.Record]) -> str:

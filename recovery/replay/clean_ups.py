@@ -1,7 +1,7 @@
 """Whether a repair would go on as if a clean-up had not run. Only a person knows what that took back. No I/O."""
 
-from collections.abc import Collection, Container
-from dataclasses import dataclass
+from collections.abc import Collection, Container, Iterable
+from dataclasses import dataclass, replace
 
 import asyncpg
 
@@ -18,6 +18,7 @@ class Doubt:
     steps: list[asyncpg.Record]  # of the clean-up
     earlier: list[str]  # the finished steps that it may have taken back
     needs_new_keys: bool  # a replay would give those their old idempotency keys
+    is_final: bool = False  # the replay would run one of those again with its old key, so no consent helps
 
     def way_on(self, *, as_fork: bool = False) -> str:
         task_id, first = self.steps[0]["task_id"], self.earlier[0]
@@ -31,10 +32,12 @@ class Doubt:
     def warning(self, *, as_fork: bool = False) -> str:
         names = [step["name"] for step in self.steps]
         consent = " ".join(f"--repeat {quoted(name)}" for name in names)
+        otherwise = f"Only if it took none of those back, and may run again, add {consent}."
+        if self.is_final:
+            otherwise = "If it took none of those back, replay from a later step, which keeps them."
         return (
             f"{self.steps[0]['agent']} has cleaned up with {listed(names, _NAMED)}, which may have taken back "
-            f"{listed(self.earlier, _NAMED)}. {self.way_on(as_fork=as_fork)}\n"
-            f"Only if it took none of those back, and may run again, add {consent}."
+            f"{listed(self.earlier, _NAMED)}. {self.way_on(as_fork=as_fork)}\n{otherwise}"
         )
 
 
@@ -49,18 +52,30 @@ def in_replay(
 ) -> Doubt | None:
     """`error` is the start of the dead letter's, and `has_new_keys` holds for a corrected payload."""
     going = {row["name"] for row in plan.going}
+    if _may_use_keys(filter(_has_finished, plan.going)) and not has_new_keys:
+        dropped = [row for row in _finished(outline) if row["name"] in going]
+        if doubt := _doubt(outline, dropped, going, True):
+            return replace(doubt, is_final=True)
     lost = going | {row["name"] for row in plan.spared}
-    strayed = error if error and error.startswith(DIVERGED) else ""
-    if "with other arguments" not in strayed:  # else the run did come to the step that it names
-        lost |= {row["name"] for row in _finished(outline) if f"step {row['name']!r}" in strayed}
-    if keep_steps:
-        came_to = strayed if "with other arguments" in strayed else ""
-        lost |= {row["name"] for row in at_the_end(outline) if f"step {row['name']!r}" not in came_to}
+    if keep_steps:  # without it, a run that leaves out a clean-up stops itself
+        strayed = error if error and error.startswith(DIVERGED) else ""
+        named = {row["name"] for row in _finished(outline) if f"{row['kind']} {row['name']!r}" in strayed}
+        last = {row["name"] for row in at_the_end(outline)}
+        lost |= last - named if "with other arguments" in strayed else last | named  # the run came to such a step
     steps = [row for row in _finished(outline) if row["name"] in lost and row["name"] not in repeat]
-    # The site of a once=True step is stored as it begins, and so does not tell of a key that its function asked for.
-    same_keys = (_uses_keys(outline) or any(row["once"] for row in plan.going)) and not has_new_keys
+    same_keys = (_uses_keys(outline) or _may_use_keys(plan.going)) and not has_new_keys
     # Where keys are used, a step that runs again may have no effect, and so is no better than one that is kept.
     return _doubt(outline, steps, outline.rows if same_keys else outline.rows.keys() - going, same_keys)
+
+
+def spare(outline: Outline, plan: Plan) -> Doubt | None:
+    """Keeps the clean-ups that may have taken back what stays. A run that passes over one then stops."""
+    going = {row["name"] for row in plan.going}
+    dropped = [row for row in _finished(outline) if row["name"] in going]
+    if doubt := _doubt(outline, dropped, outline.rows.keys() - going, False):
+        plan.going = [row for row in plan.going if row not in doubt.steps]
+        plan.spared += doubt.steps
+    return doubt
 
 
 def in_fork(outline: Outline, kept: Container[str], repeat: Collection[str]) -> Doubt | None:
@@ -118,3 +133,8 @@ def _is_in_one(row: asyncpg.Record) -> bool:
 
 def _uses_keys(outline: Outline) -> bool:
     return any(sites.may_use_a_key(row["site"]) for row in outline.rows.values())
+
+
+def _may_use_keys(rows: Iterable[asyncpg.Record]) -> bool:
+    """The site of a once=True step is stored as it begins, and so tells of no key that its function asked for."""
+    return any(row["once"] or sites.may_use_a_key(row["site"]) for row in rows)

@@ -90,7 +90,8 @@ async def test_a_repair_begins_from_the_step_that_was_taken_back(dsn, sql, way):
         while not await sql.count("dead_letters"):
             await bus.run_until_idle()
         shop.is_down = False
-        assert await offered(task) == ["discard"]
+        assert await offered(task) == ["replay"] * (way == "with_a_blip") + ["discard"]
+        await settled(bus, task.replay())
         assert "--from-step charge" in (await task.explain()).findings[0].text
         with pytest.raises(InvalidInput, match=refusal):
             await task.replay(keep_steps=True)
@@ -122,7 +123,11 @@ async def test_a_refunded_charge_is_not_run_again_with_its_old_key(dsn, sql):
         await bus.run_until_idle()
         shop.is_down = False
         assert "postbus fork t --from-step charge" in (await task.explain()).findings[0].text
-        with pytest.raises(InvalidInput, match=r"idempotency key.*postbus fork t --from-step charge"):
-            await task.replay(deadline=600, from_step="charge")
+        for repeat in ([], ["refund"]):
+            with pytest.raises(InvalidInput, match=r"idempotency key.*postbus fork t --from-step charge") as refusal:
+                await task.replay(deadline=600, from_step="charge", repeat=repeat)
+            assert "--repeat" not in str(refusal.value)
+        preview = await task.replay(deadline=600, from_step="charge", dry_run=True)
+        assert (preview.deliveries, preview.needs, preview.clean_ups) == ((), (), ())
         await settled(bus, task.fork(from_step="charge"))
     assert shop.did == ["charge", "refund", "charge", "ship"]

@@ -7,6 +7,7 @@ from itertools import count, islice
 from postbus._engine.retrace import sites, stops
 from postbus._engine.retrace.branches import Branch
 from postbus._engine.retrace.entries import Entry, Place
+from postbus._engine.retrace.given_back import GivenBack
 from postbus._engine.retrace.requests import has_same_key
 
 _PLACES = 8  # how many of its earlier places a branch remembers
@@ -16,7 +17,8 @@ _HORIZON = 50  # how many entries ahead are searched for a call that new code ha
 class Record:
     """Its methods raise Diverged. Under the same code version a run must retrace; new code may add and remove."""
 
-    def __init__(self, version: str, entries: Iterable[Entry] = ()) -> None:
+    def __init__(self, version: str, entries: Iterable[Entry] = (), *, is_handled: bool = False) -> None:
+        """With `is_handled`, as for a rebuild, the run will have no effect."""
         self.version = version
         self.by_name: dict[str, Entry] = {}
         self.unreached: defaultdict[str | None, int] = defaultdict(int)  # by the step that they are within
@@ -44,6 +46,7 @@ class Record:
             self.by_name[entry.name] = entry
             self._within[entry.within].append(entry)
             self._offer(entry)
+        self.given_back = GivenBack(version, self.by_name) if entries and not is_handled else None
         self._owed = deque(entry for entry in self.within(None) if entry.version == version and entry.is_binding)
         self._latest_seen = max((entry.seen or 0 for entry in entries), default=0)
         self.numbers = count(max(self._latest_seen, 0) + 1)
@@ -296,6 +299,8 @@ class Record:
     def check_end(self) -> None:
         if owed := self.owed():
             raise stops.left_out(owed, "ended")
+        if self.given_back:
+            self.given_back.check_end()
         for stored, new in self._displaced.items():
             if not stored.is_reached and stored.within is None:
                 raise stops.renamed(stored, new)

@@ -142,6 +142,16 @@ def left_out(stored: Entry, ending: str) -> Diverged:
     return Diverged(f"The last run stored {stored}, and this run left it out and {ending}. {_VARIES} {_GO_ON}")
 
 
+def cleaned_up(stored: Entry, first: Entry, instead: str) -> Diverged:
+    renaming = f" If it was renamed, add was={stored.name!r} to the new step." * (stored.kind == "step")
+    return Diverged(
+        f"An earlier run cleaned up with {stored}, and this run left that out and {instead}. It cannot go on as if "
+        f"that had not happened.{renaming} Otherwise begin from the first step that the clean-up took back. If that "
+        f"is {first.name!r}, replay or fork with --from-step {first.name!r}. Only if it took none back, and may run "
+        f"again, replay with --repeat {stored.name!r}."
+    )
+
+
 def stored_error(step: Entry) -> str:
     """Follows the text of a step's error that no further attempt could avoid."""
     text = f"{STORED_ERROR} {step.name!r}, as the handler went on after it, so another attempt would meet it again."

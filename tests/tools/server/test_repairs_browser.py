@@ -5,9 +5,11 @@ import json
 import pytest
 from playwright.async_api import expect
 
+from postbus import Bus, Reject
 from tests.apps.till import Bill, Lookup, Order, till_fixture  # noqa: F401
 from tests.support.browser import page_fixture  # noqa: F401
 from tests.support.cli import cli_fixture  # noqa: F401
+from tests.support.jobs import Go, job
 from tests.support.serving import api_fixture  # noqa: F401
 
 pytestmark = pytest.mark.slow
@@ -155,3 +157,43 @@ async def test_groups_of_timed_out_tasks_are_replayed_and_discarded(page, till, 
     await expect(page.locator("article")).to_have_count(1)
     await go(await opened(page, "Discard…"), "Discard")
     assert await dead(sql) == []
+
+
+@pytest.mark.parametrize("step", ["ship", "charge"])
+async def test_a_clean_up_is_passed_over_only_if_its_box_is_ticked(page, dsn, sql, step):
+    did, is_down = [], True
+
+    def do(what, key=None):
+        if what == "ship" and is_down:
+            raise Reject("The carrier is down.")
+        did.append(what)
+
+    async def work(ctx):
+        await ctx.step("charge", do, "charge", ctx.idempotency_key("charge"))
+        try:
+            await ctx.step("ship", do, "ship")
+        except Reject:
+            await ctx.step("tell", do, "tell")
+            raise
+        ctx.complete()
+
+    async with Bus(dsn, agents=[job(work)]) as bus:
+        await bus.start(Go(), task_id="t")
+        await bus.run_until_idle()
+        is_down = False
+        await page.goto("/task?id=t")
+        await button(page, "Show the failure").click()
+        await page.locator(".inspector").get_by_role("button", name=step).first.click()
+        dialog = await opened(page, "Replay from this step…")
+        await expect(dialog).to_contain_text("has cleaned up with 'tell', which may have taken back 'charge'")
+        await button(dialog, "Replay").click()
+        await expect(dialog.get_by_role("alert")).to_have_text("Nothing would run again.")
+        assert await dead(sql) == ["t"]
+        if step == "charge":  # which would get its old key
+            await expect(dialog.get_by_role("checkbox")).to_have_count(0)
+            return
+        await dialog.get_by_label("The clean-up tell took back none of the steps before it").check()
+        await expect(dialog).to_contain_text("These steps would happen again: ship, tell.")
+        await go(dialog, "Replay")
+        await bus.run_until_idle()
+    assert (did, await dead(sql)) == (["charge", "tell", "ship"], [])

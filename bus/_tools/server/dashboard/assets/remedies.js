@@ -41,7 +41,7 @@ const consentFields = (needs, unsafeSteps, cleanUps, onOrder) => [
     checkbox(
       `repeat ${step}`,
       cleanUps.has(step)
-        ? ["The clean-up ", h("b", step), " took back none of the steps named above, and may run again"]
+        ? ["The clean-up ", h("b", step), " took back none of the steps before it, and may run again"]
         : ["Run ", h("b", step), " a second time, with its effect"],
     ),
   ),

@@ -14,7 +14,7 @@ from postbus._model.schemas import misfit, wanted
 from postbus._operations import audit
 from postbus.recovery._results import Replay
 from postbus.recovery._wording import UNDER_WAY, command, instant, listed, quoted, settle_commands
-from postbus.recovery.replay import entries
+from postbus.recovery.replay import clean_ups, entries
 from postbus.recovery.replay.deliveries import replay_in
 from postbus.recovery.replay.options import Options
 from postbus.recovery.replay.selection import Selection
@@ -158,15 +158,20 @@ async def _store(connection: Connection, step: asyncpg.Record, text: str | None)
 
 
 async def _drop_what_followed(connection: Connection, step: asyncpg.Record) -> list[str]:
-    plan = (await entries.outlines(connection, [step["id"]]))[step["id"]].for_new_result(step["name"])
+    outline = (await entries.outlines(connection, [step["id"]]))[step["id"]]
+    plan = outline.for_new_result(step["name"])
     if plan.barring:
         raise PostbusError(
             f"Step {step['name']!r} is within {plan.barring[0]['name']!r}, which has finished and is unsafe to "
             "repeat, so no run would read another result."
         )
+    doubt = clean_ups.spare(outline, plan)
     dropped = [row["name"] for row in plan.going if row["is_shown"]]
     note = f"This replaces the result that step {step['name']!r} had."
     note += f" What came after it runs again: {listed(dropped, 50)}." if dropped else ""
+    if doubt:
+        kept = listed([row["name"] for row in doubt.steps], 50)
+        note += f" The clean-up with {kept} has happened, so the handler stops if it now goes on without that."
     await connection.execute(sql.wake_delivery, step["id"])
     return [note, *await entries.carry_out(connection, {step["id"]: plan})]
 
