@@ -116,8 +116,8 @@ class Task:
 
         False if it has ended and nothing of it is outstanding.
         """
-        await control.pause(await self._db(), self.id, may_have_ended=True)
-        return await control.is_paused(await self._db(), self.id)
+        _, is_paused = await control.try_to_pause(await self._db(), self.id)
+        return is_paused
 
     async def resume(self) -> bool:
         """Undoes `pause`. False if the task was not paused; a spent budget needs `set_budget`.

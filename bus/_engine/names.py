@@ -48,7 +48,7 @@ class Names:
 
 
 def step_key(message_id: str, agent: str, key: str, name: str) -> str:
-    """A step's idempotency key, and the stuff of a child's id. The view `steps` computes the same."""
+    """A step's idempotency key, and the stuff of a child's id. postbus._step_key is its twin in SQL."""
     return hashlib.sha256("\x1f".join((message_id, agent, key, name)).encode()).hexdigest()[:32]
 
 

@@ -196,7 +196,7 @@ SELECT postbus._relay_batch($6, true) FROM moved;
 
 -- name: undone_step
 -- The step that the undo message $1 of task $2 is for. A corrected payload is a new message, caused by the one before.
--- The key is computed as in the view `steps`. A step with no row had that of the run that stored its undo.
+-- A step with no row had the key of the run that stored its undo.
 WITH RECURSIVE copies (message_id) AS (
     SELECT $1::text COLLATE "C"
     UNION ALL
@@ -204,8 +204,7 @@ WITH RECURSIVE copies (message_id) AS (
 )
 SELECT u.name, CASE WHEN s.status IN ('done', 'failed') THEN s.status WHEN s.status = 'not done' THEN 'failed' ELSE 'unknown' END,
     CASE s.status WHEN 'done' THEN s.result END,
-    encode(substr(sha256(convert_to(concat_ws(E'\x1f', coalesce(s.message_id, m.caused_by), m.sender,
-        coalesce(s.key, m.sender_key), u.name), 'UTF8')), 1, 16), 'hex')
+    postbus._step_key(coalesce(s.message_id, m.caused_by), m.sender, coalesce(s.key, m.sender_key), u.name)
 FROM postbus._undos u CROSS JOIN json_populate_record(NULL::postbus._message, u.message) m
 LEFT JOIN LATERAL (
     SELECT status, result, message_id, key FROM postbus._all_steps
@@ -217,14 +216,23 @@ WHERE u.task_id = $2 AND u.id = ANY (array(
     SELECT substring(message_id FROM '^postbus\.undo:(\d{1,18})$')::bigint FROM copies));
 
 -- name: fork_guard
--- That of the nearest fork above the task $1, also across one detached start, with that line of tasks.
-SELECT (SELECT result FROM postbus._steps WHERE task_id = l.task_id AND name = 'postbus.guard' LIMIT 1), line
-FROM postbus._tasks t, LATERAL (SELECT t.ancestors || t.task_id || (
-    SELECT s.ancestors || s.task_id FROM postbus._tasks s WHERE s.task_id = (
-        SELECT task_id FROM postbus.outbox WHERE message_id = (
-            SELECT caused_by FROM postbus.outbox WHERE message_id = 'postbus.start:' || coalesce(t.ancestors[1], t.task_id)))
-) AS line OFFSET 0) above, postbus._task_log l
-WHERE t.task_id = $1 AND l.task_id = ANY (line) AND l.event = 'forked' ORDER BY array_position(line, l.task_id) LIMIT 1;
+-- That of the nearest fork above the task $1, also across detached starts, with that line of tasks. A chain of detached
+-- tasks may have any length, so it is followed only in a database that has a fork.
+WITH RECURSIVE trees (hops, line) AS (
+    SELECT 0, ancestors || task_id FROM postbus._tasks
+    WHERE task_id = $1 AND EXISTS (SELECT FROM postbus._task_log WHERE event = 'forked')
+    UNION ALL
+    SELECT hops + 1, s.ancestors || s.task_id FROM trees, LATERAL (
+        SELECT s.* FROM postbus.outbox start
+        JOIN postbus.outbox cause ON cause.message_id = start.caused_by AND cause.position < start.position
+        JOIN postbus._tasks s ON s.task_id = cause.task_id
+        WHERE start.message_id = 'postbus.start:' || line[1] AND s.task_id <> ALL (line) OFFSET 0) s
+    WHERE NOT EXISTS (SELECT FROM postbus._task_log WHERE task_id = line[1] AND event = 'forked')
+)
+SELECT (SELECT result FROM postbus._steps WHERE task_id = top AND name = 'postbus.guard' LIMIT 1),
+    array(SELECT unnest(line) FROM trees)
+FROM (SELECT line[1] AS top FROM trees ORDER BY hops DESC LIMIT 1) last
+WHERE EXISTS (SELECT FROM postbus._task_log WHERE task_id = top AND event = 'forked');
 
 -- name: task_is_stopped
 SELECT halt IS NOT NULL OR outcome = 'failed' FROM postbus._tasks WHERE task_id = $1;

@@ -69,17 +69,17 @@ async def cancel_many(db: Database, task_ids: Iterable[str], *, if_status: str |
     return changes
 
 
-async def pause(db: Database, task_id: str, *, may_have_ended: bool = False) -> Change:
-    """Of a task that has ended, pauses what is outstanding."""
-    before = await _funds(db, checks.text("The task id", task_id))
-    await _set_pause(db, task_id, True)
-    after = await _funds(db, task_id)
-    change = Change(task_id, after["status"], after["is_paused"] and not before["is_paused"])
-    return _checked(change, may_have_ended or after["is_paused"])
+async def pause(db: Database, task_id: str) -> Change:
+    change, is_paused = await try_to_pause(db, task_id)
+    return _checked(change, is_paused)
 
 
-async def is_paused(db: Database, task_id: str) -> bool:
-    return bool((await _funds(db, task_id))["is_paused"])
+async def try_to_pause(db: Database, task_id: str) -> tuple[Change, bool]:
+    """Of a task that has ended, pauses what is outstanding. Also returns whether the task is paused now."""
+    is_set = await _set_pause(db, checks.text("The task id", task_id), True)
+    funds = await _funds(db, task_id)
+    had_a_cause = any(funds[each] for each in ("over_budget", "lacks_price", "loop_found", "paused_ancestor"))
+    return Change(task_id, funds["status"], is_set and not had_a_cause), funds["is_paused"]
 
 
 async def resume(db: Database, task_id: str) -> Change:

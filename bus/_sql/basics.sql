@@ -34,6 +34,12 @@ EXCEPTION WHEN data_exception OR program_limit_exceeded OR statement_too_complex
     END;
 END $$;
 
+-- A step's idempotency key. _engine/names.py has a twin.
+CREATE FUNCTION postbus._step_key(p_message_id text, p_agent text, p_key text, p_name text) RETURNS text
+LANGUAGE sql STABLE PARALLEL SAFE AS $$
+    SELECT encode(substr(sha256(convert_to(concat_ws(E'\x1f', p_message_id, p_agent, p_key, p_name), 'UTF8')), 1, 16), 'hex')
+$$;
+
 -- Lets a client whose COMMIT got no answer learn its outcome. The transaction's id alone cannot say: after
 -- a crash or a failover, the id of one that was lost is given out again.
 CREATE TABLE postbus._commits (

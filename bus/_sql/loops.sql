@@ -136,3 +136,64 @@ BEGIN
     END IF;
     RETURN postbus._apply_pause(p_root_id);
 END $$;
+
+-- The unfinished deliveries of a loop that no tree holds, whose messages have one of these pairs of type and sender:
+-- those with no task, and those in trees that such a message began.
+CREATE FUNCTION postbus._loose_in_loop(p_types text[], p_senders text[])
+RETURNS SETOF postbus._deliveries LANGUAGE sql STABLE AS $$
+    SELECT d.* FROM postbus._deliveries d
+    WHERE d.type = ANY (p_types) AND d.state NOT IN ('dead', 'paused') AND NOT d.stopping AND (
+        SELECT (m.type, m.sender) IN (SELECT * FROM unnest(p_types, p_senders)) AND (root_id = '' OR (
+            SELECT (s.type, s.sender) IN (SELECT * FROM unnest(p_types, p_senders)) FROM postbus.outbox s
+            WHERE s.message_id = 'postbus.start:' || root_id))
+        FROM postbus.outbox m, postbus._guarded_root(d.message_id, d.task_id) root_id WHERE m.message_id = d.message_id)
+$$;
+
+-- Puts those off for a minute, and takes the running ones from their workers: a loop grows faster than dead letters are
+-- made. It waits for no lock, and follows the new rows until the workers make no more. Returns whether it saw any.
+CREATE FUNCTION postbus._put_off_loop(p_types text[], p_senders text[]) RETURNS boolean LANGUAGE plpgsql
+SET enable_nestloop = on
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._clock();
+    v_after bigint := 0;
+    v_ids bigint[];
+BEGIN
+    FOR round IN 1..50 LOOP
+        v_ids := array(SELECT id FROM postbus._loose_in_loop(p_types, p_senders)
+            WHERE id > v_after AND state <> 'parked' AND (state = 'running' OR run_at < v_now + interval '30s') ORDER BY id);
+        EXIT WHEN v_ids = '{}';
+        v_after := v_ids[cardinality(v_ids)];
+        UPDATE postbus._deliveries SET state = CASE state WHEN 'running' THEN 'ready' ELSE state END, worker = NULL,
+            token = NULL, run_at = v_now + interval '1min'
+        WHERE id = ANY (array(SELECT id FROM postbus._deliveries
+            WHERE id = ANY (v_ids) AND state <> 'dead' AND NOT stopping FOR NO KEY UPDATE SKIP LOCKED));
+    END LOOP;
+    IF v_after > 0 THEN
+        PERFORM postbus._request_recheck(array(SELECT name FROM postbus._workers));
+    END IF;
+    RETURN v_after > 0;
+END $$;
+
+-- Makes dead letters of a batch of those, and returns how many it found. The newest go first, so that no mailbox's
+-- next delivery is woken.
+CREATE FUNCTION postbus._stop_loop(p_types text[], p_senders text[], p_error text, p_batch integer) RETURNS integer
+LANGUAGE plpgsql SET enable_nestloop = on
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v record;
+    d postbus._deliveries;
+    v_fresh bigint[];
+BEGIN
+    SELECT array_agg(id) AS ids, array_agg(mailbox) AS mailboxes INTO v
+    FROM (SELECT * FROM postbus._loose_in_loop(p_types, p_senders) ORDER BY id DESC LIMIT p_batch) batch;
+    PERFORM postbus._lock_mailboxes(v.mailboxes);
+    FOR d IN SELECT * FROM postbus._deliveries
+        WHERE id = ANY (v.ids) AND state NOT IN ('dead', 'running') AND NOT stopping ORDER BY id DESC FOR UPDATE SKIP LOCKED
+    LOOP
+        d.has_clean_up := d.runs > 0;
+        v_fresh := v_fresh || postbus._end_unfinished(d, 'dead', NULL, p_error, NULL);
+    END LOOP;
+    PERFORM postbus._notify_unclaimed(v_fresh);
+    RETURN coalesce(cardinality(v.ids), 0);
+END $$;

@@ -98,8 +98,7 @@ FROM postbus._all_steps s LEFT JOIN postbus._deliveries d ON d.id = s.delivery_i
 CREATE VIEW postbus.steps AS
 SELECT s.message_id, s.task_id, s.agent, s.key, s.name, s.shown_kind AS kind, s.shown_status AS status,
     postbus._jsonb(s.result) AS result, s.error, s.started_at, s.finished_at, s.wake_at, s.awaits,
-    encode(substr(sha256(convert_to(concat_ws(E'\x1f', s.message_id, s.agent, s.key, s.name), 'UTF8')), 1, 16), 'hex')
-        AS idempotency_key
+    postbus._step_key(s.message_id, s.agent, s.key, s.name) COLLATE "default" AS idempotency_key
 FROM postbus._step_statuses s;
 
 -- The status of a task with no outcome and no pause. It stops at the first delivery that can run.

@@ -13,10 +13,10 @@ BEGIN
         (SELECT 'route_unrouted' FROM postbus._unrouted WHERE NOT checked LIMIT 1),
         (SELECT 'fail_unknown_asks' FROM postbus._unrouted WHERE fails_at <= v_now LIMIT 1),
         (SELECT 'time_out_tasks' FROM postbus._tasks WHERE deadline <= v_now AND NOT deadline_is_over LIMIT 1),
-        (SELECT 'withdraw_ended' FROM postbus._tasks WHERE ending = 'halting' LIMIT 1),
+        (SELECT 'go_on_halting' FROM postbus._tasks WHERE ending = 'halting' LIMIT 1),
         (SELECT 'expire_leases' FROM postbus._leases WHERE expires_at <= v_now LIMIT 1),
         (SELECT 'look_for_loops' FROM postbus._unsampled()),
-        (SELECT 'report_stalls' FROM postbus._stall_checks ORDER BY id LIMIT 1)], NULL);
+        (SELECT 'check_tasks' FROM postbus._stall_checks ORDER BY id LIMIT 1)], NULL);
 END $$;
 
 -- Makes the suspended deliveries due for which a reply or signal has come.
@@ -111,7 +111,7 @@ BEGIN
 END $$;
 
 -- Goes on with the halting that a deadline or a failure began, or a caller that has died.
-CREATE FUNCTION postbus._withdraw_ended() RETURNS integer LANGUAGE sql SET lock_timeout = '200ms'
+CREATE FUNCTION postbus._go_on_halting() RETURNS integer LANGUAGE sql SET lock_timeout = '200ms'
 AS $$ SELECT postbus._halt_batch(NULL) $$;
 
 -- Has a row if the task has a delivery or an open child.
@@ -122,7 +122,7 @@ $$;
 
 -- Looks at the tasks in which something has ended. It publishes TaskStalled, once, for each that has no outcome, no
 -- delivery and no open child left.
-CREATE FUNCTION postbus._report_stalls() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
+CREATE FUNCTION postbus._check_tasks() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     v_task_ids text[];

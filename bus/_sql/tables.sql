@@ -309,6 +309,7 @@ CREATE TABLE postbus._task_log (
 );
 CREATE INDEX task_log_by_task ON postbus._task_log (task_id) WHERE task_id IS NOT NULL;
 CREATE INDEX task_log_by_age ON postbus._task_log (at);
+CREATE INDEX task_log_forks ON postbus._task_log (task_id) WHERE event = 'forked';
 
 -- The Python workers that have joined and not yet left or been evicted.
 CREATE TABLE postbus._workers (

@@ -9,10 +9,17 @@ from postbus.recovery.fork.cut import Cut
 from postbus.recovery.replay import clean_ups
 
 _NAMED = 10
+# Its message's type holds its id, and a caller claims the job by that: see agents/autogen/_teams.py.
+_TEAM = (
+    "It is the job of an AutoGen team, which is tied to its run_id. Call run_team with a new run_id and, to go on from "
+    "a run that completed, with state=await runtime.team_state(...). One that failed can be replayed."
+)
 
 
 def reasons(cut: Cut, repeat: Collection[str]) -> list[str]:
     """Consent to repeat a step is asked for only if nothing else is in the way."""
+    if (first := cut.original.first_message()) and first["type"] == f"TeamRun:{cut.original.id}":
+        return [_TEAM]
     found = [*_misplaced(cut), *_shared_state(cut), *_cleaned_up(cut, repeat), *_undone(cut), *_children(cut)]
     return list(dict.fromkeys(found or _repeated(cut, repeat)))[:_NAMED]
 

@@ -60,6 +60,15 @@ def branching_loop(links: Iterable[Link]) -> set[Kind]:
     return set()
 
 
+def largest_family(links: Iterable[Link], positions: Iterable[int]) -> int:
+    """The most of the messages at these positions that descend from one message. A position may come repeatedly."""
+    firsts: dict[str | None, str] = {}
+    by_position: dict[int, str] = {}
+    for position, message_id, caused_by, _ in sorted(links):
+        firsts[message_id] = by_position[position] = firsts.get(caused_by, message_id)
+    return max(Counter(filter(None, map(by_position.get, positions))).values(), default=0)
+
+
 def _reachable(edges: set[tuple[Kind, Kind]]) -> defaultdict[Kind, set[Kind]]:
     reached: defaultdict[Kind, set[Kind]] = defaultdict(set)
     for cause, effect in edges:

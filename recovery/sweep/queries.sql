@@ -10,9 +10,9 @@ SELECT CASE $1::text
     WHEN 'wake_waiters' THEN postbus._wake_waiters()
     WHEN 'route_unrouted' THEN postbus._route_unrouted()
     WHEN 'time_out_tasks' THEN postbus._time_out_tasks()
-    WHEN 'withdraw_ended' THEN postbus._withdraw_ended()
+    WHEN 'go_on_halting' THEN postbus._go_on_halting()
     WHEN 'expire_leases' THEN postbus._expire_leases()
-    WHEN 'report_stalls' THEN postbus._report_stalls() END;
+    WHEN 'check_tasks' THEN postbus._check_tasks() END;
 
 -- name: sample_messages
 SELECT root_id, positions FROM postbus._sample_messages();
@@ -20,8 +20,16 @@ SELECT root_id, positions FROM postbus._sample_messages();
 -- name: ancestry
 SELECT * FROM postbus._ancestry($1, $2);
 
--- name: has_piled_up
-SELECT postbus._has_piled_up($1, $2, $3);
+-- name: sample_loose_pile
+-- The positions of the messages of one in $3 of the newest such deliveries.
+SELECT array(SELECT place FROM (SELECT place FROM postbus._loose_in_loop($1, $2) ORDER BY id DESC LIMIT 200000) pile
+    WHERE random() * $3::integer < 1);
+
+-- name: put_off_loop
+SELECT postbus._put_off_loop($1, $2);
+
+-- name: stop_loop
+SELECT postbus._stop_loop($1, $2, $3, $4);
 
 -- name: pause_loop
 SELECT postbus._pause_loop($1, $2, $3, $4);

@@ -211,7 +211,7 @@ class BusMachine(RuleBasedStateMachine):
             if victims := model.where("running", task=task):
                 self.complete(self.running().index(victims[0]), [("all", "a", False)], "completed", in_session=False)
                 self.the_views_show_the_model()
-            while self.rig.value("SELECT postbus._withdraw_ended()"):
+            while self.rig.value("SELECT postbus._go_on_halting()"):
                 pass
         else:
             assert self.run(self.rig.bus.task(task).cancel()) == stops

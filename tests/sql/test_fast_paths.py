@@ -65,7 +65,7 @@ _REACHED = """
 SELECT halt FROM postbus._tasks UNION SELECT 'halted child' FROM postbus._tasks WHERE halted_by <> task_id
 UNION SELECT 'undone' FROM postbus.inbox WHERE message_id ^@ 'postbus.undo:'
 """
-_SWEEP = "SELECT postbus._time_out_tasks(); " + "SELECT postbus._halt_batch(NULL), postbus._report_stalls(); " * 3
+_SWEEP = "SELECT postbus._time_out_tasks(); " + "SELECT postbus._halt_batch(NULL), postbus._check_tasks(); " * 3
 _EXCHANGE = "SELECT * FROM postbus._commit_and_claim('w', 0, NULL, $1, NULL, $2, $3, $4, NULL, NULL, NULL, 100)"
 
 

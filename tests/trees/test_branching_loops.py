@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import shlex
 from collections import Counter
 from types import new_class
 
@@ -10,6 +11,7 @@ from pydantic import BaseModel
 
 from postbus import Agent, Budget, Bus, Context, Message, PostbusError, TaskCancelled, handler
 from tests.support import running, until
+from tests.support.cli import cli_fixture  # noqa: F401
 from tests.support.jobs import Go, job
 from tests.support.serving import api_fixture, ok, start  # noqa: F401
 from tests.support.trees import Part, child
@@ -256,18 +258,60 @@ async def test_a_loop_that_was_cancelled_since_its_sample_is_not_paused(dsn, sql
     assert not await sql.value("SELECT postbus._pause_loop('root', '{Say}', 1000, 'A loop.')")
 
 
-@pytest.mark.parametrize("detached", [False, True])
-@pytest.mark.slow
-async def test_a_loop_that_no_task_holds_is_warned_of(dsn, caplog, detached):
-    def start_two(ctx, message):
-        for n in range(2):
-            ctx.start(Say(n=n), detached=True)
+def detaching(ctx, message):
+    for n in range(2):
+        ctx.start(Say(n=n), detached=True)
 
-    async with Bus(dsn, agents=[agent("Starter", Say, start_two)] if detached else talkers(3)) as bus:
+
+LOOSE_LOOPS = {
+    "talkers": lambda: talkers(3),
+    "mailboxes": lambda: talkers(3, base=Agent[Nothing]),
+    "detached": lambda: [agent("Starter", Say, detaching)],
+    "detached in stages": lambda: [agent("Pager", Say, fan_out(Page, 1)), agent("Starter", Page, detaching)],
+}
+
+
+@pytest.mark.parametrize("shape", LOOSE_LOOPS)
+@pytest.mark.slow
+async def test_a_loop_that_no_task_holds_becomes_dead_letters(dsn, sql, cli, caplog, shape):
+    async with Bus(dsn, agents=LOOSE_LOOPS[shape]()) as bus:
         await bus.publish(Say())
-        async with running(bus):
-            await until(lambda: "No one task holds these messages" in caplog.text, timeout=200)
-    assert "Say messages from" in caplog.text
+        async with Bus(dsn, agents=LOOSE_LOOPS[shape]()) as other, running(bus), running(other):
+            await until(lambda: "were made dead letters" in caplog.text, timeout=200)
+        assert await sql.count("pending") == 0
+    (error,) = await sql.column("SELECT DISTINCT error FROM postbus.dead_letters")
+    assert "Say messages from" in error
+    assert await sql.count("outbox WHERE sender <> 'postbus'") < SOON
+    await cli.ok("discard", *shlex.split(error.rpartition(": ")[2]))
+    assert await sql.count("dead_letters") == 0
+
+
+@pytest.mark.slow
+async def test_replays_let_a_recursion_with_no_task_finish(dsn, sql, cli):
+    async with Bus(dsn, agents=[halving(13)]) as bus:
+        await bus.publish(Say())
+        await bus.run_until_idle()
+        assert await sql.count("dead_letters")
+        while await sql.count("dead_letters"):
+            await cli.ok("replay", "--failed", "--error", "A loop seems")
+            await bus.run_until_idle()
+    assert await sql.count("handled") == 2**13 - 1
+
+
+@pytest.mark.parametrize("shape", ["small recursions", "a fan-out after a chain"])
+@pytest.mark.slow
+async def test_honest_work_with_no_task_runs(dsn, sql, shape):
+    def speak(ctx, message):
+        next_round(Say, 1, 500)(ctx, message)
+        fan_out(Part, 3000 * (message.n == 499))(ctx)
+
+    chain = [agent("Speaker", Say, speak), agent("Hand", Part, lambda ctx, _: ctx.publish(Say(n=500)))]
+    agents, firsts, messages = ([halving(9)], 16, 16 * 511) if shape == "small recursions" else (chain, 1, 6500)
+    async with Bus(dsn, agents=agents) as bus:
+        for _ in range(firsts):
+            await bus.publish(Say())
+        await bus.run_until_idle()
+    assert await sql.count("handled") == messages
 
 
 # Honest jobs. Each has far more than 1,000 deliveries outstanding at some time.

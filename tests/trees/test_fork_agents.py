@@ -9,6 +9,7 @@ from postbus.agents.autogen import DurableRuntime
 from postbus.agents.chat import ChatMessage
 from tests.agents.autogen.test_autogen import Note, scribe
 from tests.agents.test_coordinator import shop
+from tests.apps.autogen_teams import round_robin
 from tests.recovery.test_fork import team
 from tests.support.agent_runs import agent_on
 from tests.support.cli import Cli
@@ -85,6 +86,17 @@ async def test_an_autogen_agent_with_state_refuses_a_fork(dsn, sql):
         await runtime.close()
     task_id = await sql.value("SELECT task_id FROM postbus.tasks")
     assert "which other tasks share" in await Cli(dsn).fails("fork", task_id)
+
+
+async def test_the_job_of_an_autogen_team_refuses_a_fork(dsn, sql, tmp_path, monkeypatch):
+    monkeypatch.setenv("TEST_FOLDER", str(tmp_path))
+    async with DurableRuntime(dsn, namespace="test") as runtime:
+        await runtime.run_team(round_robin, run_id="job", task="Write.")
+    async with Bus(dsn) as bus:
+        for step in (None, (await step_names(sql))[1]):
+            with pytest.raises(InvalidInput, match=r"AutoGen team.* new run_id"):
+                await bus.task("job").fork(from_step=step)
+    assert await sql.column("SELECT task_id FROM postbus.tasks") == ["job"]
 
 
 async def test_the_command_derives_an_earlier_state_from_the_code_of_a_bus(dsn):

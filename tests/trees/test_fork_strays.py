@@ -44,6 +44,35 @@ async def test_a_task_that_a_fork_starts_anew_does_not_repeat_an_unsafe_step(dsn
         assert charges == ["t", "g"]
 
 
+async def test_the_guard_reaches_through_any_number_of_detached_starts(dsn, sql):
+    calls = Calls()
+
+    class Cashier(Agent):
+        @handler
+        async def on_bill(self, message: Bill, ctx):
+            if message.account.endswith("+++"):
+                await calls.step(ctx, "charge", once=True)
+            else:
+                ctx.start(Bill(account=f"{message.account}+"), to="Cashier", detached=True)
+
+    async def work(ctx):
+        async def branch():
+            return ctx.start(Bill(account=ctx.task_id), to="Cashier")
+
+        await ctx.result(*await asyncio.gather(branch()))
+        await ctx.wait_for("charged")
+        ctx.complete(await calls.step(ctx, "sum"))
+
+    async with Bus(dsn, agents=[job(work), Cashier]) as bus:
+        task = await settled(bus, bus.start(Go(), task_id="t"))
+        await settled(bus, task.signal("charged"))
+        await settled(bus, task.fork(from_step="sum", task_id="f"))
+        assert calls["charge"] == 1
+        assert "about to repeat 'charge'" in await sql.value("SELECT error FROM postbus.dead_letters")
+        await settled(bus, task.fork(from_step="sum", task_id="g", repeat=["charge"]))
+        assert calls["charge"] == 2
+
+
 async def test_a_child_that_starts_afresh_runs_the_unsafe_step_that_only_its_sibling_had_begun(dsn):
     calls, is_open = Calls(), False
 

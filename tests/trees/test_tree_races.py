@@ -93,9 +93,9 @@ async def test_a_late_start_in_an_open_transaction_holds_up_no_other_task(dsn, s
                 await bus.start(Go(), task_id="held", budget=Budget(tokens=100), session=own)
                 await sql.execute("INSERT INTO postbus._stall_checks (task_id) VALUES ('held'), ('other')")
                 # The sweeper rests after a batch that takes nothing.
-                assert [await sql.value("SELECT postbus._report_stalls()") for _ in range(2)] == [1, 0]
+                assert [await sql.value("SELECT postbus._check_tasks()") for _ in range(2)] == [1, 0]
                 assert await sql.column(_STALLED) == ["other"]
         finally:
             own.terminate()
-    await sql.execute("SELECT postbus._report_stalls()")
+    await sql.execute("SELECT postbus._check_tasks()")
     assert await sql.column(_STALLED) == ["held", "other"]

@@ -21,10 +21,10 @@ _CHORES = {
     "route_unrouted": "Looked again at unrouted messages",
     "fail_unknown_asks": "Looked for the agents of unrouted requests",
     "time_out_tasks": "Timed out tasks",
-    "withdraw_ended": "Passes over cancelled and timed-out tasks",
+    "go_on_halting": "Passes over cancelled and timed-out tasks",
     "expire_leases": "Cleared expired leases",
     "look_for_loops": "Checks for loops that branch",
-    "report_stalls": "Checks for stalled tasks",
+    "check_tasks": "Checks of tasks for stalls, joins and endings",
 }
 _REASONS = {
     "unfinished": "unfinished. Finish or cancel the work first.",
