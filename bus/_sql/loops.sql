@@ -149,9 +149,10 @@ RETURNS SETOF postbus._deliveries LANGUAGE sql STABLE AS $$
         FROM postbus.outbox m, postbus._guarded_root(d.message_id, d.task_id) root_id WHERE m.message_id = d.message_id)
 $$;
 
--- Puts those off for a minute, and takes the running ones from their workers: a loop grows faster than dead letters are
--- made. It waits for no lock, and follows the new rows until the workers make no more. Returns whether it saw any.
-CREATE FUNCTION postbus._put_off_loop(p_types text[], p_senders text[]) RETURNS boolean LANGUAGE plpgsql
+-- Puts one tenant's off for a minute, and takes the running ones from their workers: a loop grows faster than dead
+-- letters are made. It waits for no lock, and follows the new rows until the workers make no more. Returns whether it
+-- saw any.
+CREATE FUNCTION postbus._put_off_loop(p_tenant text, p_types text[], p_senders text[]) RETURNS boolean LANGUAGE plpgsql
 SET enable_nestloop = on
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -161,7 +162,8 @@ DECLARE
 BEGIN
     FOR round IN 1..50 LOOP
         v_ids := array(SELECT id FROM postbus._loose_in_loop(p_types, p_senders)
-            WHERE id > v_after AND state <> 'parked' AND (state = 'running' OR run_at < v_now + interval '30s') ORDER BY id);
+            WHERE tenant = p_tenant AND id > v_after AND state <> 'parked'
+                AND (state = 'running' OR run_at < v_now + interval '30s') ORDER BY id);
         EXIT WHEN v_ids = '{}';
         v_after := v_ids[cardinality(v_ids)];
         UPDATE postbus._deliveries SET state = CASE state WHEN 'running' THEN 'ready' ELSE state END, worker = NULL,
@@ -177,8 +179,8 @@ END $$;
 
 -- Makes dead letters of a batch of those, and returns how many it found. The newest go first, so that no mailbox's
 -- next delivery is woken.
-CREATE FUNCTION postbus._stop_loop(p_types text[], p_senders text[], p_error text, p_batch integer) RETURNS integer
-LANGUAGE plpgsql SET enable_nestloop = on
+CREATE FUNCTION postbus._stop_loop(p_tenant text, p_types text[], p_senders text[], p_error text, p_batch integer)
+RETURNS integer LANGUAGE plpgsql SET enable_nestloop = on
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     v record;
@@ -186,7 +188,8 @@ DECLARE
     v_fresh bigint[];
 BEGIN
     SELECT array_agg(id) AS ids, array_agg(mailbox) AS mailboxes INTO v
-    FROM (SELECT * FROM postbus._loose_in_loop(p_types, p_senders) ORDER BY id DESC LIMIT p_batch) batch;
+    FROM (SELECT * FROM postbus._loose_in_loop(p_types, p_senders) WHERE tenant = p_tenant
+        ORDER BY id DESC LIMIT p_batch) batch;
     PERFORM postbus._lock_mailboxes(v.mailboxes);
     FOR d IN SELECT * FROM postbus._deliveries
         WHERE id = ANY (v.ids) AND state NOT IN ('dead', 'running') AND NOT stopping ORDER BY id DESC FOR UPDATE SKIP LOCKED

@@ -53,13 +53,13 @@ async def ending(connection: Connection, task: asyncpg.Record, others: list[Find
             f"have. {f'{UNDER_WAY} ' if is_running else ''}To see how far it got:"
         )
         return Finding(kind=outcome, text=text, commands=(command("show", task_id),))
-    again = command("publish", "TYPE", "JSON", start=True)
+    tenant = task["tenant"] or None
+    again = command("publish", "TYPE", "JSON", start=True, tenant=tenant)
     if first := await connection.fetchrow(sql.first_message, task_id):
         topic = None if first["topic"] == first["type"] else first["topic"]
         key = None if first["key"] == task_id else first["key"]
-        again = command(
-            "publish", first["type"], first["payload"], start=True, topic=topic, to=first["recipient"], key=key
-        )
+        address = {"topic": topic, "to": first["recipient"], "key": key, "tenant": tenant}
+        again = command("publish", first["type"], first["payload"], start=True, **address)
     return Finding(kind=outcome, text=f"{text} To do the job again as a new task:", commands=(again,))
 
 

@@ -8,7 +8,7 @@ SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off;
 SELECT task_id, v.status, t.outcome, t.error, t.deadline, t.finished_at, t.paused_by_hand, t.over_budget,
     t.max_messages, t.max_tokens, t.max_cost, t.spent_messages, t.spent_tokens, t.spent_cost,
     t.forgiven_messages, t.forgiven_tokens, t.forgiven_cost, t.lacks_price, t.unpriced_model, t.loop_found,
-    t.parent_id, t.halt, t.halted_by, t.ending, postbus._ending_ancestor(t.ancestors) AS ending_ancestor,
+    t.tenant, t.parent_id, t.halt, t.halted_by, t.ending, postbus._ending_ancestor(t.ancestors) AS ending_ancestor,
     now, t.deadline <= now AS is_overdue, postbus._is_overdue(t, now) AND t.halt IS NULL AS awaits_time_out,
     postbus._is_paused(t) AS is_paused, postbus._is_undone(t) AS is_undone, postbus._is_final(t) AS is_final,
     t.outcome IS NOT NULL AND postbus._has_outstanding($1) AS has_outstanding,

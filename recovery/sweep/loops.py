@@ -56,18 +56,16 @@ class LoopGuard:
     async def _stop(self, kinds: set[Kind]) -> None:
         pairs = [kind.type for kind in kinds], [kind.sender for kind in kinds]
         # Like a tree, what descends from one first message must pile up by itself: many small jobs are no loop.
-        pile = await self._db.value(sql.sample_loose_pile, *pairs, _ONE_IN)
-        if (
-            len(pile) * _ONE_IN < _PILE
-            or largest_family(await self._links(pile, _MOST_IN_PILE), pile) * _ONE_IN < _PILE
-        ):
-            return
-        error = f"{_finding(kinds)} {_LOOSE_REMEDY}"
+        for tenant, pile in await self._db.fetch(sql.sample_loose_piles, *pairs, _ONE_IN, _PILE):
+            if largest_family(await self._links(pile, _MOST_IN_PILE), pile) * _ONE_IN >= _PILE:
+                await self._make_dead_letters((tenant, *pairs), f"{_finding(kinds)} {_LOOSE_REMEDY}")
+
+    async def _make_dead_letters(self, loop: tuple[object, ...], error: str) -> None:
         value, tries = partial(self._db.value, deadline=_DEADLINE), _TRIES
         while True:
-            if tries and await value(sql.put_off_loop, *pairs):
+            if tries and await value(sql.put_off_loop, *loop):
                 tries -= 1
-            elif await value(sql.stop_loop, *pairs, error, _BATCH) < (1 if tries else _BATCH):
+            elif await value(sql.stop_loop, *loop, error, _BATCH) < (1 if tries else _BATCH):
                 break
         log.warning("%s", error)
 

@@ -20,16 +20,17 @@ SELECT root_id, positions FROM postbus._sample_messages();
 -- name: ancestry
 SELECT * FROM postbus._ancestry($1, $2);
 
--- name: sample_loose_pile
--- The positions of the messages of one in $3 of the newest such deliveries.
-SELECT array(SELECT place FROM (SELECT place FROM postbus._loose_in_loop($1, $2) ORDER BY id DESC LIMIT 200000) pile
-    WHERE random() * $3::integer < 1);
+-- name: sample_loose_piles
+-- The positions of the messages of one in $3 of the newest such deliveries, for each tenant that has about $4 or more.
+SELECT tenant, array_agg(place)
+FROM (SELECT tenant, place FROM postbus._loose_in_loop($1, $2) ORDER BY id DESC LIMIT 200000) pile
+WHERE random() * $3::integer < 1 GROUP BY tenant HAVING count(*) * $3 >= $4::integer;
 
 -- name: put_off_loop
-SELECT postbus._put_off_loop($1, $2);
+SELECT postbus._put_off_loop($1, $2, $3);
 
 -- name: stop_loop
-SELECT postbus._stop_loop($1, $2, $3, $4);
+SELECT postbus._stop_loop($1, $2, $3, $4, $5);
 
 -- name: pause_loop
 SELECT postbus._pause_loop($1, $2, $3, $4);

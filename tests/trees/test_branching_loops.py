@@ -287,6 +287,21 @@ async def test_a_loop_that_no_task_holds_becomes_dead_letters(dsn, sql, cli, cap
 
 
 @pytest.mark.slow
+async def test_one_tenants_loop_with_no_task_makes_no_dead_letter_of_anothers_work(dsn, sql, caplog):
+    def answer(ctx, message):
+        for _ in range(2 if ctx.tenant == "looping" else 1):
+            ctx.publish(Say(), delay=3600 * (ctx.tenant == "calm"))
+
+    async with Bus(dsn, agents=[agent("Talker", Say, answer)]) as bus:
+        for tenant in ("calm", "looping"):
+            await bus.publish(Say(), tenant=tenant)
+        async with running(bus):
+            await until(lambda: "were made dead letters" in caplog.text, timeout=200)
+    assert await sql.column("SELECT DISTINCT tenant FROM postbus.dead_letters") == ["looping"]
+    assert await sql.column("SELECT tenant FROM postbus.pending") == ["calm"]
+
+
+@pytest.mark.slow
 async def test_replays_let_a_recursion_with_no_task_finish(dsn, sql, cli):
     async with Bus(dsn, agents=[halving(13)]) as bus:
         await bus.publish(Say())

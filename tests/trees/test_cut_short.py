@@ -9,6 +9,7 @@ import pytest
 from postbus import Bus
 from postbus._engine import cancelling
 from tests.support import running, until
+from tests.support.cli import Cli
 from tests.support.jobs import Go, dead_letter, job
 from tests.support.trees import Undo, forever, witness
 
@@ -67,6 +68,8 @@ async def test_a_replay_runs_the_rest_of_a_fallback_and_no_more(dsn, sql, monkey
         await until(lambda: "recall" in seen)
         assert shop.did == [*before, "close"]
         shop.may_go_on.set()
+        assert "Replayed" not in await Cli(dsn).ok("replay", "--failed")
+        assert await sql.count("dead_letters") == 1
         await task.replay()
         await sql.until_count("withdrawn", 1)
     assert (sorted(shop.did), await sql.count("dead_letters")) == (["close", "refund", "release"], 0)

@@ -87,6 +87,11 @@ BEGIN
     END IF;
 END $$;
 
+CREATE OR REPLACE FUNCTION postbus._step_key(p_message_id text, p_agent text, p_key text, p_name text) RETURNS text
+LANGUAGE sql STABLE PARALLEL SAFE AS $$
+    SELECT encode(substr(sha256(convert_to(concat_ws(E'\x1f', p_message_id, p_agent, p_key, p_name), 'UTF8')), 1, 16), 'hex')
+$$;
+
 CREATE OR REPLACE FUNCTION postbus._record_commit() RETURNS SETOF postbus._commits LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     v_xid xid8 := pg_current_xact_id_if_assigned();
@@ -147,6 +152,8 @@ CREATE INDEX undos_by_task ON postbus._undos (task_id, id);
 CREATE INDEX task_log_by_task ON postbus._task_log (task_id) WHERE task_id IS NOT NULL;
 
 CREATE INDEX task_log_by_age ON postbus._task_log (at);
+
+CREATE INDEX task_log_forks ON postbus._task_log (task_id) WHERE event = 'forked';
 
 CREATE INDEX steps_questions ON postbus._steps (task_id, awaits) WHERE question IS NOT NULL;
 
@@ -3548,6 +3555,63 @@ BEGIN
     RETURN postbus._apply_pause(p_root_id);
 END $$;
 
+CREATE OR REPLACE FUNCTION postbus._loose_in_loop(p_types text[], p_senders text[])
+RETURNS SETOF postbus._deliveries LANGUAGE sql STABLE AS $$
+    SELECT d.* FROM postbus._deliveries d
+    WHERE d.type = ANY (p_types) AND d.state NOT IN ('dead', 'paused') AND NOT d.stopping AND (
+        SELECT (m.type, m.sender) IN (SELECT * FROM unnest(p_types, p_senders)) AND (root_id = '' OR (
+            SELECT (s.type, s.sender) IN (SELECT * FROM unnest(p_types, p_senders)) FROM postbus.outbox s
+            WHERE s.message_id = 'postbus.start:' || root_id))
+        FROM postbus.outbox m, postbus._guarded_root(d.message_id, d.task_id) root_id WHERE m.message_id = d.message_id)
+$$;
+
+CREATE OR REPLACE FUNCTION postbus._put_off_loop(p_tenant text, p_types text[], p_senders text[]) RETURNS boolean LANGUAGE plpgsql
+SET enable_nestloop = on
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._clock();
+    v_after bigint := 0;
+    v_ids bigint[];
+BEGIN
+    FOR round IN 1..50 LOOP
+        v_ids := array(SELECT id FROM postbus._loose_in_loop(p_types, p_senders)
+            WHERE tenant = p_tenant AND id > v_after AND state <> 'parked'
+                AND (state = 'running' OR run_at < v_now + interval '30s') ORDER BY id);
+        EXIT WHEN v_ids = '{}';
+        v_after := v_ids[cardinality(v_ids)];
+        UPDATE postbus._deliveries SET state = CASE state WHEN 'running' THEN 'ready' ELSE state END, worker = NULL,
+            token = NULL, run_at = v_now + interval '1min'
+        WHERE id = ANY (array(SELECT id FROM postbus._deliveries
+            WHERE id = ANY (v_ids) AND state <> 'dead' AND NOT stopping FOR NO KEY UPDATE SKIP LOCKED));
+    END LOOP;
+    IF v_after > 0 THEN
+        PERFORM postbus._request_recheck(array(SELECT name FROM postbus._workers));
+    END IF;
+    RETURN v_after > 0;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._stop_loop(p_tenant text, p_types text[], p_senders text[], p_error text, p_batch integer)
+RETURNS integer LANGUAGE plpgsql SET enable_nestloop = on
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v record;
+    d postbus._deliveries;
+    v_fresh bigint[];
+BEGIN
+    SELECT array_agg(id) AS ids, array_agg(mailbox) AS mailboxes INTO v
+    FROM (SELECT * FROM postbus._loose_in_loop(p_types, p_senders) WHERE tenant = p_tenant
+        ORDER BY id DESC LIMIT p_batch) batch;
+    PERFORM postbus._lock_mailboxes(v.mailboxes);
+    FOR d IN SELECT * FROM postbus._deliveries
+        WHERE id = ANY (v.ids) AND state NOT IN ('dead', 'running') AND NOT stopping ORDER BY id DESC FOR UPDATE SKIP LOCKED
+    LOOP
+        d.has_clean_up := d.runs > 0;
+        v_fresh := v_fresh || postbus._end_unfinished(d, 'dead', NULL, p_error, NULL);
+    END LOOP;
+    PERFORM postbus._notify_unclaimed(v_fresh);
+    RETURN coalesce(cardinality(v.ids), 0);
+END $$;
+
 CREATE OR REPLACE FUNCTION postbus._due_chores() RETURNS text[] LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -3559,10 +3623,10 @@ BEGIN
         (SELECT 'route_unrouted' FROM postbus._unrouted WHERE NOT checked LIMIT 1),
         (SELECT 'fail_unknown_asks' FROM postbus._unrouted WHERE fails_at <= v_now LIMIT 1),
         (SELECT 'time_out_tasks' FROM postbus._tasks WHERE deadline <= v_now AND NOT deadline_is_over LIMIT 1),
-        (SELECT 'withdraw_ended' FROM postbus._tasks WHERE ending = 'halting' LIMIT 1),
+        (SELECT 'go_on_halting' FROM postbus._tasks WHERE ending = 'halting' LIMIT 1),
         (SELECT 'expire_leases' FROM postbus._leases WHERE expires_at <= v_now LIMIT 1),
         (SELECT 'look_for_loops' FROM postbus._unsampled()),
-        (SELECT 'report_stalls' FROM postbus._stall_checks ORDER BY id LIMIT 1)], NULL);
+        (SELECT 'check_tasks' FROM postbus._stall_checks ORDER BY id LIMIT 1)], NULL);
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._wake_waiters() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
@@ -3652,7 +3716,7 @@ BEGIN
     RETURN cardinality(v_task_ids);
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._withdraw_ended() RETURNS integer LANGUAGE sql SET lock_timeout = '200ms'
+CREATE OR REPLACE FUNCTION postbus._go_on_halting() RETURNS integer LANGUAGE sql SET lock_timeout = '200ms'
 AS $$ SELECT postbus._halt_batch(NULL) $$;
 
 CREATE OR REPLACE FUNCTION postbus._work_left(p_task_id text) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
@@ -3660,7 +3724,7 @@ CREATE OR REPLACE FUNCTION postbus._work_left(p_task_id text) RETURNS SETOF bool
     UNION ALL SELECT * FROM postbus._open_child(p_task_id) LIMIT 1
 $$;
 
-CREATE OR REPLACE FUNCTION postbus._report_stalls() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
+CREATE OR REPLACE FUNCTION postbus._check_tasks() RETURNS integer LANGUAGE plpgsql SET lock_timeout = '200ms'
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     v_task_ids text[];
@@ -3779,8 +3843,7 @@ FROM postbus._all_steps s LEFT JOIN postbus._deliveries d ON d.id = s.delivery_i
 CREATE OR REPLACE VIEW postbus.steps AS
 SELECT s.message_id, s.task_id, s.agent, s.key, s.name, s.shown_kind AS kind, s.shown_status AS status,
     postbus._jsonb(s.result) AS result, s.error, s.started_at, s.finished_at, s.wake_at, s.awaits,
-    encode(substr(sha256(convert_to(concat_ws(E'\x1f', s.message_id, s.agent, s.key, s.name), 'UTF8')), 1, 16), 'hex')
-        AS idempotency_key
+    postbus._step_key(s.message_id, s.agent, s.key, s.name) COLLATE "default" AS idempotency_key
 FROM postbus._step_statuses s;
 
 CREATE OR REPLACE FUNCTION postbus._open_status(p_task_id text) RETURNS text LANGUAGE plpgsql STABLE
@@ -4601,6 +4664,10 @@ DROP VIEW postbus._spoken;
 DROP FUNCTION postbus._clear_chunks(double precision);
 
 DROP FUNCTION postbus._write_chunks(bigint[],bigint[],text[],text[],bigint);
+
+DROP FUNCTION postbus._report_stalls();
+
+DROP FUNCTION postbus._withdraw_ended();
 
 DROP FUNCTION postbus._room(text,timestamp with time zone);
 

@@ -10,6 +10,7 @@ import asyncpg
 
 from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
+from postbus._engine.clean_ups import CUT_SHORT
 from postbus._model import checks
 from postbus._model.errors import InvalidInput, NotFound, no_such_task
 from postbus.recovery._results import Selected
@@ -75,6 +76,8 @@ class Selection:
         filters = (task_ids, self.message_id, ids, self.agent, self.key, self.error)
         times = (*_instant_or_age(self.since), *_instant_or_age(self.until))
         rows = await connection.fetch(sql.find_deliveries, pending, *filters, *times, self.failed)
+        if self.failed and self.error is None:  # such a block may be shipping what has been refunded
+            rows = [row for row in rows if CUT_SHORT not in (row["error"] or "")]
         shown = set(self.only or ())
         return [row for row in rows if self.only is None or row["ref"] in shown]
 
