@@ -27,6 +27,7 @@ import psutil
 import reaction_times
 import shapes
 import soak
+import tenants
 import trees
 import waiting_tasks
 from peers import compare
@@ -62,6 +63,7 @@ PARTS = {
     "shapes": Part(shapes.run, 6),
     "dbos": Part(beside_dbos.run, 6),
     "trees": Part(trees.run, 10),
+    "tenants": Part(tenants.run, 20),
     "footprint": Part(footprint.run, 3),
     "workers": Part(many_workers.run, 8),
     "capacity": Part(capacity.run, 4),
