@@ -300,8 +300,10 @@ CREATE TABLE postbus._usage (
     -- A model call with no price has a second row, which gets its cost once a price is stated.
     unpriced_model text COLLATE "C",
     input_tokens bigint,
-    output_tokens bigint
+    output_tokens bigint,
+    tenant text COLLATE "C" NOT NULL DEFAULT ''
 );
+CREATE INDEX usage_by_tenant ON postbus._usage (tenant, at);
 CREATE INDEX usage_unpriced ON postbus._usage (task_id, unpriced_model) WHERE unpriced_model IS NOT NULL;
 CREATE INDEX usage_by_task ON postbus._usage (task_id);
 -- How prune finds what belongs to no task.

@@ -144,6 +144,8 @@ CREATE UNIQUE INDEX undos_of_steps ON postbus._undos (delivery_id, name) WHERE d
 
 CREATE INDEX undos_by_task ON postbus._undos (task_id, id);
 
+CREATE INDEX usage_by_tenant ON postbus._usage (tenant, at);
+
 CREATE INDEX task_log_by_task ON postbus._task_log (task_id) WHERE task_id IS NOT NULL;
 
 CREATE INDEX task_log_by_age ON postbus._task_log (at);
