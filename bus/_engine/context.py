@@ -22,7 +22,7 @@ from postbus._engine.steps import Step, decode
 from postbus._engine.undoing import Undoing
 from postbus._engine.values import BranchRandom
 from postbus._engine.waits import WaitTimedOut
-from postbus._model import addressing, checks, origins, outcomes
+from postbus._model import addressing, charges, checks, origins, outcomes
 from postbus._model.addressing import M, Recipient, encoded
 from postbus._model.checks import Duration
 from postbus._model.codec import decode_untyped, encode_plain
@@ -227,14 +227,17 @@ class Context(ContextBase):
         output_tokens: int = 0,
         answered_as: str | None = None,
     ) -> None:
-        """Counts against the task's budget, even if this attempt fails.
+        """Counts against the task's budget, and is a row of `postbus.spending`, even if this attempt fails.
 
         Call it inside the step that spends: code outside a step runs again after a wait, and counts again.
         A call of a `model` costs what `bus.set_price` states, or else `cost`. With neither, a cost budget pauses.
         `answered_as` is the server's own name for the model. A price that is stated for it goes first.
         """
-        effects = self._effects if self._run.interrupted else self._open_effects("spend", in_step=True)
-        effects.spend(tokens, cost, model, input_tokens, output_tokens, answered_as)
+        if not self._run.interrupted:
+            self._open_effects("spend", in_step=True)
+        if charge := charges.checked(tokens, cost, model, input_tokens, output_tokens, answered_as):
+            step = self._branch().scope.step
+            self._run.spend(charge._replace(step=step.name) if step else charge)
 
     async def session(self) -> "AsyncSession":
         """A session whose work commits with the handler. It holds a connection from now until then."""

@@ -25,7 +25,7 @@ from postbus._model.errors import PostbusError, Reject
 from postbus._model.message import Message
 from postbus._model.outcomes import Effects
 from postbus._model.plain_data import fingerprint
-from postbus._model.rows import Claimed, MessageRow, Setback
+from postbus._model.rows import Charge, Claimed, MessageRow, Setback
 
 if TYPE_CHECKING:
     import asyncpg
@@ -67,6 +67,8 @@ class BaseRun(Protocol):
     def restart_stream(self, name: str) -> None: ...
 
     def progress(self, value: str, scope: Scope) -> None: ...
+
+    def spend(self, charge: Charge) -> None: ...
 
     def now(self) -> datetime: ...
 

@@ -65,16 +65,16 @@ def failure(run: EndingRun, error: BaseException) -> Unfinished:
     ending = outcomes.failed(run.claim, retry, run.effects.spending(), text, trace, asked=asked_wait(error))
     if ending.kind == "dead" and run.claim.task_id and (run.has_journal or run.claim.runs > 1):
         ending = ending._replace(has_clean_up=run.may_clean_up())
-    log.log(
-        logging.ERROR if ending.delay is None else logging.WARNING,
-        "%s failed on message %r, attempt %d, %s: %s. The error's text is in %s.",
-        *(run.handler.name, run.claim.message_id, run.claim.attempts + 1),
-        "and it is now a dead letter" if ending.delay is None else f"and runs again in {ending.delay:.1f} s",
-        without_text(cause),
-        "`postbus explain`" if run.claim.task_id else "the view postbus.failures",
-        extra=logs.ids_of(run.claim),
-    )
-    payloads.info("%s raised %r", run.handler.name, text, extra=logs.ids_of(run.claim))
+    with logs.about(run.claim):
+        log.log(
+            logging.ERROR if ending.delay is None else logging.WARNING,
+            "%s failed on message %r, attempt %d, %s: %s. The error's text is in %s.",
+            *(run.handler.name, run.claim.message_id, run.claim.attempts + 1),
+            "and it is now a dead letter" if ending.delay is None else f"and runs again in {ending.delay:.1f} s",
+            without_text(cause),
+            "`postbus explain`" if run.claim.task_id else "the view postbus.failures",
+        )
+        payloads.info("%s raised %r", run.handler.name, text)
     return ending
 
 

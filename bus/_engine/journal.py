@@ -187,7 +187,7 @@ class Journal:
     def charged(self, write: StepWrite) -> StepWrite:
         """Only a step's result is sure to be written, and so to be charged."""
         effects = self.run.effects
-        return write._replace(**effects.spending(takes=True)._asdict()) if effects.spent else write
+        return write._replace(charges=effects.spending(takes=True)) if effects.spent else write
 
     def note(self, write: StepWrite) -> None:
         """Stores it without waiting. Nothing durable begins until it is stored."""

@@ -2,6 +2,8 @@
 
 import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
@@ -9,23 +11,30 @@ from typing import Any
 from postbus._model.error_logs import payloads
 from postbus._model.rows import Claimed
 
-_IDS = ("task_id", "message_id", "agent")
+_IDS = ("task_id", "message_id", "agent", "tenant")
 
 delivery: ContextVar[Claimed | None] = ContextVar("postbus_delivery", default=None)
 
 
 def log_ids(record: logging.LogRecord) -> bool:
-    """A logging filter that gives each record `task_id`, `message_id` and `agent`: None outside a handler.
+    """A logging filter that gives each record `task_id`, `message_id`, `agent` and `tenant`: None outside a handler.
 
     Add it to a handler of your own, `handler.addFilter(postbus.log_ids)`, and use them in its format.
     """
-    for name, value in ids_of(delivery.get()).items():
-        vars(record).setdefault(name, value)
+    claim = delivery.get()
+    for name in _IDS:
+        vars(record).setdefault(name, getattr(claim, name, None) or None)
     return True
 
 
-def ids_of(claim: Claimed | None) -> dict[str, Any]:
-    return {name: getattr(claim, name, None) for name in _IDS}
+@contextmanager
+def about(claim: Claimed) -> Iterator[None]:
+    """For logging from outside the handler. `extra=` would raise where the program's own records have a `tenant`."""
+    outer = delivery.set(claim)
+    try:
+        yield
+    finally:
+        delivery.reset(outer)
 
 
 def _known_ids(record: logging.LogRecord) -> dict[str, Any]:

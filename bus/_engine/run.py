@@ -34,6 +34,7 @@ from postbus._model.outcomes import Effects
 from postbus._model.replies import encode_reply
 from postbus._model.rows import (
     NO_REPLY,
+    Charge,
     Claimed,
     Finished,
     MessageRow,
@@ -166,6 +167,10 @@ class Run:
         if (task := self.task) and not (self._journal and self._journal.is_retracing(scope)):
             self._has_progress = True
             self.resources.progress.add(self.claim, value, task.get_loop())
+
+    def spend(self, charge: Charge) -> None:
+        """For `Context.spend`, in any thread."""
+        self.effects.spent.append(charge._replace(at=self.now()))
 
     def _add_chunk(self, name: str, restarts: int, text: str) -> None:
         self.resources.chunks.add(self.claim, name, restarts, text)

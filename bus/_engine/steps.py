@@ -325,7 +325,7 @@ class Steps:
             return value
         if step.check:
             await self._heed_halt(visit)
-        with tracing.step(step.name):
+        with tracing.step(step.name, self._journal.claim.tenant):
             return await call(step.function, *step.args)
 
     async def _refuse_changes(self, visit: Visit, state: StateCopy | None, has_changed_arguments: bool) -> None:

@@ -45,7 +45,7 @@ def created(row: MessageRow, cause: Claimed) -> str | None:
     """The trace of a message that a handler buffers. A worker that traces nothing still passes it on."""
     if not is_on():
         return cause.trace
-    with _span(f"create {row.topic}", "PRODUCER", _attributes("create", row)):
+    with _span(f"create {row.topic}", "PRODUCER", _attributes("create", row) | _tenant(row.tenant or cause.tenant)):
         return _current_trace()
 
 
@@ -70,8 +70,8 @@ def processing(claim: Claimed) -> "AbstractContextManager[Span]":
     return _span(f"process {claim.topic}", "CONSUMER", attributes, context=parent, links=links)
 
 
-def step(name: str) -> "AbstractContextManager[Span | None]":
-    return _span(f"step {name}", "INTERNAL", {"postbus.step": name}) if is_on() else nullcontext()
+def step(name: str, tenant: str) -> "AbstractContextManager[Span | None]":
+    return _span(f"step {name}", "INTERNAL", {"postbus.step": name} | _tenant(tenant)) if is_on() else nullcontext()
 
 
 def mark_failed(span: "Span", error_type: str) -> None:
@@ -104,7 +104,9 @@ def _span(name: str, kind: str, attributes: dict[str, Any], **options: Any) -> I
 
 def _attributes(operation: str, message: MessageRow | Claimed) -> dict[str, Any]:
     task = {} if message.task_id is None else {"messaging.message.conversation_id": message.task_id}
-    return task | {
+    return {
+        **task,
+        **_tenant(message.tenant),
         "messaging.system": "postbus",
         "messaging.operation.name": operation,
         "messaging.operation.type": operation,
@@ -112,6 +114,10 @@ def _attributes(operation: str, message: MessageRow | Claimed) -> dict[str, Any]
         "messaging.message.id": message.message_id,
         "postbus.message.type": message.type,
     }
+
+
+def _tenant(tenant: str | None) -> dict[str, str]:
+    return {"postbus.tenant": tenant} if tenant else {}
 
 
 def _current_trace() -> str | None:

@@ -1,26 +1,13 @@
 """What a run leaves behind: its messages, its commit, its failure. HTTP leases follow the same rules."""
 
-import json
-from decimal import Decimal
 from itertools import chain
 
-from postbus._model import checks
+from postbus._model import charges, checks
 from postbus._model.addressing import RESTART, start_id
 from postbus._model.errors import InvalidInput, Reject
 from postbus._model.message import Message
-from postbus._model.policies import Retry, money, rest_after
-from postbus._model.rows import (
-    NO_REPLY,
-    NOTHING_SPENT,
-    Claimed,
-    Finished,
-    MessageRow,
-    ModelCall,
-    Reply,
-    Setback,
-    Spent,
-    Unfinished,
-)
+from postbus._model.policies import Retry, rest_after
+from postbus._model.rows import NO_REPLY, Charge, Claimed, Finished, MessageRow, Reply, Setback, Unfinished
 
 MAX_PROGRESS_BYTES = 16 * 1024
 
@@ -37,7 +24,7 @@ class Effects:
         self.size = 0
         self.outcome: str | None = None
         self.result: str | None = None
-        self.spent: list[tuple[int, Decimal, ModelCall | None]] = []  # steps in threads append to it
+        self.spent: list[Charge] = []  # steps in threads append to it
         self.keeps_task_open = False
         self.closed = False
 
@@ -47,37 +34,14 @@ class Effects:
             return [*chain(*self.flushing.values()), *self.messages] or None
         return self.messages or None
 
-    def spend(
-        self,
-        tokens: int,
-        cost: Decimal | float | None,
-        model: str | None,
-        input_tokens: int,
-        output_tokens: int,
-        answered_as: str | None = None,
-    ) -> None:
-        counts = {"tokens": tokens, "input_tokens": input_tokens, "output_tokens": output_tokens}
-        total = sum(checks.whole(name, count, 0, 2**40) for name, count in counts.items())
-        amount = None if cost is None else money("cost", cost)
-        if model is not None and tokens:
-            raise InvalidInput("A model's price needs input_tokens and output_tokens; pass those in place of tokens.")
-        if model is None or not total:
-            self.spent.append((total, amount or Decimal(), None))
-        else:
-            other = checks.text("answered_as", answered_as) if answered_as else None
-            call = ModelCall(checks.text("model", model), input_tokens, output_tokens, amount, other)
-            self.spent.append((total, Decimal(), call))
-
-    def spending(self, *, takes: bool = False) -> Spent:
-        """With `takes` it is forgotten, as the caller stores it."""
+    def spending(self, *, takes: bool = False) -> str | None:
+        """The charges as JSON. With `takes` they are forgotten, as the caller stores them."""
         if not self.spent:
-            return NOTHING_SPENT
+            return None
         spent = self.spent.copy()
         if takes:
             del self.spent[: len(spent)]
-        tokens, costs, calls = zip(*spent, strict=True)
-        listed = [call._asdict() for call in calls if call]
-        return Spent(sum(tokens), sum(costs, Decimal()), json.dumps(listed, default=str) if listed else None)
+        return charges.encoded(spent)
 
 
 def check_progress(value: str) -> str:
@@ -149,7 +113,7 @@ def finished(
     reply: Reply,
     outcome: str | None,
     result: str | None,
-    spent: Spent,
+    spent: str | None,
     keeps_task_open: bool = False,
 ) -> Finished:
     """`new_state` is None for a state that is unchanged. The reply is kept only if the message was a request."""
@@ -158,7 +122,7 @@ def finished(
     if claim.wants_reply and outcome is None and not keeps_task_open and began_its_task(claim):
         outcome, result = ("failed", f"The reply of {claim.agent} was {dropped}") if dropped else ("completed", text)
     own = claim.id, claim.token, claim.mailbox, ordinal, new_state, messages or None, text, type_tag, outcome, result
-    return Finished._make((*own, spent.tokens, spent.cost, dropped, spent.calls))
+    return Finished._make((*own, dropped, spent))
 
 
 def began_its_task(claim: Claimed) -> bool:
@@ -168,20 +132,20 @@ def began_its_task(claim: Claimed) -> bool:
 def unfinished(
     claim: Claimed,
     kind: Setback,
-    spent: Spent = NOTHING_SPENT,
+    spent: str | None = None,
     delay: float | None = None,
     error: str | None = None,
     traceback: str | None = None,
 ) -> Unfinished:
     error = error and checks.storable(error, 8000)
     traceback = traceback and checks.storable(traceback, 64_000)
-    return Unfinished(claim.id, claim.token, claim.mailbox, kind, delay, error, traceback, *spent)
+    return Unfinished(claim.id, claim.token, claim.mailbox, kind, delay, error, traceback, spent)
 
 
 def failed(
     claim: Claimed,
     retry: Retry | None,
-    spent: Spent,
+    spent: str | None,
     error: str,
     traceback: str | None,
     delay: float | None = None,

@@ -97,23 +97,17 @@ class CommitNotes(NamedTuple):
         return cls(*last_row["notes"] or ())
 
 
-class ModelCall(NamedTuple):
-    """As postbus._price_calls reads it, from JSON."""
+class Charge(NamedTuple):
+    """One call of ctx.spend, as postbus._store_charges reads it from JSON."""
 
-    model: str
-    input_tokens: int
-    output_tokens: int
-    cost: Decimal | None
+    tokens: int
+    cost: Decimal | None = Decimal()  # None for a model call that has only the price that is stated
+    model: str | None = None
     answered_as: str | None = None
-
-
-class Spent(NamedTuple):
-    tokens: int | None = None
-    cost: Decimal | None = None  # without that of the calls
-    calls: str | None = None  # a list of ModelCall
-
-
-NOTHING_SPENT = Spent()
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    step: str | None = None
+    at: datetime | None = None  # None is the time of its commit
 
 
 class Reply(NamedTuple):
@@ -136,10 +130,8 @@ class Finished(NamedTuple):
     reply_type: str | None = None
     outcome: str | None = None
     result: str | None = None
-    tokens: int | None = None
-    cost: Decimal | None = None
     reply_dropped: str | None = None
-    calls: str | None = None
+    charges: str | None = None
 
 
 Setback = Literal["retry", "dead", "crash", "wait", "drop", "stop", "release"]
@@ -153,9 +145,7 @@ class Unfinished(NamedTuple):
     delay: float | None = None
     error: str | None = None
     traceback: str | None = None
-    tokens: int | None = None
-    cost: Decimal | None = None
-    calls: str | None = None
+    charges: str | None = None
     in_clean_up: bool = False
     has_clean_up: bool = False
 
@@ -178,8 +168,6 @@ class StepWrite(NamedTuple):
     awaits: str | None = None
     timeout: float | None = None
     messages: list[MessageRow] | None = None
-    tokens: int | None = None
-    cost: Decimal | None = None
     seen: int | None = None
     version: str | None = None
     follows: str | None = None
@@ -192,7 +180,7 @@ class StepWrite(NamedTuple):
     error: str | None = None
     question: Question | None = None
     signal_id: str | None = None
-    calls: str | None = None
+    charges: str | None = None
     members: str | None = None
 
 

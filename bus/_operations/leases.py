@@ -16,7 +16,7 @@ from postbus._engine.run import with_large_values
 from postbus._model import addressing, outcomes, trace_context
 from postbus._model.errors import InvalidInput, NotFound, PostbusError, Reject
 from postbus._model.policies import Retry
-from postbus._model.rows import Claimed, MessageRow, Reply, Spent, Unfinished, deadline_for, weight
+from postbus._model.rows import Claimed, MessageRow, Reply, Unfinished, deadline_for, weight
 from postbus._operations.exact_json import raw
 from postbus._operations.publishing import Draft
 
@@ -111,7 +111,7 @@ async def complete(
     reply_type: str | None,
     outcome: str | None,
     result: str | None,  # or the error, of a task that failed
-    spent: Spent,
+    spent: str | None,
     max_depth: int | None,
 ) -> None:
     """Commits all of it with the inbox row, or nothing. A repeat does nothing. Values are JSON text."""
@@ -157,7 +157,7 @@ def _descendant(draft: Draft, claim: Claimed, outcome: str | None, max_depth: in
 
 
 async def fail(
-    db: Database, lease: Lease, error: str, traceback: str | None, retry: Retry, delay: float | None, spent: Spent
+    db: Database, lease: Lease, error: str, traceback: str | None, retry: Retry, delay: float | None, spent: str | None
 ) -> bool:
     """Uses up an attempt. Returns whether the delivery is now a dead letter."""
     claim = await _claim_of(db, lease)

@@ -142,6 +142,8 @@ DECLARE
     v_keys text[];
     v_requests text[];
     v_effects postbus._task_effect[];
+    v_bills postbus._bill[];
+    v_spent postbus._usage[];
     d postbus._deliveries;
 BEGIN
     -- "= ANY", not a join: with statistics from an empty table, a join reads the whole backlog.
@@ -169,13 +171,14 @@ BEGIN
     SELECT array_agg(id), array(SELECT unnest(messages) FROM done WHERE messages IS NOT NULL),
         array_agg(agent) FILTER (WHERE has_parked), array_agg(tenant) FILTER (WHERE has_parked),
         array_agg(key) FILTER (WHERE has_parked), array_agg(message_id) FILTER (WHERE wants_reply),
-        array_agg(ROW(task_id, agent, outcome, result, cardinality(messages), tokens,
-            postbus._whole_cost(task_id, agent, cost, calls), message_id ^@ 'postbus.undo:' OR NOT EXISTS (
+        array_agg(ROW(task_id, outcome, result, cardinality(messages), message_id ^@ 'postbus.undo:' OR NOT EXISTS (
             SELECT FROM unnest(messages) o WHERE o.task_id = done.task_id AND o.delay IS NULL),
             CASE outcome WHEN 'failed' THEN array(SELECT o.message_id FROM unnest(messages) o) END)::postbus._task_effect
-        ) FILTER (WHERE task_id IS NOT NULL OR tokens IS NOT NULL OR cost IS NOT NULL)
-    INTO accepted, v_messages, v_agents, v_tenants, v_keys, v_requests, v_effects FROM done;
+        ) FILTER (WHERE task_id IS NOT NULL),
+        array_agg(ROW(tenant, task_id, agent, key, started_at, charges)::postbus._bill) FILTER (WHERE charges IS NOT NULL)
+    INTO accepted, v_messages, v_agents, v_tenants, v_keys, v_requests, v_effects, v_bills FROM done;
 
+    v_spent := postbus._store_charges(v_bills);
     IF v_agents IS NOT NULL THEN
         fresh := postbus._wake_heads(v_agents, v_tenants, v_keys);
     END IF;
@@ -185,14 +188,17 @@ BEGIN
     IF v_requests IS NOT NULL THEN
         PERFORM postbus._announce_answers(v_requests);
     END IF;
-    -- What is ours but was refused goes back, to run on the new state or to be withdrawn.
+    -- What is ours but was refused goes back, to run on the new state or to be withdrawn. What it spent is spent.
     IF cardinality(accepted) IS DISTINCT FROM cardinality(v_ids) THEN
         FOR d IN SELECT * FROM postbus._deliveries WHERE id = ANY (v_ids) AND token = ANY (v_tokens) FOR UPDATE LOOP
+            v_spent := v_spent || postbus._store_charges((
+                SELECT array_agg(ROW(d.tenant, d.task_id, d.agent, d.key, d.started_at, charges)::postbus._bill)
+                FROM unnest(p_finished) WHERE token = d.token AND charges IS NOT NULL));
             fresh := fresh || postbus._end_unfinished(d, CASE WHEN d.stale THEN 'release' ELSE 'stop' END, 0, NULL, NULL);
         END LOOP;
     END IF;
-    IF v_effects IS NOT NULL THEN
-        paused := postbus._apply_effects(v_effects);
+    IF v_effects IS NOT NULL OR v_spent IS NOT NULL THEN
+        paused := postbus._apply_effects(v_effects, v_spent);
     END IF;
 END $$;
 

@@ -71,8 +71,10 @@ BEGIN
         END IF;
         d.has_clean_up := u.has_clean_up IS TRUE;
         fresh := postbus._end_unfinished(d, u.kind, u.delay, u.error, u.traceback);
-        paused := postbus._charge(ARRAY[d.task_id], ARRAY[d.agent], ARRAY[0], ARRAY[u.tokens],
-            ARRAY[postbus._whole_cost(d.task_id, d.agent, u.cost, u.calls)]);
+        IF u.charges IS NOT NULL THEN
+            paused := postbus._charge(NULL, NULL, postbus._store_charges(
+                ARRAY[(d.tenant, d.task_id, d.agent, d.key, d.started_at, u.charges)::postbus._bill]));
+        END IF;
     END IF;
 END $$;
 

@@ -155,6 +155,7 @@ DECLARE
     v_now timestamptz := postbus._clock();
     v_dead_end boolean;
     v_failed_with text[];
+    v_spent postbus._usage[];
     m postbus._message;
     ended record;
 BEGIN
@@ -180,6 +181,10 @@ BEGIN
             ordinal = excluded.ordinal, state = coalesce(excluded.state, old.state),
             updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END;
     END IF;
+    IF one.charges IS NOT NULL THEN
+        v_spent := postbus._store_charges(
+            ARRAY[(ended.tenant, ended.task_id, ended.agent, ended.key, ended.started_at, one.charges)::postbus._bill]);
+    END IF;
     IF ended.has_parked THEN
         fresh := postbus._wake_heads(ARRAY[ended.agent], ARRAY[ended.tenant], ARRAY[ended.key]);
     END IF;
@@ -189,7 +194,7 @@ BEGIN
     IF ended.wants_reply THEN
         PERFORM postbus._announce_answers(ARRAY[ended.message_id]);
     END IF;
-    IF ended.task_id IS NOT NULL OR one.tokens IS NOT NULL OR one.cost IS NOT NULL THEN
+    IF ended.task_id IS NOT NULL THEN
         FOREACH m IN ARRAY coalesce(one.messages, '{}') LOOP
             v_dead_end := (m.task_id = ended.task_id AND m.delay IS NULL) IS NOT TRUE;
             EXIT WHEN NOT v_dead_end;
@@ -197,9 +202,8 @@ BEGIN
         IF one.outcome = 'failed' THEN
             v_failed_with := array(SELECT message_id FROM unnest(one.messages));
         END IF;
-        paused := postbus._apply_effects(ARRAY[(ended.task_id, ended.agent, one.outcome, one.result,
-            cardinality(one.messages), one.tokens, postbus._whole_cost(ended.task_id, ended.agent, one.cost, one.calls),
-            v_dead_end IS NOT FALSE OR ended.message_id ^@ 'postbus.undo:', v_failed_with)::postbus._task_effect]);
+        paused := postbus._apply_effects(ARRAY[(ended.task_id, one.outcome, one.result, cardinality(one.messages),
+            v_dead_end IS NOT FALSE OR ended.message_id ^@ 'postbus.undo:', v_failed_with)::postbus._task_effect], v_spent);
     END IF;
 END $$;
 

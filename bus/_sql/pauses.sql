@@ -1,4 +1,4 @@
--- Pauses and budgets. Both cover a task's descendants, and outlast its outcome.
+-- Pauses and budgets. Both cover a task's descendants, and outlast its outcome. spending.sql counts against budgets.
 
 -- Since when the oldest pause of these tasks has lasted. Null if none has one.
 CREATE FUNCTION postbus._paused_since(p_task_ids text[]) RETURNS timestamptz LANGUAGE plpgsql STABLE STRICT
@@ -67,56 +67,3 @@ CREATE FUNCTION postbus._count_messages(p_task_id text) RETURNS bigint LANGUAGE 
     WHERE task_id = ANY (array(SELECT task_id FROM postbus._subtree(p_task_id)))
         AND sender <> 'postbus' AND message_id <> 'postbus.start:' || p_task_id
 $$;
-
--- One of the models whose calls in these tasks have no price. Not STABLE: an update that has waited for _set_price
--- must see what that priced.
-CREATE FUNCTION postbus._unpriced_model(p_task_ids text[]) RETURNS text LANGUAGE plpgsql
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
-BEGIN
-    RETURN (
-        SELECT min(unpriced_model) FROM postbus._usage WHERE task_id = ANY (p_task_ids) AND unpriced_model IS NOT NULL);
-END $$;
-
--- Adds to what tasks and their ancestors have spent. Returns those of the tasks that a budget now pauses.
-CREATE FUNCTION postbus._charge(
-    p_task_ids text[], p_agents text[], p_messages integer[], p_tokens bigint[], p_costs numeric[]
-) RETURNS text[] LANGUAGE plpgsql SET enable_nestloop = on
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
-DECLARE
-    c record;
-    v_over boolean;
-    v_paused text[];
-BEGIN
-    IF 0 < ANY (p_tokens) OR 0 < ANY (p_costs) THEN
-        INSERT INTO postbus._usage (at, task_id, agent, tokens, cost)
-        SELECT postbus._clock(), task_id, agent, coalesce(tokens, 0), coalesce(cost, 0)
-        FROM unnest(p_task_ids, p_agents, p_tokens, p_costs) u (task_id, agent, tokens, cost)
-        WHERE tokens > 0 OR cost > 0;
-    ELSIF (0 < ANY (p_messages)) IS NOT TRUE THEN
-        RETURN NULL;
-    ELSIF NOT EXISTS (
-        SELECT FROM postbus._tasks
-        WHERE task_id = ANY (p_task_ids) AND (max_messages IS NOT NULL OR ancestors IS NOT NULL))
-    THEN
-        RETURN NULL;
-    END IF;
-    FOR c IN
-        SELECT payer, array_agg(DISTINCT u.task_id) AS spenders, coalesce(sum(messages), 0) AS messages,
-            coalesce(sum(tokens), 0) AS tokens, coalesce(sum(cost), 0) AS cost
-        FROM unnest(p_task_ids, p_messages, p_tokens, p_costs) u (task_id, messages, tokens, cost),
-            unnest((SELECT t.ancestors || t.task_id FROM postbus._tasks t WHERE t.task_id = u.task_id)) payer
-        WHERE tokens > 0 OR cost > 0
-            OR messages > 0 AND (SELECT t.max_messages FROM postbus._tasks t WHERE t.task_id = payer) IS NOT NULL
-        GROUP BY payer ORDER BY payer
-    LOOP
-        UPDATE postbus._tasks SET spent_messages = spent_messages + c.messages,
-            spent_tokens = spent_tokens + c.tokens, spent_cost = spent_cost + c.cost,
-            unpriced_model = coalesce(unpriced_model,
-                CASE WHEN c.tokens > 0 THEN postbus._unpriced_model(c.spenders) END)
-        WHERE task_id = c.payer RETURNING over_budget OR lacks_price INTO v_over;
-        IF v_over AND postbus._apply_pause(c.payer) THEN
-            v_paused := v_paused || c.spenders;
-        END IF;
-    END LOOP;
-    RETURN v_paused;
-END $$;

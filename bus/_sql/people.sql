@@ -5,7 +5,7 @@
 CREATE VIEW postbus._open_waits AS
 SELECT postbus._wait_id(w) AS wait_id, w.position, w.delivery_id, w.name AS step, w.task_id, w.message_id, w.agent, w.key,
     w.awaits AS name, w.prompt, w.details, w.schema, w.question, w.started_at, w.wake_at,
-    postbus._is_over(t, d.after_end, statement_timestamp() + postbus._skipped()) AS is_over
+    postbus._is_over(t, d.after_end, statement_timestamp() + postbus._skipped()) AS is_over, t.tenant
 FROM postbus._steps w JOIN postbus._deliveries d ON d.id = w.delivery_id AND d.state <> 'dead'
 JOIN postbus._tasks t ON t.task_id = w.task_id
 WHERE w.status = 'waiting' AND w.kind = 'signal' AND w.awaits IS NOT NULL
@@ -17,7 +17,7 @@ WHERE w.status = 'waiting' AND w.kind = 'signal' AND w.awaits IS NOT NULL
 -- The waits that can be answered now.
 CREATE VIEW postbus.waits AS
 SELECT wait_id, task_id, agent, key, name, prompt, postbus._jsonb(details) AS details, postbus._jsonb(schema) AS schema,
-    started_at AS asked_at
+    started_at AS asked_at, nullif(tenant, '') AS tenant
 FROM postbus._open_waits WHERE NOT is_over;
 
 -- The record, with each value as the JSON text that was stored. `place` tells a table's rows apart. With no WHERE in
@@ -50,8 +50,11 @@ SELECT * FROM (
     ) signals
 ) records WHERE NOT is_signal OR actor IS NOT NULL;
 
--- Every answer, signal, repair and change of control.
-CREATE VIEW postbus.audit AS SELECT at, actor, action, task_id, postbus._jsonb(details) AS details FROM postbus._audit;
+-- Every answer, signal, repair and change of control. A record with no task may be about several tenants, and has none.
+CREATE VIEW postbus.audit AS
+SELECT at, actor, action, task_id, postbus._jsonb(details) AS details,
+    (SELECT nullif(tenant, '') FROM postbus._tasks t WHERE t.task_id = a.task_id) AS tenant
+FROM postbus._audit a;
 
 -- The latest answer to an earlier form of this question, if the handler never read it. Whoever is asked should know.
 CREATE FUNCTION postbus._earlier_answer(p_delivery_id bigint, p_step text) RETURNS text LANGUAGE sql STABLE AS $$

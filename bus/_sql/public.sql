@@ -63,11 +63,19 @@ FROM postbus._unrouted u JOIN postbus.outbox m USING (message_id);
 CREATE VIEW postbus.agent_states AS
 SELECT agent, key, postbus._jsonb(state) AS state, updated_at, nullif(tenant, '') AS tenant FROM postbus._states;
 
--- What each agent has spent in each task.
+-- Every charge. It is in two parts so that a condition on `tenant` can use the index.
+CREATE VIEW postbus.spending AS
+SELECT at, tenant, task_id, agent, key, step, model, input_tokens, output_tokens, tokens, cost
+FROM postbus._usage WHERE tenant <> ''
+UNION ALL
+SELECT at, NULL, task_id, agent, key, step, model, input_tokens, output_tokens, tokens, cost
+FROM postbus._usage WHERE tenant = '';
+
+-- What each agent has spent in each task, and for each tenant outside tasks.
 CREATE VIEW postbus.usage AS
-SELECT task_id, agent, sum(tokens)::bigint AS tokens, sum(cost) AS cost, max(at) AS updated_at,
-    min(unpriced_model) AS unpriced_model
-FROM postbus._usage GROUP BY task_id, agent;
+SELECT task_id, agent, sum(tokens)::bigint AS tokens, coalesce(sum(cost), 0) AS cost, max(at) AS updated_at,
+    min(model) FILTER (WHERE cost IS NULL) AS unpriced_model, nullif(u.tenant, '') AS tenant
+FROM postbus._usage u GROUP BY task_id, agent, u.tenant;
 
 -- The subscriptions that handlers declare, and those made at run time.
 CREATE VIEW postbus.subscriptions AS
@@ -100,12 +108,29 @@ SELECT s.*, CASE
     CASE WHEN s.kind = 'sleep' AND s.subject = 'retry' THEN 'retry' ELSE s.kind END AS shown_kind
 FROM postbus._all_steps s LEFT JOIN postbus._deliveries d ON d.id = s.delivery_id WHERE s.kind NOT IN ('value', 'run');
 
+-- What the steps have in common that do the same work. A name is unique in its run, so it may hold a counter, a digest
+-- or any text. The subject is the step's function: see _engine/steps.py, and the adapters for what they put there.
+CREATE FUNCTION postbus._step_label(p_name text, p_subject text) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE
+        WHEN p_name ^@ 'postbus.' THEN p_name
+        -- The turn of a member of an AutoGen team, or a call in it.
+        WHEN p_name ~ '^[^/:]+:[0-9a-f]{8}-[0-9a-f]{4}(/|$)' AND (p_subject IS NULL OR p_name ~ '#\d+$')
+        THEN concat_ws(' ', split_part(p_name, ':', 1), p_subject)
+        WHEN p_subject IS NULL OR p_subject ~ '<lambda>' OR p_name ~ '^(cancel|replay):|^join:standing$'
+        THEN coalesce(substring(p_name FROM '^[^\s\d:/#@.=(\[-]*[^\s\d:/#@.=(\[_-]'), 'step')
+        -- An assistant's is its agent run and what that does, as in `writer/1/ask:call_7/critic#2 model`.
+        WHEN p_subject ~ ' ' THEN regexp_replace(regexp_replace(p_subject, '^.*/\d+/[^/]+/', ''), '[@#+].* ', ' ')
+        ELSE regexp_replace(p_subject, '^.*<locals>\.', '') END
+$$;
+
 -- Steps and waits. _engine/context.py computes the same idempotency key.
 CREATE VIEW postbus.steps AS
 SELECT s.message_id, s.task_id, s.agent, s.key, s.name, s.shown_kind AS kind, s.shown_status AS status,
     postbus._jsonb(s.result) AS result, s.error, s.started_at, s.finished_at, s.wake_at, s.awaits,
     encode(substr(sha256(convert_to(concat_ws(E'\x1f', s.message_id, s.agent, s.key, s.name), 'UTF8')), 1, 16), 'hex')
-        AS idempotency_key
+        AS idempotency_key,
+    CASE s.kind WHEN 'step' THEN postbus._step_label(s.name, s.subject) ELSE s.shown_kind END AS label,
+    (SELECT nullif(tenant, '') FROM postbus.outbox m WHERE m.message_id = s.message_id) AS tenant
 FROM postbus._step_statuses s;
 
 -- The status of a task with no outcome and no pause. It stops at the first delivery that can run.

@@ -18,15 +18,15 @@ CREATE TYPE postbus._finished AS (
     ordinal bigint, state text,             -- a null state is unchanged
     messages postbus._message[], reply text, reply_type text,
     outcome text, result text,              -- completed with a result, failed with a reason, or idle: (hosting.sql)
-    tokens bigint, cost numeric, reply_dropped text,
-    calls text                              -- JSON: the model calls, whose cost is not in `cost` (prices.sql)
+    reply_dropped text,
+    charges text                            -- JSON, or null if it spent nothing: see spending.sql
 );
 
 -- A run that ended otherwise. Its kind is retry, dead, crash, wait, drop (by an intervention), stop (its task is halted),
 -- or release (handed back, at no cost).
 CREATE TYPE postbus._unfinished AS (
     id bigint, token bigint, mailbox integer, kind text, delay float8, error text, traceback text,
-    tokens bigint, cost numeric, calls text,
+    charges text,
     in_clean_up boolean,                    -- the run knew of its task's halt, so a failure is that of its clean-up
     has_clean_up boolean                    -- for a dead letter: see _deliveries
 );
@@ -43,14 +43,14 @@ CREATE TYPE postbus._question AS (
 CREATE TYPE postbus._step_write AS (
     delivery_id bigint, token bigint, name text, kind text, status text, result text,
     elapsed float8,                         -- how long the step ran
-    awaits text, timeout float8, messages postbus._message[], tokens bigint, cost numeric,
+    awaits text, timeout float8, messages postbus._message[],
     seen integer,                           -- a wait takes its outcome with this number, and only looks without one
     version text, follows text, fork text, within text, subject text, digest text, site text, raised text, error text,
     question postbus._question,
     -- A wait with a type takes no signal unseen. It names the one that it has checked, or '', and `error` says why
     -- that one does not fit. The answer to the write then has the next signal as its result.
     signal_id text,
-    calls text,
+    charges text,
     members text                            -- JSON: what a join is for, in its first write
 );
 

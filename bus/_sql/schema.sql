@@ -14,6 +14,7 @@
 \ir mailboxes.sql
 \ir trees.sql
 \ir pauses.sql
+\ir spending.sql
 \ir tasks.sql
 \ir halts.sql
 \ir undo.sql

@@ -170,11 +170,11 @@ BEGIN
     END IF;
 
     WITH held AS (
-        SELECT id, token, message_id, task_id, agent, key, crashes, started_at FROM postbus._deliveries
+        SELECT id, token, message_id, task_id, agent, tenant, key, crashes, started_at FROM postbus._deliveries
         WHERE id = ANY (v_ids) AND token = ANY (v_tokens)
     ), writes AS (
         -- Of two writes to one step, such as a wait and its abandonment, the later counts.
-        SELECT DISTINCT ON (p.delivery_id, p.name) p.*, h.message_id, h.task_id, h.agent, h.key, h.crashes,
+        SELECT DISTINCT ON (p.delivery_id, p.name) p.*, h.message_id, h.task_id, h.agent, h.tenant, h.key, h.crashes,
             h.started_at AS run_started_at
         FROM unnest(p_steps) WITH ORDINALITY p JOIN held h USING (token)
         ORDER BY p.delivery_id, p.name, p.ordinality DESC
@@ -202,13 +202,14 @@ BEGIN
         -- An ask that is taken up again keeps its first request, and sends no other.
         SELECT writes.*, CASE WHEN stored.awaits IS NOT DISTINCT FROM writes.awaits THEN messages END AS outgoing
         FROM writes JOIN stored USING (delivery_id, name)
-        WHERE messages IS NOT NULL OR tokens IS NOT NULL OR cost IS NOT NULL OR crashes > 0
+        WHERE messages IS NOT NULL OR charges IS NOT NULL OR crashes > 0
     )
     SELECT array(SELECT unnest(v_tokens) EXCEPT SELECT token FROM held) AS refused,
         array(SELECT unnest(outgoing) FROM (SELECT outgoing FROM changed ORDER BY ordinality) o) AS messages,
         array_agg(delivery_id) FILTER (WHERE crashes > 0 AND status <> 'started') AS recovered,
-        array_agg(task_id) AS task_ids, array_agg(agent) AS agents, array_agg(cardinality(outgoing)) AS counts,
-        array_agg(tokens) AS tokens, array_agg(postbus._whole_cost(task_id, agent, cost, calls)) AS costs
+        array_agg(task_id) AS task_ids, array_agg(cardinality(outgoing)) AS counts,
+        postbus._store_charges(array_agg(ROW(tenant, task_id, agent, key, run_started_at, charges)::postbus._bill)
+            FILTER (WHERE charges IS NOT NULL)) AS spent
     INTO v FROM changed;
     refused := v.refused;
 
@@ -219,7 +220,7 @@ BEGIN
         fresh := postbus._relay_batch(v.messages, false);
     END IF;
     IF v.task_ids IS NOT NULL THEN
-        paused := paused || postbus._charge(v.task_ids, v.agents, v.counts, v.tokens, v.costs);
+        paused := paused || postbus._charge(v.task_ids, v.counts, v.spent);
     END IF;
     IF NOT v_has_waits THEN
         RETURN;

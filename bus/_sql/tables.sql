@@ -289,22 +289,24 @@ CREATE TABLE postbus._undos (
 CREATE UNIQUE INDEX undos_of_steps ON postbus._undos (delivery_id, name) WHERE dropped_step IS NULL;
 CREATE INDEX undos_by_task ON postbus._undos (task_id, id);
 
--- Each call of ctx.spend that reached a commit. Only inserted, so that agents share no row.
+-- Each call of ctx.spend that reached a commit. Agents only insert, so they share no row.
 CREATE TABLE postbus._usage (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     at timestamptz NOT NULL,
     tokens bigint NOT NULL,
     task_id text COLLATE "C",
     agent text COLLATE "C" NOT NULL,
-    cost numeric NOT NULL,
-    -- A model call with no price has a second row, which gets its cost once a price is stated.
-    unpriced_model text COLLATE "C",
+    cost numeric,                           -- null until its model has a price
+    model text COLLATE "C",
     input_tokens bigint,
     output_tokens bigint,
-    tenant text COLLATE "C" NOT NULL DEFAULT ''
+    tenant text COLLATE "C" NOT NULL DEFAULT '',
+    key text COLLATE "C",                   -- null if revision 0002 stored the row, which is then a commit's sum
+    step text COLLATE "C",
+    answered_as text COLLATE "C"
 );
 CREATE INDEX usage_by_tenant ON postbus._usage (tenant, at);
-CREATE INDEX usage_unpriced ON postbus._usage (task_id, unpriced_model) WHERE unpriced_model IS NOT NULL;
+CREATE INDEX usage_unpriced ON postbus._usage (task_id, model) WHERE cost IS NULL;
 CREATE INDEX usage_by_task ON postbus._usage (task_id);
 -- How prune finds what belongs to no task.
 CREATE INDEX usage_without_task ON postbus._usage (at) WHERE task_id IS NULL;

@@ -124,21 +124,21 @@ END $$;
 
 -- What one finished handler does to its task.
 CREATE TYPE postbus._task_effect AS (
-    task_id text, agent text, outcome text, result text, messages integer, tokens bigint, cost numeric,
+    task_id text, outcome text, result text, messages integer,
     dead_end boolean,                       -- it published nothing in the task, or only with a delay, or was an undo
     message_ids text[]                      -- what it published, if it failed the task
 );
 
 -- Applies what finished handlers did to their tasks. Returns those that are now paused by their budget.
-CREATE FUNCTION postbus._apply_effects(p_effects postbus._task_effect[]) RETURNS text[] LANGUAGE plpgsql
+CREATE FUNCTION postbus._apply_effects(p_effects postbus._task_effect[], p_spent postbus._usage[]) RETURNS text[]
+LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     e record;
     one postbus._task_effect := p_effects[1];
 BEGIN
     IF cardinality(p_effects) = 1 AND one.outcome IS NULL AND NOT one.dead_end THEN     -- a plain hop
-        RETURN postbus._charge(
-            ARRAY[one.task_id], ARRAY[one.agent], ARRAY[one.messages], ARRAY[one.tokens], ARRAY[one.cost]);
+        RETURN postbus._charge(ARRAY[one.task_id], ARRAY[one.messages], p_spent);
     END IF;
     FOR e IN SELECT * FROM unnest(p_effects) WITH ORDINALITY WHERE outcome IS NOT NULL ORDER BY task_id, ordinality
     LOOP
@@ -154,16 +154,13 @@ BEGIN
     END LOOP;
     -- Two last handlers may commit at once and each see the other outstanding, so the sweeper decides.
     INSERT INTO postbus._stall_checks (task_id)
-    SELECT task_id FROM unnest(p_effects) effect WHERE task_id IS NOT NULL
+    SELECT task_id FROM unnest(p_effects) effect
     GROUP BY task_id HAVING CASE WHEN bool_or(outcome IN ('completed', 'failed'))
         THEN EXISTS (
                 SELECT FROM postbus._deliveries d WHERE d.task_id = effect.task_id AND type = 'postbus.Idle' OFFSET 0)
             OR (SELECT ending FROM postbus._tasks t WHERE t.task_id = effect.task_id) IS NOT NULL
         ELSE bool_or(dead_end) END;
-    RETURN (
-        SELECT postbus._charge(
-            array_agg(task_id), array_agg(agent), array_agg(messages), array_agg(tokens), array_agg(cost))
-        FROM unnest(p_effects));
+    RETURN (SELECT postbus._charge(array_agg(task_id), array_agg(messages), p_spent) FROM unnest(p_effects));
 END $$;
 
 -- One of the bus's own messages. It carries on the trace of its cause, or else of its task.

@@ -13,7 +13,7 @@ SELECT u.task_id, u.id AS position, u.name AS step, u.message ->> 'type' AS type
         (SELECT 'unrouted' FROM postbus._unrouted WHERE message_id = m.message_ids[1]),
         (SELECT 'done' FROM postbus.inbox WHERE message_id = ANY (m.message_ids) LIMIT 1),
         'discarded') END AS status,
-    u.published_at
+    u.published_at, (SELECT nullif(tenant, '') FROM postbus._tasks t WHERE t.task_id = u.task_id) AS tenant
 FROM postbus._undos u, LATERAL (
     -- A corrected payload gives the message a new id.
     WITH RECURSIVE versions (message_id) AS (

@@ -29,7 +29,7 @@ from postbus._model.errors import Diverged
 from postbus._model.message import Message
 from postbus._model.outcomes import Effects
 from postbus._model.routing import Handler
-from postbus._model.rows import Claimed, MessageRow, Setback, StepState, StepWrite
+from postbus._model.rows import Charge, Claimed, MessageRow, Setback, StepState, StepWrite
 
 _RACE_TIME = 5.0
 _REMEDIES = re.compile(r"\. (Whatever|If|Give|Pass|To) .*", re.DOTALL)
@@ -173,6 +173,9 @@ class StoredRun:
 
     def progress(self, value: str, scope: Scope) -> None:
         """Nobody watches a rebuild."""
+
+    def spend(self, charge: Charge) -> None:
+        """The handler's real run was charged."""
 
     def now(self) -> datetime:
         self._refuse("its ctx.now() has no stored value")

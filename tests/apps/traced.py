@@ -47,7 +47,7 @@ class Depot(Agent):
 bus = Bus(agents=[Shop, Depot])
 
 
-def start():
+def start(tenant):
     headers = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01", "tracestate": "ot=th:c"}
     with trace.get_tracer("test").start_as_current_span("request", propagate.extract(headers)):
-        bus.blocking.start(Order(text="confidential"), task_id="job").result(60)
+        bus.blocking.start(Order(text="confidential"), task_id="job", tenant=tenant).result(60)

@@ -1,10 +1,12 @@
 """Every query of the SQL cookbook, read from the page, gives the answer that its heading promises."""
 
 import re
+from datetime import timedelta
 
 from postbus import Bus
 from tests.apps.archive import AGENTS, Case, Entry, Stray
 from tests.support import ROOT
+from tests.support.jobs import Go, job
 
 PAGE = (ROOT / "docs/sql-cookbook.md").read_text()
 RECIPES = dict(re.findall(r"^### (.+)\n(?:(?!#).*\n)*?```sql\n((?s:.+?))```", PAGE, re.MULTILINE))
@@ -28,10 +30,11 @@ ANSWERS = {
     "Time in the queue and in the handler": [("Folder", 4), ("Lawyer", 2), ("Register", 2), ("Witness", 1)],
     "Tokens and cost by agent": [("Lawyer", 10)],
 }
+SLOWEST, DAILY, CONVERSATIONS = "The slowest steps", "Cost per tenant per day", "Cost per conversation"
 
 
 def test_no_recipe_is_left_out_or_reads_what_is_private():
-    assert set(RECIPES) == {*ANSWERS, TRIGGER, TASKS}
+    assert set(RECIPES) == {*ANSWERS, TRIGGER, TASKS, SLOWEST, DAILY, CONVERSATIONS}
     assert len(RECIPES) == PAGE.count("```sql")
     assert "postbus._" not in PAGE
 
@@ -53,6 +56,53 @@ async def test_the_queries_answer_their_questions(dsn, sql):
             for heading, expected in ANSWERS.items()
         }
     assert found == ANSWERS
+
+
+async def test_cost_goes_to_its_tenant_its_day_and_its_conversation(dsn, sql):
+    async def work(ctx):
+        await ctx.step("first", lambda: ctx.spend(tokens=10, cost=1))
+        await ctx.sleep(3 * 24 * 3600)
+        ctx.spend(model="acme", input_tokens=5)
+
+    to_noon = await sql.value("SELECT extract(epoch FROM date_trunc('day', now(), 'UTC') + '36h' - now())")
+    await sql.skip(to_noon)
+    first = await sql.value("SELECT (postbus._clock() AT TIME ZONE 'UTC')::date")
+    async with Bus(dsn, agents=[job(work)]) as bus:
+        for tenant, key in (("a", "trip"), ("a", "trip"), ("a", "rent"), ("b", "trip")):
+            await bus.start(Go(), tenant=tenant, key=key)
+        await bus.run_until_idle()
+        await sql.skip(to_noon + 73 * 3600)
+        await bus.run_until_idle()
+
+    last = first + timedelta(days=3)
+    assert await sql.rows(RECIPES[DAILY]) == [
+        ("a", first, 30, 3, 0),
+        ("a", last, 15, 0, 3),
+        ("b", first, 10, 1, 0),
+        ("b", last, 5, 0, 1),
+    ]
+    assert [row[:4] for row in await sql.rows(RECIPES[CONVERSATIONS])] == [
+        ("a", "trip", 30, 2),
+        ("a", "rent", 15, 1),
+        ("b", "trip", 15, 1),
+    ]
+
+
+async def test_the_slowest_step_is_found_among_those_of_its_label(dsn, sql):
+    async def work(ctx):
+        async def fetch() -> None:
+            pass
+
+        for n in range(3):
+            await ctx.step(f"fetch-{n}", fetch)
+        await ctx.step("sum", lambda: 1)
+
+    async with Bus(dsn, agents=[job(work)]) as bus:
+        await bus.publish(Go())
+        await bus.run_until_idle()
+    await sql.execute("UPDATE postbus._steps SET started_at = started_at - interval '1h' WHERE name = 'fetch-1'")
+    found = [row[:4] for row in await sql.rows(RECIPES[SLOWEST])]
+    assert found == [("Job", "fetch", 3, "fetch-1"), ("Job", "sum", 1, "sum")]
 
 
 async def test_the_recipes_that_publish(sql):

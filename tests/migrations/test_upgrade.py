@@ -201,6 +201,11 @@ async def test_todays_code_finishes_the_jobs_that_the_last_release_began(deploym
     assert await sql.rows("SELECT actor, task_id FROM postbus.audit WHERE details ->> 'note' ~ '99.?999'") == [
         (None, "timer")
     ]
+    (old,) = (await rows_of(deployment, ["postbus.spending"])).values()
+    assert sum(row["tokens"] for row in old) == sum(row["tokens"] for row in views["postbus.usage"])
+    known = {"task_id": "budget", "agent": "Accountant", "tokens": 100, "cost": 0.25}
+    (charge,) = (row for row in old if row["task_id"] == "budget")
+    assert {name: value for name, value in charge.items() if value is not None} == known | {"at": charge["at"]}
     async with deployment.sql_as("bus_publisher") as publisher:
         assert await publisher.value("SELECT public.own_publish('memo')") == "memo"
 

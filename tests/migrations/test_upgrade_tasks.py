@@ -12,7 +12,11 @@ UPDATE postbus._tasks SET paused_by_hand = task_id IN ('by hand', 'done and paus
 SELECT postbus._end_task(task_id, 'completed', NULL, NULL) FROM postbus._tasks WHERE task_id ^@ 'done';
 SELECT postbus._end_task('half withdrawn', 'cancelled', NULL, NULL);
 """
-_SPEND = "SELECT postbus._charge(ARRAY[task_id], '{Remote}', '{0}', '{50}', '{0}') FROM unnest($1::text[]) task_id"
+_SPEND = """
+SELECT postbus._charge(NULL, NULL, postbus._store_charges(
+    array_agg(('', task_id, 'Remote', 'default', NULL, '[{"tokens": 50, "cost": 0}]')::postbus._bill)))
+FROM unnest($1::text[]) task_id
+"""
 
 
 async def claimed(api):

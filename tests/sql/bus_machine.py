@@ -299,9 +299,7 @@ def done_with(claim, messages, outcome):
     ordinal = state = None
     if claim.mailbox is not None:
         ordinal, state = (claim.ordinal or 0) + 1, json.dumps([*json.loads(claim.state or "[]"), claim.message_id])
-    return Finished(
-        claim.id, claim.token, claim.mailbox, ordinal, state, rows, None, None, outcome, '"result"', None, None
-    )
+    return Finished(claim.id, claim.token, claim.mailbox, ordinal, state, rows, None, None, outcome, '"result"')
 
 
 def failure_of(claim, how):

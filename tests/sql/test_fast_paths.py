@@ -190,7 +190,7 @@ class History:
                 "messages": [self.message(claims[name]) for _ in range(sends)] or None,
                 "reply": '"yes"' if claims[name].wants_reply else None,
                 "outcome": claims[name].task_id and self.outcome(),
-                "tokens": self.sometimes(3),
+                "charges": self.sometimes('[{"tokens": 3, "cost": 0}]'),
             }
             for name in names
             if claims[name].agent == claims[names[0]].agent

@@ -106,7 +106,7 @@ class Entry:
         question: Question | None = None,
     ) -> StepWrite:
         fields = (
-            claim.id, claim.token, self.name, self.kind, status, result, elapsed, awaits, timeout, messages, None, None,
+            claim.id, claim.token, self.name, self.kind, status, result, elapsed, awaits, timeout, messages,
             seen, self.version, self.follows, self.fork, self.within, self.subject, self.digest, self.site,
             raised, error, question, None, None, None,
         )  # fmt: skip

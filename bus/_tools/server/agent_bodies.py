@@ -5,9 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from postbus._model import checks
-from postbus._model.outcomes import Effects
-from postbus._model.rows import Spent
+from postbus._model import charges, checks
 from postbus._operations.publishing import Draft
 from postbus._tools.server.bodies import MAX_MESSAGES, AnyJson
 from postbus._tools.server.requests import Body, Id, Name, Seconds, Start
@@ -63,11 +61,9 @@ class Spending(Body):
     input_tokens: Annotated[int, Field(ge=0, le=2**40)] = Field(0, description="With a model, in place of `tokens`.")
     output_tokens: Annotated[int, Field(ge=0, le=2**40)] = 0
 
-    def spent(self) -> Spent:
-        effects = Effects()
-        if self.tokens or self.cost or self.input_tokens or self.output_tokens:
-            effects.spend(self.tokens or 0, self.cost, self.model, self.input_tokens, self.output_tokens)
-        return effects.spending()
+    def spent(self) -> str | None:
+        charge = charges.checked(self.tokens or 0, self.cost, self.model, self.input_tokens, self.output_tokens)
+        return charges.encoded([charge] if charge else [])
 
 
 class Outgoing(Start):

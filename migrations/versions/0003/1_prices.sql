@@ -5,9 +5,9 @@ CREATE TABLE postbus._prices (
     output numeric NOT NULL,
     set_at timestamptz NOT NULL
 );
-ALTER TABLE postbus._usage ADD unpriced_model text COLLATE "C", ADD input_tokens bigint, ADD output_tokens bigint;
-CREATE INDEX usage_unpriced ON postbus._usage (task_id, unpriced_model) WHERE unpriced_model IS NOT NULL;
+ALTER TABLE postbus._usage ALTER cost DROP NOT NULL, ADD model text COLLATE "C", ADD input_tokens bigint,
+    ADD output_tokens bigint;
 ALTER TABLE postbus._tasks ADD unpriced_model text COLLATE "C";
-ALTER TYPE postbus._finished ADD ATTRIBUTE calls text;
-ALTER TYPE postbus._unfinished ADD ATTRIBUTE calls text;
-ALTER TYPE postbus._step_write ADD ATTRIBUTE calls text;
+ALTER TYPE postbus._finished DROP ATTRIBUTE tokens, DROP ATTRIBUTE cost, ADD ATTRIBUTE charges text;
+ALTER TYPE postbus._unfinished DROP ATTRIBUTE tokens, DROP ATTRIBUTE cost, ADD ATTRIBUTE charges text;
+ALTER TYPE postbus._step_write DROP ATTRIBUTE tokens, DROP ATTRIBUTE cost, ADD ATTRIBUTE charges text;

@@ -1,2 +1,3 @@
--- Spending. What is stored so far belongs to no tenant.
-ALTER TABLE postbus._usage ADD tenant text COLLATE "C" NOT NULL DEFAULT '';
+-- Spending. What is stored so far belongs to no tenant, and its keys and steps are not known.
+ALTER TABLE postbus._usage ADD tenant text COLLATE "C" NOT NULL DEFAULT '', ADD key text COLLATE "C",
+    ADD step text COLLATE "C", ADD answered_as text COLLATE "C";

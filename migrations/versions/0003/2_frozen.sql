@@ -146,6 +146,8 @@ CREATE INDEX undos_by_task ON postbus._undos (task_id, id);
 
 CREATE INDEX usage_by_tenant ON postbus._usage (tenant, at);
 
+CREATE INDEX usage_unpriced ON postbus._usage (task_id, model) WHERE cost IS NULL;
+
 CREATE INDEX task_log_by_task ON postbus._task_log (task_id) WHERE task_id IS NOT NULL;
 
 CREATE INDEX task_log_by_age ON postbus._task_log (at);
@@ -185,21 +187,21 @@ CREATE TYPE postbus._finished AS (
     ordinal bigint, state text,             -- a null state is unchanged
     messages postbus._message[], reply text, reply_type text,
     outcome text, result text,              -- completed with a result, failed with a reason, or idle: (hosting.sql)
-    tokens bigint, cost numeric, reply_dropped text,
-    calls text                              -- JSON: the model calls, whose cost is not in `cost` (prices.sql)
+    reply_dropped text,
+    charges text                            -- JSON, or null if it spent nothing: see spending.sql
 );
 
 CREATE TYPE postbus._step_write AS (
     delivery_id bigint, token bigint, name text, kind text, status text, result text,
     elapsed float8,                         -- how long the step ran
-    awaits text, timeout float8, messages postbus._message[], tokens bigint, cost numeric,
+    awaits text, timeout float8, messages postbus._message[],
     seen integer,                           -- a wait takes its outcome with this number, and only looks without one
     version text, follows text, fork text, within text, subject text, digest text, site text, raised text, error text,
     question postbus._question,
     -- A wait with a type takes no signal unseen. It names the one that it has checked, or '', and `error` says why
     -- that one does not fit. The answer to the write then has the next signal as its result.
     signal_id text,
-    calls text,
+    charges text,
     members text                            -- JSON: what a join is for, in its first write
 );
 
@@ -596,48 +598,70 @@ CREATE OR REPLACE FUNCTION postbus._count_messages(p_task_id text) RETURNS bigin
         AND sender <> 'postbus' AND message_id <> 'postbus.start:' || p_task_id
 $$;
 
-CREATE OR REPLACE FUNCTION postbus._unpriced_model(p_task_ids text[]) RETURNS text LANGUAGE plpgsql
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+CREATE TYPE postbus._bill AS (
+    tenant text, task_id text, agent text, key text, started_at timestamptz,
+    charges text                            -- JSON: a list of the Charge of _model/rows.py
+);
+
+CREATE OR REPLACE FUNCTION postbus._store_charges(p_bills postbus._bill[]) RETURNS postbus._usage[] LANGUAGE plpgsql STRICT
+SET plan_cache_mode = force_generic_plan SET enable_nestloop = on SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._clock();
+    v_stored postbus._usage[];
 BEGIN
-    RETURN (
-        SELECT min(unpriced_model) FROM postbus._usage WHERE task_id = ANY (p_task_ids) AND unpriced_model IS NOT NULL);
+    -- _set_price waits for this, and so finds every call that did not see its price.
+    PERFORM pg_advisory_xact_lock_shared(hashtext('postbus.prices'), 0);
+    WITH stored AS (
+        INSERT INTO postbus._usage AS u (
+            at, tenant, task_id, agent, key, step, model, answered_as, input_tokens, output_tokens, tokens, cost)
+        -- A worker knows the bus's clock only as of its last heartbeat, so the time is kept within the run.
+        SELECT least(greatest(coalesce(c.at, v_now), b.started_at), v_now), b.tenant, b.task_id, b.agent, b.key, c.step,
+            c.model, c.answered_as, c.input_tokens, c.output_tokens, c.tokens, coalesce(
+                (SELECT postbus._cost_at(p, c.input_tokens, c.output_tokens) FROM postbus._prices p
+                 WHERE p.model IN (c.answered_as, c.model) ORDER BY p.model = c.model LIMIT 1),
+                c.cost)
+        FROM unnest(p_bills) b, json_to_recordset(b.charges::json) c (
+            at timestamptz, step text, model text, answered_as text, input_tokens bigint, output_tokens bigint,
+            tokens bigint, cost numeric)
+        RETURNING u
+    )
+    SELECT array_agg(u) INTO v_stored FROM stored;
+    RETURN v_stored;
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._charge(
-    p_task_ids text[], p_agents text[], p_messages integer[], p_tokens bigint[], p_costs numeric[]
-) RETURNS text[] LANGUAGE plpgsql SET enable_nestloop = on
+CREATE OR REPLACE FUNCTION postbus._charge(p_task_ids text[], p_messages integer[], p_spent postbus._usage[]) RETURNS text[]
+LANGUAGE plpgsql SET enable_nestloop = on
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     c record;
     v_over boolean;
     v_paused text[];
 BEGIN
-    IF 0 < ANY (p_tokens) OR 0 < ANY (p_costs) THEN
-        INSERT INTO postbus._usage (at, task_id, agent, tokens, cost)
-        SELECT postbus._clock(), task_id, agent, coalesce(tokens, 0), coalesce(cost, 0)
-        FROM unnest(p_task_ids, p_agents, p_tokens, p_costs) u (task_id, agent, tokens, cost)
-        WHERE tokens > 0 OR cost > 0;
-    ELSIF (0 < ANY (p_messages)) IS NOT TRUE THEN
-        RETURN NULL;
-    ELSIF NOT EXISTS (
-        SELECT FROM postbus._tasks
-        WHERE task_id = ANY (p_task_ids) AND (max_messages IS NOT NULL OR ancestors IS NOT NULL))
-    THEN
-        RETURN NULL;
+    IF p_spent IS NULL THEN
+        IF (0 < ANY (p_messages)) IS NOT TRUE THEN
+            RETURN NULL;
+        ELSIF NOT EXISTS (
+            SELECT FROM postbus._tasks
+            WHERE task_id = ANY (p_task_ids) AND (max_messages IS NOT NULL OR ancestors IS NOT NULL))
+        THEN
+            RETURN NULL;
+        END IF;
     END IF;
     FOR c IN
-        SELECT payer, array_agg(DISTINCT u.task_id) AS spenders, coalesce(sum(messages), 0) AS messages,
-            coalesce(sum(tokens), 0) AS tokens, coalesce(sum(cost), 0) AS cost
-        FROM unnest(p_task_ids, p_messages, p_tokens, p_costs) u (task_id, messages, tokens, cost),
-            unnest((SELECT t.ancestors || t.task_id FROM postbus._tasks t WHERE t.task_id = u.task_id)) payer
-        WHERE tokens > 0 OR cost > 0
-            OR messages > 0 AND (SELECT t.max_messages FROM postbus._tasks t WHERE t.task_id = payer) IS NOT NULL
+        SELECT payer, array_agg(DISTINCT u.task_id) AS spenders, sum(messages) AS messages, sum(tokens) AS tokens,
+            coalesce(sum(cost), 0) AS cost, min(model) FILTER (WHERE cost IS NULL) AS unpriced_model
+        FROM (
+            SELECT task_id, 0 AS messages, tokens, cost, model FROM unnest(p_spent)
+            UNION ALL
+            SELECT task_id, messages, 0, 0, NULL FROM unnest(p_task_ids, p_messages) m (task_id, messages)
+            WHERE messages > 0
+        ) u, unnest((SELECT t.ancestors || t.task_id FROM postbus._tasks t WHERE t.task_id = u.task_id)) payer
+        WHERE messages = 0 OR (SELECT t.max_messages FROM postbus._tasks t WHERE t.task_id = payer) IS NOT NULL
         GROUP BY payer ORDER BY payer
     LOOP
         UPDATE postbus._tasks SET spent_messages = spent_messages + c.messages,
             spent_tokens = spent_tokens + c.tokens, spent_cost = spent_cost + c.cost,
-            unpriced_model = coalesce(unpriced_model,
-                CASE WHEN c.tokens > 0 THEN postbus._unpriced_model(c.spenders) END)
+            unpriced_model = coalesce(unpriced_model, c.unpriced_model)
         WHERE task_id = c.payer RETURNING over_budget OR lacks_price INTO v_over;
         IF v_over AND postbus._apply_pause(c.payer) THEN
             v_paused := v_paused || c.spenders;
@@ -757,20 +781,20 @@ BEGIN
 END $$;
 
 CREATE TYPE postbus._task_effect AS (
-    task_id text, agent text, outcome text, result text, messages integer, tokens bigint, cost numeric,
+    task_id text, outcome text, result text, messages integer,
     dead_end boolean,                       -- it published nothing in the task, or only with a delay, or was an undo
     message_ids text[]                      -- what it published, if it failed the task
 );
 
-CREATE OR REPLACE FUNCTION postbus._apply_effects(p_effects postbus._task_effect[]) RETURNS text[] LANGUAGE plpgsql
+CREATE OR REPLACE FUNCTION postbus._apply_effects(p_effects postbus._task_effect[], p_spent postbus._usage[]) RETURNS text[]
+LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     e record;
     one postbus._task_effect := p_effects[1];
 BEGIN
     IF cardinality(p_effects) = 1 AND one.outcome IS NULL AND NOT one.dead_end THEN     -- a plain hop
-        RETURN postbus._charge(
-            ARRAY[one.task_id], ARRAY[one.agent], ARRAY[one.messages], ARRAY[one.tokens], ARRAY[one.cost]);
+        RETURN postbus._charge(ARRAY[one.task_id], ARRAY[one.messages], p_spent);
     END IF;
     FOR e IN SELECT * FROM unnest(p_effects) WITH ORDINALITY WHERE outcome IS NOT NULL ORDER BY task_id, ordinality
     LOOP
@@ -786,16 +810,13 @@ BEGIN
     END LOOP;
     -- Two last handlers may commit at once and each see the other outstanding, so the sweeper decides.
     INSERT INTO postbus._stall_checks (task_id)
-    SELECT task_id FROM unnest(p_effects) effect WHERE task_id IS NOT NULL
+    SELECT task_id FROM unnest(p_effects) effect
     GROUP BY task_id HAVING CASE WHEN bool_or(outcome IN ('completed', 'failed'))
         THEN EXISTS (
                 SELECT FROM postbus._deliveries d WHERE d.task_id = effect.task_id AND type = 'postbus.Idle' OFFSET 0)
             OR (SELECT ending FROM postbus._tasks t WHERE t.task_id = effect.task_id) IS NOT NULL
         ELSE bool_or(dead_end) END;
-    RETURN (
-        SELECT postbus._charge(
-            array_agg(task_id), array_agg(agent), array_agg(messages), array_agg(tokens), array_agg(cost))
-        FROM unnest(p_effects));
+    RETURN (SELECT postbus._charge(array_agg(task_id), array_agg(messages), p_spent) FROM unnest(p_effects));
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._event(
@@ -1344,34 +1365,11 @@ SELECT model, input, output, set_at FROM postbus._prices;
 CREATE OR REPLACE FUNCTION postbus._cost_at(p postbus._prices, p_input_tokens bigint, p_output_tokens bigint) RETURNS numeric
 LANGUAGE sql IMMUTABLE AS $$ SELECT trim_scale((p.input * p_input_tokens + p.output * p_output_tokens) * 0.000001) $$;
 
-CREATE OR REPLACE FUNCTION postbus._price_calls(p_task_id text, p_agent text, p_calls text) RETURNS numeric LANGUAGE plpgsql AS $$
-DECLARE
-    v_cost numeric;
+CREATE OR REPLACE FUNCTION postbus._unpriced_model(p_task_ids text[]) RETURNS text LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
-    -- set_price waits for this, and so finds every call that did not see its price.
-    PERFORM pg_advisory_xact_lock_shared(hashtext('postbus.prices'), 0);
-    WITH calls AS (
-        SELECT c.model, input_tokens, output_tokens,
-            coalesce(
-                postbus._cost_at(a, input_tokens, output_tokens), postbus._cost_at(p, input_tokens, output_tokens), c.cost
-            ) AS cost
-        FROM json_to_recordset(p_calls::json)
-            c (model text, input_tokens bigint, output_tokens bigint, cost numeric, answered_as text)
-        LEFT JOIN postbus._prices p ON p.model = c.model
-        LEFT JOIN postbus._prices a ON a.model = c.answered_as
-    ), unpriced AS (
-        INSERT INTO postbus._usage (at, task_id, agent, tokens, cost, unpriced_model, input_tokens, output_tokens)
-        SELECT postbus._clock(), p_task_id, p_agent, 0, 0, model, input_tokens, output_tokens
-        FROM calls WHERE cost IS NULL
-    )
-    SELECT coalesce(sum(cost), 0) INTO v_cost FROM calls;
-    RETURN v_cost;
+    RETURN (SELECT min(model) FROM postbus._usage WHERE task_id = ANY (p_task_ids) AND cost IS NULL);
 END $$;
-
-CREATE OR REPLACE FUNCTION postbus._whole_cost(p_task_id text, p_agent text, p_cost numeric, p_calls text) RETURNS numeric
-LANGUAGE sql AS $$
-    SELECT CASE WHEN p_calls IS NULL THEN p_cost ELSE p_cost + postbus._price_calls(p_task_id, p_agent, p_calls) END
-$$;
 
 CREATE OR REPLACE FUNCTION postbus._set_price(p_model text, p_input numeric, p_output numeric) RETURNS integer
 LANGUAGE plpgsql AS $$
@@ -1387,8 +1385,8 @@ BEGIN
     RETURNING * INTO p;
     FOR c IN
         WITH priced AS (
-            UPDATE postbus._usage SET cost = postbus._cost_at(p, input_tokens, output_tokens), unpriced_model = NULL
-            WHERE unpriced_model = p_model RETURNING task_id, cost
+            UPDATE postbus._usage SET cost = postbus._cost_at(p, input_tokens, output_tokens)
+            WHERE cost IS NULL AND p_model IN (model, answered_as) RETURNING task_id, cost
         )
         SELECT payer AS task_id, sum(cost) AS cost
         FROM priced, unnest((SELECT ancestors || task_id FROM postbus._tasks t WHERE t.task_id = priced.task_id)) payer
@@ -2131,6 +2129,8 @@ DECLARE
     v_keys text[];
     v_requests text[];
     v_effects postbus._task_effect[];
+    v_bills postbus._bill[];
+    v_spent postbus._usage[];
     d postbus._deliveries;
 BEGIN
     -- "= ANY", not a join: with statistics from an empty table, a join reads the whole backlog.
@@ -2158,13 +2158,14 @@ BEGIN
     SELECT array_agg(id), array(SELECT unnest(messages) FROM done WHERE messages IS NOT NULL),
         array_agg(agent) FILTER (WHERE has_parked), array_agg(tenant) FILTER (WHERE has_parked),
         array_agg(key) FILTER (WHERE has_parked), array_agg(message_id) FILTER (WHERE wants_reply),
-        array_agg(ROW(task_id, agent, outcome, result, cardinality(messages), tokens,
-            postbus._whole_cost(task_id, agent, cost, calls), message_id ^@ 'postbus.undo:' OR NOT EXISTS (
+        array_agg(ROW(task_id, outcome, result, cardinality(messages), message_id ^@ 'postbus.undo:' OR NOT EXISTS (
             SELECT FROM unnest(messages) o WHERE o.task_id = done.task_id AND o.delay IS NULL),
             CASE outcome WHEN 'failed' THEN array(SELECT o.message_id FROM unnest(messages) o) END)::postbus._task_effect
-        ) FILTER (WHERE task_id IS NOT NULL OR tokens IS NOT NULL OR cost IS NOT NULL)
-    INTO accepted, v_messages, v_agents, v_tenants, v_keys, v_requests, v_effects FROM done;
+        ) FILTER (WHERE task_id IS NOT NULL),
+        array_agg(ROW(tenant, task_id, agent, key, started_at, charges)::postbus._bill) FILTER (WHERE charges IS NOT NULL)
+    INTO accepted, v_messages, v_agents, v_tenants, v_keys, v_requests, v_effects, v_bills FROM done;
 
+    v_spent := postbus._store_charges(v_bills);
     IF v_agents IS NOT NULL THEN
         fresh := postbus._wake_heads(v_agents, v_tenants, v_keys);
     END IF;
@@ -2174,14 +2175,17 @@ BEGIN
     IF v_requests IS NOT NULL THEN
         PERFORM postbus._announce_answers(v_requests);
     END IF;
-    -- What is ours but was refused goes back, to run on the new state or to be withdrawn.
+    -- What is ours but was refused goes back, to run on the new state or to be withdrawn. What it spent is spent.
     IF cardinality(accepted) IS DISTINCT FROM cardinality(v_ids) THEN
         FOR d IN SELECT * FROM postbus._deliveries WHERE id = ANY (v_ids) AND token = ANY (v_tokens) FOR UPDATE LOOP
+            v_spent := v_spent || postbus._store_charges((
+                SELECT array_agg(ROW(d.tenant, d.task_id, d.agent, d.key, d.started_at, charges)::postbus._bill)
+                FROM unnest(p_finished) WHERE token = d.token AND charges IS NOT NULL));
             fresh := fresh || postbus._end_unfinished(d, CASE WHEN d.stale THEN 'release' ELSE 'stop' END, 0, NULL, NULL);
         END LOOP;
     END IF;
-    IF v_effects IS NOT NULL THEN
-        paused := postbus._apply_effects(v_effects);
+    IF v_effects IS NOT NULL OR v_spent IS NOT NULL THEN
+        paused := postbus._apply_effects(v_effects, v_spent);
     END IF;
 END $$;
 
@@ -2475,6 +2479,7 @@ DECLARE
     v_now timestamptz := postbus._clock();
     v_dead_end boolean;
     v_failed_with text[];
+    v_spent postbus._usage[];
     m postbus._message;
     ended record;
 BEGIN
@@ -2500,6 +2505,10 @@ BEGIN
             ordinal = excluded.ordinal, state = coalesce(excluded.state, old.state),
             updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END;
     END IF;
+    IF one.charges IS NOT NULL THEN
+        v_spent := postbus._store_charges(
+            ARRAY[(ended.tenant, ended.task_id, ended.agent, ended.key, ended.started_at, one.charges)::postbus._bill]);
+    END IF;
     IF ended.has_parked THEN
         fresh := postbus._wake_heads(ARRAY[ended.agent], ARRAY[ended.tenant], ARRAY[ended.key]);
     END IF;
@@ -2509,7 +2518,7 @@ BEGIN
     IF ended.wants_reply THEN
         PERFORM postbus._announce_answers(ARRAY[ended.message_id]);
     END IF;
-    IF ended.task_id IS NOT NULL OR one.tokens IS NOT NULL OR one.cost IS NOT NULL THEN
+    IF ended.task_id IS NOT NULL THEN
         FOREACH m IN ARRAY coalesce(one.messages, '{}') LOOP
             v_dead_end := (m.task_id = ended.task_id AND m.delay IS NULL) IS NOT TRUE;
             EXIT WHEN NOT v_dead_end;
@@ -2517,9 +2526,8 @@ BEGIN
         IF one.outcome = 'failed' THEN
             v_failed_with := array(SELECT message_id FROM unnest(one.messages));
         END IF;
-        paused := postbus._apply_effects(ARRAY[(ended.task_id, ended.agent, one.outcome, one.result,
-            cardinality(one.messages), one.tokens, postbus._whole_cost(ended.task_id, ended.agent, one.cost, one.calls),
-            v_dead_end IS NOT FALSE OR ended.message_id ^@ 'postbus.undo:', v_failed_with)::postbus._task_effect]);
+        paused := postbus._apply_effects(ARRAY[(ended.task_id, one.outcome, one.result, cardinality(one.messages),
+            v_dead_end IS NOT FALSE OR ended.message_id ^@ 'postbus.undo:', v_failed_with)::postbus._task_effect], v_spent);
     END IF;
 END $$;
 
@@ -2689,8 +2697,10 @@ BEGIN
         END IF;
         d.has_clean_up := u.has_clean_up IS TRUE;
         fresh := postbus._end_unfinished(d, u.kind, u.delay, u.error, u.traceback);
-        paused := postbus._charge(ARRAY[d.task_id], ARRAY[d.agent], ARRAY[0], ARRAY[u.tokens],
-            ARRAY[postbus._whole_cost(d.task_id, d.agent, u.cost, u.calls)]);
+        IF u.charges IS NOT NULL THEN
+            paused := postbus._charge(NULL, NULL, postbus._store_charges(
+                ARRAY[(d.tenant, d.task_id, d.agent, d.key, d.started_at, u.charges)::postbus._bill]));
+        END IF;
     END IF;
 END $$;
 
@@ -3046,11 +3056,11 @@ BEGIN
     END IF;
 
     WITH held AS (
-        SELECT id, token, message_id, task_id, agent, key, crashes, started_at FROM postbus._deliveries
+        SELECT id, token, message_id, task_id, agent, tenant, key, crashes, started_at FROM postbus._deliveries
         WHERE id = ANY (v_ids) AND token = ANY (v_tokens)
     ), writes AS (
         -- Of two writes to one step, such as a wait and its abandonment, the later counts.
-        SELECT DISTINCT ON (p.delivery_id, p.name) p.*, h.message_id, h.task_id, h.agent, h.key, h.crashes,
+        SELECT DISTINCT ON (p.delivery_id, p.name) p.*, h.message_id, h.task_id, h.agent, h.tenant, h.key, h.crashes,
             h.started_at AS run_started_at
         FROM unnest(p_steps) WITH ORDINALITY p JOIN held h USING (token)
         ORDER BY p.delivery_id, p.name, p.ordinality DESC
@@ -3078,13 +3088,14 @@ BEGIN
         -- An ask that is taken up again keeps its first request, and sends no other.
         SELECT writes.*, CASE WHEN stored.awaits IS NOT DISTINCT FROM writes.awaits THEN messages END AS outgoing
         FROM writes JOIN stored USING (delivery_id, name)
-        WHERE messages IS NOT NULL OR tokens IS NOT NULL OR cost IS NOT NULL OR crashes > 0
+        WHERE messages IS NOT NULL OR charges IS NOT NULL OR crashes > 0
     )
     SELECT array(SELECT unnest(v_tokens) EXCEPT SELECT token FROM held) AS refused,
         array(SELECT unnest(outgoing) FROM (SELECT outgoing FROM changed ORDER BY ordinality) o) AS messages,
         array_agg(delivery_id) FILTER (WHERE crashes > 0 AND status <> 'started') AS recovered,
-        array_agg(task_id) AS task_ids, array_agg(agent) AS agents, array_agg(cardinality(outgoing)) AS counts,
-        array_agg(tokens) AS tokens, array_agg(postbus._whole_cost(task_id, agent, cost, calls)) AS costs
+        array_agg(task_id) AS task_ids, array_agg(cardinality(outgoing)) AS counts,
+        postbus._store_charges(array_agg(ROW(tenant, task_id, agent, key, run_started_at, charges)::postbus._bill)
+            FILTER (WHERE charges IS NOT NULL)) AS spent
     INTO v FROM changed;
     refused := v.refused;
 
@@ -3095,7 +3106,7 @@ BEGIN
         fresh := postbus._relay_batch(v.messages, false);
     END IF;
     IF v.task_ids IS NOT NULL THEN
-        paused := paused || postbus._charge(v.task_ids, v.agents, v.counts, v.tokens, v.costs);
+        paused := paused || postbus._charge(v.task_ids, v.counts, v.spent);
     END IF;
     IF NOT v_has_waits THEN
         RETURN;
@@ -3758,10 +3769,17 @@ FROM postbus._unrouted u JOIN postbus.outbox m USING (message_id);
 CREATE OR REPLACE VIEW postbus.agent_states AS
 SELECT agent, key, postbus._jsonb(state) AS state, updated_at, nullif(tenant, '') AS tenant FROM postbus._states;
 
+CREATE OR REPLACE VIEW postbus.spending AS
+SELECT at, tenant, task_id, agent, key, step, model, input_tokens, output_tokens, tokens, cost
+FROM postbus._usage WHERE tenant <> ''
+UNION ALL
+SELECT at, NULL, task_id, agent, key, step, model, input_tokens, output_tokens, tokens, cost
+FROM postbus._usage WHERE tenant = '';
+
 CREATE OR REPLACE VIEW postbus.usage AS
-SELECT task_id, agent, sum(tokens)::bigint AS tokens, sum(cost) AS cost, max(at) AS updated_at,
-    min(unpriced_model) AS unpriced_model
-FROM postbus._usage GROUP BY task_id, agent;
+SELECT task_id, agent, sum(tokens)::bigint AS tokens, coalesce(sum(cost), 0) AS cost, max(at) AS updated_at,
+    min(model) FILTER (WHERE cost IS NULL) AS unpriced_model, nullif(u.tenant, '') AS tenant
+FROM postbus._usage u GROUP BY task_id, agent, u.tenant;
 
 CREATE OR REPLACE VIEW postbus._all_steps AS
 SELECT * FROM postbus._steps
@@ -3778,11 +3796,26 @@ SELECT s.*, CASE
     CASE WHEN s.kind = 'sleep' AND s.subject = 'retry' THEN 'retry' ELSE s.kind END AS shown_kind
 FROM postbus._all_steps s LEFT JOIN postbus._deliveries d ON d.id = s.delivery_id WHERE s.kind NOT IN ('value', 'run');
 
+CREATE OR REPLACE FUNCTION postbus._step_label(p_name text, p_subject text) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE
+        WHEN p_name ^@ 'postbus.' THEN p_name
+        -- The turn of a member of an AutoGen team, or a call in it.
+        WHEN p_name ~ '^[^/:]+:[0-9a-f]{8}-[0-9a-f]{4}(/|$)' AND (p_subject IS NULL OR p_name ~ '#\d+$')
+        THEN concat_ws(' ', split_part(p_name, ':', 1), p_subject)
+        WHEN p_subject IS NULL OR p_subject ~ '<lambda>' OR p_name ~ '^(cancel|replay):|^join:standing$'
+        THEN coalesce(substring(p_name FROM '^[^\s\d:/#@.=(\[-]*[^\s\d:/#@.=(\[_-]'), 'step')
+        -- An assistant's is its agent run and what that does, as in `writer/1/ask:call_7/critic#2 model`.
+        WHEN p_subject ~ ' ' THEN regexp_replace(regexp_replace(p_subject, '^.*/\d+/[^/]+/', ''), '[@#+].* ', ' ')
+        ELSE regexp_replace(p_subject, '^.*<locals>\.', '') END
+$$;
+
 CREATE OR REPLACE VIEW postbus.steps AS
 SELECT s.message_id, s.task_id, s.agent, s.key, s.name, s.shown_kind AS kind, s.shown_status AS status,
     postbus._jsonb(s.result) AS result, s.error, s.started_at, s.finished_at, s.wake_at, s.awaits,
     encode(substr(sha256(convert_to(concat_ws(E'\x1f', s.message_id, s.agent, s.key, s.name), 'UTF8')), 1, 16), 'hex')
-        AS idempotency_key
+        AS idempotency_key,
+    CASE s.kind WHEN 'step' THEN postbus._step_label(s.name, s.subject) ELSE s.shown_kind END AS label,
+    (SELECT nullif(tenant, '') FROM postbus.outbox m WHERE m.message_id = s.message_id) AS tenant
 FROM postbus._step_statuses s;
 
 CREATE OR REPLACE FUNCTION postbus._open_status(p_task_id text) RETURNS text LANGUAGE plpgsql STABLE
@@ -4104,7 +4137,7 @@ SELECT u.task_id, u.id AS position, u.name AS step, u.message ->> 'type' AS type
         (SELECT 'unrouted' FROM postbus._unrouted WHERE message_id = m.message_ids[1]),
         (SELECT 'done' FROM postbus.inbox WHERE message_id = ANY (m.message_ids) LIMIT 1),
         'discarded') END AS status,
-    u.published_at
+    u.published_at, (SELECT nullif(tenant, '') FROM postbus._tasks t WHERE t.task_id = u.task_id) AS tenant
 FROM postbus._undos u, LATERAL (
     -- A corrected payload gives the message a new id.
     WITH RECURSIVE versions (message_id) AS (
@@ -4251,7 +4284,7 @@ $$;
 CREATE OR REPLACE VIEW postbus._open_waits AS
 SELECT postbus._wait_id(w) AS wait_id, w.position, w.delivery_id, w.name AS step, w.task_id, w.message_id, w.agent, w.key,
     w.awaits AS name, w.prompt, w.details, w.schema, w.question, w.started_at, w.wake_at,
-    postbus._is_over(t, d.after_end, statement_timestamp() + postbus._skipped()) AS is_over
+    postbus._is_over(t, d.after_end, statement_timestamp() + postbus._skipped()) AS is_over, t.tenant
 FROM postbus._steps w JOIN postbus._deliveries d ON d.id = w.delivery_id AND d.state <> 'dead'
 JOIN postbus._tasks t ON t.task_id = w.task_id
 WHERE w.status = 'waiting' AND w.kind = 'signal' AND w.awaits IS NOT NULL
@@ -4262,7 +4295,7 @@ WHERE w.status = 'waiting' AND w.kind = 'signal' AND w.awaits IS NOT NULL
 
 CREATE OR REPLACE VIEW postbus.waits AS
 SELECT wait_id, task_id, agent, key, name, prompt, postbus._jsonb(details) AS details, postbus._jsonb(schema) AS schema,
-    started_at AS asked_at
+    started_at AS asked_at, nullif(tenant, '') AS tenant
 FROM postbus._open_waits WHERE NOT is_over;
 
 CREATE OR REPLACE VIEW postbus._audit AS
@@ -4293,7 +4326,10 @@ SELECT * FROM (
     ) signals
 ) records WHERE NOT is_signal OR actor IS NOT NULL;
 
-CREATE OR REPLACE VIEW postbus.audit AS SELECT at, actor, action, task_id, postbus._jsonb(details) AS details FROM postbus._audit;
+CREATE OR REPLACE VIEW postbus.audit AS
+SELECT at, actor, action, task_id, postbus._jsonb(details) AS details,
+    (SELECT nullif(tenant, '') FROM postbus._tasks t WHERE t.task_id = a.task_id) AS tenant
+FROM postbus._audit a;
 
 CREATE OR REPLACE FUNCTION postbus._earlier_answer(p_delivery_id bigint, p_step text) RETURNS text LANGUAGE sql STABLE AS $$
     SELECT format('%s answered %s to: %s', coalesce(g.actor, 'Someone'), postbus._shortened(g.value),
@@ -4617,6 +4653,8 @@ DROP FUNCTION postbus._can_settle(postbus._steps);
 DROP FUNCTION postbus._signals_for(postbus._steps);
 
 DROP FUNCTION postbus._withdraw_task(text);
+
+DROP FUNCTION postbus._charge(text[],text[],integer[],bigint[],numeric[]);
 
 DROP FUNCTION postbus._withdraw(bigint[],text);
 

@@ -81,3 +81,6 @@ async def test_an_unknown_model_pauses_a_run_with_a_cost_budget_until_it_has_a_p
         assert len((await asyncio.wait_for(run, 60)).messages) == 4
     assert len(served.requests) == 3
     assert await sql.rows("SELECT tokens, cost, unpriced_model FROM postbus.tasks") == [(3300, 3 * ONE_CALL, None)]
+    charges = "SELECT model, input_tokens, cost, label FROM postbus.spending c JOIN postbus.steps s ON s.name = c.step"
+    assert await sql.rows(charges) == [("acme-1", 1000, ONE_CALL, "ann model")] * 3
+    assert await sql.count("steps WHERE label ~ '[0-9]'") == 0

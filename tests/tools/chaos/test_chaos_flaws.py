@@ -214,7 +214,7 @@ ENDINGS_NOT_COUNTED = rewritten("_count_endings", "IF cardinality(p_task_ids) = 
 WRONG_RESULT = rewritten("_resolve_join", "e.status, t.result", """e.status, '"other"'""")
 JOIN_DOES_NOT_WAIT = rewritten("_open_join", "(p_members::json ->> 'at_least')::integer", "0")
 ANCESTORS_NOT_CHARGED = rewritten("_charge", "t.ancestors || t.task_id", "ARRAY[t.task_id]")
-SPENDING_DOUBLED = rewritten("_charge", "agent, coalesce(tokens, 0)", "agent, 2 * coalesce(tokens, 0)")
+SPENDING_DOUBLED = rewritten("_store_charges", "c.tokens,", "2 * c.tokens,")
 CHILDREN_NOT_HALTED = rewritten("_halt_batch", "c.parent_id = t.task_id AND c.halt IS NULL", "false")
 ENDING_NEVER_OVER = rewritten("_go_on_ending", "WHEN ending <> 'undoing'", "WHEN parent_id IS NULL")
 NO_EVENT = rewritten("_go_on_ending", "WHERE outcome = 'cancelled'", "WHERE false")
