@@ -40,9 +40,10 @@ class Assistant(Participant[StateT]):
     output            a type for the reply's `data`
     handoffs          the participants that it may hand over to: names, or names with when to pick each
     history_tokens    how much of the conversation the model gets; `history_limit` counts messages
-    memory            True for one for each key; a name to share, in which "{key}" is the key; or a function of ctx
+    memory            True for one for each key; a name to share, in which "{key}" is the key; or a function of ctx.
+                      No two tenants share one.
     allow_truncated   passes on a text that was cut off at the length limit, marked `truncated`
-    shared_mcp        the ids of the MCP toolsets whose one session may serve every key
+    shared_mcp        the ids of the MCP toolsets whose one session may serve every key and tenant
     stream            sends the text to `task.stream()` as it arrives
     model_settings, capabilities     passed on to pydantic-ai
     """

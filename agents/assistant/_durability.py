@@ -61,7 +61,7 @@ class Durability(BaseDurabilityCapability[AgentDepsT]):
     stream            sends the model's text to `task.stream()` as it arrives
     approval_timeout  how long a call that needs approval waits before it counts as refused; by default for ever
     allow_truncated   takes a text that was cut off at the length limit, which is an error otherwise
-    shared_mcp        the ids of the MCP toolsets whose one session may serve every key
+    shared_mcp        the ids of the MCP toolsets whose one session may serve every key and tenant
 
     The other keywords are pydantic-ai's. A tool with `metadata={"once": True}` is unsafe to repeat.
     """

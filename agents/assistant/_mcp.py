@@ -1,4 +1,4 @@
-"""Gives each key its own session with an MCP server. A server may keep a page, a shell or a login in its session."""
+"""Gives each key of each tenant its own session with an MCP server, which may keep a page, a shell or a login in it."""
 
 import asyncio
 import contextvars
@@ -22,6 +22,8 @@ from postbus.agents.chat._protocol import conversation_key
 MOST_IDLE = 16  # processes of one worker
 IDLE_TIME = 600.0  # seconds
 
+_Owner = tuple[str | None, str] | None  # a tenant and a key, or None for all
+
 _ONE_SESSION_EACH = (transports.StreamableHttpTransport, transports.SSETransport, transports.FastMCPTransport)
 
 
@@ -33,8 +35,8 @@ def for_key(toolset: AbstractToolset[Any], ctx: Context, *, is_shared: bool) -> 
     if isinstance(transport, MCPConfigTransport) and len(transport.config.mcpServers) == 1:
         transport = transport.transport
     if isinstance(transport, StdioTransport):
-        key = None if is_shared else conversation_key(ctx)
-        return _with_transport(toolset, hosting.kept_by_worker(ctx, Processes).of(transport, key))
+        owner = None if is_shared else (ctx.tenant, conversation_key(ctx))
+        return _with_transport(toolset, hosting.kept_by_worker(ctx, Processes).of(transport, owner))
     if is_shared:
         return toolset
     if not isinstance(transport, _ONE_SESSION_EACH):
@@ -65,13 +67,13 @@ class Processes:
     """A worker's MCP commands. Each outlives its agent run for a while, so that the key's next turn finds its state."""
 
     def __init__(self) -> None:
-        self._known: WeakValueDictionary[tuple[StdioTransport, str | None], _Process] = WeakValueDictionary()
+        self._known: WeakValueDictionary[tuple[StdioTransport, _Owner], _Process] = WeakValueDictionary()
         self._idle: dict[_Process, asyncio.TimerHandle] = {}  # the longest idle first
         self._stopping: set[asyncio.Task[None]] = set()
         self._is_closed = False
 
-    def of(self, command: StdioTransport, key: str | None) -> "_Process":
-        return self._known.setdefault((command, key), _Process(command, self))
+    def of(self, command: StdioTransport, owner: _Owner) -> "_Process":
+        return self._known.setdefault((command, owner), _Process(command, self))
 
     def take(self, process: "_Process") -> None:
         if timer := self._idle.pop(process, None):

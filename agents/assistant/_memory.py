@@ -23,7 +23,7 @@ class Memory:
 
     def __init__(self, ctx: Context, name: str, key: str = "") -> None:
         self._ctx = ctx
-        self._place = name, key
+        self._place = name, ctx.tenant or "", key
 
     @classmethod
     async def of(cls, setting: bool | str | Callable[..., Any], ctx: Context) -> Self | None:

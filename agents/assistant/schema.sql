@@ -2,9 +2,10 @@
 
 -- The approvals among `waits` that are about a tool call.
 CREATE VIEW postbus.approvals AS
-SELECT task_id, name AS signal, agent, details ->> 'tool' AS tool, details -> 'arguments' AS arguments, asked_at, wait_id
+SELECT task_id, name AS signal, agent, details ->> 'tool' AS tool, details -> 'arguments' AS arguments, asked_at, wait_id,
+    (SELECT tenant FROM postbus.messages m WHERE m.message_id = calls.message_id) AS tenant
 FROM (
-    SELECT wait_id, task_id, name, agent, postbus._jsonb(details) AS details, started_at AS asked_at
+    SELECT wait_id, task_id, message_id, name, agent, postbus._jsonb(details) AS details, started_at AS asked_at
     FROM postbus._open_waits WHERE question = 'approval' AND name ^@ 'approve:' AND NOT is_over
 ) calls;
 
@@ -16,6 +17,8 @@ CREATE TABLE postbus.memories (
     words tsvector GENERATED ALWAYS AS (to_tsvector('english', text)) STORED,
     digest bytea GENERATED ALWAYS AS (sha256(decode(replace(text, '\', '\\'), 'escape'))) STORED,
     key text COLLATE "C" NOT NULL DEFAULT '',       -- empty in a memory that has a name of its own
-    PRIMARY KEY (memory, key, digest)
+    tenant text COLLATE "C" NOT NULL DEFAULT '' CHECK (octet_length(tenant) <= 200),    -- empty for none
+    PRIMARY KEY (memory, tenant, key, digest)
 );
+CREATE INDEX memories_by_tenant ON postbus.memories (tenant) WHERE tenant <> '';
 CREATE INDEX memories_by_word ON postbus.memories USING gin (words);

@@ -27,27 +27,28 @@ def _entry_id(conversation: str, message_id: str, replier: str | None) -> str:
 class Log:
     def __init__(self, ctx: Context, key: str | None = None) -> None:
         self._ctx = ctx
+        self._tenant = ctx.tenant or ""
         self.key = key or ctx.key
 
     async def latest(self) -> int:
         """Where this instance's history ends."""
-        return int((await self._ctx.fetch(sql.history_end, self._ctx.agent, self.key))[0]["seq"])
+        return int((await self._ctx.fetch(sql.history_end, self._ctx.agent, self._tenant, self.key))[0]["seq"])
 
     async def history(self, until: int, limit: int | None, *, with_own: bool = True) -> list[ChatMessage]:
         """Without the message being handled, which is there already if it timed out and is replayed after others."""
         ctx = self._ctx
         asked = _entry_id(conversation_of(self.key, ctx.agent), ctx.message_id, None)
-        rows = await ctx.fetch(sql.history, ctx.agent, self.key, until, limit, with_own, asked)
+        rows = await ctx.fetch(sql.history, ctx.agent, self._tenant, self.key, until, limit, with_own, asked)
         return [decoded(row["body"], own=row["own"]) for row in reversed(rows)]
 
     async def said(self, said: str) -> ChatMessage | None:
-        rows = await self._ctx.fetch(sql.entry, said)
+        rows = await self._ctx.fetch(sql.entry, said, self._tenant)
         return decoded(rows[0]["body"]) if rows else None
 
     async def hubs(self) -> dict[str, list[str]]:
         """The members of each hub that broadcasts this instance's replies. None changes until the handler commits."""
-        await self._execute(sql.hold_hubs, self.key)
-        rows = await self._execute(sql.broadcasting_hubs, self.key, self._ctx.agent)
+        await self._execute(sql.hold_hubs, self._tenant, self.key)
+        rows = await self._execute(sql.broadcasting_hubs, self._tenant, self.key, self._ctx.agent)
         return {row.name: row.members for row in rows}
 
     async def say(self, conversation: str, message: ChatMessage | None, *, is_reply: bool = False) -> str:
@@ -56,7 +57,9 @@ class Log:
         replier, replier_key = (ctx.agent, ctx.key) if is_reply else (None, None)
         said = _entry_id(conversation, ctx.message_id, replier)
         body = message and message.model_dump_json()
-        await self._execute(sql.append, said, conversation, ctx.task_id, ctx.message_id, replier, replier_key, body)
+        await self._execute(
+            sql.append, said, self._tenant, conversation, ctx.task_id, ctx.message_id, replier, replier_key, body
+        )
         return said
 
     async def add_stopped(self, turn: StoppedTurn) -> str:
@@ -66,7 +69,9 @@ class Log:
         async def add(message: ChatMessage, *, own: bool) -> str:
             said = _entry_id(conversation, turn.message_id, "" if own else None)  # a replay may yet give the real reply
             body = message.model_dump_json()
-            await self._execute(sql.append, said, conversation, turn.task_id, turn.message_id, None, None, body)
+            await self._execute(
+                sql.append, said, self._tenant, conversation, turn.task_id, turn.message_id, None, None, body
+            )
             await self.hear(said, own=own)
             return said
 
@@ -78,11 +83,11 @@ class Log:
     async def hear(self, said: str, *, instead: ChatMessage | None = None, own: bool = False) -> None:
         """Adds the entry to this instance's history."""
         body = instead and instead.model_dump_json()
-        await self._execute(sql.add_to_history, said, self._ctx.agent, self.key, own, body)
+        await self._execute(sql.add_to_history, said, self._ctx.agent, self._tenant, self.key, own, body)
 
     async def attribute(self, said: str, agent: str, key: str) -> None:
         """Adds the entry to the history of the instance that said it."""
-        await self._execute(sql.add_to_history, said, agent, key, True, None)
+        await self._execute(sql.add_to_history, said, agent, self._tenant, key, True, None)
 
     async def _execute(self, statement: str, *args: Any) -> Result[Any]:
         """Goes through the session's own `execute`, where a rebuild skips writes. That takes :p1 for $1."""

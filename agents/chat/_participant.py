@@ -54,7 +54,7 @@ class Participant(_WithOwnState[StateT], _WithMailbox):
     """An agent that talks. Write `reply`; `Participant[Model]` also has `self.state`.
 
     Each key is an instance with a history of its own: all that it was asked, overheard and said. A message with no
-    key is a conversation of its own.
+    key is a conversation of its own, and the same key under two tenants is two instances.
 
     description    what it is good for, which a team's selector reads
     history_limit  how many of the latest messages `reply` gets; by default all
@@ -180,7 +180,7 @@ class Participant(_WithOwnState[StateT], _WithMailbox):
         kind = type(self)
         if kind.observe is Participant.observe and kind.before_observe is Participant.before_observe:
             return
-        if dead := await ctx.fetch(sql.unobserved_message, ctx.agent, ctx.key, HUB_TOPICS):
+        if dead := await ctx.fetch(sql.unobserved_message, ctx.agent, ctx.tenant or "", ctx.key, HUB_TOPICS):
             raise Reject(
                 f"{ctx.agent} failed to observe an earlier message, {dead[0]['message_id']!r}, and does not go on "
                 "without it. Replay both, or discard that one and replay this."

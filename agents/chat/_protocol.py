@@ -42,6 +42,7 @@ def conversation_of(key: str, name: str) -> str:
     return f"{key}/{name}"
 
 
-def hub_topic(key: str, name: str) -> str:
-    """The key is hashed because it may hold a *, which a topic may not."""
-    return f"{HUB_TOPICS}{hashlib.sha256(key.encode()).hexdigest()[:16]}/{name}"
+def hub_topic(tenant: str, key: str, name: str) -> str:
+    """The key is hashed because it may hold a *, which a topic may not. postbus._chat_hub_topic is the same."""
+    owner = f"{tenant}\0{key}" if tenant else key
+    return f"{HUB_TOPICS}{hashlib.sha256(owner.encode()).hexdigest()[:16]}/{name}"

@@ -22,7 +22,7 @@ class StoppedTurn(BaseModel):
 async def stopped_turns(ctx: Context, handler: Callable[..., Any]) -> list[StoppedTurn]:
     """Those for that handler that came before the message at hand, and are in no history yet."""
     turns = []
-    for task_id, message_id in await ctx.fetch(sql.stopped_turns, ctx.agent, ctx.key, ctx.message_id):
+    for task_id, message_id in await ctx.fetch(sql.stopped_turns, ctx.agent, ctx.tenant or "", ctx.key, ctx.message_id):
         if isinstance(asked := await hosting.stopped_message(ctx, message_id, handler), ChatMessage):
             turns.append(StoppedTurn(task_id=task_id, message_id=message_id, asked=asked))
     return turns

@@ -55,11 +55,12 @@ class _Call:
 
 
 class Calls:
-    def __init__(self, bus: Bus, session: Session, version: str, last_call: str | None) -> None:
+    def __init__(self, bus: Bus, tenant: str, session: Session, version: str, last_call: str | None) -> None:
         """`last_call` is that of a hub with no key, in which a second block may be another user's."""
         self.stop: Diverged | None = None
         self.made: list[str] = []  # the ids of this block's calls
         self._bus = bus
+        self._tenant = tenant
         self._session = session
         self._version = version
         self._last_call = last_call
@@ -194,7 +195,8 @@ class Calls:
             f"{self._block}>{call.site}",
             call.is_beside,
         )
-        if await self._bus.execute(sql.store_call, *self._session, *own, *outcomes, self._block_id, self._last_call):
+        block = self._block_id, self._last_call
+        if await self._bus.execute(sql.store_call, *self._session, *own, *outcomes, *block, self._tenant):
             self.stop = Diverged(
                 f"Another block has gone on with the hub {self._session.name!r}. Give hubs that are open at once "
                 "different names, or each a key=."

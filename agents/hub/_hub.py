@@ -9,8 +9,8 @@ from datetime import timedelta
 from typing import Any, Self
 from uuid import uuid4
 
-from postbus import Bus, InvalidInput, PostbusError
-from postbus._engine.hosting import Statements, checks, has_run_before, place_in_handler, version_with
+from postbus import Bus, Conflict, InvalidInput, PostbusError
+from postbus._engine.hosting import Statements, acting_tenant, checks, has_run_before, place_in_handler, version_with
 from postbus.agents.chat._log import decoded
 from postbus.agents.chat._message import ChatMessage, as_message, for_others, with_thinking_apart
 from postbus.agents.chat._names import Member, checked_name, name_of, require_known
@@ -35,6 +35,7 @@ class Hub:
 
     key      the members' instances, and so their histories; by default the task's id, else a new one for each block
     task_id  the task of its messages. Within one, or within a handler, a hub's calls stay stored after it is left.
+    tenant   whose hub, messages and histories these are; by default the running handler's, else the task's
     """
 
     def __init__(
@@ -47,12 +48,15 @@ class Hub:
         auto_broadcast: bool = True,
         key: str | None = None,
         task_id: str | None = None,
+        tenant: str | None = None,
     ) -> None:
         if isinstance(members, str) or not isinstance(members, Iterable):
             raise InvalidInput(f"members is {members!r}; pass a list, as in [Alice, Bob].")
         self.name = checked_name("A hub's name", name)
         self.task_id = None if task_id is None else bus.task(task_id).id
         self._key = self._given_key = self.task_id if key is None else _checked_key(key)
+        self._given_tenant = checks.tenant(tenant) or None
+        self._tenant: str | None = None  # known once it is entered, and empty for none
         self._bus = bus
         self._first_members = [name_of(member) for member in members]
         self._announcement = None if announcement is None else as_message("announcement", announcement)
@@ -69,15 +73,24 @@ class Hub:
         return self._key
 
     @property
+    def _identity(self) -> tuple[str, str, str]:
+        return self._tenant or "", self.key, self.name
+
+    @property
     def _topic(self) -> str:
-        return hub_topic(self.key, self.name)
+        return hub_topic(*self._identity)
+
+    @property
+    def _address(self) -> dict[str, Any]:
+        return {"key": self.key, "task_id": self.task_id, "tenant": self._tenant or None}
 
     async def __aenter__(self) -> Self:
         if self._calls is not None:
             raise PostbusError(f"The hub {self.name!r} is already entered. Make another Hub for a second one.")
         await require_known(self._bus, self._first_members, _REMEDY)
-        session, last_call = await self._open()
-        self._key, calls = session.key, Calls(self._bus, session, self._version, last_call)
+        self._tenant = tenant = await self._find_tenant()
+        session, last_call = await self._open(tenant)
+        self._key, calls = session.key, Calls(self._bus, tenant, session, self._version, last_call)
         await calls.load()
         self._calls, self._own_calls = calls, (None if last_call is None else calls.made, calls.prefix)
         try:
@@ -101,7 +114,7 @@ class Hub:
         elif error is None or isinstance(error, Exception):
             async with self._changing:
                 await self._subscribe_only([])
-                await self._bus.execute(sql.close_hub, self.key, self.name)
+                await self._bus.execute(sql.close_hub, *self._identity)
 
     async def ask(
         self, member: Member, message: ChatMessage | str | None = None, *, timeout: float | timedelta | None = None
@@ -114,9 +127,7 @@ class Hub:
         await require_known(self._bus, [name], _REMEDY)
         async with making as call:
             await self._row()
-            return await self._bus.ask(
-                request, to=name, key=self.key, task_id=self.task_id, id=call, timeout=timeout, returns=ChatMessage
-            )
+            return await self._bus.ask(request, to=name, id=call, timeout=timeout, returns=ChatMessage, **self._address)
 
     async def broadcast(self, message: ChatMessage | str) -> None:
         """Has every member but its speaker observe it, without its thinking and notes."""
@@ -127,7 +138,7 @@ class Hub:
                 # Noted as a change, or a program that starts again would send the broadcast to members who came later.
                 await self._store_change(call, [], [], None)
             elif not row["was_changed"]:
-                await self._bus.publish(said, topic=self._topic, key=self.key, task_id=self.task_id, id=call)
+                await self._bus.publish(said, topic=self._topic, id=call, **self._address)
 
     async def add(self, *members: Member) -> None:
         """The new members hear what is said from now on."""
@@ -144,7 +155,7 @@ class Hub:
         await self._change(f"set_auto_broadcast({bool(enabled)})", auto_broadcast=bool(enabled))
 
     async def members(self) -> list[str]:
-        rows = await self._bus.fetch(sql.find_hub, self.key, self.name, "")
+        rows = await self._bus.fetch(sql.find_hub, await self._tenant_to_read(), self.key, self.name, "")
         return [member for row in rows for member in row["members"]]
 
     async def until_observed(self, *, timeout: float | timedelta | None = None) -> None:
@@ -153,26 +164,40 @@ class Hub:
         async with self._call("until_observed", None, "until_observed") as call:
             for name in (await self._row())["members"]:
                 request = f"{call}:{name}"
-                await self._bus.ask(CatchUp(), to=name, key=self.key, task_id=self.task_id, id=request, timeout=timeout)
+                await self._bus.ask(CatchUp(), to=name, id=request, timeout=timeout, **self._address)
 
     async def transcript(self) -> list[ChatMessage]:
         """All that was said under this name and key. A broadcast joins it when its first member takes it."""
-        rows = await self._bus.fetch(sql.transcript, conversation_of(self.key, self.name), *self._own_calls)
+        conversation = conversation_of(self.key, self.name)
+        rows = await self._bus.fetch(sql.transcript, conversation, *self._own_calls, await self._tenant_to_read())
         return [decoded(row["body"]) for row in rows]
 
-    async def _open(self) -> tuple[Session, str | None]:
+    async def _find_tenant(self) -> str:
+        tenant = acting_tenant(self._given_tenant)
+        rows = await self._bus.fetch(sql.tenant_of_task, self.task_id) if self.task_id else []
+        if rows and tenant not in ("", rows[0]["tenant"]):
+            raise Conflict(
+                f"The hub {self.name!r} is for the tenant {tenant!r}, and the task id {self.task_id!r} is in use with "
+                "another tenant, or with none. Choose another id: ids are unique across tenants."
+            )
+        return str(rows[0]["tenant"]) if rows else tenant
+
+    async def _tenant_to_read(self) -> str:
+        return await self._find_tenant() if self._tenant is None else self._tenant
+
+    async def _open(self, tenant: str) -> tuple[Session, str | None]:
         """The session of a task or a handler is always the same, so even a hub that was left is not paid twice."""
         key, name = self._given_key, self.name
-        place = None if self.task_id else place_in_handler(f"hub {hub_topic(key or '', name)}")
-        seed = repr((self.task_id or place, key, name)) if self.task_id or place else uuid4().hex
+        place = None if self.task_id else place_in_handler(f"hub {hub_topic(tenant, key or '', name)}")
+        seed = tenant + repr((self.task_id or place, key, name)) if self.task_id or place else uuid4().hex
         session = hashlib.sha256(seed.encode()).hexdigest()[:24]
-        if key is None and (not place or await self._is_open_from_old_version(place.message_id)):
+        if key is None and (not place or (not tenant and await self._is_open_from_old_version(place.message_id))):
             (row,) = await self._bus.execute(
-                sql.open_hub_without_key, f"hub:{session}", name, session, self._auto_broadcast
+                sql.open_hub_without_key, tenant, f"hub:{session}", name, session, self._auto_broadcast
             )
             return Session(row["session"], row["key"], name, None, None), row["last_call"]
         key = key or f"hub:{session}"
-        (row,) = await self._bus.execute(sql.open_hub, key, name, self.task_id, session, self._auto_broadcast)
+        (row,) = await self._bus.execute(sql.open_hub, tenant, key, name, self.task_id, session, self._auto_broadcast)
         if row["task_id"] != self.task_id:
             raise InvalidInput(
                 f"The hub {name!r} with key {key!r} is still open with task_id={row['task_id']!r}. "
@@ -187,11 +212,11 @@ class Hub:
 
     async def _row(self, call: str = "") -> Any:
         """The row of a hub that must be open."""
-        if rows := await self._bus.fetch(sql.find_hub, self.key, self.name, call):
+        if rows := await self._bus.fetch(sql.find_hub, *self._identity, call):
             return rows[0]
         raise PostbusError(
             f"The hub {self.name!r} with key {self.key!r} was closed by another block or program that entered it. "
-            "Give each its own name or key."
+            "Give each its own name or key." + (" Or else its tenant was erased." if self._tenant else "")
         )
 
     async def _change(
@@ -203,7 +228,7 @@ class Hub:
 
     async def _store_change(self, call: str, *change: object) -> None:
         async with self._changing:
-            await self._bus.execute(sql.change_hub, self.key, self.name, call, *change)
+            await self._bus.execute(sql.change_hub, *self._identity, call, *change)
             await self._subscribe_only((await self._row())["members"])
 
     async def _subscribe_only(self, members: list[str]) -> None:

@@ -46,15 +46,17 @@ class Instance(NamedTuple):
     is_team: bool
 
 
-async def save(bus: Bus, instances: list[Instance]) -> dict[str, Any]:
+async def save(bus: Bus, tenant: str, instances: list[Instance]) -> dict[str, Any]:
     """The first of the instances is the team's own, here and in `load`."""
     name, key = instances[0].agent, instances[0].key
     states = [(await bus.export_state(each.agent, keys=[each.key])).get(each.key) for each in instances]
     if states[0] is None:
-        raise NotFound(f"The team {name} has no conversation {key!r}. Pass its key, by default its task's id.")
+        raise NotFound(
+            f"The team {name} has no conversation {key!r}. Pass its key, by default its task's id, and its tenant= if it has one."
+        )
     if states[0].get("run") and await bus.fetch(sql.task_under_way, states[0]["task_id"]):
         raise InvalidInput(f"Task {states[0]['task_id']!r} is still under way. Call team.stop, or wait for its end.")
-    heard = await bus.fetch(sql.histories, [each.agent for each in instances], [each.key for each in instances])
+    heard = await bus.fetch(sql.histories, [each.agent for each in instances], [each.key for each in instances], tenant)
     said = await bus.fetch(sql.entries, list({row["said"] for row in heard}))
     index = {row["id"]: n for n, row in enumerate(said)}
     memories = [
@@ -78,17 +80,19 @@ async def save(bus: Bus, instances: list[Instance]) -> dict[str, Any]:
     return saved.model_dump(mode="json", exclude_defaults=True)
 
 
-async def load(bus: Bus, instances: list[Instance], state: Mapping[str, Any]) -> None:
+async def load(bus: Bus, tenant: str, instances: list[Instance], state: Mapping[str, Any]) -> None:
     name, key, by_path = instances[0].agent, instances[0].key, {each.path: each for each in instances}
     saved, conversation = _checked(state, [path for path in by_path if path]), conversation_of(key, name)
-    if await bus.fetch(sql.conversation_exists, conversation):
+    if await bus.fetch(sql.conversation_exists, conversation, tenant):
         raise InvalidInput(f"The team {name} already has a conversation {key!r}. Load under a new key.")
     memories = [(by_path[path], memory) for path, memory in [*saved.participants.items(), ("", saved.team)]]
     # The states go first: until the messages are in, a load that failed or crashed can be repeated.
     for each, memory in memories:
         if memory.state not in (None, {}):
             await bus.import_state(each.agent, {each.key: memory.state})
-    ids = [hashlib.sha256(repr((conversation, n)).encode()).hexdigest()[:32] for n in range(len(saved.messages))]
+    ids = [
+        hashlib.sha256(f"{tenant}{(conversation, n)!r}".encode()).hexdigest()[:32] for n in range(len(saved.messages))
+    ]
     said = [
         (said_id, conversation + entry.within, entry.said_at, entry.message.model_dump_json())
         for said_id, entry in zip(ids, saved.messages, strict=True)
@@ -98,7 +102,7 @@ async def load(bus: Bus, instances: list[Instance], state: Mapping[str, Any]) ->
         for each, memory in memories
         for entry in memory.history
     ]
-    await bus.execute(sql.load_conversation, *_columns(said, 4), *_columns(heard, 5))
+    await bus.execute(sql.load_conversation, *_columns(said, 4), *_columns(heard, 5), tenant)
 
 
 def _checked(state: Mapping[str, Any], paths: list[str]) -> _Saved:

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from typing import Any, TypedDict, Unpack
 
 from postbus import Budget, Bus, Chunk, DeclarationError, InvalidInput, NotFound, Task
-from postbus._engine.hosting import Statements, checks
+from postbus._engine.hosting import Statements, acting_tenant, checks
 from postbus.agents.chat._message import ChatMessage, as_message
 from postbus.agents.chat._names import Member, checked_name, class_of, name_of, require_known
 from postbus.agents.chat._protocol import NO_KEY, conversation_of
@@ -24,6 +24,7 @@ class _StartOptions(TypedDict, total=False):
     key: str | None
     deadline: float | timedelta | datetime | None
     budget: Budget | None
+    tenant: str | None
 
 
 class Team(Rules):
@@ -94,13 +95,15 @@ class Team(Rules):
     async def start(self, bus: Bus, task: ChatMessage | str, **options: Unpack[_StartOptions]) -> Task:
         """Starts a task and returns at once. The same `task_id` twice is one task.
 
-        `key` names the conversation, by default after the task. A later task with that key continues it.
+        `key` names the conversation, by default after the task. A later task with that key and tenant continues it.
+        Inside a handler, `tenant` is inherited.
         """
         message = as_message("task", task)
         if fault := self._fault_in_opening(message):
             raise InvalidInput(fault)
         if isinstance(key := options.get("key") or options.get("task_id"), str):
             self._check_key(key)
+        options["tenant"] = acting_tenant(options.get("tenant")) or None
         await require_known(bus, self._names(), "Check the name, and list team.agents in a Bus here or in a worker.")
         started = await bus.start(message, topic=self.topic, **options)
         await self._key_of(bus, started.id)
@@ -142,24 +145,25 @@ class Team(Rules):
         """Has the team finish, with a result, once the turn under way is over. See also Outside."""
         await bus.send(Stop(), to=self.name, key=await self._key_of(bus, task_id), task_id=task_id)
 
-    async def save_state(self, bus: Bus, key: str) -> dict[str, Any]:
+    async def save_state(self, bus: Bus, key: str, *, tenant: str | None = None) -> dict[str, Any]:
         """A conversation between tasks as plain JSON: its messages, and each participant's state and history."""
-        return await _saving.save(bus, list(self._instances(key)))
+        return await _saving.save(bus, acting_tenant(tenant), list(self._instances(key)))
 
-    async def load_state(self, bus: Bus, key: str, state: Mapping[str, Any]) -> None:
+    async def load_state(self, bus: Bus, key: str, state: Mapping[str, Any], *, tenant: str | None = None) -> None:
         """Makes a new conversation from a saved one. Participants are matched by name."""
         self._check_key(key)
-        await _saving.load(bus, list(self._instances(key)), state)
+        await _saving.load(bus, acting_tenant(tenant), list(self._instances(key)), state)
 
     async def _watcher(self, bus: Bus, task: ChatMessage | str | None, options: _StartOptions) -> Watcher:
         if task is not None:
             task_id = (await self.start(bus, task, **options)).id
         elif not (task_id := options.get("task_id") or ""):
             raise InvalidInput("Pass a task to start, or the task_id= of one to take up.")
-        return Watcher(bus, bus.task(task_id), conversation_of(await self._key_of(bus, task_id), self.name))
+        key = await self._key_of(bus, task_id, options.get("tenant"))
+        return Watcher(bus, bus.task(task_id), conversation_of(key, self.name))
 
-    async def _key_of(self, bus: Bus, task_id: str) -> str:
-        rows = await bus.fetch(sql.conversation_key, bus.task(task_id).id, self.topic, self.name)
+    async def _key_of(self, bus: Bus, task_id: str, tenant: str | None = None) -> str:
+        rows = await bus.fetch(sql.conversation_key, bus.task(task_id).id, self.topic, self.name, acting_tenant(tenant))
         if not rows:
             raise NotFound(f"There is no task {task_id!r}. To start it, give the team its task too.")
         if rows[0]["key"] is None:

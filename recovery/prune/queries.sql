@@ -70,7 +70,8 @@ SELECT t.task_id AS id, CASE
                 AND EXISTS (SELECT FROM postbus._mailbox_in_use(s.agent, s.tenant, s.key, $2, $3)) LIMIT 1)
         OR EXISTS (SELECT FROM postbus._chat_stopped_turn_in_use(t.task_id, $2, $3, $4))
         OR (SELECT true FROM postbus._chat_entries e WHERE task_id = t.task_id
-            AND EXISTS (SELECT FROM postbus._chat_entry_in_use(e.id, e.conversation, $2, $3, $4)) LIMIT 1) THEN 'in_use'
+            AND EXISTS (SELECT FROM postbus._chat_entry_in_use(e.id, e.tenant, e.conversation, $2, $3, $4))
+            LIMIT 1) THEN 'in_use'
     END AS kept
 FROM postbus._task_endings t WHERE t.task_id = ANY ($1);
 
@@ -103,7 +104,8 @@ SELECT m.message_id AS id, CASE
         OR (SELECT true FROM postbus.inbox i WHERE message_id = m.message_id AND ordinal IS NOT NULL
             AND EXISTS (SELECT FROM postbus._history_in_use(i.agent, i.tenant, i.key, i.task_id, $2, $3, $4)) LIMIT 1)
         OR (SELECT true FROM postbus._chat_entries e WHERE message_id = m.message_id AND task_id IS NULL
-            AND EXISTS (SELECT FROM postbus._chat_entry_in_use(e.id, e.conversation, $2, $3, $4)) LIMIT 1) THEN 'in_use'
+            AND EXISTS (SELECT FROM postbus._chat_entry_in_use(e.id, e.tenant, e.conversation, $2, $3, $4))
+            LIMIT 1) THEN 'in_use'
     END AS kept
 FROM postbus.outbox m WHERE m.message_id = ANY ($1) AND m.task_id IS NULL AND m.published_at < $2;
 
@@ -148,9 +150,8 @@ WITH unrouted AS (
     DELETE FROM postbus._unrouted
     WHERE message_id = ANY (array(SELECT message_id FROM postbus.outbox WHERE task_id = ANY ($1)))
 ), hub_topics AS (
-    -- As hub_topic in agents/chat has it. A hub whose program died still has its members' subscriptions.
-    SELECT 'postbus.hub:' || left(encode(sha256(convert_to(key, 'UTF8')), 'hex'), 16) || '/' || name AS topic
-    FROM postbus._chat_hubs WHERE task_id = ANY ($1)
+    -- A hub whose program died still has its members' subscriptions.
+    SELECT postbus._chat_hub_topic(tenant, key, name) AS topic FROM postbus._chat_hubs WHERE task_id = ANY ($1)
 ), hub_subscriptions AS (
     DELETE FROM postbus._subscribers WHERE topic = ANY (array(SELECT topic FROM hub_topics))
 ), states AS (
@@ -228,7 +229,7 @@ WITH usage AS (
     DELETE FROM postbus._chat_entries WHERE id = ANY (array(
         SELECT id FROM postbus._chat_entries e WHERE task_id IS NULL AND message_id IS NULL AND said_at < $1
             AND (SELECT said_at < $1 AND task_id IS NULL FROM postbus._chat_entries
-                WHERE conversation = e.conversation ORDER BY position DESC LIMIT 1)
+                WHERE conversation = e.conversation AND tenant = e.tenant ORDER BY position DESC LIMIT 1)
             AND NOT EXISTS (SELECT FROM postbus._chat_entry_awaited(e.id, false))
             AND (SELECT true FROM postbus._chat_histories WHERE said = e.id AND agent = ANY ($2) LIMIT 1) IS NULL
         LIMIT 2000 FOR UPDATE SKIP LOCKED))

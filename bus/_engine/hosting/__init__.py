@@ -29,6 +29,7 @@ from postbus._engine.hosting.run import HostedRun, RecordedHandling, RecordedMes
 from postbus._engine.hosting.sections import Call
 from postbus._engine.hosting.stopped import StoppedStep, stopped_message, stopped_steps
 from postbus._engine.hosting.tasks import keep_task_open
+from postbus._engine.hosting.tenants import acting_tenant
 from postbus._engine.hosting.versions import version_of, version_with
 from postbus._engine.retrace.sites import are_apart, call_site, closest
 from postbus._engine.unknown_agents import require_declared
@@ -62,6 +63,7 @@ __all__ = [
     "StoppedStep",
     "TrustedId",
     "Undecodable",
+    "acting_tenant",
     "approval",
     "are_apart",
     "asked_wait",

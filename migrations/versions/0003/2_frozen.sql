@@ -4474,18 +4474,31 @@ CREATE OR REPLACE FUNCTION postbus._require_primary() RETURNS void LANGUAGE sql 
 CREATE OR REPLACE VIEW postbus._hosting AS SELECT * FROM postbus._live_workers WHERE postbus._refuse() IS NULL;
 
 CREATE OR REPLACE VIEW postbus.approvals AS
-SELECT task_id, name AS signal, agent, details ->> 'tool' AS tool, details -> 'arguments' AS arguments, asked_at, wait_id
+SELECT task_id, name AS signal, agent, details ->> 'tool' AS tool, details -> 'arguments' AS arguments, asked_at, wait_id,
+    (SELECT tenant FROM postbus.messages m WHERE m.message_id = calls.message_id) AS tenant
 FROM (
-    SELECT wait_id, task_id, name, agent, postbus._jsonb(details) AS details, started_at AS asked_at
+    SELECT wait_id, task_id, message_id, name, agent, postbus._jsonb(details) AS details, started_at AS asked_at
     FROM postbus._open_waits WHERE question = 'approval' AND name ^@ 'approve:' AND NOT is_over
 ) calls;
+
+CREATE INDEX memories_by_tenant ON postbus.memories (tenant) WHERE tenant <> '';
+
+CREATE INDEX said_by_tenant ON postbus._chat_entries (tenant) WHERE tenant <> '';
+
+CREATE INDEX hub_calls_by_tenant ON postbus._chat_hub_calls (tenant) WHERE tenant <> '';
 
 CREATE INDEX hub_calls_by_task ON postbus._chat_hub_calls (task_id) WHERE task_id IS NOT NULL;
 
 CREATE INDEX hub_calls_by_message ON postbus._chat_hub_calls (message_id) WHERE message_id IS NOT NULL;
 
+CREATE OR REPLACE FUNCTION postbus._chat_hub_topic(tenant text, key text, name text) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT 'postbus.hub:' || left(encode(sha256(
+        CASE tenant WHEN '' THEN ''::bytea ELSE convert_to(tenant, 'UTF8') || decode('00', 'hex') END
+        || convert_to(key, 'UTF8')), 'hex'), 16) || '/' || name
+$$;
+
 CREATE OR REPLACE VIEW postbus._chat_texts AS
-SELECT s.id, s.seq, s.said_at, s.position, s.conversation, s.task_id, s.message_id, b.body
+SELECT s.id, s.seq, s.said_at, s.position, s.conversation, s.task_id, s.message_id, b.body, s.tenant
 FROM postbus._chat_entries s CROSS JOIN LATERAL (
     SELECT CASE
         WHEN s.body IS NOT NULL THEN s.body
@@ -4499,65 +4512,69 @@ CREATE OR REPLACE VIEW postbus.transcripts AS
 SELECT task_id, conversation, position, coalesce(j ->> 'speaker', 'user') AS speaker,
     coalesce(j ->> 'text', '') AS text, nullif(j -> 'data', 'null') AS data, j ->> 'handoff' AS handoff,
     CASE jsonb_typeof(j -> 'tokens') WHEN 'number' THEN (j -> 'tokens')::bigint ELSE 0 END AS tokens, said_at,
-    (j -> 'truncated' = 'true') IS TRUE AS truncated
+    (j -> 'truncated' = 'true') IS TRUE AS truncated, nullif(tenant, '') AS tenant
 FROM postbus._chat_texts, postbus._jsonb(body) j;
 
 CREATE OR REPLACE PROCEDURE postbus._chat_append(
-    p_id uuid, p_conversation text, p_task_id text, p_message_id text, p_replier text, p_replier_key text, p_body text
+    p_id uuid, p_tenant text, p_conversation text, p_task_id text, p_message_id text, p_replier text,
+    p_replier_key text, p_body text
 ) LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM pg_advisory_xact_lock(hashtext('postbus.conversation'), hashtext(p_conversation));
+    PERFORM pg_advisory_xact_lock(hashtext('postbus.conversation'), hashtext(p_tenant || p_conversation));
     INSERT INTO postbus._chat_entries (
-        id, said_at, position, conversation, task_id, message_id, replier, replier_key, body)
+        id, said_at, position, conversation, task_id, message_id, replier, replier_key, body, tenant)
     SELECT p_id, postbus._clock(), coalesce(max(position), 0) + 1, p_conversation, p_task_id, p_message_id, p_replier,
         p_replier_key, CASE WHEN NOT EXISTS (
             SELECT FROM postbus.outbox WHERE message_id = p_message_id
                 AND CASE WHEN p_replier IS NULL THEN payload = p_body ELSE wants_reply END
-        ) THEN p_body END
-    FROM (SELECT position FROM postbus._chat_entries WHERE conversation = p_conversation
+        ) THEN p_body END, p_tenant
+    FROM (SELECT position FROM postbus._chat_entries WHERE conversation = p_conversation AND tenant = p_tenant
         ORDER BY position DESC LIMIT 1) latest
     ON CONFLICT (id) DO NOTHING;
 END $$;
 
-CREATE OR REPLACE PROCEDURE postbus._chat_add_to_history(p_said uuid, p_agent text, p_key text, p_own boolean, p_body text)
-LANGUAGE plpgsql AS $$
+CREATE OR REPLACE PROCEDURE postbus._chat_add_to_history(
+    p_said uuid, p_agent text, p_tenant text, p_key text, p_own boolean, p_body text
+) LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO postbus._chat_histories (said, agent, key, own, body)
-    SELECT id, p_agent, p_key, p_own, CASE WHEN p_body IS NOT NULL
+    INSERT INTO postbus._chat_histories (said, agent, tenant, key, own, body)
+    SELECT id, p_agent, p_tenant, p_key, p_own, CASE WHEN p_body IS NOT NULL
         THEN nullif(p_body, (SELECT body FROM postbus._chat_texts WHERE id = p_said)) END
-    FROM postbus._chat_entries WHERE id = p_said AND NOT EXISTS (
+    FROM postbus._chat_entries WHERE id = p_said AND tenant || '' = p_tenant AND NOT EXISTS (
         SELECT FROM postbus._chat_histories WHERE said = p_said AND agent || '' = p_agent AND key = p_key);
 END $$;
 
 CREATE OR REPLACE VIEW postbus._chat_stopped_turns AS
-SELECT agent, key, task_id, message_id, withdrawn_at, position, due_at FROM postbus._stopped_deliveries s
+SELECT agent, tenant, key, task_id, message_id, withdrawn_at, position, due_at FROM postbus._stopped_deliveries s
 WHERE (type = 'postbus.ChatMessage' OR NOT type ^@ 'postbus.') AND NOT topic ^@ 'postbus.hub:'
     AND 'postbus.Turn' = ANY (agent_types)
     AND ('postbus.Begin' <> ALL (agent_types) OR message_id = 'postbus.start:' || task_id)
     AND (SELECT true FROM postbus._chat_histories WHERE agent || '' = s.agent AND said = ANY (array(
         SELECT id FROM postbus._chat_entries WHERE task_id = s.task_id AND message_id = s.message_id)) LIMIT 1) IS NULL
     -- Revision 0002 went on without it. Now it would come out of order.
-    AND (SELECT true FROM postbus.inbox i WHERE agent = s.agent AND key = s.key AND ordinal IS NOT NULL AND CASE
+    AND (SELECT true FROM postbus.inbox i
+        WHERE agent = s.agent AND tenant = s.tenant AND key = s.key AND ordinal IS NOT NULL AND CASE
         WHEN handled_at <= s.withdrawn_at THEN false
         WHEN EXISTS (SELECT FROM postbus._versioned_step(i.delivery_id, 'postbus.history') OFFSET 0) THEN false
         ELSE (SELECT l.position > s.position AND l.type IN ('postbus.ChatMessage', 'postbus.Turn')
             AND NOT l.topic ^@ 'postbus.hub:' FROM postbus.outbox l WHERE l.message_id = i.message_id) END LIMIT 1) IS NULL;
 
 CREATE OR REPLACE VIEW postbus.questions AS
-SELECT task_id, agent AS person, key, prompt, started_at AS asked_at, message_id, wait_id
-FROM postbus._open_waits WHERE question = 'turn' AND NOT is_over;
+SELECT task_id, agent AS person, key, prompt, started_at AS asked_at, message_id, wait_id,
+    (SELECT tenant FROM postbus.messages m WHERE m.message_id = w.message_id) AS tenant
+FROM postbus._open_waits w WHERE question = 'turn' AND NOT is_over;
 
 CREATE OR REPLACE FUNCTION postbus._chat_entry_awaited(p_id uuid, p_prune_dead boolean)
 RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
     SELECT true FROM postbus._chat_histories h
-    WHERE said = p_id AND EXISTS (SELECT FROM postbus._mailbox_has_work(h.agent, '', h.key, p_prune_dead)) LIMIT 1
+    WHERE said = p_id AND EXISTS (SELECT FROM postbus._mailbox_has_work(h.agent, h.tenant, h.key, p_prune_dead)) LIMIT 1
 $$;
 
 CREATE OR REPLACE FUNCTION postbus._chat_stopped_lately(
-    p_agent text, p_key text, p_cutoff timestamptz, p_prune_dead boolean, p_prune_timed_out boolean
+    p_agent text, p_tenant text, p_key text, p_cutoff timestamptz, p_prune_dead boolean, p_prune_timed_out boolean
 ) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM postbus._chat_stopped_turns WHERE agent = p_agent AND key = p_key
+    RETURN EXISTS (SELECT FROM postbus._chat_stopped_turns WHERE agent = p_agent AND tenant = p_tenant AND key = p_key
         AND (withdrawn_at >= p_cutoff OR EXISTS (SELECT FROM postbus._may_go_on(task_id, p_prune_dead, p_prune_timed_out))));
 END $$;
 
@@ -4565,19 +4582,20 @@ CREATE OR REPLACE FUNCTION postbus._chat_stopped_turn_in_use(
     p_task_id text, p_cutoff timestamptz, p_prune_dead boolean, p_prune_timed_out boolean
 ) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
     SELECT true FROM postbus._chat_stopped_turns t WHERE task_id = p_task_id AND (
-        EXISTS (SELECT FROM postbus._mailbox_in_use(t.agent, '', t.key, p_cutoff, p_prune_dead))
-        OR postbus._chat_stopped_lately(t.agent, t.key, p_cutoff, p_prune_dead, p_prune_timed_out)) LIMIT 1
+        EXISTS (SELECT FROM postbus._mailbox_in_use(t.agent, t.tenant, t.key, p_cutoff, p_prune_dead))
+        OR postbus._chat_stopped_lately(t.agent, t.tenant, t.key, p_cutoff, p_prune_dead, p_prune_timed_out)) LIMIT 1
 $$;
 
 CREATE OR REPLACE FUNCTION postbus._chat_entry_in_use(
-    p_id uuid, p_conversation text, p_cutoff timestamptz, p_prune_dead boolean, p_prune_timed_out boolean
+    p_id uuid, p_tenant text, p_conversation text, p_cutoff timestamptz, p_prune_dead boolean, p_prune_timed_out boolean
 ) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
     SELECT true WHERE (
         SELECT said_at >= p_cutoff OR EXISTS (SELECT FROM postbus._may_go_on(task_id, p_prune_dead, p_prune_timed_out))
-        FROM postbus._chat_entries WHERE conversation = p_conversation ORDER BY position DESC LIMIT 1
+        FROM postbus._chat_entries WHERE conversation = p_conversation AND tenant = p_tenant
+        ORDER BY position DESC LIMIT 1
     ) OR EXISTS (SELECT FROM postbus._chat_entry_awaited(p_id, p_prune_dead))
     OR (SELECT true FROM postbus._chat_histories WHERE said = p_id
-        AND postbus._chat_stopped_lately(agent, key, p_cutoff, p_prune_dead, p_prune_timed_out) LIMIT 1)
+        AND postbus._chat_stopped_lately(agent, tenant, key, p_cutoff, p_prune_dead, p_prune_timed_out) LIMIT 1)
 $$;
 
 DROP FUNCTION postbus._is_head(bigint,text,text,timestamp with time zone);
