@@ -12,6 +12,7 @@ from postbus.agents.autogen._plain_runs import StateLossWarning
 from postbus.agents.autogen._replies import ReplyCut
 from postbus.agents.autogen._runtime import DurableRuntime
 from postbus.agents.autogen._spans import intercept_spans
+from postbus.agents.autogen._tenants import current_tenant, for_tenant
 from postbus.agents.autogen._tool_calls import intercept_tools
 from postbus.agents.autogen._wrappers import durable_model, durable_tool, durable_workbench
 
@@ -19,4 +20,13 @@ intercept_models()
 intercept_tools()
 intercept_spans()
 
-__all__ = ["DurableRuntime", "ReplyCut", "StateLossWarning", "durable_model", "durable_tool", "durable_workbench"]
+__all__ = [
+    "DurableRuntime",
+    "ReplyCut",
+    "StateLossWarning",
+    "current_tenant",
+    "durable_model",
+    "durable_tool",
+    "durable_workbench",
+    "for_tenant",
+]

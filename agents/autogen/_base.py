@@ -29,6 +29,7 @@ from postbus.agents.autogen._objects import existing
 from postbus.agents.autogen._outcomes import INTERRUPTIONS
 from postbus.agents.autogen._pipeline import Pipeline, events, log, log_error
 from postbus.agents.autogen._scope import current_scope, derived_id
+from postbus.agents.autogen._tenants import for_tenant
 from postbus.agents.autogen._values import Codec
 
 T = TypeVar("T", bound=Agent)
@@ -41,9 +42,13 @@ class BaseRuntime(AgentRuntime):
         self._allow_truncated = allow_truncated
         self._factories: dict[str, tuple[Callable[[], Any], type | None]] = {}
         self._instance_classes: dict[str, type] = {}  # of the types that were registered as instances
-        self._agents: dict[AgentId, Agent] = {}
-        self._building: dict[AgentId, asyncio.Lock] = {}
+        self._agents: dict[tuple[str, AgentId], Agent] = {}  # by tenant and id
+        self._building: dict[tuple[str, AgentId], asyncio.Lock] = {}
         self._subscriptions: list[Subscription] = []
+
+    @abstractmethod
+    def _tenant(self) -> str:
+        """Whose agent an id means here and now. Empty for none."""
 
     @abstractmethod
     async def _request(self, envelope: MessageEnvelope, token: CancellationToken) -> Any:
@@ -72,16 +77,18 @@ class BaseRuntime(AgentRuntime):
         sender: AgentId | None = None,
         cancellation_token: CancellationToken | None = None,
         message_id: str | None = None,
+        tenant: str | None = None,
     ) -> Any:
         token = cancellation_token or CancellationToken()
         envelope = _enveloped(message, recipient, sender, message_id)
-        with self._pipeline.creating(envelope):
+        with for_tenant(tenant), self._pipeline.creating(envelope):
             if (refusal := await self._intercept(envelope, token)) is not None:
                 raise refusal
             request, scope = partial(self._request, envelope, token), current_scope()
             task = scope.run.sections.in_callers_place(request) if scope else asyncio.ensure_future(request())
             value = await token.link_future(task)
-        return await self._pipeline.respond(value, recipient, sender)
+        with for_tenant(tenant):
+            return await self._pipeline.respond(value, recipient, sender)
 
     async def publish_message(
         self,
@@ -91,10 +98,11 @@ class BaseRuntime(AgentRuntime):
         sender: AgentId | None = None,
         cancellation_token: CancellationToken | None = None,
         message_id: str | None = None,
+        tenant: str | None = None,
     ) -> None:
         token = cancellation_token or CancellationToken()
         envelope = _enveloped(message, topic_id, sender, message_id)
-        with self._pipeline.creating(envelope):
+        with for_tenant(tenant), self._pipeline.creating(envelope):
             if (refusal := await self._intercept(envelope, token)) is None:
                 await self._publish(envelope, token)
             elif not isinstance(refusal, MessageDroppedException):
@@ -135,7 +143,7 @@ class BaseRuntime(AgentRuntime):
         return AgentType(name)
 
     async def register_agent_instance(self, agent_instance: Agent, agent_id: AgentId) -> AgentId:
-        if agent_id in self._agents:
+        if (instance := (self._tenant(), agent_id)) in self._agents:
             raise ValueError(f"Agent with id {agent_id} already exists.")
         if agent_id.type in self._factories:
             raise ValueError("Agent factories and agent instances cannot be registered to the same type.")
@@ -144,7 +152,7 @@ class BaseRuntime(AgentRuntime):
         await agent_instance.bind_id_and_runtime(id=agent_id, runtime=self)
         await self._prepare(agent_instance, None)
         self._instance_classes[agent_id.type] = type(agent_instance)
-        self._agents[agent_id] = agent_instance
+        self._agents[instance] = agent_instance
         await self._registered(agent_id.type)
         return agent_id
 
@@ -163,7 +171,8 @@ class BaseRuntime(AgentRuntime):
         return id
 
     async def save_state(self) -> Mapping[str, Any]:
-        return {str(id): dict(await self.agent_save_state(id)) for id in list(self._agents)}
+        ids = [id for tenant, id in self._agents if tenant == self._tenant()]
+        return {str(id): dict(await self.agent_save_state(id)) for id in ids}
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
         for name, saved in state.items():
@@ -200,18 +209,19 @@ class BaseRuntime(AgentRuntime):
         return agent_type in self._factories or agent_type in self._instance_classes
 
     async def _agent(self, id: AgentId) -> Agent:
-        if id not in self._agents:
+        if (instance := (tenant := self._tenant(), id)) not in self._agents:
             if id.type in self._instance_classes:
-                raise RuntimeError(f"{id.type} is registered as instances, and none has the key {id.key!r}.")
+                whose = f" for the tenant {tenant!r}. Register one inside `with for_tenant(...)`" if tenant else ""
+                raise RuntimeError(f"{id.type} is registered as instances, and none has the key {id.key!r}{whose}.")
             if id.type not in self._factories:
                 raise LookupError(f"Agent with name {id.type} not found.")
-            async with self._building.setdefault(id, asyncio.Lock()):
-                if id not in self._agents:
+            async with self._building.setdefault(instance, asyncio.Lock()):
+                if instance not in self._agents:
                     outside = existing(self._factories[id.type][0])
                     await self._prepare(agent := await self._build(id), outside)
-                    self._agents[id] = agent
-                    del self._building[id]
-        return self._agents[id]
+                    self._agents[instance] = agent
+                    del self._building[instance]
+        return self._agents[instance]
 
     async def _build(self, id: AgentId) -> Agent:
         factory, expected = self._factories[id.type]

@@ -16,24 +16,27 @@ _LISTEN_DELAY = 0.2  # a handler that ends sooner costs no look for a cancellati
 class Cancellations:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._relays: WeakValueDictionary[str, CancellationToken] = WeakValueDictionary()
+        # By tenant and message: a sender that is refused another tenant's id must not cancel what has it.
+        self._relays: WeakValueDictionary[tuple[str, str], CancellationToken] = WeakValueDictionary()
 
     def follow(self, token: CancellationToken, message: MessageRow, sender: HostedRun | None) -> None:
         id, task_id, name = message.message_id, str(message.task_id), _signal_name(message.message_id)
-        host, loop = self._host, asyncio.get_running_loop()
-        relay = self._relays[id] = CancellationToken()  # the relay lives for as long as `token` could be cancelled
+        host, loop, tenant = self._host, asyncio.get_running_loop(), message.tenant or ""
+        relay = self._relays[tenant, id] = CancellationToken()  # it lives for as long as `token` could be cancelled
 
         def cancel() -> None:
             if not (sender and sender.is_interrupted):  # the sender's next run still wants the answer
                 relay.cancel()
                 with suppress(RuntimeError):  # the loop has closed
-                    loop.call_soon_threadsafe(lambda: host.spawn(host.signal(task_id, name, "null", id="cancel")))
+                    loop.call_soon_threadsafe(
+                        lambda: host.spawn(host.signal(task_id, tenant, name, "null", id="cancel"))
+                    )
 
         token.add_callback(cancel)
 
     @contextmanager
     def token_for(self, run: HostedRun, message_id: str) -> Iterator[CancellationToken]:
-        if relay := self._relays.get(message_id):
+        if relay := self._relays.get((run.ctx.tenant or "", message_id)):
             yield relay
             return
         token = CancellationToken()

@@ -29,6 +29,7 @@ from postbus.agents.autogen._outcomes import EXITS, Outcome, error_of, raised
 from postbus.agents.autogen._scope import Caller, Scope, current_scope, derived_id
 from postbus.agents.autogen._second_tries import Overtaken, states_of_failure, taken_back
 from postbus.agents.autogen._states import States
+from postbus.agents.autogen._tenants import current_tenant, taken_by_another
 from postbus.agents.autogen._values import dumps
 
 
@@ -119,8 +120,16 @@ class Mailboxes:
         payload = dumps(stored)
         if len(payload.encode()) > checks.MAX_VALUE_BYTES:
             raise InvalidInput(f"The {envelope.type} is over {checks.MAX_VALUE_BYTES >> 20} MiB. Send a reference.")
+        tenant = current_tenant()
         if scope is None:  # AutoGen has no call that ends a job
-            return opening_message(key, envelope.type, payload, topic, key=mailbox, to=recipient, ends_when_idle=True)
+            return opening_message(
+                key, envelope.type, payload, topic, key=mailbox, to=recipient, tenant=tenant, ends_when_idle=True
+            )
+        if tenant != scope.run.ctx.tenant:
+            raise InvalidInput(
+                f"This handler's job has no tenant, and neither can its messages. Send the one for {tenant!r} from "
+                "outside a handler, or begin a team's run for it."
+            )
         row = scope.run.descendant(envelope.type, payload, topic, key=mailbox, to=recipient, id=key)
         # The bus skips the mailbox that publishes. AutoGen skips it only if it is named as the sender.
         return row if envelope.sender == scope.agent else row._replace(sender_key=None)
@@ -128,6 +137,8 @@ class Mailboxes:
     async def _start(self, envelope: MessageEnvelope, row: MessageRow, *copies: MessageRow) -> None:
         await self._host.publish(row, *copies)
         first = await self._host.first_message(str(row.task_id))
+        if first and first.tenant != (row.tenant or ""):
+            raise taken_by_another("message_id", str(row.task_id))
         if first is None or first.payload == row.payload:
             return
         if (first.topic, first.key, first.type, first.recipient) != (row.topic, row.key, row.type, row.recipient):
@@ -224,7 +235,7 @@ class Mailboxes:
 
         origin = failure["origin"] if failure else derived_id(ctx.message_id, str(id))
         envelope = MessageEnvelope.read(self._codec, ctx.message_id, stored)
-        before = before or self.states.first(id)
+        before = before or self.states.first(agent)
         async with self.states.changing(agent, before, run) as turn:
             scope = Scope(run=run, codec=self._codec, origin=origin, agent=id, callers=_callers(stored))
             scope.old_steps, scope.keeper = old_steps, self.states.keeper(agent)

@@ -16,6 +16,7 @@ from autogen_core import Agent, CancellationToken, TopicId
 
 from postbus import DeclarationError
 from postbus.agents.autogen._scope import current_scope
+from postbus.agents.autogen._tenants import current_tenant
 
 log = logging.getLogger("postbus")
 
@@ -32,13 +33,15 @@ class PlainRuns:
         self._is_busy = is_busy
         self._strict = strict
         self._tokens: dict[str, CancellationToken | None] = {}  # by team id; None once its run has ended
+        self._tenants: dict[str, str | None] = {}  # by team id
 
     async def before_request(self, agent: Agent, message: object, token: CancellationToken) -> None:
-        team = agent.id.key
+        self._require_own(team := agent.id.key)
         if isinstance(message, GroupChatReset):
             await self._settle(team)
         elif isinstance(message, GroupChatStart):
             self._warn()
+            self._tenants[team] = current_tenant()
             await self._settle(team)
             self._tokens[team] = token
             if isinstance(agent, BaseGroupChatManager):  # a cancelled or failed run has left these behind
@@ -52,8 +55,17 @@ class PlainRuns:
 
     async def before_state(self, key: str) -> None:
         """A state that is asked for in mid-run is given as it is."""
+        self._require_own(key)
         if key in self._tokens and ((token := self._tokens[key]) is None or token.is_cancelled()):
             await self._settle(key)
+
+    def _require_own(self, team: str) -> None:
+        """A team's members are the same objects under every tenant."""
+        if self._tenants.get(team, tenant := current_tenant()) != tenant:
+            raise DeclarationError(
+                "This team has run for another tenant, or for none, and its members remember that. Build a team for "
+                "each tenant, and make all its calls inside `with for_tenant(...)`."
+            )
 
     async def _settle(self, team: str) -> None:
         scope = current_scope()

@@ -31,6 +31,7 @@ from postbus.agents.autogen._mailboxes import Mailboxes
 from postbus.agents.autogen._pipeline import Pipeline
 from postbus.agents.autogen._plain_runs import PlainRuns
 from postbus.agents.autogen._teams import TeamFactory, Teams, TeamTask
+from postbus.agents.autogen._tenants import for_tenant, meant_tenant
 from postbus.agents.autogen._values import Codec
 
 
@@ -181,7 +182,7 @@ class DurableRuntime(BaseRuntime):
 
     async def _is_team_busy(self, team_id: str) -> bool:
         agents = [name for name in self._wanted() if name.endswith(team_id)]
-        return bool(agents) and await self._host.has_mail(agents, team_id)
+        return bool(agents) and await self._host.has_mail(agents, self._tenant(), team_id)
 
     def _note_unhandled(self, error: BaseException) -> None:
         if not self._ignores_unhandled and not self._unhandled:
@@ -204,14 +205,15 @@ class DurableRuntime(BaseRuntime):
         state: Mapping[str, Any] | None = None,
         cancellation_token: CancellationToken | None = None,
         output_task_messages: bool = True,
+        tenant: str | None = None,
     ) -> TaskResult:
         """Starts the run, resumes it, or returns its stored result. `run_id` is also the id of its Postbus task.
 
         `make_team(runtime)` builds a fresh team, and may be async; or pass the name of a registered one. A new run
-        begins from `state`, which `team_state` or a team's `save_state` gave.
+        begins from `state`, which `team_state` or a team's `save_state` gave. `tenant` says whose run it is.
         """
         start = {"task": task, "state": state, "output_task_messages": output_task_messages}
-        job = self._teams.follow(make_team, run_id, start, cancellation_token, streams=False)
+        job = self._teams.follow(make_team, run_id, meant_tenant(tenant), start, cancellation_token, streams=False)
         results: list[TaskResult] = [result async for result in job]
         return results[0]
 
@@ -224,32 +226,39 @@ class DurableRuntime(BaseRuntime):
         state: Mapping[str, Any] | None = None,
         cancellation_token: CancellationToken | None = None,
         output_task_messages: bool = True,
+        tenant: str | None = None,
     ) -> AsyncGenerator[BaseAgentEvent | BaseChatMessage | TaskResult, None]:
         """Like `run_team`. Yields the run's messages from its first, then live ones, and last the TaskResult."""
         start = {"task": task, "state": state, "output_task_messages": output_task_messages}
-        return self._teams.follow(make_team, run_id, start, cancellation_token, streams=True)
+        return self._teams.follow(make_team, run_id, meant_tenant(tenant), start, cancellation_token, streams=True)
 
-    async def team_state(self, run_id: str) -> Mapping[str, Any]:
-        """What the team's `save_state` gave at the end of that run."""
-        return await self._teams.final_state(run_id)
+    async def team_state(self, run_id: str, *, tenant: str | None = None) -> Mapping[str, Any]:
+        """What the team's `save_state` gave at the end of that run. With a tenant, another's run is not found."""
+        return await self._teams.final_state(run_id, meant_tenant(tenant))
 
     # The rest of the protocol.
 
-    async def save_state(self) -> Mapping[str, Any]:
-        for agent_type in sorted(self._factories):
-            for key in await self._host.keys(self._mailboxes.prefix + agent_type):
-                await self._agent(AgentId(agent_type, key))
-        return await super().save_state()
+    async def save_state(self, *, tenant: str | None = None) -> Mapping[str, Any]:
+        """Covers the agents of one tenant, or those of none."""
+        with for_tenant(tenant):
+            for agent_type in sorted(self._factories):
+                for key in await self._host.keys(self._mailboxes.prefix + agent_type, self._tenant()):
+                    await self._agent(AgentId(agent_type, key))
+            return await super().save_state()
+
+    async def load_state(self, state: Mapping[str, Any], *, tenant: str | None = None) -> None:
+        with for_tenant(tenant):
+            await super().load_state(state)
 
     async def agent_load_state(self, agent: AgentId, state: Mapping[str, Any]) -> None:
         instance, states = await self._agent(agent), self._mailboxes.states
         await self._plain_runs.before_state(agent.key)
         name = self._mailboxes.prefix + agent.type
-        if states.is_busy(agent):  # the state commits with the running handler
+        if states.is_busy(instance):  # the state commits with the running handler
             await _internals.load_into(instance, state)
         else:
-            stored = await states.replace(instance, state, await self._host.state(name, agent.key))
-            await self._host.replace_state(name, agent.key, stored)
+            stored = await states.replace(instance, state, await self._host.state(name, self._tenant(), agent.key))
+            await self._host.replace_state(name, self._tenant(), agent.key, stored)
 
     async def add_subscription(self, subscription: Subscription) -> None:
         await super().add_subscription(subscription)
@@ -262,6 +271,9 @@ class DurableRuntime(BaseRuntime):
             await self._host.open()
             await self._bus.unsubscribe(route[0], to=route[1])
         await super().remove_subscription(id)
+
+    def _tenant(self) -> str:
+        return meant_tenant()
 
     def _route(self, subscription: Subscription) -> tuple[str, str] | None:
         """The stored topic and agent. None for a subscription with rules of its own, which only code can apply."""
@@ -284,12 +296,13 @@ class DurableRuntime(BaseRuntime):
             await self._host.update()
 
     async def _prepare(self, agent: Agent, outside: Mapping[int, object] | None) -> None:
-        await self._mailboxes.states.add(agent, outside)
+        await self._mailboxes.states.add(agent, self._tenant(), outside)
 
     async def _current(self, id: AgentId) -> Agent:
         agent = await self._agent(id)
         await self._plain_runs.before_state(id.key)
-        await self._mailboxes.states.catch_up(agent, lambda: self._host.state(self._mailboxes.prefix + id.type, id.key))
+        mailbox = self._mailboxes.prefix + id.type, self._tenant(), id.key
+        await self._mailboxes.states.catch_up(agent, lambda: self._host.state(*mailbox))
         return agent
 
     async def _request(self, envelope: MessageEnvelope, token: CancellationToken) -> Any:

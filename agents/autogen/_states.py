@@ -6,8 +6,9 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from autogen_core import Agent, AgentId
+from autogen_core import Agent
 
+from postbus import DeclarationError
 from postbus._engine.hosting import HostedRun
 from postbus.agents.autogen._holdings import Holdings, Kept, Turn
 from postbus.agents.autogen._internals import defines, is_part_of_team, keeps_state, load_into
@@ -18,6 +19,7 @@ from postbus.agents.autogen._values import Codec, dumps
 
 @dataclass
 class _Copy:
+    tenant: str
     holdings: Holdings
     first: str = "null"  # the state that the agent was built with
     held: str | None = None  # the agent's state in memory; None if a handler may have left it half changed
@@ -28,11 +30,13 @@ class _Copy:
 class States:
     def __init__(self, codec: Codec) -> None:
         self._codec = codec
-        self._copies: dict[AgentId, _Copy] = {}
+        self._copies: dict[int, _Copy] = {}  # by object, as each tenant has its own agent for an AgentId
         self._of_instances: dict[int, object] = {}  # what the agents that were registered as instances hold
 
-    async def add(self, agent: Agent, outside: Mapping[int, object] | None) -> None:
+    async def add(self, agent: Agent, tenant: str, outside: Mapping[int, object] | None) -> None:
         """`outside` is what existed before its factory was called, and None for an instance."""
+        if id(agent) in self._copies and self._copies[id(agent)].tenant != tenant:
+            raise DeclarationError(f"One object cannot be the agent {agent.id} of two tenants. Make one for each.")
         # A team that is started by its own `run` ends with its process, and until then holds all in memory.
         roots: dict[str, object] = {} if is_part_of_team(agent) else {"self": agent}
         if outside is None:
@@ -40,22 +44,22 @@ class States:
             self._of_instances |= {id(value): value for value in attributes(agent).values()}
         else:
             holdings = await Holdings.of(self._codec, roots, outside)
-        copy = _Copy(holdings)
+        copy = _Copy(tenant, holdings)
         copy.first = copy.held = await self._saved(agent, {})
-        self._copies[agent.id] = copy
+        self._copies[id(agent)] = copy
 
-    def first(self, id: AgentId) -> str:
-        return self._copies[id].first
+    def first(self, agent: Agent) -> str:
+        return self._copies[id(agent)].first
 
     def keeper(self, agent: Agent) -> Keeper:
-        return Keeper(self._codec, agent, self._copies[agent.id].holdings)
+        return Keeper(self._codec, agent, self._copies[id(agent)].holdings)
 
-    def is_busy(self, id: AgentId) -> bool:
-        return id in self._copies and self._copies[id].handlers > 0
+    def is_busy(self, agent: Agent) -> bool:
+        return self._copies[id(agent)].handlers > 0
 
     async def catch_up(self, agent: Agent, read: Callable[[], Awaitable[str | None]]) -> None:
         """Loads the stored state, unless a handler in this process has the agent, or has yet to commit."""
-        copy = self._copies[agent.id]
+        copy = self._copies[id(agent)]
         before, last = copy.held, copy.is_uncommitted
         if not copy.handlers and not (before and last and await last()):
             stored = await read()
@@ -64,7 +68,7 @@ class States:
                 await self._refresh(agent, stored)
 
     async def _refresh(self, agent: Agent, stored: str | None) -> None:
-        copy = self._copies[agent.id]
+        copy = self._copies[id(agent)]
         if (wanted := stored or copy.first) != copy.held:
             copy.held = None
             saved, kept = split(wanted)
@@ -76,7 +80,7 @@ class States:
     @asynccontextmanager
     async def changing(self, agent: Agent, stored: str | None, run: HostedRun) -> AsyncIterator[Turn]:
         """Unless `save` is called inside, the next use loads the stored state again."""
-        copy = self._copies[agent.id]
+        copy = self._copies[id(agent)]
         copy.handlers += 1
         try:
             await self._refresh(agent, stored)
@@ -87,14 +91,14 @@ class States:
             copy.handlers -= 1
 
     async def save(self, agent: Agent, turn: Turn | None = None) -> str:
-        copy = self._copies[agent.id]
+        copy = self._copies[id(agent)]
         await copy.holdings.take(turn)
         copy.held = text = await self._saved(agent, copy.holdings.kept)
         return text
 
     async def replace(self, agent: Agent, state: Mapping[str, Any], stored: str | None) -> str:
         """What the agent's save_state leaves out stays as it is stored."""
-        copy = self._copies[agent.id]
+        copy = self._copies[id(agent)]
         copy.held = None
         await copy.holdings.restore(split(stored or "null")[1])
         await load_into(agent, state)

@@ -295,6 +295,10 @@ class TeamRuntime(BaseRuntime):
 
     # What teams call.
 
+    def _tenant(self) -> str:
+        """It has one job, and so one agent for each id, whoever asks."""
+        return ""
+
     async def _request(self, envelope: MessageEnvelope, token: CancellationToken) -> Any:
         assert isinstance(envelope.to, AgentId)
         if (target := self._team_agents.get(envelope.to.type)) is None:

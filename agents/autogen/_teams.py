@@ -27,6 +27,7 @@ from postbus.agents.autogen._outcomes import error_of, raised
 from postbus.agents.autogen._scope import current_scope
 from postbus.agents.autogen._team_feed import relay, stream_item
 from postbus.agents.autogen._team_runtime import TeamRuntime
+from postbus.agents.autogen._tenants import for_tenant, taken_by_another
 from postbus.agents.autogen._values import dumps
 
 TeamFactory = Callable[[Any], Team | Awaitable[Team]]
@@ -105,8 +106,9 @@ class Teams:
         await self._host.update()
         await self.release()
 
-    async def final_state(self, run_id: str) -> Mapping[str, Any]:
-        if stored := await self._host.step_result(checks.text("run_id", run_id), "state"):
+    async def final_state(self, run_id: str, tenant: str) -> Mapping[str, Any]:
+        stored = await self._host.step_result(checks.text("run_id", run_id), "state")
+        if stored and (not tenant or ((first := await self._host.first_message(run_id)) and first.tenant == tenant)):
             return dict(self._codec.decode(json.loads(stored)))
         raise NotFound(f"No team's run with the id {run_id!r} has completed. Await run_team first.")
 
@@ -116,6 +118,7 @@ class Teams:
         self,
         team: TeamFactory | str,
         run_id: str,
+        tenant: str,
         start: dict[str, Any],
         token: CancellationToken | None,
         *,
@@ -130,7 +133,8 @@ class Teams:
                 feed.put_nowait(item)
         self._callers.append(caller)
         try:
-            await self._begin(caller, team, start)
+            with for_tenant(tenant or None):
+                await self._begin(caller, team, tenant, start)
             await self._host.update()
             tasks.append(ending := asyncio.create_task(self._result(caller, token)))
             if feed:
@@ -163,7 +167,7 @@ class Teams:
                 await self._host.update()
                 await self.release(drain=False)
 
-    async def _begin(self, caller: _Caller, team: TeamFactory | str, start: dict[str, Any]) -> None:
+    async def _begin(self, caller: _Caller, team: TeamFactory | str, tenant: str, start: dict[str, Any]) -> None:
         """Builds the team first, so that a fault in make_team stores nothing."""
         run_id, (agent, factory) = caller.run_id, await self._resolve(team)
         payload = dumps({"$team": self._codec.encode(_checked(start), "The task or state")})
@@ -173,9 +177,13 @@ class Teams:
         if (first := await self._host.first_message(run_id)) is None:
             built = await self._build(factory, run_id, json.loads(payload)) if factory else None
             await self._host.declare(agent, self._run_job, has_state=False)
-            await self._host.publish(opening_message(run_id, _type_of(run_id), payload, agent, to=agent))
+            await self._host.publish(
+                opening_message(run_id, _type_of(run_id), payload, agent, to=agent, tenant=tenant or None)
+            )
             first = await self._host.first_message(run_id)
         assert first
+        if first.tenant != tenant:
+            raise taken_by_another("run_id", run_id)
         owner = first.recipient or ""
         if not owner.startswith(self.prefix) or (isinstance(team, str) and owner != agent):
             raise Conflict(f"The run_id {run_id!r} is taken by a job of {owner or 'another kind'}. Pick another.")

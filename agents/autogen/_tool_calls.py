@@ -1,11 +1,13 @@
 """The calls of tools, workbenches and code executors as steps."""
 
-from collections.abc import AsyncGenerator, Awaitable, Mapping
+import asyncio
+import copy
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any
 
 from autogen_core.code_executor import CodeExecutor
-from autogen_core.tools import BaseTool, StaticWorkbench, ToolResult, Workbench
+from autogen_core.tools import BaseTool, FunctionTool, StaticWorkbench, ToolResult, Workbench
 from pydantic import BaseModel
 
 from postbus.agents.autogen._interception import Invocation, intercept
@@ -13,6 +15,7 @@ from postbus.agents.autogen._internals import Scripts
 from postbus.agents.autogen._outcomes import Outcome
 from postbus.agents.autogen._recording import Items, Named, call_as_step, recorded_with_changes, stream_as_step
 from postbus.agents.autogen._scope import Scope
+from postbus.agents.autogen._tenants import current_tenant, for_tenant
 from postbus.agents.autogen._values import Unstorable
 from postbus.agents.autogen._wrappers import is_wrapped
 
@@ -34,7 +37,17 @@ class _Text(str):
 
 
 def _run(call: Invocation) -> Awaitable[Any]:
-    return call_as_step(partial(_tool_step, call.target), partial(_tool_named, call), call.proceed)
+    return call_as_step(partial(_tool_step, call.target), partial(_tool_named, call), _keeping_tenant(call))
+
+
+def _keeping_tenant(call: Invocation) -> Callable[[], Any]:
+    """FunctionTool runs a plain def in a thread without the context, where it would seem to have no tenant."""
+    is_plain = call.method.__module__ == FunctionTool.__module__ and not asyncio.iscoroutinefunction(call.target._func)
+    if not (is_plain and (tenant := current_tenant())):
+        return call.proceed
+    tool = copy.copy(call.target)
+    tool._func = for_tenant(tenant)(tool._func)
+    return partial(call.method, tool, **call.arguments)
 
 
 def _run_stream(call: Invocation) -> AsyncGenerator[Any, None]:

@@ -10,7 +10,15 @@ from typing import Any, Self
 from uuid import uuid4
 
 from postbus import Bus, Conflict, InvalidInput, PostbusError
-from postbus._engine.hosting import Statements, acting_tenant, checks, has_run_before, place_in_handler, version_with
+from postbus._engine.hosting import (
+    Statements,
+    acting_tenant,
+    checks,
+    has_run_before,
+    place_in_handler,
+    refuse_erased_handler,
+    version_with,
+)
 from postbus.agents.chat._log import decoded
 from postbus.agents.chat._message import ChatMessage, as_message, for_others, with_thinking_apart
 from postbus.agents.chat._names import Member, checked_name, name_of, require_known
@@ -88,6 +96,7 @@ class Hub:
         if self._calls is not None:
             raise PostbusError(f"The hub {self.name!r} is already entered. Make another Hub for a second one.")
         await require_known(self._bus, self._first_members, _REMEDY)
+        await refuse_erased_handler(self._bus)
         self._tenant = tenant = await self._find_tenant()
         session, last_call = await self._open(tenant)
         self._key, calls = session.key, Calls(self._bus, tenant, session, self._version, last_call)

@@ -49,7 +49,9 @@ class Instance(NamedTuple):
 async def save(bus: Bus, tenant: str, instances: list[Instance]) -> dict[str, Any]:
     """The first of the instances is the team's own, here and in `load`."""
     name, key = instances[0].agent, instances[0].key
-    states = [(await bus.export_state(each.agent, keys=[each.key])).get(each.key) for each in instances]
+    states = [
+        (await bus.export_state(each.agent, keys=[each.key], tenant=tenant or None)).get(each.key) for each in instances
+    ]
     if states[0] is None:
         raise NotFound(
             f"The team {name} has no conversation {key!r}. Pass its key, by default its task's id, and its tenant= if it has one."
@@ -89,7 +91,7 @@ async def load(bus: Bus, tenant: str, instances: list[Instance], state: Mapping[
     # The states go first: until the messages are in, a load that failed or crashed can be repeated.
     for each, memory in memories:
         if memory.state not in (None, {}):
-            await bus.import_state(each.agent, {each.key: memory.state})
+            await bus.import_state(each.agent, {each.key: memory.state}, tenant=tenant or None)
     ids = [
         hashlib.sha256(f"{tenant}{(conversation, n)!r}".encode()).hexdigest()[:32] for n in range(len(saved.messages))
     ]

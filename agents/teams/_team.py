@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from typing import Any, TypedDict, Unpack
 
 from postbus import Budget, Bus, Chunk, DeclarationError, InvalidInput, NotFound, Task
-from postbus._engine.hosting import Statements, acting_tenant, checks
+from postbus._engine.hosting import Statements, acting_tenant, checks, refuse_erased_handler
 from postbus.agents.chat._message import ChatMessage, as_message
 from postbus.agents.chat._names import Member, checked_name, class_of, name_of, require_known
 from postbus.agents.chat._protocol import NO_KEY, conversation_of
@@ -105,6 +105,7 @@ class Team(Rules):
             self._check_key(key)
         options["tenant"] = acting_tenant(options.get("tenant")) or None
         await require_known(bus, self._names(), "Check the name, and list team.agents in a Bus here or in a worker.")
+        await refuse_erased_handler(bus)
         started = await bus.start(message, topic=self.topic, **options)
         await self._key_of(bus, started.id)
         return started
@@ -152,6 +153,7 @@ class Team(Rules):
     async def load_state(self, bus: Bus, key: str, state: Mapping[str, Any], *, tenant: str | None = None) -> None:
         """Makes a new conversation from a saved one. Participants are matched by name."""
         self._check_key(key)
+        await refuse_erased_handler(bus)
         await _saving.load(bus, acting_tenant(tenant), list(self._instances(key)), state)
 
     async def _watcher(self, bus: Bus, task: ChatMessage | str | None, options: _StartOptions) -> Watcher:

@@ -29,7 +29,7 @@ from postbus._engine.hosting.run import HostedRun, RecordedHandling, RecordedMes
 from postbus._engine.hosting.sections import Call
 from postbus._engine.hosting.stopped import StoppedStep, stopped_message, stopped_steps
 from postbus._engine.hosting.tasks import keep_task_open
-from postbus._engine.hosting.tenants import acting_tenant
+from postbus._engine.hosting.tenants import acting_tenant, refuse_erased_handler
 from postbus._engine.hosting.versions import version_of, version_with
 from postbus._engine.retrace.sites import are_apart, call_site, closest
 from postbus._engine.unknown_agents import require_declared
@@ -88,6 +88,7 @@ __all__ = [
     "passed_over",
     "payloads",
     "place_in_handler",
+    "refuse_erased_handler",
     "require_declared",
     "run_id",
     "run_name",

@@ -14,6 +14,7 @@ from postbus._engine.background import Background
 from postbus._engine.connections import Connections, register
 from postbus._engine.context import Context
 from postbus._engine.hosting.run import HostedRun, sql
+from postbus._engine.hosting.tenants import refuse_erased_handler
 from postbus._engine.run import Run
 from postbus._engine.service import Service
 from postbus._model import addressing
@@ -53,6 +54,7 @@ class FirstMessage(NamedTuple):
     payload: str
     recipient: str | None
     task_status: str
+    tenant: str  # the task's, and empty for none
 
 
 class Holder(NamedTuple):
@@ -69,9 +71,10 @@ def opening_message(
     ends_when_idle: bool = False,
     key: str | None = None,
     to: str | None = None,
+    tenant: str | None = None,
 ) -> MessageRow:
     """A task's first message. A task that `ends_when_idle` completes, or ends as proposed, where another stalls."""
-    row = addressing.addressed((type_name, payload), task_id=task_id, topic=topic, to=to, key=key)
+    row = addressing.addressed((type_name, payload), task_id=task_id, topic=topic, to=to, key=key, tenant=tenant)
     row = row._replace(message_id=addressing.start_id(task_id))
     return row._replace(settings='{"idle_outcome": "completed"}') if ends_when_idle else row
 
@@ -221,9 +224,9 @@ class Host:
             while await db.value(sql.has_work, prefixes) or await serving.service.sweeper.finish_chores():
                 await self.watching(asyncio.sleep(0.03))
 
-    async def has_mail(self, agents: list[str], key: str) -> bool:
-        """Whether one of those agents has a message of that key that is due or being handled."""
-        return bool(await self.watching((await self._db()).value(sql.has_mail, agents, key)))
+    async def has_mail(self, agents: list[str], tenant: str, key: str) -> bool:
+        """Whether one of those agents has a message of that tenant and key that is due or being handled."""
+        return bool(await self.watching((await self._db()).value(sql.has_mail, agents, tenant, key)))
 
     def count_unclaimed(self, prefixes: list[str]) -> int:
         """The messages that wait for the agents whose names begin so. It blocks, and has a connection of its own."""
@@ -286,6 +289,7 @@ class Host:
 
     async def publish(self, *rows: MessageRow) -> None:
         await self.open()
+        await refuse_erased_handler(self._bus)
         await self._bus._store(list(rows), [], None)
 
     async def answer(self, request_id: str) -> str:
@@ -295,24 +299,26 @@ class Host:
             raise AskFailed(answer["error"])
         return str(answer["result"])
 
-    async def signal(self, task_id: str, name: str, value: str, *, id: str) -> None:
-        """Raises PostbusError once the bus is closed: a late signal must not open it again."""
-        await (await self._bus._ready()).db.fetch(sql.send_signal, task_id, name, value, id)
+    async def signal(self, task_id: str, tenant: str, name: str, value: str, *, id: str) -> None:
+        """Sends nothing to another tenant's task. Raises PostbusError once the bus is closed, and does not open it."""
+        await (await self._bus._ready()).db.fetch(sql.send_signal, task_id, name, value, id, tenant)
 
     async def agents(self, prefix: str) -> list[str]:
         """The names that begin so, of all the agents that any process has declared."""
         return list(await (await self._db()).value(sql.agent_names, prefix))
 
-    async def keys(self, agent: str) -> list[str]:
-        """The keys under which the agent has a state."""
-        return list(await (await self._db()).value(sql.state_keys, agent))
+    async def keys(self, agent: str, tenant: str) -> list[str]:
+        """The keys under which the agent has a state for that tenant, which is empty for none."""
+        return list(await (await self._db()).value(sql.state_keys, agent, tenant))
 
-    async def state(self, agent: str, key: str) -> str | None:
-        return await self._text(sql.state, agent, key)
+    async def state(self, agent: str, tenant: str, key: str) -> str | None:
+        return await self._text(sql.state, agent, tenant, key)
 
-    async def replace_state(self, agent: str, key: str, state: str) -> None:
+    async def replace_state(self, agent: str, tenant: str, key: str, state: str) -> None:
         """A handler of that mailbox that is in mid-run runs again."""
-        await (await self._db()).transact(lambda connection: connection.execute(sql.replace_state, agent, key, state))
+        db = await self._db()
+        await refuse_erased_handler(self._bus)
+        await db.transact(lambda connection: connection.execute(sql.replace_state, agent, tenant, key, state))
 
     async def first_message(self, task_id: str) -> FirstMessage | None:
         """Returns None if there is no such task."""

@@ -11,16 +11,17 @@ SELECT EXISTS (
         WHERE d.agent = h.agent AND h.types ?| ARRAY[d.type, '*'] AND d.state IN ('ready', 'running') LIMIT 1));
 
 -- name: state_keys
-SELECT array(SELECT key FROM postbus._states WHERE agent = $1 ORDER BY key);
+SELECT array(SELECT key FROM postbus._states WHERE agent = $1 AND tenant = $2 ORDER BY key);
 
 -- name: state
-SELECT state FROM postbus._states WHERE agent = $1 AND key = $2;
+SELECT state FROM postbus._states WHERE agent = $1 AND tenant = $2 AND key = $3;
 
 -- name: replace_state
-SELECT postbus._replace_states($1, '', ARRAY[$2], ARRAY[$3], NULL);
+SELECT postbus._replace_states($1, $2, ARRAY[$3], ARRAY[$4], NULL);
 
 -- name: first_message
-SELECT coalesce(m.topic, ''), coalesce(m.key, ''), coalesce(m.type, ''), coalesce(m.payload, ''), m.recipient, t.status
+SELECT coalesce(m.topic, ''), coalesce(m.key, ''), coalesce(m.type, ''), coalesce(m.payload, ''), m.recipient, t.status,
+    coalesce(t.tenant, '')
 FROM postbus.tasks t LEFT JOIN postbus.outbox m ON m.message_id = 'postbus.start:' || $1 WHERE t.task_id = $1;
 
 -- name: first_message_holder
@@ -54,7 +55,8 @@ SELECT postbus._withdraw_deliveries(array(SELECT id FROM postbus._deliveries WHE
 FROM unnest($1::bigint[]) caller, postbus._wait_cycle(caller, $2) path WHERE path IS NOT NULL LIMIT 1;
 
 -- name: send_signal
-SELECT postbus._send_signal($1, $2, $3, $4, NULL);
+SELECT postbus._send_signal($1, $2, $3, $4, NULL)
+WHERE NOT EXISTS (SELECT FROM postbus._tasks WHERE task_id = $1 AND tenant <> $5);
 
 -- name: send_signal_if_claimed
 SELECT postbus._send_signal(task_id, $3, $4, $5, NULL) FROM postbus._deliveries WHERE id = $1 AND token = $2;
@@ -73,8 +75,12 @@ SELECT NOT EXISTS (SELECT FROM postbus._deliveries WHERE id = $1 AND state <> 'd
 -- name: is_claimed
 SELECT EXISTS (SELECT FROM postbus._deliveries WHERE id = $1 AND token = $2);
 
+-- name: has_message
+SELECT EXISTS (SELECT FROM postbus.outbox WHERE message_id = $1 AND tenant || '' = $2);
+
 -- name: has_mail
-SELECT EXISTS (SELECT FROM postbus._deliveries WHERE agent = ANY ($1) AND key = $2 AND state IN ('ready', 'running'));
+SELECT EXISTS (SELECT FROM postbus._deliveries
+    WHERE agent = ANY ($1) AND tenant = $2 AND key = $3 AND state IN ('ready', 'running'));
 
 -- name: count_unclaimed
 -- $1 are prefixes of agents' names.

@@ -1,8 +1,18 @@
 """Whose work it is that a pattern or an adapter begins through a Bus, where there is no `ctx` to say."""
 
+from typing import Protocol
+
+from postbus._db.statements import Statements
 from postbus._engine import logs
+from postbus._engine.connections import Connections
 from postbus._model import checks
-from postbus._model.errors import InvalidInput
+from postbus._model.errors import InvalidInput, Reject
+
+sql = Statements(__file__)
+
+
+class _Bus(Protocol):
+    async def _ready(self) -> Connections: ...
 
 
 def acting_tenant(given: str | None = None) -> str:
@@ -16,3 +26,16 @@ def acting_tenant(given: str | None = None) -> str:
             "Leave tenant= out: it is inherited."
         )
     return claim.tenant
+
+
+async def refuse_erased_handler(bus: _Bus) -> None:
+    """A Bus knows nothing of a handler's claim, so one that outlasts its tenant's erasure could write through it."""
+    claim = logs.delivery.get()
+    if (
+        claim
+        and claim.tenant
+        and not await (await bus._ready()).db.value(sql.has_message, claim.message_id, claim.tenant)
+    ):
+        raise Reject(
+            f"This handler's message for the tenant {claim.tenant!r} is erased or pruned, so it begins nothing."
+        )
