@@ -54,7 +54,8 @@ async def save(bus: Bus, tenant: str, instances: list[Instance]) -> dict[str, An
     ]
     if states[0] is None:
         raise NotFound(
-            f"The team {name} has no conversation {key!r}. Pass its key, by default its task's id, and its tenant= if it has one."
+            f"The team {name} has no conversation {key!r}. Pass its key, by default its task's id, and its "
+            "tenant= if it has one."
         )
     if states[0].get("run") and await bus.fetch(sql.task_under_way, states[0]["task_id"]):
         raise InvalidInput(f"Task {states[0]['task_id']!r} is still under way. Call team.stop, or wait for its end.")

@@ -9,7 +9,7 @@ from autogen_agentchat.teams import RoundRobinGroupChat
 from autogen_core import AgentId, BaseAgent, CancellationToken, TopicId, TypeSubscription
 from autogen_ext.models.replay import ReplayChatCompletionClient
 
-from postbus import Conflict, DeclarationError, InvalidInput, NotFound
+from postbus import Bus, Conflict, DeclarationError, InvalidInput, NotFound
 from postbus.agents.autogen import DurableRuntime, current_tenant, for_tenant
 from tests.apps.autogen_teams import INFO, calling
 from tests.support import until
@@ -103,11 +103,21 @@ async def test_states_are_saved_and_loaded_by_tenant(runtime, dsn):
         await SavingDiary.register(other, "diary", SavingDiary)
         for each in (runtime, other):
             assert await each.save_state() == {"diary/k": {"entries": ["None"]}}
-            assert (saved := await each.save_state(tenant="a")) == {"diary/k": {"entries": ["a"]}}
-        await other.load_state(saved, tenant="b")
+            assert await each.save_state(tenant="a") == {"diary/k": {"entries": ["a"]}}
+        await other.load_state(await runtime.save_state(tenant="a"), tenant="b")
     with for_tenant("b"):
         assert await runtime.agent_save_state(DIARY) == {"entries": ["a"]}
     assert [await tell(runtime, t, "on") for t in TENANTS] == ["a: a on", "b: a on", "None: None on"]
+
+
+@pytest.mark.parametrize("kind", [Diary, SavingDiary])
+async def test_the_agent_in_memory_brings_nothing_back_after_an_erase(runtime, dsn, kind):
+    await kind.register(runtime, "diary", kind)
+    runtime.start()
+    await tell(runtime, "a", "secret")
+    async with Bus(dsn) as bus:
+        await bus.erase(tenant="a")
+    assert await tell(runtime, "a", "anew") == "a: anew"
 
 
 async def test_a_message_id_of_another_tenant_gives_no_reply(runtime):

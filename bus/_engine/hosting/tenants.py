@@ -36,6 +36,4 @@ async def refuse_erased_handler(bus: _Bus) -> None:
         and claim.tenant
         and not await (await bus._ready()).db.value(sql.has_message, claim.message_id, claim.tenant)
     ):
-        raise Reject(
-            f"This handler's message for the tenant {claim.tenant!r} is erased or pruned, so it begins nothing."
-        )
+        raise Reject(f"Nothing was begun: this handler's message for {claim.tenant!r} has been erased or pruned.")
