@@ -23,7 +23,7 @@ from postbus._model.rows import MessageRow
 from postbus._operations import answers
 from postbus._task import encoded_signal
 from postbus.events import Chunk, Event
-from postbus.recovery import Explanation, Replay
+from postbus.recovery import Erased, Explanation, Replay
 
 T = TypeVar("T")
 
@@ -88,6 +88,9 @@ class BlockingBus:
 
     def execute(self, sql: str, *args: Any) -> list[Any]:
         return self._call(lambda bus: bus.execute(sql, *args))
+
+    def erase(self, *, tenant: str, dry_run: bool = False) -> Erased:
+        return self._call(lambda bus: bus.erase(tenant=tenant, dry_run=dry_run))
 
     def close(self) -> None:
         """Closes its connections. A later call opens new ones."""

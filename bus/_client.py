@@ -30,6 +30,8 @@ from postbus._model.rows import MessageRow
 from postbus._operations import agents as subscriptions
 from postbus._operations import answers, audit, prices
 from postbus._task import Task, encoded_value
+from postbus.recovery import Erased
+from postbus.recovery.erase.erasure import erase
 from postbus.recovery.rebuild import states as stored_states
 from postbus.recovery.rebuild.backfill import backfill
 
@@ -301,6 +303,14 @@ class Client:
     async def import_state(self, agent: Recipient, states: Mapping[str, Any]) -> None:
         """Replaces the state of those keys of one of this bus's agents. A handler in mid-run runs again."""
         await stored_states.import_states((await self._ready()).db, [(self._declaration(agent), states)])
+
+    async def erase(self, *, tenant: str, dry_run: bool = False) -> Erased:
+        """Stops the tenant's work, with no clean-up or undo, and deletes all its data and tokens, for good.
+
+        Meanwhile a publish for it raises Conflict. If it is interrupted, the tenant stays stopped until a later call
+        has finished. Then the name is a new, empty tenant.
+        """
+        return await erase((await self._ready()).db, tenant, dry_run=dry_run)
 
     async def _ready(self) -> Connections:
         connections = self._connections

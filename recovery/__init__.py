@@ -1,5 +1,5 @@
-"""Getting jobs going again. Public here is only what `task.replay()`, `task.explain()` and `bus.verify()` return."""
+"""Getting jobs going again. Public here is only what replay, explain, verify and erase return."""
 
-from postbus.recovery._results import Doubt, Explanation, Finding, Replay, Rerun, Skipped, Verification
+from postbus.recovery._results import Doubt, Erased, Explanation, Finding, Replay, Rerun, Skipped, Verification
 
-__all__ = ["Doubt", "Explanation", "Finding", "Replay", "Rerun", "Skipped", "Verification"]
+__all__ = ["Doubt", "Erased", "Explanation", "Finding", "Replay", "Rerun", "Skipped", "Verification"]

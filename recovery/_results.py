@@ -112,3 +112,21 @@ class Verification:
     stops: tuple[Doubt, ...]
     unsure: tuple[Doubt, ...]
     skipped: tuple[Skipped, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Erased:
+    """What an erase deleted, in all its tries, or what a dry run would delete.
+
+    found  False if nothing of the tenant was stored: the name is wrong, or it is erased already
+    """
+
+    tenant: str
+    found: bool
+    dry_run: bool
+    tasks: int = 0
+    messages: int = 0
+    states: int = 0
+    chat_entries: int = 0
+    memories: int = 0
+    tokens: int = 0  # of the HTTP server

@@ -1,5 +1,6 @@
 """Users' own statements, on connections apart from the engine's, so that a slow one delays no commit."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import asyncpg
@@ -18,7 +19,16 @@ class WriteRefused(InvalidInput, Reject):
     """A retry would fail in the same way."""
 
 
-async def fetch(db: Database, statement: str, args: tuple[Any, ...], *, may_write: bool) -> list[asyncpg.Record]:
+async def fetch(
+    db: Database,
+    statement: str,
+    args: tuple[Any, ...],
+    *,
+    may_write: bool,
+    before_commit: Callable[[Connection], Awaitable[None]] | None = None,
+) -> list[asyncpg.Record]:
+    """`before_commit` may raise to roll a write back."""
+
     async def run(connection: Connection) -> list[asyncpg.Record]:
         try:
             return await connection.fetch(statement, *args)
@@ -29,7 +39,10 @@ async def fetch(db: Database, statement: str, args: tuple[Any, ...], *, may_writ
 
     async def write(connection: Connection) -> list[asyncpg.Record]:
         await connection.execute(sql.limit_user_write)
-        return await run(connection)
+        rows = await run(connection)
+        if before_commit:
+            await before_commit(connection)
+        return rows
 
     async def read() -> list[asyncpg.Record]:
         async with db.connection(_LIMIT + 5) as connection:

@@ -28,28 +28,36 @@ class Connections:
         self.listener = Listener(dsn)
         self.endings = Watcher(self.db, sql.task_endings)
         self._answers = Watcher(self.db, sql.answers)
+        self._outside_answers = Watcher(self.db, sql.outside_answers)
 
     async def answer(self, request_id: str) -> asyncpg.Record:
         """Waits until the request has a reply, is a dead letter or is withdrawn."""
         self.listener.add(self._hear)
         return await self._answers.wait(request_id)
 
+    async def answer_to_stored(self, request_id: str) -> asyncpg.Record:
+        """Like `answer`, for a request that was committed. It also ends if that is gone."""
+        self.listener.add(self._hear)
+        return await self._outside_answers.wait(request_id)
+
     async def answer_from_outside(self, request_id: str) -> asyncpg.Record:
-        """Like `answer`, for a caller that cannot count on any sweeper to fail a request to an unknown agent."""
+        """Like `answer_to_stored`, for a caller that cannot count on any sweeper to fail a request to an unknown agent."""
         with suppress(TimeoutError):
             async with asyncio.timeout(unknown_agents.TIME_TO_START):
-                return await self.answer(request_id)
+                return await self.answer_to_stored(request_id)
         await self.db.retrying(lambda: unknown_agents.withdraw_requests(self.db, request_id))
-        return await self.answer(request_id)
+        return await self.answer_to_stored(request_id)
 
     def _hear(self, channel: str, _: str | None) -> None:
         if channel == ANSWERS:
             self._answers.nudge()
+            self._outside_answers.nudge()
 
     async def close(self) -> None:
         try:
             await self.endings.close()
             await self._answers.close()
+            await self._outside_answers.close()
             await self.listener.close()
             await self.publisher.close()
         finally:

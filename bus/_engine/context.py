@@ -244,7 +244,8 @@ class Context(ContextBase):
     async def fetch(self, sql: str, *args: Any) -> list["asyncpg.Record"]:
         """Runs one statement, with $1 parameters, on a shared connection. Unlike the session, it allows waits.
 
-        It only reads, except inside a step. There a write commits at once, and is repeated if the step is.
+        It only reads, except inside a step. There a write commits at once, and is repeated if the step is. A run that
+        has lost its delivery writes nothing, and is cancelled.
         """
         self._open_effects("fetch", in_step=True)
         return await self._run.fetch(sql, args, may_write=self._branch().scope.step is not None)

@@ -29,6 +29,15 @@ SELECT true, CASE WHEN $5::postbus._message[] IS NOT NULL THEN postbus._relay_ba
 -- A row for each of the requests $1 that has ended.
 SELECT id, a.* FROM unnest($1::text[]) id, postbus._answer(id) a;
 
+-- name: outside_answers
+-- As `answers`, for callers with no claim to lose. A request that is gone has ended too.
+SELECT id, a.* FROM unnest($1::text[]) id, LATERAL (
+    SELECT * FROM postbus._answer(id)
+    UNION ALL
+    SELECT 'failed', NULL, NULL, 'The request was erased with its tenant, or pruned.', NULL
+    WHERE (SELECT true FROM postbus.outbox WHERE message_id = id) IS NULL
+    LIMIT 1) a;
+
 -- name: unrouted_requests
 -- The request $1 if it is unrouted, or with null a batch of the overdue ones. Then the names of all agents.
 SELECT array_agg(message_id), array_agg(recipient), array(SELECT name FROM postbus._agents)
@@ -72,7 +81,7 @@ SELECT EXISTS (SELECT FROM jsonb_each($1) h (name, types), LATERAL (
      ORDER BY worker LIMIT 1)
     UNION ALL
     (SELECT FROM postbus._claimable WHERE agent = h.name AND h.types ?| ARRAY[type, '*']
-        AND run_at < 'infinity'
+        AND run_at < 'infinity' AND tenant <> ALL (array(SELECT tenant FROM postbus._erasures))
         AND (run_at <= statement_timestamp() + postbus._skipped() OR state = 'ready' AND runs > 0)
      ORDER BY priority, lane, run_at, id LIMIT 1)) found);
 
@@ -120,6 +129,10 @@ SELECT *, postbus._clock() AS now FROM postbus._entries WHERE delivery_id = $1 O
 -- The lock marks the transaction as that of the claim $1, so that a takeover can find and end it. A mention of the
 -- revision would make a migration wait for the whole handler; the commit has one.
 SELECT pg_advisory_xact_lock_shared($1), postbus._check_primary(), postbus._open_session($2);
+
+-- name: hold_claim
+-- No row if the claim ($1, $2) is lost. Otherwise it holds until this transaction ends, which a takeover can make it do.
+SELECT FROM postbus._deliveries, pg_advisory_xact_lock_shared($2) WHERE id = $1 AND token = $2 FOR KEY SHARE OF _deliveries;
 
 -- name: finish_in_session
 SELECT postbus._finish_in_session($1) FROM postbus._close_session();

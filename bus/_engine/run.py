@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from postbus._db import user_sql
 from postbus._db.database import LONG_DEADLINE, Database
+from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus._engine import endings, logs, tracing
 from postbus._engine.context import Context
@@ -57,6 +58,10 @@ _GRACE = 5.0  # how long a cancelled handler may take to stop before it is left 
 _LONGEST_TIMER = 86400.0
 _NO_EFFECTS = Effects()
 _NO_EFFECTS.closed = True
+
+
+class _ClaimLost(Exception):
+    """Rolls back the write of a run whose delivery is another's, or gone."""
 
 
 class Run:
@@ -138,7 +143,17 @@ class Run:
         return await self._session.open()
 
     async def fetch(self, statement: str, args: tuple[Any, ...], *, may_write: bool) -> list["asyncpg.Record"]:
-        return await user_sql.fetch(self.resources.connections.queries, statement, args, may_write=may_write)
+        db = self.resources.connections.queries
+        try:
+            return await user_sql.fetch(db, statement, args, may_write=may_write, before_commit=self._hold_claim)
+        except _ClaimLost:
+            self.interrupt("release")
+            raise asyncio.CancelledError from None
+
+    async def _hold_claim(self, connection: Connection) -> None:
+        """After the statement, so that a slow one holds up no halt or takeover."""
+        if not await connection.fetch(sql.hold_claim, self.claim.id, self.claim.token):
+            raise _ClaimLost
 
     async def replay(self, message_id: str, agent: str, key: str, out_of_order: bool = False) -> bool:
         db = self.resources.connections.queries

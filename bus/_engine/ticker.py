@@ -17,7 +17,7 @@ from postbus._db.statements import Statements
 from postbus._engine.schedule import Schedule, Times, tick_row
 from postbus._engine.schedule_marks import Marks
 from postbus._model.error_logs import log_unstored
-from postbus._model.errors import DatabaseUnavailable
+from postbus._model.errors import Conflict, DatabaseUnavailable
 
 log = logging.getLogger("postbus")
 sql = Statements(__file__)
@@ -67,7 +67,11 @@ class Ticker:
             except Exception as error:
                 log_unstored(f"Schedule {schedule.name!r} cannot make its message, and fires as soon as it can.", error)
                 continue
-            await self._db.fetch(sql.fire_schedule, *which, *times, tick, [message])
+            try:
+                await self._db.fetch(sql.fire_schedule, *which, *times, tick, [message])
+            except Conflict as error:  # its tenant is being erased
+                log.warning("Schedule %r fires as soon as it can. %s", schedule.name, error)
+                continue
             pause = 0
         return pause
 

@@ -27,6 +27,7 @@ BEGIN
                 postbus.alembic_version TO %1$I;
             GRANT SELECT (task_id) ON postbus._withdrawn TO %1$I;
             GRANT SELECT (task_id, tenant) ON postbus._tasks TO %1$I;
+            GRANT SELECT (tenant) ON postbus._erasures TO %1$I;
             GRANT SELECT (id, agent, state) ON postbus._deliveries TO %1$I;
             GRANT SELECT (%2$s) ON postbus.outbox TO %1$I$f$,
             role, (SELECT string_agg(quote_ident(attname), ', ') FROM pg_attribute

@@ -15,7 +15,12 @@ CREATE FUNCTION postbus._publish_in_transaction(p_messages postbus._message[]) R
 SET enable_seqscan = off AS $$
 DECLARE
     v_conflict text := CASE WHEN p_messages[1].task_id IS NOT NULL THEN postbus._foreign_task(p_messages[:1]) END;
+    v_tenant text := postbus._tenant_of(
+        p_messages[1].tenant, p_messages[1].message_id, p_messages[1].task_id, p_messages[1].caused_by);
 BEGIN
+    IF v_tenant <> '' THEN
+        v_conflict := coalesce(v_conflict, postbus._being_erased(ARRAY[v_tenant]));
+    END IF;
     IF v_conflict IS NULL AND postbus._relay_batch(p_messages, true, false) IS NULL THEN
         RETURN postbus._conflict(p_messages);
     END IF;
@@ -42,6 +47,7 @@ DECLARE
     v_dropped text[];
     v_notified bigint;
     v_stored bigint;
+    v_tenants text[];                       -- of the messages from outside
 BEGIN
     IF cardinality(p_messages) = 1 THEN
         v_recipients := postbus._simple_recipients(p_messages[1]);
@@ -49,6 +55,8 @@ BEGIN
             v_ready := postbus._relay_one(p_messages[1], v_recipients, p_notify, NULL, NULL);
             IF v_ready IS NULL AND p_compare THEN
                 PERFORM postbus._refuse_conflict(p_messages);
+            ELSIF v_ready IS NOT NULL AND v_recipients[1].tenant <> '' AND p_messages[1].sender IS NULL THEN
+                PERFORM postbus._refuse_erased(ARRAY[v_recipients[1].tenant]);
             END IF;
             RETURN v_ready;
         END IF;
@@ -109,11 +117,15 @@ BEGIN
     SELECT array_agg(id), (SELECT count(*) FROM stored),
         EXISTS (SELECT FROM stored WHERE postbus._opens_task(message_id, task_id, sender)),
         (SELECT array_agg(message_id) FROM stored WHERE dropped IS NOT NULL),
+        (SELECT array_agg(tenant) FROM stored WHERE tenant <> '' AND sender IS NULL),
         (SELECT count(postbus._notify(agent, count)) FROM (
             SELECT agent, count(*) FROM delivered WHERE p_notify AND state = 'ready' GROUP BY agent) agents)
-    INTO v_ready, v_stored, v_opens_task, v_dropped, v_notified
+    INTO v_ready, v_stored, v_opens_task, v_dropped, v_tenants, v_notified
     FROM delivered WHERE state = 'ready';
 
+    IF v_tenants IS NOT NULL THEN
+        PERFORM postbus._refuse_erased(v_tenants);
+    END IF;
     IF v_stored < cardinality(p_messages) AND p_compare THEN
         PERFORM postbus._refuse_conflict(p_messages);
     END IF;

@@ -243,6 +243,9 @@ BEGIN
     IF m.task_id IS NOT NULL AND NOT v_is_barred THEN
         SELECT postbus._bars_claims(t, v_now) INTO v_is_barred FROM postbus._tasks t WHERE task_id = m.task_id;
     END IF;
+    IF r.tenant <> '' AND NOT v_is_barred THEN
+        v_is_barred := EXISTS (SELECT FROM postbus._barred_tenants WHERE tenant = r.tenant);
+    END IF;
     IF v_is_barred THEN
         RETURN NULL;
     END IF;

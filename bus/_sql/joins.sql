@@ -134,7 +134,7 @@ BEGIN
     END IF;
     -- One snapshot gives the result and says whether it is enough: a replay may have reopened a task since the count.
     SELECT coalesce(json_agg(json_build_array(e.task_id, e.status, t.result, CASE
-            WHEN t.task_id IS NULL THEN 'The task was pruned.' WHEN t.outcome IS NOT NULL THEN t.error
+            WHEN t.task_id IS NULL THEN 'The task was pruned or erased.' WHEN t.outcome IS NOT NULL THEN t.error
             ELSE (SELECT error FROM postbus.tasks WHERE task_id = e.task_id) END)), '[]')::text,
         count(*) = cardinality(j.task_ids) OR (count(*) FILTER (WHERE e.status = 'completed') >= j.at_least) IS TRUE
     INTO s.result, v_is_met FROM postbus._endings_of(j.task_ids) e LEFT JOIN LATERAL (

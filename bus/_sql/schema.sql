@@ -10,6 +10,7 @@
 \ir tables.sql
 \ir rows.sql
 \ir tenants.sql
+\ir erasing.sql
 \ir routing.sql
 \ir mailboxes.sql
 \ir trees.sql

@@ -324,8 +324,10 @@ CREATE TABLE postbus._task_log (
     at timestamptz NOT NULL DEFAULT postbus._clock(),
     event text NOT NULL,
     detail text,                            -- a JSON object
-    actor text                              -- null if revision 0002 stored the row
+    actor text,                             -- null if revision 0002 stored the row
+    tenant text COLLATE "C" NOT NULL DEFAULT ''     -- only of a row with no task
 );
+CREATE INDEX task_log_by_tenant ON postbus._task_log (tenant) WHERE tenant <> '';
 CREATE INDEX task_log_by_task ON postbus._task_log (task_id) WHERE task_id IS NOT NULL;
 CREATE INDEX task_log_by_age ON postbus._task_log (at);
 

@@ -41,6 +41,9 @@ DECLARE
     v_added bigint;
 BEGIN
     PERFORM pg_advisory_xact_lock(hashtext('postbus.events'), hashtext(p_task_id));
+    IF NOT EXISTS (SELECT FROM postbus._tasks WHERE task_id = p_task_id) THEN   -- it went during the wait for the lock
+        RETURN 0;
+    END IF;
     SELECT coalesce(max(number), 0) INTO v_last FROM postbus._task_events WHERE task_id = p_task_id;
     SELECT data ->> 'status' INTO v_status FROM postbus._task_events
     WHERE task_id = p_task_id AND kind = 'status' ORDER BY number DESC LIMIT 1;

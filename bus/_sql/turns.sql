@@ -68,7 +68,7 @@ $$;
 
 -- Locks up to p_look due deliveries of these agents, and returns them in the order of their turns.
 --   turn      the lane that had the last turn; null begins anywhere
---   p_limits  the agent's, if it is limited. A tenant that has no room is passed over.
+--   p_limits  the agent's, if it is limited. A tenant that has no room, or is being erased, is passed over.
 --   p_reach   how many times its room to lock of a tenant, to get past rows that cannot start
 --   passed    how many lanes gave nothing
 --   has_more  whether another look may find more
@@ -82,6 +82,7 @@ DECLARE
     v_last bigint := CASE WHEN p_resumes THEN -2 ELSE 4611686018427387904 END;
     v_lanes bigint[];
     v_tenants text[];
+    v_barred jsonb;
     v_open integer;                         -- the lanes that have room
     v record;
 BEGIN
@@ -103,7 +104,11 @@ BEGIN
     v_open := cardinality(v_lanes);
     IF p_limits.tenant_concurrency IS NOT NULL OR p_limits.tenant_rate_count IS NOT NULL THEN
         SELECT * INTO rooms, again_at FROM postbus._tenant_rooms(p_limits, v_tenants, p_now);
-        SELECT v_open - count(*) INTO v_open FROM jsonb_each(rooms) WHERE value::integer <= 0;
+    END IF;
+    SELECT jsonb_object_agg(tenant, 0) INTO v_barred FROM postbus._barred_tenants;
+    rooms := coalesce(rooms || v_barred, rooms, v_barred);
+    IF rooms IS NOT NULL THEN
+        SELECT v_open - count(*) INTO v_open FROM unnest(v_tenants) name WHERE (rooms -> name)::integer <= 0;
     END IF;
     WITH locked AS (
         SELECT d.id, l.lane, l.place, q.quota, row_number() OVER (PARTITION BY l.place ORDER BY d.run_at, d.id) AS round

@@ -19,7 +19,7 @@ from postbus.recovery._results import Replay, Rerun
 from postbus.recovery.replay import advice, entries, order
 from postbus.recovery.replay.admission import Admission, addresses
 from postbus.recovery.replay.options import Options
-from postbus.recovery.replay.selection import Selection, by_task, for_the_record, listing
+from postbus.recovery.replay.selection import Selection, by_task, record, listing
 from postbus.recovery.replay.trees import reopening
 from postbus.recovery.replay.trees.standing import Standing
 
@@ -104,11 +104,7 @@ async def replay_in(
     reopened, changes, about_children = await reopening.reopen(connection, touched, rerun, deadlines)
     for task in touched:
         of_task.setdefault(task["task_id"], [])
-    records = {
-        task_id: for_the_record(own) | _recorded(options, selection) | changes.get(task_id, {})
-        for task_id, own in of_task.items()
-    }
-    await audit.record(connection, "replayed", records)
+    await record(connection, "replayed", of_task, lambda task: _recorded(options, selection) | changes.get(task, {}))
 
     ids = [row["id"] for row in rows]
     notes = [*admitted.notes, *notes, *about_children]

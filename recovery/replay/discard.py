@@ -15,7 +15,7 @@ from postbus._operations import audit
 from postbus.recovery._results import Selected
 from postbus.recovery._wording import command, counted
 from postbus.recovery.replay import advice
-from postbus.recovery.replay.selection import Selection, by_task, for_the_record, listing
+from postbus.recovery.replay.selection import Selection, by_task, listing, record
 
 sql = Statements(__file__)
 
@@ -46,7 +46,7 @@ async def discard(db: Database, *, pending: bool = False, dry_run: bool = False,
     async def withdraw(batch: list[asyncpg.Record], connection: Connection) -> list[asyncpg.Record]:
         await connection.execute(sql.lock_mailboxes, [row["id"] for row in batch])
         rows = await selection.lock(connection, [row["ref"] for row in batch], pending=pending)
-        await audit.record(connection, "discarded", {task: for_the_record(own) for task, own in by_task(rows).items()})
+        await record(connection, "discarded", by_task(rows))
         await connection.execute(sql.withdraw, [row["id"] for row in rows], "discarded")
         return rows
 

@@ -1,7 +1,7 @@
 """Which deliveries an operator means. Replay and discard share it."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from datetime import datetime, timedelta
 from typing import Any
@@ -12,6 +12,7 @@ from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus._model import checks
 from postbus._model.errors import InvalidInput, NotFound, no_such_task
+from postbus._operations import audit
 from postbus.recovery._results import Selected
 
 sql = Statements(__file__)
@@ -103,7 +104,27 @@ def listing(row: asyncpg.Record) -> dict[str, Any]:
     return {each.name: row[each.name] for each in fields(Selected)}
 
 
-def for_the_record(rows: Sequence[asyncpg.Record]) -> dict[str, Any]:
+async def record(
+    connection: Connection,
+    action: str,
+    of_task: Mapping[str | None, list[asyncpg.Record]],
+    more: Callable[[str | None], dict[str, Any]] = lambda _: {},
+) -> None:
+    """Makes a record for each task, and one for each tenant's deliveries with no task. `more` adds to a task's."""
+    details: dict[str | None, dict[str, Any]] = {
+        task_id: _summary(rows) | more(task_id) for task_id, rows in of_task.items() if task_id is not None
+    }
+    await audit.record(connection, action, details)
+    if loose := of_task.get(None):
+        tenants = await audit.tenants_of(connection, [row["message_id"] for row in loose])
+        of_tenant: dict[str, list[asyncpg.Record]] = {}
+        for row in loose:
+            of_tenant.setdefault(tenants[row["message_id"]], []).append(row)
+        for tenant, rows in of_tenant.items():
+            await audit.record(connection, action, {None: _summary(rows) | more(None)}, tenant)
+
+
+def _summary(rows: Sequence[asyncpg.Record]) -> dict[str, Any]:
     return {
         "deliveries": len(rows),
         "agents": sorted({row["agent"] for row in rows}) or None,

@@ -153,7 +153,8 @@ async def _store(connection: Connection, step: asyncpg.Record, text: str | None)
         "result": text and text[:_RECORDED],
         "was": step["result"] and step["result"][:_RECORDED],
     }
-    await audit.record(connection, "settled", {step["task_id"]: details})
+    (tenant,) = (await audit.tenants_of(connection, [step["message_id"]])).values()
+    await audit.record(connection, "settled", {step["task_id"]: details}, tenant)
     return notes
 
 

@@ -290,7 +290,7 @@ class Host:
 
     async def answer(self, request_id: str) -> str:
         """Waits for the reply. Raises AskFailed."""
-        answer = await (await self._connections()).answer(request_id)
+        answer = await (await self._connections()).answer_to_stored(request_id)
         if answer["result"] is None:
             raise AskFailed(answer["error"])
         return str(answer["result"])

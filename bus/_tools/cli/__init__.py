@@ -11,6 +11,7 @@ from postbus._tools.cli import (
     db,
     demo,
     doctor,
+    erase,
     fork,
     publish,
     repair,
@@ -67,6 +68,7 @@ for _command in (
     doctor.doctor,
     doctor.unsubscribe,
     sweep.prune,
+    erase.erase,
     chaos.chaos,
 ):
     app.command()(_command)
