@@ -45,7 +45,7 @@ async def record(
 
 
 async def tenants_of(connection: Connection, message_ids: list[str]) -> dict[str, str]:
-    return {id: tenant for id, tenant in await connection.fetch(sql.tenants_of_messages, message_ids)}
+    return {row["id"]: row["tenant"] for row in await connection.fetch(sql.tenants_of_messages, message_ids)}
 
 
 @cache

@@ -89,7 +89,7 @@ INSERT INTO postbus._task_log (actor, event, task_id, detail, tenant)
 SELECT $1, $2, *, CASE WHEN task_id IS NULL THEN $5 ELSE '' END FROM unnest($3::text[], $4::text[]) a (task_id, detail);
 
 -- name: tenants_of_messages
-SELECT id, coalesce((SELECT tenant FROM postbus.outbox WHERE message_id = id), '') FROM unnest($1::text[]) id;
+SELECT id, coalesce((SELECT tenant FROM postbus.outbox WHERE message_id = id), '') AS tenant FROM unnest($1::text[]) id;
 
 -- name: agent
 SELECT name, per, CASE WHEN holds_on_dead_letter THEN 'hold' ELSE 'continue' END AS on_dead_letter, concurrency,

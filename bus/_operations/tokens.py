@@ -69,7 +69,9 @@ async def revoke(db: Database, name: str) -> None:
     async def delete(connection: Connection) -> None:
         if (token := await connection.fetchrow(sql.delete_token, name)) is None:
             raise NotFound(f"There is no token named {name!r}. `postbus token list` shows the names.")
-        await audit.record(connection, "token revoked", {None: {"name": name, "access": token["access"]}}, token["tenant"])
+        await audit.record(
+            connection, "token revoked", {None: {"name": name, "access": token["access"]}}, token["tenant"]
+        )
 
     await db.transact(delete)
 

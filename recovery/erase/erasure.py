@@ -42,9 +42,8 @@ class _FinishedElsewhere(Exception):
 
 async def erase(db: Database, tenant: str, *, dry_run: bool = False, on_batch: OnBatch | None = None) -> Erased:
     """`on_batch` is called after each transaction but the last."""
-    if tenant is None:
+    if not checks.tenant(tenant):
         raise InvalidInput("tenant is None; pass the name of the tenant to erase. Work of no tenant is only pruned.")
-    tenant = checks.tenant(tenant)
     if not await db.value(sql.is_known, tenant, list(TABLES), deadline=LONG_DEADLINE):
         return Erased(tenant=tenant, found=False, dry_run=dry_run)
     if dry_run:

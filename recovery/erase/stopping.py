@@ -7,13 +7,11 @@ from collections.abc import Awaitable, Callable
 from time import monotonic
 from uuid import UUID
 
-import asyncpg
-
 from postbus._db.database import Database
 from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus._model.errors import PostbusError
-from postbus.recovery._wording import command
+from postbus.recovery._wording import command, listed
 
 sql = Statements(__file__)
 
@@ -25,7 +23,8 @@ _TIME_TO_HEAR = 2.0  # for a worker, which may be dead
 def held_up(tenant: str) -> PostbusError:
     return PostbusError(
         f"The erase of tenant {tenant!r} has waited {PATIENCE:g} s for an open transaction, and is unfinished. None of "
-        f"the tenant's work runs. End that transaction (see pg_stat_activity), then run: {command('erase', tenant=tenant)}"
+        "the tenant's work starts. End that transaction, which pg_stat_activity shows, and then run: "
+        + command("erase", tenant=tenant)
     )
 
 
@@ -33,7 +32,7 @@ async def revocable_tokens(connection: Connection, tenant: str) -> list[str]:
     ((names, may_revoke),) = await connection.fetch(sql.tokens, tenant)
     if names and not may_revoke:
         raise PostbusError(
-            f"The tenant {tenant!r} has tokens, which only the schema's owner may revoke: {', '.join(map(repr, names))}. "
+            f"The tenant {tenant!r} has tokens, which only the schema's owner may revoke: {listed(names, 10)}. "
             "Nothing was erased. Erase as the role that ran `postbus migrate`, or have it `postbus token revoke` them."
         )
     return list(names)
@@ -85,11 +84,10 @@ async def _let_workers_hear(db: Database, workers: list[str]) -> None:
 
     A worker hears at its next beat, and has acted by the one after.
     """
-    before = {name: beats for name, beats in await db.fetch(sql.beats, workers)}
+    before = {row["name"]: row["beats"] for row in await db.fetch(sql.beats, workers)}
 
     async def have_heard() -> bool:
-        now: list[asyncpg.Record] = await db.fetch(sql.beats, list(before))
-        return all(beats >= before[name] + 2 for name, beats in now)
+        return all(beats >= before[name] + 2 for name, beats in await db.fetch(sql.beats, list(before)))
 
     await _within(_TIME_TO_HEAR, have_heard)
 

@@ -19,7 +19,7 @@ from postbus.recovery._results import Replay, Rerun
 from postbus.recovery.replay import advice, entries, order
 from postbus.recovery.replay.admission import Admission, addresses
 from postbus.recovery.replay.options import Options
-from postbus.recovery.replay.selection import Selection, by_task, record, listing
+from postbus.recovery.replay.selection import Selection, by_task, listing, record
 from postbus.recovery.replay.trees import reopening
 from postbus.recovery.replay.trees.standing import Standing
 

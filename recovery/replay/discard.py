@@ -11,7 +11,6 @@ from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus._model.addressing import UNDO
 from postbus._model.errors import InvalidInput
-from postbus._operations import audit
 from postbus.recovery._results import Selected
 from postbus.recovery._wording import command, counted
 from postbus.recovery.replay import advice

@@ -56,7 +56,7 @@ class Manager(Agent):
         ctx.stream(mark)
         ctx.progress(mark)
         await ctx.ask(Said(mark=mark), to=Clerk)
-        for _ in range(450):  # enough for the guard against loops to sample
+        for _ in range(110):  # a pile, for the guard against loops to sample
             ctx.publish(Hold(mark=mark), delay=86400)
         await ctx.result(ctx.start(Hold(mark=mark), task_id=f"{mark}-child"))
 
@@ -96,6 +96,8 @@ async def seed(bus, sql, marks):
     async with running(bus):
         for tenant, mark in marks.items():
             await _work(bus, sql, tenant, mark)
+        await sql.execute("DELETE FROM postbus._loop_cursor")  # it may have passed messages before their commit
+        await sql.until_count("_loop_samples WHERE root_id LIKE '%-task'", len(marks))
     await bus.run_until_idle()
     # One call for the messages of all, as an operator would make it.
     await replay(db, failed=True, error="Reject")
@@ -116,7 +118,6 @@ async def _work(bus, sql, tenant, mark):
     address = {"key": f"{mark}-key", "tenant": tenant}
     task = await bus.start(Order(mark=mark), task_id=f"{mark}-task", **address)
     await sql.until_count(f"_awaited WHERE task_id = '{mark}-child'", 1)
-    await sql.until_count(f"_loop_samples WHERE root_id = '{task.id}'", 1)
     await sql.until_count(f"_chunks WHERE task_id = '{task.id}'", 1)
     await sql.until_count(f"_progress WHERE task_id = '{task.id}'", 1)
     await anext(task.events())

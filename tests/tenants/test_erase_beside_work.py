@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import suppress
-from datetime import timedelta
 
 import pytest
 
@@ -11,14 +10,10 @@ from postbus.recovery.erase import erasure, stopping
 from tests.support import connected, running, until
 from tests.support.jobs import Go, Note, job, until_suspended
 from tests.support.tenant_data import tables_with
-from tests.support.trees import Part, Undo, child, forever, witness
+from tests.support.trees import Part, Undo, child, witness
 
 GONE = "zq-acme"
 REMEMBER = "INSERT INTO postbus.memories (memory, tenant, text) VALUES ('m', $1, $1)"
-
-
-async def until_barred(sql):
-    await sql.until_count("_erasures", 1)
 
 
 @pytest.mark.slow
@@ -82,7 +77,7 @@ async def test_whoever_waits_for_the_tenants_work_gets_an_ending(dsn, sql):
         async for _ in source:
             pass
 
-    async with running(Bus(dsn, agents=[job(watch), child(forever)])) as bus:
+    async with running(Bus(dsn, agents=[job(watch), child(lambda ctx, _: ctx.sleep(3600))])) as bus:
         watcher, task = await bus.start(Go()), await bus.start(Part(), tenant=GONE)
         asks = [asyncio.create_task(bus.ask(Part(), to=to, tenant=GONE)) for to in ("Child", "Nobody")]
         waits = [asyncio.create_task(each) for each in (task.result(), drain(task.events()), drain(task.stream()))]
@@ -177,7 +172,7 @@ async def test_an_erase_waits_for_a_write_that_saw_its_claim_hold(dsn, sql):
                 GONE,
             )
             erasing = asyncio.create_task(bus.erase(tenant=GONE))
-            await until_barred(sql)
+            await sql.until_count("_erasures", 1)
             assert not (await asyncio.wait([erasing], timeout=1.5))[0]
         await erasing
     assert await tables_with(sql, GONE) == set()
@@ -202,7 +197,7 @@ async def test_a_schedule_of_the_tenant_stops_no_worker(dsn, sql, caplog):
     schedule = Schedule("tick", "* * * * *", Go(), tenant=GONE)
     async with Bus(dsn, agents=[job(work)], schedules=[schedule]) as bus:
         await sql.execute("INSERT INTO postbus._erasures (tenant, counts) VALUES ($1, '{}')", GONE)
-        await sql.skip(timedelta(minutes=2).total_seconds())
+        await sql.skip(120)
         await bus.run_until_idle()
         assert "is being erased" in caplog.text
         await bus.erase(tenant=GONE)

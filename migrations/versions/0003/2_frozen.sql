@@ -146,6 +146,8 @@ CREATE INDEX undos_by_task ON postbus._undos (task_id, id);
 
 CREATE INDEX usage_by_tenant ON postbus._usage (tenant, at);
 
+CREATE INDEX task_log_by_tenant ON postbus._task_log (tenant) WHERE tenant <> '';
+
 CREATE INDEX task_log_by_task ON postbus._task_log (task_id) WHERE task_id IS NOT NULL;
 
 CREATE INDEX task_log_by_age ON postbus._task_log (at);
@@ -252,6 +254,46 @@ BEGIN
                 (SELECT tenant FROM postbus.outbox o WHERE o.message_id = m.message_id AND o.task_id || '' = m.task_id),
                 postbus._tenant_of(NULL, m.message_id, m.task_id, m.caused_by))
         LIMIT 1);
+END $$;
+
+CREATE TABLE postbus._erasures (
+    tenant text COLLATE "C" PRIMARY KEY,
+    id uuid NOT NULL DEFAULT gen_random_uuid(),     -- tells it from a later erase of the same name
+    counts jsonb NOT NULL                   -- of what is deleted so far
+) WITH (fillfactor = 30, vacuum_truncate = false);
+
+CREATE OR REPLACE VIEW postbus._barred_tenants AS SELECT tenant FROM postbus._erasures;
+
+CREATE OR REPLACE FUNCTION postbus._being_erased(p_tenants text[]) RETURNS text LANGUAGE plpgsql STABLE SET jit = off AS $$
+BEGIN
+    RETURN (
+        SELECT format('The tenant %L is being erased. Nothing was published. Once that has finished, the name is a new, '
+            'empty tenant. If the erase was interrupted, run `postbus erase` again.', tenant)
+        FROM postbus._erasures WHERE tenant = ANY (p_tenants) LIMIT 1);
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._refuse_erased(p_tenants text[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    v_error text := postbus._being_erased(p_tenants);
+BEGIN
+    IF v_error IS NOT NULL THEN
+        RAISE EXCEPTION USING ERRCODE = 'PB422', MESSAGE = v_error;
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._find_rows(p_table text, p_tenant text, p_most integer, OUT places tid[]) LANGUAGE plpgsql
+SET jit = off AS $$
+BEGIN
+    EXECUTE format('SELECT array(SELECT ctid FROM postbus.%I WHERE tenant = $1 AND tenant <> '''' LIMIT $2)', p_table)
+    INTO places USING p_tenant, p_most;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._delete_rows(p_table text, p_tenant text, p_places tid[], OUT deleted bigint) LANGUAGE plpgsql
+AS $$
+BEGIN
+    EXECUTE format('DELETE FROM postbus.%I WHERE ctid = ANY ($2) AND tenant || '''' = $1', p_table)
+    USING p_tenant, p_places;
+    GET DIAGNOSTICS deleted = ROW_COUNT;
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._agent_for(p_name text, p_type text) RETURNS SETOF postbus._agents LANGUAGE sql STABLE AS $$
@@ -1287,7 +1329,7 @@ BEGIN
     END IF;
     -- One snapshot gives the result and says whether it is enough: a replay may have reopened a task since the count.
     SELECT coalesce(json_agg(json_build_array(e.task_id, e.status, t.result, CASE
-            WHEN t.task_id IS NULL THEN 'The task was pruned.' WHEN t.outcome IS NOT NULL THEN t.error
+            WHEN t.task_id IS NULL THEN 'The task was pruned or erased.' WHEN t.outcome IS NOT NULL THEN t.error
             ELSE (SELECT error FROM postbus.tasks WHERE task_id = e.task_id) END)), '[]')::text,
         count(*) = cardinality(j.task_ids) OR (count(*) FILTER (WHERE e.status = 'completed') >= j.at_least) IS TRUE
     INTO s.result, v_is_met FROM postbus._endings_of(j.task_ids) e LEFT JOIN LATERAL (
@@ -1547,6 +1589,7 @@ DECLARE
     v_last bigint := CASE WHEN p_resumes THEN -2 ELSE 4611686018427387904 END;
     v_lanes bigint[];
     v_tenants text[];
+    v_barred jsonb;
     v_open integer;                         -- the lanes that have room
     v record;
 BEGIN
@@ -1568,7 +1611,11 @@ BEGIN
     v_open := cardinality(v_lanes);
     IF p_limits.tenant_concurrency IS NOT NULL OR p_limits.tenant_rate_count IS NOT NULL THEN
         SELECT * INTO rooms, again_at FROM postbus._tenant_rooms(p_limits, v_tenants, p_now);
-        SELECT v_open - count(*) INTO v_open FROM jsonb_each(rooms) WHERE value::integer <= 0;
+    END IF;
+    SELECT jsonb_object_agg(tenant, 0) INTO v_barred FROM postbus._barred_tenants;
+    rooms := coalesce(rooms || v_barred, rooms, v_barred);
+    IF rooms IS NOT NULL THEN
+        SELECT v_open - count(*) INTO v_open FROM unnest(v_tenants) name WHERE (rooms -> name)::integer <= 0;
     END IF;
     WITH locked AS (
         SELECT d.id, l.lane, l.place, q.quota, row_number() OVER (PARTITION BY l.place ORDER BY d.run_at, d.id) AS round
@@ -2011,7 +2058,12 @@ CREATE OR REPLACE FUNCTION postbus._publish_in_transaction(p_messages postbus._m
 SET enable_seqscan = off AS $$
 DECLARE
     v_conflict text := CASE WHEN p_messages[1].task_id IS NOT NULL THEN postbus._foreign_task(p_messages[:1]) END;
+    v_tenant text := postbus._tenant_of(
+        p_messages[1].tenant, p_messages[1].message_id, p_messages[1].task_id, p_messages[1].caused_by);
 BEGIN
+    IF v_tenant <> '' THEN
+        v_conflict := coalesce(v_conflict, postbus._being_erased(ARRAY[v_tenant]));
+    END IF;
     IF v_conflict IS NULL AND postbus._relay_batch(p_messages, true, false) IS NULL THEN
         RETURN postbus._conflict(p_messages);
     END IF;
@@ -2034,6 +2086,7 @@ DECLARE
     v_dropped text[];
     v_notified bigint;
     v_stored bigint;
+    v_tenants text[];                       -- of the messages from outside
 BEGIN
     IF cardinality(p_messages) = 1 THEN
         v_recipients := postbus._simple_recipients(p_messages[1]);
@@ -2041,6 +2094,8 @@ BEGIN
             v_ready := postbus._relay_one(p_messages[1], v_recipients, p_notify, NULL, NULL);
             IF v_ready IS NULL AND p_compare THEN
                 PERFORM postbus._refuse_conflict(p_messages);
+            ELSIF v_ready IS NOT NULL AND v_recipients[1].tenant <> '' AND p_messages[1].sender IS NULL THEN
+                PERFORM postbus._refuse_erased(ARRAY[v_recipients[1].tenant]);
             END IF;
             RETURN v_ready;
         END IF;
@@ -2101,11 +2156,15 @@ BEGIN
     SELECT array_agg(id), (SELECT count(*) FROM stored),
         EXISTS (SELECT FROM stored WHERE postbus._opens_task(message_id, task_id, sender)),
         (SELECT array_agg(message_id) FROM stored WHERE dropped IS NOT NULL),
+        (SELECT array_agg(tenant) FROM stored WHERE tenant <> '' AND sender IS NULL),
         (SELECT count(postbus._notify(agent, count)) FROM (
             SELECT agent, count(*) FROM delivered WHERE p_notify AND state = 'ready' GROUP BY agent) agents)
-    INTO v_ready, v_stored, v_opens_task, v_dropped, v_notified
+    INTO v_ready, v_stored, v_opens_task, v_dropped, v_tenants, v_notified
     FROM delivered WHERE state = 'ready';
 
+    IF v_tenants IS NOT NULL THEN
+        PERFORM postbus._refuse_erased(v_tenants);
+    END IF;
     IF v_stored < cardinality(p_messages) AND p_compare THEN
         PERFORM postbus._refuse_conflict(p_messages);
     END IF;
@@ -2558,6 +2617,9 @@ BEGIN
     INTO v_is_barred;
     IF m.task_id IS NOT NULL AND NOT v_is_barred THEN
         SELECT postbus._bars_claims(t, v_now) INTO v_is_barred FROM postbus._tasks t WHERE task_id = m.task_id;
+    END IF;
+    IF r.tenant <> '' AND NOT v_is_barred THEN
+        v_is_barred := EXISTS (SELECT FROM postbus._barred_tenants WHERE tenant = r.tenant);
     END IF;
     IF v_is_barred THEN
         RETURN NULL;
@@ -3946,6 +4008,9 @@ DECLARE
     v_added bigint;
 BEGIN
     PERFORM pg_advisory_xact_lock(hashtext('postbus.events'), hashtext(p_task_id));
+    IF NOT EXISTS (SELECT FROM postbus._tasks WHERE task_id = p_task_id) THEN   -- it went during the wait for the lock
+        RETURN 0;
+    END IF;
     SELECT coalesce(max(number), 0) INTO v_last FROM postbus._task_events WHERE task_id = p_task_id;
     SELECT data ->> 'status' INTO v_status FROM postbus._task_events
     WHERE task_id = p_task_id AND kind = 'status' ORDER BY number DESC LIMIT 1;
@@ -4412,6 +4477,7 @@ BEGIN
                 postbus.alembic_version TO %1$I;
             GRANT SELECT (task_id) ON postbus._withdrawn TO %1$I;
             GRANT SELECT (task_id, tenant) ON postbus._tasks TO %1$I;
+            GRANT SELECT (tenant) ON postbus._erasures TO %1$I;
             GRANT SELECT (id, agent, state) ON postbus._deliveries TO %1$I;
             GRANT SELECT (%2$s) ON postbus.outbox TO %1$I$f$,
             role, (SELECT string_agg(quote_ident(attname), ', ') FROM pg_attribute
