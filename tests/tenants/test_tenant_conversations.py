@@ -163,8 +163,8 @@ async def test_a_handler_of_no_tenant_holds_the_same_hub_for_each(dsn):
 
 
 async def test_a_hub_takes_its_tasks_tenant_and_is_pruned_with_it(dsn, sql):
-    async with running(Bus(dsn, agents=[ann, bob])) as bus:
-        task = await bus.start(Go(), task_id="job", tenant="a")
+    async with running(Bus(dsn, agents=[ann, bob, Person.named("boss")])) as bus:
+        task = await bus.start(ChatMessage(), to="boss", task_id="job", tenant="a")
         with pytest.raises(Conflict, match="unique across tenants"):
             await Hub(bus, "room", task_id="job", tenant="b").__aenter__()
         with suppress(asyncio.CancelledError):
@@ -176,8 +176,10 @@ async def test_a_hub_takes_its_tasks_tenant_and_is_pruned_with_it(dsn, sql):
         assert texts(await Hub(bus, "room", task_id="job").transcript()) == ["1()", "1(1())"]
         assert await sql.count(f"subscriptions WHERE topic = '{hub_topic('a', 'job', 'room')}'") == 2
         await task.cancel()
-        await sql.skip(3600)
-        await Cli(dsn).ok("prune", "--older-than", "1m")
+    async with bus:
+        await bus.run_until_idle()
+    await sql.skip(3600)
+    await Cli(dsn).ok("prune", "--older-than", "1m")
     assert await sql.count("_chat_hubs") == await sql.count("subscriptions WHERE key IS NOT NULL") == 0
 
 
