@@ -20,14 +20,15 @@ SELECT wait_id, task_id, agent, key, name, prompt, postbus._jsonb(details) AS de
     started_at AS asked_at, nullif(tenant, '') AS tenant
 FROM postbus._open_waits WHERE NOT is_over;
 
--- The record, with each value as the JSON text that was stored. `place` tells a table's rows apart. With no WHERE in
--- either part, the planner can merge the two indexes by age.
+-- The record, with each value as the JSON text that was stored. `place` tells a table's rows apart, and
+-- `own_tenant` is that of a record with no task. With no WHERE in either part, the planner can merge the two indexes
+-- by age.
 CREATE VIEW postbus._audit AS
 SELECT * FROM (
     SELECT at, actor, event AS action, task_id, detail AS details, id AS place, false AS is_signal,
         (SELECT string_agg(replace(key, '_', ' ') || ': ' || postbus._shortened(value), '; ' ORDER BY key)
          FROM jsonb_each_text(postbus._jsonb(detail))) AS summary,
-        detail AS searched
+        detail AS searched, tenant AS own_tenant
     FROM postbus._task_log
     UNION ALL
     SELECT sent_at, actor, CASE WHEN wait_id IS NULL THEN 'signalled' ELSE 'answered' END, task_id,
@@ -37,7 +38,7 @@ SELECT * FROM (
         position, true,
         concat_ws(' ', postbus._shortened(coalesce(prompt, name)), postbus._shortened(details), '->',
             postbus._shortened(value), '(set aside: ' || postbus._shortened(unused) || ')'),
-        concat_ws(E'\n', prompt, details, value, unused, name, wait_id)
+        concat_ws(E'\n', prompt, details, value, unused, name, wait_id), ''
     FROM (
         SELECT *, CASE
             WHEN taken_at IS NOT NULL OR wait_id IS NULL THEN set_aside
@@ -50,10 +51,10 @@ SELECT * FROM (
     ) signals
 ) records WHERE NOT is_signal OR actor IS NOT NULL;
 
--- Every answer, signal, repair and change of control. A record with no task may be about several tenants, and has none.
+-- Every answer, signal, repair and change of control.
 CREATE VIEW postbus.audit AS
 SELECT at, actor, action, task_id, postbus._jsonb(details) AS details,
-    (SELECT nullif(tenant, '') FROM postbus._tasks t WHERE t.task_id = a.task_id) AS tenant
+    nullif(coalesce((SELECT t.tenant FROM postbus._tasks t WHERE t.task_id = a.task_id), own_tenant), '') AS tenant
 FROM postbus._audit a;
 
 -- The latest answer to an earlier form of this question, if the handler never read it. Whoever is asked should know.

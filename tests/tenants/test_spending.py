@@ -184,7 +184,12 @@ async def test_an_assistant_has_a_row_for_each_response_and_labels_without_round
         return "rain"
 
     script = Script([call("weather", city="Oslo"), call("weather", city="Rome")], "Rain.")
-    async with Bus(dsn, agents=[Assistant("Bot", script.model, tools=[weather])]) as bus:
+
+    class Bot(Assistant):
+        model = script.model
+        tools = (weather,)
+
+    async with Bus(dsn, agents=[Bot]) as bus:
         await bus.send(ChatMessage(speaker="Ann", text="Weather?"), to="Bot", key="trip", tenant="a")
         await bus.run_until_idle()
     assert await charges(sql, "tenant, key, step, input_tokens, output_tokens, tokens, cost") == [

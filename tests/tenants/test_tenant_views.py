@@ -2,8 +2,9 @@
 
 import re
 
-from postbus import Bus
+from postbus import Bus, Reject
 from tests.support import ROOT
+from tests.support.cli import cli_fixture  # noqa: F401
 from tests.support.jobs import Go, job
 from tests.support.trees import Undo
 
@@ -43,3 +44,15 @@ async def test_steps_waits_undos_and_records_have_their_tasks_tenant(dsn, sql):
         assert set(await sql.rows(f"SELECT task_id, tenant FROM postbus.{view}")) == {("own", "a"), ("none", None)}, (
             view
         )
+
+
+async def test_the_record_of_a_repair_outside_tasks_has_its_messages_tenant(dsn, sql, cli):
+    async def work(ctx):
+        raise Reject("No.")
+
+    async with Bus(dsn, agents=[job(work)]) as bus:
+        await bus.publish(Go(), id="m", tenant="a")
+        await bus.run_until_idle()
+        await bus.set_price("acme", input=1, output=1)
+    await cli.ok("discard", "--message", "m")
+    assert dict(await sql.rows("SELECT action, tenant FROM postbus.audit")) == {"price set": None, "discarded": "a"}

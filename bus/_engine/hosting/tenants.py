@@ -1,0 +1,39 @@
+"""Whose work it is that a pattern or an adapter begins through a Bus, where there is no `ctx` to say."""
+
+from typing import Protocol
+
+from postbus._db.statements import Statements
+from postbus._engine import logs
+from postbus._engine.connections import Connections
+from postbus._model import checks
+from postbus._model.errors import InvalidInput, Reject
+
+sql = Statements(__file__)
+
+
+class _Bus(Protocol):
+    async def _ready(self) -> Connections: ...
+
+
+def acting_tenant(given: str | None = None) -> str:
+    """That of the running handler, or else the given one. Empty for none."""
+    tenant, claim = checks.tenant(given), logs.delivery.get()
+    if claim is None or not claim.tenant:
+        return tenant
+    if tenant not in ("", claim.tenant):
+        raise InvalidInput(
+            f"This handler works for the tenant {claim.tenant!r}, so it cannot act for {tenant!r}. "
+            "Leave tenant= out: it is inherited."
+        )
+    return claim.tenant
+
+
+async def refuse_erased_handler(bus: _Bus) -> None:
+    """A Bus knows nothing of a handler's claim, so one that outlasts its tenant's erasure could write through it."""
+    claim = logs.delivery.get()
+    if (
+        claim
+        and claim.tenant
+        and not await (await bus._ready()).db.value(sql.has_message, claim.message_id, claim.tenant)
+    ):
+        raise Reject(f"Nothing was begun: this handler's message for {claim.tenant!r} has been erased or pruned.")
