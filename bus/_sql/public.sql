@@ -127,8 +127,7 @@ $$;
 CREATE VIEW postbus.steps AS
 SELECT s.message_id, s.task_id, s.agent, s.key, s.name, s.shown_kind AS kind, s.shown_status AS status,
     postbus._jsonb(s.result) AS result, s.error, s.started_at, s.finished_at, s.wake_at, s.awaits,
-    encode(substr(sha256(convert_to(concat_ws(E'\x1f', s.message_id, s.agent, s.key, s.name), 'UTF8')), 1, 16), 'hex')
-        AS idempotency_key,
+    postbus._step_key(s.message_id, s.agent, s.key, s.name) COLLATE "default" AS idempotency_key,
     CASE s.kind WHEN 'step' THEN postbus._step_label(s.name, s.subject) ELSE s.shown_kind END AS label,
     (SELECT nullif(tenant, '') FROM postbus.outbox m WHERE m.message_id = s.message_id) AS tenant
 FROM postbus._step_statuses s;
