@@ -10,12 +10,17 @@ from pydantic import BaseModel
 from postbus import Agent, Bus, Context, handler
 from postbus.agents.assistant import Assistant
 from postbus.agents.chat import ChatMessage
+from tests.recovery.test_rebuild import rebuilt_with
 from tests.support import running
 from tests.support.jobs import Go, job
 from tests.support.models import Script, call
 from tests.support.serving import api_fixture, ok  # noqa: F401
 
 CALL = {"model": "acme", "input_tokens": 1_000_000, "output_tokens": 500_000}
+
+
+class Count(BaseModel):
+    n: int = 0
 
 
 async def charges(sql, columns):
@@ -144,9 +149,6 @@ async def test_one_tenants_charges_of_a_day_are_found_by_index(sql):
 async def test_a_run_whose_commit_is_refused_has_still_spent(dsn, sql):
     has_spent, may_end = asyncio.Event(), asyncio.Event()
 
-    class Count(BaseModel):
-        n: int = 0
-
     class Counter(Agent[Count]):
         @handler
         async def on_go(self, message: Go, ctx: Context) -> None:
@@ -162,6 +164,22 @@ async def test_a_run_whose_commit_is_refused_has_still_spent(dsn, sql):
         await sql.until_count("handled", 1)
     assert await charges(sql, "tokens") == [(1,), (10,)]
     await assert_sums_agree(sql)
+
+
+async def test_a_rebuild_passes_a_charge_and_does_not_repeat_it(dsn, sql):
+    class Counter(Agent[Count]):
+        @handler
+        async def on_go(self, message: Go, ctx: Context) -> None:
+            ctx.spend(tokens=1)
+            self.state.n += 1
+
+    async with Bus(dsn, agents=[Counter]) as bus:
+        await bus.publish(Go(), key="k")
+        await bus.run_until_idle()
+        await sql.execute("""UPDATE postbus._states SET state = '{"n": 7}'""")
+        await rebuilt_with(dsn, Counter)
+        assert await bus.export_state(Counter) == {"k": {"n": 1}}
+    assert await charges(sql, "tokens") == [(1,)]
 
 
 async def test_a_fork_pays_only_for_the_steps_that_it_runs(dsn, sql):
