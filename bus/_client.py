@@ -31,6 +31,8 @@ from postbus._model.rows import MessageRow
 from postbus._operations import agents as subscriptions
 from postbus._operations import answers, audit, prices
 from postbus._task import Task, encoded_value
+from postbus.recovery import Erased
+from postbus.recovery.erase.erasure import erase
 from postbus.recovery.rebuild import states as stored_states
 from postbus.recovery.rebuild.backfill import backfill
 
@@ -312,6 +314,14 @@ class Client:
         db, declaration = (await self._ready()).db, self._declaration(agent)
         owner = await stored_states.meant_tenant(db, declaration.name, tenant)
         await stored_states.import_states(db, [(declaration, owner, states)])
+
+    async def erase(self, *, tenant: str, dry_run: bool = False) -> Erased:
+        """Stops the tenant's work, with no clean-up or undo, and deletes all its data and tokens, for good.
+
+        Meanwhile a publish for it raises Conflict. If it is interrupted, the tenant stays stopped until a later call
+        has finished. Then the name is a new, empty tenant.
+        """
+        return await erase((await self._ready()).db, tenant, dry_run=dry_run)
 
     async def _ready(self) -> Connections:
         connections = self._connections

@@ -22,7 +22,7 @@ from postbus._engine.steps import Step, decode
 from postbus._engine.undoing import Undoing
 from postbus._engine.values import BranchRandom
 from postbus._engine.waits import WaitTimedOut
-from postbus._model import addressing, checks, origins, outcomes
+from postbus._model import addressing, charges, checks, origins, outcomes
 from postbus._model.addressing import M, Recipient, encoded
 from postbus._model.checks import Duration
 from postbus._model.codec import decode_untyped, encode_plain
@@ -227,14 +227,17 @@ class Context(ContextBase):
         output_tokens: int = 0,
         answered_as: str | None = None,
     ) -> None:
-        """Counts against the task's budget, even if this attempt fails.
+        """Counts against the task's budget, and is a row of `postbus.spending`, even if this attempt fails.
 
         Call it inside the step that spends: code outside a step runs again after a wait, and counts again.
         A call of a `model` costs what `bus.set_price` states, or else `cost`. With neither, a cost budget pauses.
         `answered_as` is the server's own name for the model. A price that is stated for it goes first.
         """
-        effects = self._effects if self._run.interrupted else self._open_effects("spend", in_step=True)
-        effects.spend(tokens, cost, model, input_tokens, output_tokens, answered_as)
+        if not self._run.interrupted:
+            self._open_effects("spend", in_step=True)
+        if charge := charges.checked(tokens, cost, model, input_tokens, output_tokens, answered_as):
+            step = self._branch().scope.step
+            self._run.spend(charge._replace(step=step.name) if step else charge)
 
     async def session(self) -> "AsyncSession":
         """A session whose work commits with the handler. It holds a connection from now until then."""
@@ -244,7 +247,8 @@ class Context(ContextBase):
     async def fetch(self, sql: str, *args: Any) -> list["asyncpg.Record"]:
         """Runs one statement, with $1 parameters, on a shared connection. Unlike the session, it allows waits.
 
-        It only reads, except inside a step. There a write commits at once, and is repeated if the step is.
+        It only reads, except inside a step. There a write commits at once, and is repeated if the step is. A run that
+        has lost its delivery writes nothing, and is cancelled.
         """
         self._open_effects("fetch", in_step=True)
         return await self._run.fetch(sql, args, may_write=self._branch().scope.step is not None)

@@ -15,7 +15,12 @@ CREATE FUNCTION postbus._publish_in_transaction(p_messages postbus._message[]) R
 SET enable_seqscan = off AS $$
 DECLARE
     v_conflict text := CASE WHEN p_messages[1].task_id IS NOT NULL THEN postbus._foreign_task(p_messages[:1]) END;
+    v_tenant text := postbus._tenant_of(
+        p_messages[1].tenant, p_messages[1].message_id, p_messages[1].task_id, p_messages[1].caused_by);
 BEGIN
+    IF v_tenant <> '' THEN
+        v_conflict := coalesce(v_conflict, postbus._being_erased(ARRAY[v_tenant]));
+    END IF;
     IF v_conflict IS NULL AND postbus._relay_batch(p_messages, true, false) IS NULL THEN
         RETURN postbus._conflict(p_messages);
     END IF;
@@ -42,6 +47,7 @@ DECLARE
     v_dropped text[];
     v_notified bigint;
     v_stored bigint;
+    v_tenants text[];                       -- of the messages from outside
 BEGIN
     IF cardinality(p_messages) = 1 THEN
         v_recipients := postbus._simple_recipients(p_messages[1]);
@@ -49,6 +55,8 @@ BEGIN
             v_ready := postbus._relay_one(p_messages[1], v_recipients, p_notify, NULL, NULL);
             IF v_ready IS NULL AND p_compare THEN
                 PERFORM postbus._refuse_conflict(p_messages);
+            ELSIF v_ready IS NOT NULL AND v_recipients[1].tenant <> '' AND p_messages[1].sender IS NULL THEN
+                PERFORM postbus._refuse_erased(ARRAY[v_recipients[1].tenant]);
             END IF;
             RETURN v_ready;
         END IF;
@@ -109,11 +117,15 @@ BEGIN
     SELECT array_agg(id), (SELECT count(*) FROM stored),
         EXISTS (SELECT FROM stored WHERE postbus._opens_task(message_id, task_id, sender)),
         (SELECT array_agg(message_id) FROM stored WHERE dropped IS NOT NULL),
+        (SELECT array_agg(tenant) FROM stored WHERE tenant <> '' AND sender IS NULL),
         (SELECT count(postbus._notify(agent, count)) FROM (
             SELECT agent, count(*) FROM delivered WHERE p_notify AND state = 'ready' GROUP BY agent) agents)
-    INTO v_ready, v_stored, v_opens_task, v_dropped, v_notified
+    INTO v_ready, v_stored, v_opens_task, v_dropped, v_tenants, v_notified
     FROM delivered WHERE state = 'ready';
 
+    IF v_tenants IS NOT NULL THEN
+        PERFORM postbus._refuse_erased(v_tenants);
+    END IF;
     IF v_stored < cardinality(p_messages) AND p_compare THEN
         PERFORM postbus._refuse_conflict(p_messages);
     END IF;
@@ -142,6 +154,8 @@ DECLARE
     v_keys text[];
     v_requests text[];
     v_effects postbus._task_effect[];
+    v_bills postbus._bill[];
+    v_spent postbus._usage[];
     d postbus._deliveries;
 BEGIN
     -- "= ANY", not a join: with statistics from an empty table, a join reads the whole backlog.
@@ -169,13 +183,14 @@ BEGIN
     SELECT array_agg(id), array(SELECT unnest(messages) FROM done WHERE messages IS NOT NULL),
         array_agg(agent) FILTER (WHERE has_parked), array_agg(tenant) FILTER (WHERE has_parked),
         array_agg(key) FILTER (WHERE has_parked), array_agg(message_id) FILTER (WHERE wants_reply),
-        array_agg(ROW(task_id, agent, outcome, result, cardinality(messages), tokens,
-            postbus._whole_cost(task_id, agent, cost, calls), message_id ^@ 'postbus.undo:' OR NOT EXISTS (
+        array_agg(ROW(task_id, outcome, result, cardinality(messages), message_id ^@ 'postbus.undo:' OR NOT EXISTS (
             SELECT FROM unnest(messages) o WHERE o.task_id = done.task_id AND o.delay IS NULL),
             CASE outcome WHEN 'failed' THEN array(SELECT o.message_id FROM unnest(messages) o) END)::postbus._task_effect
-        ) FILTER (WHERE task_id IS NOT NULL OR tokens IS NOT NULL OR cost IS NOT NULL)
-    INTO accepted, v_messages, v_agents, v_tenants, v_keys, v_requests, v_effects FROM done;
+        ) FILTER (WHERE task_id IS NOT NULL),
+        array_agg(ROW(tenant, task_id, agent, key, started_at, charges)::postbus._bill) FILTER (WHERE charges IS NOT NULL)
+    INTO accepted, v_messages, v_agents, v_tenants, v_keys, v_requests, v_effects, v_bills FROM done;
 
+    v_spent := postbus._store_charges(v_bills);
     IF v_agents IS NOT NULL THEN
         fresh := postbus._wake_heads(v_agents, v_tenants, v_keys);
     END IF;
@@ -185,14 +200,17 @@ BEGIN
     IF v_requests IS NOT NULL THEN
         PERFORM postbus._announce_answers(v_requests);
     END IF;
-    -- What is ours but was refused goes back, to run on the new state or to be withdrawn.
+    -- What is ours but was refused goes back, to run on the new state or to be withdrawn. What it spent is spent.
     IF cardinality(accepted) IS DISTINCT FROM cardinality(v_ids) THEN
         FOR d IN SELECT * FROM postbus._deliveries WHERE id = ANY (v_ids) AND token = ANY (v_tokens) FOR UPDATE LOOP
+            v_spent := v_spent || postbus._store_charges((
+                SELECT array_agg(ROW(d.tenant, d.task_id, d.agent, d.key, d.started_at, charges)::postbus._bill)
+                FROM unnest(p_finished) WHERE token = d.token AND charges IS NOT NULL));
             fresh := fresh || postbus._end_unfinished(d, CASE WHEN d.stale THEN 'release' ELSE 'stop' END, 0, NULL, NULL);
         END LOOP;
     END IF;
-    IF v_effects IS NOT NULL THEN
-        paused := postbus._apply_effects(v_effects);
+    IF v_effects IS NOT NULL OR v_spent IS NOT NULL THEN
+        paused := postbus._apply_effects(v_effects, v_spent);
     END IF;
 END $$;
 

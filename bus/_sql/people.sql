@@ -5,7 +5,7 @@
 CREATE VIEW postbus._open_waits AS
 SELECT postbus._wait_id(w) AS wait_id, w.position, w.delivery_id, w.name AS step, w.task_id, w.message_id, w.agent, w.key,
     w.awaits AS name, w.prompt, w.details, w.schema, w.question, w.started_at, w.wake_at,
-    postbus._is_over(t, d.after_end, statement_timestamp() + postbus._skipped()) AS is_over
+    postbus._is_over(t, d.after_end, statement_timestamp() + postbus._skipped()) AS is_over, t.tenant
 FROM postbus._steps w JOIN postbus._deliveries d ON d.id = w.delivery_id AND d.state <> 'dead'
 JOIN postbus._tasks t ON t.task_id = w.task_id
 WHERE w.status = 'waiting' AND w.kind = 'signal' AND w.awaits IS NOT NULL
@@ -17,17 +17,18 @@ WHERE w.status = 'waiting' AND w.kind = 'signal' AND w.awaits IS NOT NULL
 -- The waits that can be answered now.
 CREATE VIEW postbus.waits AS
 SELECT wait_id, task_id, agent, key, name, prompt, postbus._jsonb(details) AS details, postbus._jsonb(schema) AS schema,
-    started_at AS asked_at
+    started_at AS asked_at, nullif(tenant, '') AS tenant
 FROM postbus._open_waits WHERE NOT is_over;
 
--- The record, with each value as the JSON text that was stored. `place` tells a table's rows apart. With no WHERE in
--- either part, the planner can merge the two indexes by age.
+-- The record, with each value as the JSON text that was stored. `place` tells a table's rows apart, and
+-- `own_tenant` is that of a record with no task. With no WHERE in either part, the planner can merge the two indexes
+-- by age.
 CREATE VIEW postbus._audit AS
 SELECT * FROM (
     SELECT at, actor, event AS action, task_id, detail AS details, id AS place, false AS is_signal,
         (SELECT string_agg(replace(key, '_', ' ') || ': ' || postbus._shortened(value), '; ' ORDER BY key)
          FROM jsonb_each_text(postbus._jsonb(detail))) AS summary,
-        detail AS searched
+        detail AS searched, tenant AS own_tenant
     FROM postbus._task_log
     UNION ALL
     SELECT sent_at, actor, CASE WHEN wait_id IS NULL THEN 'signalled' ELSE 'answered' END, task_id,
@@ -37,7 +38,7 @@ SELECT * FROM (
         position, true,
         concat_ws(' ', postbus._shortened(coalesce(prompt, name)), postbus._shortened(details), '->',
             postbus._shortened(value), '(set aside: ' || postbus._shortened(unused) || ')'),
-        concat_ws(E'\n', prompt, details, value, unused, name, wait_id)
+        concat_ws(E'\n', prompt, details, value, unused, name, wait_id), ''
     FROM (
         SELECT *, CASE
             WHEN taken_at IS NOT NULL OR wait_id IS NULL THEN set_aside
@@ -51,7 +52,10 @@ SELECT * FROM (
 ) records WHERE NOT is_signal OR actor IS NOT NULL;
 
 -- Every answer, signal, repair and change of control.
-CREATE VIEW postbus.audit AS SELECT at, actor, action, task_id, postbus._jsonb(details) AS details FROM postbus._audit;
+CREATE VIEW postbus.audit AS
+SELECT at, actor, action, task_id, postbus._jsonb(details) AS details,
+    nullif(coalesce((SELECT t.tenant FROM postbus._tasks t WHERE t.task_id = a.task_id), own_tenant), '') AS tenant
+FROM postbus._audit a;
 
 -- The latest answer to an earlier form of this question, if the handler never read it. Whoever is asked should know.
 CREATE FUNCTION postbus._earlier_answer(p_delivery_id bigint, p_step text) RETURNS text LANGUAGE sql STABLE AS $$

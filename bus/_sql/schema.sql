@@ -10,10 +10,12 @@
 \ir tables.sql
 \ir rows.sql
 \ir tenants.sql
+\ir erasing.sql
 \ir routing.sql
 \ir mailboxes.sql
 \ir trees.sql
 \ir pauses.sql
+\ir spending.sql
 \ir tasks.sql
 \ir halts.sql
 \ir undo.sql
