@@ -99,6 +99,7 @@ GROUP BY task_id
 _USERS_OWN = """
 CREATE VIEW public.own_view AS SELECT status, message_id FROM postbus.tasks JOIN postbus.messages USING (task_id);
 CREATE FUNCTION public.own_publish(id text) RETURNS text RETURN postbus.publish('Memo', '{}'::jsonb, id => id);
+CREATE VIEW public.own_start AS SELECT postbus.start('Memo', '{}', task_id => 'memo') WHERE false;
 GRANT SELECT ON public.own_view TO bus_reader;
 """
 

@@ -60,12 +60,6 @@ DROP FUNCTION postbus._relay(postbus._message[],boolean);
 
 DROP FUNCTION postbus._recipients(text,text,text,text,text,text,text,text);
 
-DROP TYPE postbus._message CASCADE;
-
-DROP TYPE postbus._finished CASCADE;
-
-DROP TYPE postbus._step_write CASCADE;
-
 DROP INDEX postbus.tasks_by_deadline;
 
 DROP INDEX postbus.unrouted_unchecked;
@@ -149,6 +143,12 @@ CREATE UNIQUE INDEX undos_of_steps ON postbus._undos (delivery_id, name) WHERE d
 
 CREATE INDEX undos_by_task ON postbus._undos (task_id, id);
 
+CREATE INDEX usage_by_tenant ON postbus._usage (tenant, at);
+
+CREATE INDEX usage_unpriced ON postbus._usage (task_id, model) WHERE cost IS NULL;
+
+CREATE INDEX task_log_by_tenant ON postbus._task_log (tenant) WHERE tenant <> '';
+
 CREATE INDEX task_log_by_task ON postbus._task_log (task_id) WHERE task_id IS NOT NULL;
 
 CREATE INDEX task_log_by_age ON postbus._task_log (at);
@@ -173,40 +173,6 @@ CREATE TABLE postbus._tenant_starts (
 ) WITH (vacuum_truncate = false);
 
 CREATE INDEX tenant_starts_by_age ON postbus._tenant_starts (agent, at);
-
-CREATE TYPE postbus._message AS (
-    message_id text, task_id text, topic text, key text, type text, payload text,
-    recipient text, delay float8, priority smallint,
-    sender text, sender_key text, caused_by text, depth integer, after_end boolean, wants_reply boolean,
-    settings text,                          -- JSON, for what is rare: whether it is untyped or was checked by
-                                            -- interventions, its origin, and the deadline, budget, parent and idle
-                                            -- outcome of the task that it starts
-    trace text, dropped text,
-    tenant text                             -- null takes that of its task or its cause
-);
-
-CREATE TYPE postbus._finished AS (
-    id bigint, token bigint, mailbox integer,
-    ordinal bigint, state text,             -- a null state is unchanged
-    messages postbus._message[], reply text, reply_type text,
-    outcome text, result text,              -- completed with a result, failed with a reason, or idle: (hosting.sql)
-    tokens bigint, cost numeric, reply_dropped text,
-    calls text                              -- JSON: the model calls, whose cost is not in `cost` (prices.sql)
-);
-
-CREATE TYPE postbus._step_write AS (
-    delivery_id bigint, token bigint, name text, kind text, status text, result text,
-    elapsed float8,                         -- how long the step ran
-    awaits text, timeout float8, messages postbus._message[], tokens bigint, cost numeric,
-    seen integer,                           -- a wait takes its outcome with this number, and only looks without one
-    version text, follows text, fork text, within text, subject text, digest text, site text, raised text, error text,
-    question postbus._question,
-    -- A wait with a type takes no signal unseen. It names the one that it has checked, or '', and `error` says why
-    -- that one does not fit. The answer to the write then has the next signal as its result.
-    signal_id text,
-    calls text,
-    members text                            -- JSON: what a join is for, in its first write
-);
 
 CREATE TYPE postbus._commit_notes AS (
     next_in float8, refused bigint[], waits postbus._step_state[], paused text[],
@@ -257,6 +223,46 @@ BEGIN
                 (SELECT tenant FROM postbus.outbox o WHERE o.message_id = m.message_id AND o.task_id || '' = m.task_id),
                 postbus._tenant_of(NULL, m.message_id, m.task_id, m.caused_by))
         LIMIT 1);
+END $$;
+
+CREATE TABLE postbus._erasures (
+    tenant text COLLATE "C" PRIMARY KEY,
+    id uuid NOT NULL DEFAULT gen_random_uuid(),     -- tells it from a later erase of the same name
+    counts jsonb NOT NULL                   -- of what is deleted so far
+) WITH (fillfactor = 30, vacuum_truncate = false);
+
+CREATE OR REPLACE VIEW postbus._barred_tenants AS SELECT tenant FROM postbus._erasures;
+
+CREATE OR REPLACE FUNCTION postbus._being_erased(p_tenants text[]) RETURNS text LANGUAGE plpgsql STABLE SET jit = off AS $$
+BEGIN
+    RETURN (
+        SELECT format('The tenant %L is being erased. Nothing was published. Once that has finished, the name is a new, '
+            'empty tenant. If the erase was interrupted, run `postbus erase` again.', tenant)
+        FROM postbus._erasures WHERE tenant = ANY (p_tenants) LIMIT 1);
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._refuse_erased(p_tenants text[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    v_error text := postbus._being_erased(p_tenants);
+BEGIN
+    IF v_error IS NOT NULL THEN
+        RAISE EXCEPTION USING ERRCODE = 'PB422', MESSAGE = v_error;
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._find_rows(p_table text, p_tenant text, p_most integer, OUT places tid[]) LANGUAGE plpgsql
+SET jit = off AS $$
+BEGIN
+    EXECUTE format('SELECT array(SELECT ctid FROM postbus.%I WHERE tenant = $1 AND tenant <> '''' LIMIT $2)', p_table)
+    INTO places USING p_tenant, p_most;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._delete_rows(p_table text, p_tenant text, p_places tid[], OUT deleted bigint) LANGUAGE plpgsql
+AS $$
+BEGIN
+    EXECUTE format('DELETE FROM postbus.%I WHERE ctid = ANY ($2) AND tenant || '''' = $1', p_table)
+    USING p_tenant, p_places;
+    GET DIAGNOSTICS deleted = ROW_COUNT;
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._agent_for(p_name text, p_type text) RETURNS SETOF postbus._agents LANGUAGE sql STABLE AS $$
@@ -601,48 +607,70 @@ CREATE OR REPLACE FUNCTION postbus._count_messages(p_task_id text) RETURNS bigin
         AND sender <> 'postbus' AND message_id <> 'postbus.start:' || p_task_id
 $$;
 
-CREATE OR REPLACE FUNCTION postbus._unpriced_model(p_task_ids text[]) RETURNS text LANGUAGE plpgsql
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+CREATE TYPE postbus._bill AS (
+    tenant text, task_id text, agent text, key text, started_at timestamptz,
+    charges text                            -- JSON: a list of the Charge of _model/rows.py
+);
+
+CREATE OR REPLACE FUNCTION postbus._store_charges(p_bills postbus._bill[]) RETURNS postbus._usage[] LANGUAGE plpgsql STRICT
+SET plan_cache_mode = force_generic_plan SET enable_nestloop = on SET jit = off AS $$
+DECLARE
+    v_now timestamptz := postbus._clock();
+    v_stored postbus._usage[];
 BEGIN
-    RETURN (
-        SELECT min(unpriced_model) FROM postbus._usage WHERE task_id = ANY (p_task_ids) AND unpriced_model IS NOT NULL);
+    -- _set_price waits for this, and so finds every call that did not see its price.
+    PERFORM pg_advisory_xact_lock_shared(hashtext('postbus.prices'), 0);
+    WITH stored AS (
+        INSERT INTO postbus._usage AS u (
+            at, tenant, task_id, agent, key, step, model, answered_as, input_tokens, output_tokens, tokens, cost)
+        -- A worker knows the bus's clock only as of its last heartbeat, so the time is kept within the run.
+        SELECT least(greatest(coalesce(c.at, v_now), b.started_at), v_now), b.tenant, b.task_id, b.agent, b.key, c.step,
+            c.model, c.answered_as, c.input_tokens, c.output_tokens, c.tokens, coalesce(
+                (SELECT postbus._cost_at(p, c.input_tokens, c.output_tokens) FROM postbus._prices p
+                 WHERE p.model IN (c.answered_as, c.model) ORDER BY p.model = c.model LIMIT 1),
+                c.cost)
+        FROM unnest(p_bills) b, json_to_recordset(b.charges::json) c (
+            at timestamptz, step text, model text, answered_as text, input_tokens bigint, output_tokens bigint,
+            tokens bigint, cost numeric)
+        RETURNING u
+    )
+    SELECT array_agg(u) INTO v_stored FROM stored;
+    RETURN v_stored;
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._charge(
-    p_task_ids text[], p_agents text[], p_messages integer[], p_tokens bigint[], p_costs numeric[]
-) RETURNS text[] LANGUAGE plpgsql SET enable_nestloop = on
+CREATE OR REPLACE FUNCTION postbus._charge(p_task_ids text[], p_messages integer[], p_spent postbus._usage[]) RETURNS text[]
+LANGUAGE plpgsql SET enable_nestloop = on
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     c record;
     v_over boolean;
     v_paused text[];
 BEGIN
-    IF 0 < ANY (p_tokens) OR 0 < ANY (p_costs) THEN
-        INSERT INTO postbus._usage (at, task_id, agent, tokens, cost)
-        SELECT postbus._clock(), task_id, agent, coalesce(tokens, 0), coalesce(cost, 0)
-        FROM unnest(p_task_ids, p_agents, p_tokens, p_costs) u (task_id, agent, tokens, cost)
-        WHERE tokens > 0 OR cost > 0;
-    ELSIF (0 < ANY (p_messages)) IS NOT TRUE THEN
-        RETURN NULL;
-    ELSIF NOT EXISTS (
-        SELECT FROM postbus._tasks
-        WHERE task_id = ANY (p_task_ids) AND (max_messages IS NOT NULL OR ancestors IS NOT NULL))
-    THEN
-        RETURN NULL;
+    IF p_spent IS NULL THEN
+        IF (0 < ANY (p_messages)) IS NOT TRUE THEN
+            RETURN NULL;
+        ELSIF NOT EXISTS (
+            SELECT FROM postbus._tasks
+            WHERE task_id = ANY (p_task_ids) AND (max_messages IS NOT NULL OR ancestors IS NOT NULL))
+        THEN
+            RETURN NULL;
+        END IF;
     END IF;
     FOR c IN
-        SELECT payer, array_agg(DISTINCT u.task_id) AS spenders, coalesce(sum(messages), 0) AS messages,
-            coalesce(sum(tokens), 0) AS tokens, coalesce(sum(cost), 0) AS cost
-        FROM unnest(p_task_ids, p_messages, p_tokens, p_costs) u (task_id, messages, tokens, cost),
-            unnest((SELECT t.ancestors || t.task_id FROM postbus._tasks t WHERE t.task_id = u.task_id)) payer
-        WHERE tokens > 0 OR cost > 0
-            OR messages > 0 AND (SELECT t.max_messages FROM postbus._tasks t WHERE t.task_id = payer) IS NOT NULL
+        SELECT payer, array_agg(DISTINCT u.task_id) AS spenders, sum(messages) AS messages, sum(tokens) AS tokens,
+            coalesce(sum(cost), 0) AS cost, min(model) FILTER (WHERE cost IS NULL) AS unpriced_model
+        FROM (
+            SELECT task_id, 0 AS messages, tokens, cost, model FROM unnest(p_spent)
+            UNION ALL
+            SELECT task_id, messages, 0, 0, NULL FROM unnest(p_task_ids, p_messages) m (task_id, messages)
+            WHERE messages > 0
+        ) u, unnest((SELECT t.ancestors || t.task_id FROM postbus._tasks t WHERE t.task_id = u.task_id)) payer
+        WHERE messages = 0 OR (SELECT t.max_messages FROM postbus._tasks t WHERE t.task_id = payer) IS NOT NULL
         GROUP BY payer ORDER BY payer
     LOOP
         UPDATE postbus._tasks SET spent_messages = spent_messages + c.messages,
             spent_tokens = spent_tokens + c.tokens, spent_cost = spent_cost + c.cost,
-            unpriced_model = coalesce(unpriced_model,
-                CASE WHEN c.tokens > 0 THEN postbus._unpriced_model(c.spenders) END)
+            unpriced_model = coalesce(unpriced_model, c.unpriced_model)
         WHERE task_id = c.payer RETURNING over_budget OR lacks_price INTO v_over;
         IF v_over AND postbus._apply_pause(c.payer) THEN
             v_paused := v_paused || c.spenders;
@@ -762,20 +790,20 @@ BEGIN
 END $$;
 
 CREATE TYPE postbus._task_effect AS (
-    task_id text, agent text, outcome text, result text, messages integer, tokens bigint, cost numeric,
+    task_id text, outcome text, result text, messages integer,
     dead_end boolean,                       -- it published nothing in the task, or only with a delay, or was an undo
     message_ids text[]                      -- what it published, if it failed the task
 );
 
-CREATE OR REPLACE FUNCTION postbus._apply_effects(p_effects postbus._task_effect[]) RETURNS text[] LANGUAGE plpgsql
+CREATE OR REPLACE FUNCTION postbus._apply_effects(p_effects postbus._task_effect[], p_spent postbus._usage[]) RETURNS text[]
+LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     e record;
     one postbus._task_effect := p_effects[1];
 BEGIN
     IF cardinality(p_effects) = 1 AND one.outcome IS NULL AND NOT one.dead_end THEN     -- a plain hop
-        RETURN postbus._charge(
-            ARRAY[one.task_id], ARRAY[one.agent], ARRAY[one.messages], ARRAY[one.tokens], ARRAY[one.cost]);
+        RETURN postbus._charge(ARRAY[one.task_id], ARRAY[one.messages], p_spent);
     END IF;
     FOR e IN SELECT * FROM unnest(p_effects) WITH ORDINALITY WHERE outcome IS NOT NULL ORDER BY task_id, ordinality
     LOOP
@@ -791,16 +819,13 @@ BEGIN
     END LOOP;
     -- Two last handlers may commit at once and each see the other outstanding, so the sweeper decides.
     INSERT INTO postbus._stall_checks (task_id)
-    SELECT task_id FROM unnest(p_effects) effect WHERE task_id IS NOT NULL
+    SELECT task_id FROM unnest(p_effects) effect
     GROUP BY task_id HAVING CASE WHEN bool_or(outcome IN ('completed', 'failed'))
         THEN EXISTS (
                 SELECT FROM postbus._deliveries d WHERE d.task_id = effect.task_id AND type = 'postbus.Idle' OFFSET 0)
             OR (SELECT ending FROM postbus._tasks t WHERE t.task_id = effect.task_id) IS NOT NULL
         ELSE bool_or(dead_end) END;
-    RETURN (
-        SELECT postbus._charge(
-            array_agg(task_id), array_agg(agent), array_agg(messages), array_agg(tokens), array_agg(cost))
-        FROM unnest(p_effects));
+    RETURN (SELECT postbus._charge(array_agg(task_id), array_agg(messages), p_spent) FROM unnest(p_effects));
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._event(
@@ -1292,7 +1317,7 @@ BEGIN
     END IF;
     -- One snapshot gives the result and says whether it is enough: a replay may have reopened a task since the count.
     SELECT coalesce(json_agg(json_build_array(e.task_id, e.status, t.result, CASE
-            WHEN t.task_id IS NULL THEN 'The task was pruned.' WHEN t.outcome IS NOT NULL THEN t.error
+            WHEN t.task_id IS NULL THEN 'The task was pruned or erased.' WHEN t.outcome IS NOT NULL THEN t.error
             ELSE (SELECT error FROM postbus.tasks WHERE task_id = e.task_id) END)), '[]')::text,
         count(*) = cardinality(j.task_ids) OR (count(*) FILTER (WHERE e.status = 'completed') >= j.at_least) IS TRUE
     INTO s.result, v_is_met FROM postbus._endings_of(j.task_ids) e LEFT JOIN LATERAL (
@@ -1349,34 +1374,11 @@ SELECT model, input, output, set_at FROM postbus._prices;
 CREATE OR REPLACE FUNCTION postbus._cost_at(p postbus._prices, p_input_tokens bigint, p_output_tokens bigint) RETURNS numeric
 LANGUAGE sql IMMUTABLE AS $$ SELECT trim_scale((p.input * p_input_tokens + p.output * p_output_tokens) * 0.000001) $$;
 
-CREATE OR REPLACE FUNCTION postbus._price_calls(p_task_id text, p_agent text, p_calls text) RETURNS numeric LANGUAGE plpgsql AS $$
-DECLARE
-    v_cost numeric;
+CREATE OR REPLACE FUNCTION postbus._unpriced_model(p_task_ids text[]) RETURNS text LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
-    -- set_price waits for this, and so finds every call that did not see its price.
-    PERFORM pg_advisory_xact_lock_shared(hashtext('postbus.prices'), 0);
-    WITH calls AS (
-        SELECT c.model, input_tokens, output_tokens,
-            coalesce(
-                postbus._cost_at(a, input_tokens, output_tokens), postbus._cost_at(p, input_tokens, output_tokens), c.cost
-            ) AS cost
-        FROM json_to_recordset(p_calls::json)
-            c (model text, input_tokens bigint, output_tokens bigint, cost numeric, answered_as text)
-        LEFT JOIN postbus._prices p ON p.model = c.model
-        LEFT JOIN postbus._prices a ON a.model = c.answered_as
-    ), unpriced AS (
-        INSERT INTO postbus._usage (at, task_id, agent, tokens, cost, unpriced_model, input_tokens, output_tokens)
-        SELECT postbus._clock(), p_task_id, p_agent, 0, 0, model, input_tokens, output_tokens
-        FROM calls WHERE cost IS NULL
-    )
-    SELECT coalesce(sum(cost), 0) INTO v_cost FROM calls;
-    RETURN v_cost;
+    RETURN (SELECT min(model) FROM postbus._usage WHERE task_id = ANY (p_task_ids) AND cost IS NULL);
 END $$;
-
-CREATE OR REPLACE FUNCTION postbus._whole_cost(p_task_id text, p_agent text, p_cost numeric, p_calls text) RETURNS numeric
-LANGUAGE sql AS $$
-    SELECT CASE WHEN p_calls IS NULL THEN p_cost ELSE p_cost + postbus._price_calls(p_task_id, p_agent, p_calls) END
-$$;
 
 CREATE OR REPLACE FUNCTION postbus._set_price(p_model text, p_input numeric, p_output numeric) RETURNS integer
 LANGUAGE plpgsql AS $$
@@ -1392,8 +1394,8 @@ BEGIN
     RETURNING * INTO p;
     FOR c IN
         WITH priced AS (
-            UPDATE postbus._usage SET cost = postbus._cost_at(p, input_tokens, output_tokens), unpriced_model = NULL
-            WHERE unpriced_model = p_model RETURNING task_id, cost
+            UPDATE postbus._usage SET cost = postbus._cost_at(p, input_tokens, output_tokens)
+            WHERE cost IS NULL AND p_model IN (model, answered_as) RETURNING task_id, cost
         )
         SELECT payer AS task_id, sum(cost) AS cost
         FROM priced, unnest((SELECT ancestors || task_id FROM postbus._tasks t WHERE t.task_id = priced.task_id)) payer
@@ -1552,6 +1554,7 @@ DECLARE
     v_last bigint := CASE WHEN p_resumes THEN -2 ELSE 4611686018427387904 END;
     v_lanes bigint[];
     v_tenants text[];
+    v_barred jsonb;
     v_open integer;                         -- the lanes that have room
     v record;
 BEGIN
@@ -1573,7 +1576,11 @@ BEGIN
     v_open := cardinality(v_lanes);
     IF p_limits.tenant_concurrency IS NOT NULL OR p_limits.tenant_rate_count IS NOT NULL THEN
         SELECT * INTO rooms, again_at FROM postbus._tenant_rooms(p_limits, v_tenants, p_now);
-        SELECT v_open - count(*) INTO v_open FROM jsonb_each(rooms) WHERE value::integer <= 0;
+    END IF;
+    SELECT jsonb_object_agg(tenant, 0) INTO v_barred FROM postbus._barred_tenants;
+    rooms := coalesce(rooms || v_barred, rooms, v_barred);
+    IF rooms IS NOT NULL THEN
+        SELECT v_open - count(*) INTO v_open FROM unnest(v_tenants) name WHERE (rooms -> name)::integer <= 0;
     END IF;
     WITH locked AS (
         SELECT d.id, l.lane, l.place, q.quota, row_number() OVER (PARTITION BY l.place ORDER BY d.run_at, d.id) AS round
@@ -2016,7 +2023,12 @@ CREATE OR REPLACE FUNCTION postbus._publish_in_transaction(p_messages postbus._m
 SET enable_seqscan = off AS $$
 DECLARE
     v_conflict text := CASE WHEN p_messages[1].task_id IS NOT NULL THEN postbus._foreign_task(p_messages[:1]) END;
+    v_tenant text := postbus._tenant_of(
+        p_messages[1].tenant, p_messages[1].message_id, p_messages[1].task_id, p_messages[1].caused_by);
 BEGIN
+    IF v_tenant <> '' THEN
+        v_conflict := coalesce(v_conflict, postbus._being_erased(ARRAY[v_tenant]));
+    END IF;
     IF v_conflict IS NULL AND postbus._relay_batch(p_messages, true, false) IS NULL THEN
         RETURN postbus._conflict(p_messages);
     END IF;
@@ -2039,6 +2051,7 @@ DECLARE
     v_dropped text[];
     v_notified bigint;
     v_stored bigint;
+    v_tenants text[];                       -- of the messages from outside
 BEGIN
     IF cardinality(p_messages) = 1 THEN
         v_recipients := postbus._simple_recipients(p_messages[1]);
@@ -2046,6 +2059,8 @@ BEGIN
             v_ready := postbus._relay_one(p_messages[1], v_recipients, p_notify, NULL, NULL);
             IF v_ready IS NULL AND p_compare THEN
                 PERFORM postbus._refuse_conflict(p_messages);
+            ELSIF v_ready IS NOT NULL AND v_recipients[1].tenant <> '' AND p_messages[1].sender IS NULL THEN
+                PERFORM postbus._refuse_erased(ARRAY[v_recipients[1].tenant]);
             END IF;
             RETURN v_ready;
         END IF;
@@ -2106,11 +2121,15 @@ BEGIN
     SELECT array_agg(id), (SELECT count(*) FROM stored),
         EXISTS (SELECT FROM stored WHERE postbus._opens_task(message_id, task_id, sender)),
         (SELECT array_agg(message_id) FROM stored WHERE dropped IS NOT NULL),
+        (SELECT array_agg(tenant) FROM stored WHERE tenant <> '' AND sender IS NULL),
         (SELECT count(postbus._notify(agent, count)) FROM (
             SELECT agent, count(*) FROM delivered WHERE p_notify AND state = 'ready' GROUP BY agent) agents)
-    INTO v_ready, v_stored, v_opens_task, v_dropped, v_notified
+    INTO v_ready, v_stored, v_opens_task, v_dropped, v_tenants, v_notified
     FROM delivered WHERE state = 'ready';
 
+    IF v_tenants IS NOT NULL THEN
+        PERFORM postbus._refuse_erased(v_tenants);
+    END IF;
     IF v_stored < cardinality(p_messages) AND p_compare THEN
         PERFORM postbus._refuse_conflict(p_messages);
     END IF;
@@ -2136,6 +2155,8 @@ DECLARE
     v_keys text[];
     v_requests text[];
     v_effects postbus._task_effect[];
+    v_bills postbus._bill[];
+    v_spent postbus._usage[];
     d postbus._deliveries;
 BEGIN
     -- "= ANY", not a join: with statistics from an empty table, a join reads the whole backlog.
@@ -2163,13 +2184,14 @@ BEGIN
     SELECT array_agg(id), array(SELECT unnest(messages) FROM done WHERE messages IS NOT NULL),
         array_agg(agent) FILTER (WHERE has_parked), array_agg(tenant) FILTER (WHERE has_parked),
         array_agg(key) FILTER (WHERE has_parked), array_agg(message_id) FILTER (WHERE wants_reply),
-        array_agg(ROW(task_id, agent, outcome, result, cardinality(messages), tokens,
-            postbus._whole_cost(task_id, agent, cost, calls), message_id ^@ 'postbus.undo:' OR NOT EXISTS (
+        array_agg(ROW(task_id, outcome, result, cardinality(messages), message_id ^@ 'postbus.undo:' OR NOT EXISTS (
             SELECT FROM unnest(messages) o WHERE o.task_id = done.task_id AND o.delay IS NULL),
             CASE outcome WHEN 'failed' THEN array(SELECT o.message_id FROM unnest(messages) o) END)::postbus._task_effect
-        ) FILTER (WHERE task_id IS NOT NULL OR tokens IS NOT NULL OR cost IS NOT NULL)
-    INTO accepted, v_messages, v_agents, v_tenants, v_keys, v_requests, v_effects FROM done;
+        ) FILTER (WHERE task_id IS NOT NULL),
+        array_agg(ROW(tenant, task_id, agent, key, started_at, charges)::postbus._bill) FILTER (WHERE charges IS NOT NULL)
+    INTO accepted, v_messages, v_agents, v_tenants, v_keys, v_requests, v_effects, v_bills FROM done;
 
+    v_spent := postbus._store_charges(v_bills);
     IF v_agents IS NOT NULL THEN
         fresh := postbus._wake_heads(v_agents, v_tenants, v_keys);
     END IF;
@@ -2179,14 +2201,17 @@ BEGIN
     IF v_requests IS NOT NULL THEN
         PERFORM postbus._announce_answers(v_requests);
     END IF;
-    -- What is ours but was refused goes back, to run on the new state or to be withdrawn.
+    -- What is ours but was refused goes back, to run on the new state or to be withdrawn. What it spent is spent.
     IF cardinality(accepted) IS DISTINCT FROM cardinality(v_ids) THEN
         FOR d IN SELECT * FROM postbus._deliveries WHERE id = ANY (v_ids) AND token = ANY (v_tokens) FOR UPDATE LOOP
+            v_spent := v_spent || postbus._store_charges((
+                SELECT array_agg(ROW(d.tenant, d.task_id, d.agent, d.key, d.started_at, charges)::postbus._bill)
+                FROM unnest(p_finished) WHERE token = d.token AND charges IS NOT NULL));
             fresh := fresh || postbus._end_unfinished(d, CASE WHEN d.stale THEN 'release' ELSE 'stop' END, 0, NULL, NULL);
         END LOOP;
     END IF;
-    IF v_effects IS NOT NULL THEN
-        paused := postbus._apply_effects(v_effects);
+    IF v_effects IS NOT NULL OR v_spent IS NOT NULL THEN
+        paused := postbus._apply_effects(v_effects, v_spent);
     END IF;
 END $$;
 
@@ -2480,6 +2505,7 @@ DECLARE
     v_now timestamptz := postbus._clock();
     v_dead_end boolean;
     v_failed_with text[];
+    v_spent postbus._usage[];
     m postbus._message;
     ended record;
 BEGIN
@@ -2505,6 +2531,10 @@ BEGIN
             ordinal = excluded.ordinal, state = coalesce(excluded.state, old.state),
             updated_at = CASE WHEN excluded.state IS NULL THEN old.updated_at ELSE v_now END;
     END IF;
+    IF one.charges IS NOT NULL THEN
+        v_spent := postbus._store_charges(
+            ARRAY[(ended.tenant, ended.task_id, ended.agent, ended.key, ended.started_at, one.charges)::postbus._bill]);
+    END IF;
     IF ended.has_parked THEN
         fresh := postbus._wake_heads(ARRAY[ended.agent], ARRAY[ended.tenant], ARRAY[ended.key]);
     END IF;
@@ -2514,7 +2544,7 @@ BEGIN
     IF ended.wants_reply THEN
         PERFORM postbus._announce_answers(ARRAY[ended.message_id]);
     END IF;
-    IF ended.task_id IS NOT NULL OR one.tokens IS NOT NULL OR one.cost IS NOT NULL THEN
+    IF ended.task_id IS NOT NULL THEN
         FOREACH m IN ARRAY coalesce(one.messages, '{}') LOOP
             v_dead_end := (m.task_id = ended.task_id AND m.delay IS NULL) IS NOT TRUE;
             EXIT WHEN NOT v_dead_end;
@@ -2522,9 +2552,8 @@ BEGIN
         IF one.outcome = 'failed' THEN
             v_failed_with := array(SELECT message_id FROM unnest(one.messages));
         END IF;
-        paused := postbus._apply_effects(ARRAY[(ended.task_id, ended.agent, one.outcome, one.result,
-            cardinality(one.messages), one.tokens, postbus._whole_cost(ended.task_id, ended.agent, one.cost, one.calls),
-            v_dead_end IS NOT FALSE OR ended.message_id ^@ 'postbus.undo:', v_failed_with)::postbus._task_effect]);
+        paused := postbus._apply_effects(ARRAY[(ended.task_id, one.outcome, one.result, cardinality(one.messages),
+            v_dead_end IS NOT FALSE OR ended.message_id ^@ 'postbus.undo:', v_failed_with)::postbus._task_effect], v_spent);
     END IF;
 END $$;
 
@@ -2563,6 +2592,9 @@ BEGIN
     INTO v_is_barred;
     IF m.task_id IS NOT NULL AND NOT v_is_barred THEN
         SELECT postbus._bars_claims(t, v_now) INTO v_is_barred FROM postbus._tasks t WHERE task_id = m.task_id;
+    END IF;
+    IF r.tenant <> '' AND NOT v_is_barred THEN
+        v_is_barred := EXISTS (SELECT FROM postbus._barred_tenants WHERE tenant = r.tenant);
     END IF;
     IF v_is_barred THEN
         RETURN NULL;
@@ -2694,8 +2726,10 @@ BEGIN
         END IF;
         d.has_clean_up := u.has_clean_up IS TRUE;
         fresh := postbus._end_unfinished(d, u.kind, u.delay, u.error, u.traceback);
-        paused := postbus._charge(ARRAY[d.task_id], ARRAY[d.agent], ARRAY[0], ARRAY[u.tokens],
-            ARRAY[postbus._whole_cost(d.task_id, d.agent, u.cost, u.calls)]);
+        IF u.charges IS NOT NULL THEN
+            paused := postbus._charge(NULL, NULL, postbus._store_charges(
+                ARRAY[(d.tenant, d.task_id, d.agent, d.key, d.started_at, u.charges)::postbus._bill]));
+        END IF;
     END IF;
 END $$;
 
@@ -3051,11 +3085,11 @@ BEGIN
     END IF;
 
     WITH held AS (
-        SELECT id, token, message_id, task_id, agent, key, crashes, started_at FROM postbus._deliveries
+        SELECT id, token, message_id, task_id, agent, tenant, key, crashes, started_at FROM postbus._deliveries
         WHERE id = ANY (v_ids) AND token = ANY (v_tokens)
     ), writes AS (
         -- Of two writes to one step, such as a wait and its abandonment, the later counts.
-        SELECT DISTINCT ON (p.delivery_id, p.name) p.*, h.message_id, h.task_id, h.agent, h.key, h.crashes,
+        SELECT DISTINCT ON (p.delivery_id, p.name) p.*, h.message_id, h.task_id, h.agent, h.tenant, h.key, h.crashes,
             h.started_at AS run_started_at
         FROM unnest(p_steps) WITH ORDINALITY p JOIN held h USING (token)
         ORDER BY p.delivery_id, p.name, p.ordinality DESC
@@ -3083,13 +3117,14 @@ BEGIN
         -- An ask that is taken up again keeps its first request, and sends no other.
         SELECT writes.*, CASE WHEN stored.awaits IS NOT DISTINCT FROM writes.awaits THEN messages END AS outgoing
         FROM writes JOIN stored USING (delivery_id, name)
-        WHERE messages IS NOT NULL OR tokens IS NOT NULL OR cost IS NOT NULL OR crashes > 0
+        WHERE messages IS NOT NULL OR charges IS NOT NULL OR crashes > 0
     )
     SELECT array(SELECT unnest(v_tokens) EXCEPT SELECT token FROM held) AS refused,
         array(SELECT unnest(outgoing) FROM (SELECT outgoing FROM changed ORDER BY ordinality) o) AS messages,
         array_agg(delivery_id) FILTER (WHERE crashes > 0 AND status <> 'started') AS recovered,
-        array_agg(task_id) AS task_ids, array_agg(agent) AS agents, array_agg(cardinality(outgoing)) AS counts,
-        array_agg(tokens) AS tokens, array_agg(postbus._whole_cost(task_id, agent, cost, calls)) AS costs
+        array_agg(task_id) AS task_ids, array_agg(cardinality(outgoing)) AS counts,
+        postbus._store_charges(array_agg(ROW(tenant, task_id, agent, key, run_started_at, charges)::postbus._bill)
+            FILTER (WHERE charges IS NOT NULL)) AS spent
     INTO v FROM changed;
     refused := v.refused;
 
@@ -3100,7 +3135,7 @@ BEGIN
         fresh := postbus._relay_batch(v.messages, false);
     END IF;
     IF v.task_ids IS NOT NULL THEN
-        paused := paused || postbus._charge(v.task_ids, v.agents, v.counts, v.tokens, v.costs);
+        paused := paused || postbus._charge(v.task_ids, v.counts, v.spent);
     END IF;
     IF NOT v_has_waits THEN
         RETURN;
@@ -3820,10 +3855,17 @@ FROM postbus._unrouted u JOIN postbus.outbox m USING (message_id);
 CREATE OR REPLACE VIEW postbus.agent_states AS
 SELECT agent, key, postbus._jsonb(state) AS state, updated_at, nullif(tenant, '') AS tenant FROM postbus._states;
 
+CREATE OR REPLACE VIEW postbus.spending AS
+SELECT at, tenant, task_id, agent, key, step, model, input_tokens, output_tokens, tokens, cost
+FROM postbus._usage WHERE tenant <> ''
+UNION ALL
+SELECT at, NULL, task_id, agent, key, step, model, input_tokens, output_tokens, tokens, cost
+FROM postbus._usage WHERE tenant = '';
+
 CREATE OR REPLACE VIEW postbus.usage AS
-SELECT task_id, agent, sum(tokens)::bigint AS tokens, sum(cost) AS cost, max(at) AS updated_at,
-    min(unpriced_model) AS unpriced_model
-FROM postbus._usage GROUP BY task_id, agent;
+SELECT task_id, agent, sum(tokens)::bigint AS tokens, coalesce(sum(cost), 0) AS cost, max(at) AS updated_at,
+    min(model) FILTER (WHERE cost IS NULL) AS unpriced_model, nullif(u.tenant, '') AS tenant
+FROM postbus._usage u GROUP BY task_id, agent, u.tenant;
 
 CREATE OR REPLACE VIEW postbus._all_steps AS
 SELECT * FROM postbus._steps
@@ -3840,10 +3882,25 @@ SELECT s.*, CASE
     CASE WHEN s.kind = 'sleep' AND s.subject = 'retry' THEN 'retry' ELSE s.kind END AS shown_kind
 FROM postbus._all_steps s LEFT JOIN postbus._deliveries d ON d.id = s.delivery_id WHERE s.kind NOT IN ('value', 'run');
 
+CREATE OR REPLACE FUNCTION postbus._step_label(p_name text, p_subject text) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE
+        WHEN p_name ^@ 'postbus.' THEN p_name
+        -- The turn of a member of an AutoGen team, or a call in it.
+        WHEN p_name ~ '^[^/:]+:[0-9a-f]{8}-[0-9a-f]{4}(/|$)' AND (p_subject IS NULL OR p_name ~ '#\d+$')
+        THEN concat_ws(' ', split_part(p_name, ':', 1), p_subject)
+        WHEN p_subject IS NULL OR p_subject ~ '<lambda>' OR p_name ~ '^(cancel|replay):|^join:standing$'
+        THEN coalesce(substring(p_name FROM '^[^\s\d:/#@.=(\[-]*[^\s\d:/#@.=(\[_-]'), 'step')
+        -- An assistant's is its agent run and what that does, as in `writer/1/ask:call_7/critic#2 model`.
+        WHEN p_subject ~ ' ' THEN regexp_replace(regexp_replace(p_subject, '^.*/\d+/[^/]+/', ''), '[@#+].* ', ' ')
+        ELSE regexp_replace(p_subject, '^.*<locals>\.', '') END
+$$;
+
 CREATE OR REPLACE VIEW postbus.steps AS
 SELECT s.message_id, s.task_id, s.agent, s.key, s.name, s.shown_kind AS kind, s.shown_status AS status,
     postbus._jsonb(s.result) AS result, s.error, s.started_at, s.finished_at, s.wake_at, s.awaits,
-    postbus._step_key(s.message_id, s.agent, s.key, s.name) COLLATE "default" AS idempotency_key
+    postbus._step_key(s.message_id, s.agent, s.key, s.name) COLLATE "default" AS idempotency_key,
+    CASE s.kind WHEN 'step' THEN postbus._step_label(s.name, s.subject) ELSE s.shown_kind END AS label,
+    (SELECT nullif(tenant, '') FROM postbus.outbox m WHERE m.message_id = s.message_id) AS tenant
 FROM postbus._step_statuses s;
 
 CREATE OR REPLACE FUNCTION postbus._open_status(p_task_id text) RETURNS text LANGUAGE plpgsql STABLE
@@ -4007,6 +4064,9 @@ DECLARE
     v_added bigint;
 BEGIN
     PERFORM pg_advisory_xact_lock(hashtext('postbus.events'), hashtext(p_task_id));
+    IF NOT EXISTS (SELECT FROM postbus._tasks WHERE task_id = p_task_id) THEN   -- it went during the wait for the lock
+        RETURN 0;
+    END IF;
     SELECT coalesce(max(number), 0) INTO v_last FROM postbus._task_events WHERE task_id = p_task_id;
     SELECT data ->> 'status' INTO v_status FROM postbus._task_events
     WHERE task_id = p_task_id AND kind = 'status' ORDER BY number DESC LIMIT 1;
@@ -4165,7 +4225,7 @@ SELECT u.task_id, u.id AS position, u.name AS step, u.message ->> 'type' AS type
         (SELECT 'unrouted' FROM postbus._unrouted WHERE message_id = m.message_ids[1]),
         (SELECT 'done' FROM postbus.inbox WHERE message_id = ANY (m.message_ids) LIMIT 1),
         'discarded') END AS status,
-    u.published_at
+    u.published_at, (SELECT nullif(tenant, '') FROM postbus._tasks t WHERE t.task_id = u.task_id) AS tenant
 FROM postbus._undos u, LATERAL (
     -- A corrected payload gives the message a new id.
     WITH RECURSIVE versions (message_id) AS (
@@ -4312,7 +4372,7 @@ $$;
 CREATE OR REPLACE VIEW postbus._open_waits AS
 SELECT postbus._wait_id(w) AS wait_id, w.position, w.delivery_id, w.name AS step, w.task_id, w.message_id, w.agent, w.key,
     w.awaits AS name, w.prompt, w.details, w.schema, w.question, w.started_at, w.wake_at,
-    postbus._is_over(t, d.after_end, statement_timestamp() + postbus._skipped()) AS is_over
+    postbus._is_over(t, d.after_end, statement_timestamp() + postbus._skipped()) AS is_over, t.tenant
 FROM postbus._steps w JOIN postbus._deliveries d ON d.id = w.delivery_id AND d.state <> 'dead'
 JOIN postbus._tasks t ON t.task_id = w.task_id
 WHERE w.status = 'waiting' AND w.kind = 'signal' AND w.awaits IS NOT NULL
@@ -4323,7 +4383,7 @@ WHERE w.status = 'waiting' AND w.kind = 'signal' AND w.awaits IS NOT NULL
 
 CREATE OR REPLACE VIEW postbus.waits AS
 SELECT wait_id, task_id, agent, key, name, prompt, postbus._jsonb(details) AS details, postbus._jsonb(schema) AS schema,
-    started_at AS asked_at
+    started_at AS asked_at, nullif(tenant, '') AS tenant
 FROM postbus._open_waits WHERE NOT is_over;
 
 CREATE OR REPLACE VIEW postbus._audit AS
@@ -4331,7 +4391,7 @@ SELECT * FROM (
     SELECT at, actor, event AS action, task_id, detail AS details, id AS place, false AS is_signal,
         (SELECT string_agg(replace(key, '_', ' ') || ': ' || postbus._shortened(value), '; ' ORDER BY key)
          FROM jsonb_each_text(postbus._jsonb(detail))) AS summary,
-        detail AS searched
+        detail AS searched, tenant AS own_tenant
     FROM postbus._task_log
     UNION ALL
     SELECT sent_at, actor, CASE WHEN wait_id IS NULL THEN 'signalled' ELSE 'answered' END, task_id,
@@ -4341,7 +4401,7 @@ SELECT * FROM (
         position, true,
         concat_ws(' ', postbus._shortened(coalesce(prompt, name)), postbus._shortened(details), '->',
             postbus._shortened(value), '(set aside: ' || postbus._shortened(unused) || ')'),
-        concat_ws(E'\n', prompt, details, value, unused, name, wait_id)
+        concat_ws(E'\n', prompt, details, value, unused, name, wait_id), ''
     FROM (
         SELECT *, CASE
             WHEN taken_at IS NOT NULL OR wait_id IS NULL THEN set_aside
@@ -4354,7 +4414,10 @@ SELECT * FROM (
     ) signals
 ) records WHERE NOT is_signal OR actor IS NOT NULL;
 
-CREATE OR REPLACE VIEW postbus.audit AS SELECT at, actor, action, task_id, postbus._jsonb(details) AS details FROM postbus._audit;
+CREATE OR REPLACE VIEW postbus.audit AS
+SELECT at, actor, action, task_id, postbus._jsonb(details) AS details,
+    nullif(coalesce((SELECT t.tenant FROM postbus._tasks t WHERE t.task_id = a.task_id), own_tenant), '') AS tenant
+FROM postbus._audit a;
 
 CREATE OR REPLACE FUNCTION postbus._earlier_answer(p_delivery_id bigint, p_step text) RETURNS text LANGUAGE sql STABLE AS $$
     SELECT format('%s answered %s to: %s', coalesce(g.actor, 'Someone'), postbus._shortened(g.value),
@@ -4473,6 +4536,7 @@ BEGIN
                 postbus.alembic_version TO %1$I;
             GRANT SELECT (task_id) ON postbus._withdrawn TO %1$I;
             GRANT SELECT (task_id, tenant) ON postbus._tasks TO %1$I;
+            GRANT SELECT (tenant) ON postbus._erasures TO %1$I;
             GRANT SELECT (id, agent, state) ON postbus._deliveries TO %1$I;
             GRANT SELECT (%2$s) ON postbus.outbox TO %1$I$f$,
             role, (SELECT string_agg(quote_ident(attname), ', ') FROM pg_attribute
@@ -4537,18 +4601,31 @@ CREATE OR REPLACE FUNCTION postbus._require_primary() RETURNS void LANGUAGE sql 
 CREATE OR REPLACE VIEW postbus._hosting AS SELECT * FROM postbus._live_workers WHERE postbus._refuse() IS NULL;
 
 CREATE OR REPLACE VIEW postbus.approvals AS
-SELECT task_id, name AS signal, agent, details ->> 'tool' AS tool, details -> 'arguments' AS arguments, asked_at, wait_id
+SELECT task_id, name AS signal, agent, details ->> 'tool' AS tool, details -> 'arguments' AS arguments, asked_at, wait_id,
+    (SELECT tenant FROM postbus.messages m WHERE m.message_id = calls.message_id) AS tenant
 FROM (
-    SELECT wait_id, task_id, name, agent, postbus._jsonb(details) AS details, started_at AS asked_at
+    SELECT wait_id, task_id, message_id, name, agent, postbus._jsonb(details) AS details, started_at AS asked_at
     FROM postbus._open_waits WHERE question = 'approval' AND name ^@ 'approve:' AND NOT is_over
 ) calls;
+
+CREATE INDEX memories_by_tenant ON postbus.memories (tenant) WHERE tenant <> '';
+
+CREATE INDEX said_by_tenant ON postbus._chat_entries (tenant) WHERE tenant <> '';
+
+CREATE INDEX hub_calls_by_tenant ON postbus._chat_hub_calls (tenant) WHERE tenant <> '';
 
 CREATE INDEX hub_calls_by_task ON postbus._chat_hub_calls (task_id) WHERE task_id IS NOT NULL;
 
 CREATE INDEX hub_calls_by_message ON postbus._chat_hub_calls (message_id) WHERE message_id IS NOT NULL;
 
+CREATE OR REPLACE FUNCTION postbus._chat_hub_topic(tenant text, key text, name text) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT 'postbus.hub:' || left(encode(sha256(
+        CASE tenant WHEN '' THEN ''::bytea ELSE convert_to(tenant, 'UTF8') || decode('00', 'hex') END
+        || convert_to(key, 'UTF8')), 'hex'), 16) || '/' || name
+$$;
+
 CREATE OR REPLACE VIEW postbus._chat_texts AS
-SELECT s.id, s.seq, s.said_at, s.position, s.conversation, s.task_id, s.message_id, b.body
+SELECT s.id, s.seq, s.said_at, s.position, s.conversation, s.task_id, s.message_id, b.body, s.tenant
 FROM postbus._chat_entries s CROSS JOIN LATERAL (
     SELECT CASE
         WHEN s.body IS NOT NULL THEN s.body
@@ -4562,65 +4639,69 @@ CREATE OR REPLACE VIEW postbus.transcripts AS
 SELECT task_id, conversation, position, coalesce(j ->> 'speaker', 'user') AS speaker,
     coalesce(j ->> 'text', '') AS text, nullif(j -> 'data', 'null') AS data, j ->> 'handoff' AS handoff,
     CASE jsonb_typeof(j -> 'tokens') WHEN 'number' THEN (j -> 'tokens')::bigint ELSE 0 END AS tokens, said_at,
-    (j -> 'truncated' = 'true') IS TRUE AS truncated
+    (j -> 'truncated' = 'true') IS TRUE AS truncated, nullif(tenant, '') AS tenant
 FROM postbus._chat_texts, postbus._jsonb(body) j;
 
 CREATE OR REPLACE PROCEDURE postbus._chat_append(
-    p_id uuid, p_conversation text, p_task_id text, p_message_id text, p_replier text, p_replier_key text, p_body text
+    p_id uuid, p_tenant text, p_conversation text, p_task_id text, p_message_id text, p_replier text,
+    p_replier_key text, p_body text
 ) LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM pg_advisory_xact_lock(hashtext('postbus.conversation'), hashtext(p_conversation));
+    PERFORM pg_advisory_xact_lock(hashtext('postbus.conversation'), hashtext(p_tenant || p_conversation));
     INSERT INTO postbus._chat_entries (
-        id, said_at, position, conversation, task_id, message_id, replier, replier_key, body)
+        id, said_at, position, conversation, task_id, message_id, replier, replier_key, body, tenant)
     SELECT p_id, postbus._clock(), coalesce(max(position), 0) + 1, p_conversation, p_task_id, p_message_id, p_replier,
         p_replier_key, CASE WHEN NOT EXISTS (
             SELECT FROM postbus.outbox WHERE message_id = p_message_id
                 AND CASE WHEN p_replier IS NULL THEN payload = p_body ELSE wants_reply END
-        ) THEN p_body END
-    FROM (SELECT position FROM postbus._chat_entries WHERE conversation = p_conversation
+        ) THEN p_body END, p_tenant
+    FROM (SELECT position FROM postbus._chat_entries WHERE conversation = p_conversation AND tenant = p_tenant
         ORDER BY position DESC LIMIT 1) latest
     ON CONFLICT (id) DO NOTHING;
 END $$;
 
-CREATE OR REPLACE PROCEDURE postbus._chat_add_to_history(p_said uuid, p_agent text, p_key text, p_own boolean, p_body text)
-LANGUAGE plpgsql AS $$
+CREATE OR REPLACE PROCEDURE postbus._chat_add_to_history(
+    p_said uuid, p_agent text, p_tenant text, p_key text, p_own boolean, p_body text
+) LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO postbus._chat_histories (said, agent, key, own, body)
-    SELECT id, p_agent, p_key, p_own, CASE WHEN p_body IS NOT NULL
+    INSERT INTO postbus._chat_histories (said, agent, tenant, key, own, body)
+    SELECT id, p_agent, p_tenant, p_key, p_own, CASE WHEN p_body IS NOT NULL
         THEN nullif(p_body, (SELECT body FROM postbus._chat_texts WHERE id = p_said)) END
-    FROM postbus._chat_entries WHERE id = p_said AND NOT EXISTS (
+    FROM postbus._chat_entries WHERE id = p_said AND tenant || '' = p_tenant AND NOT EXISTS (
         SELECT FROM postbus._chat_histories WHERE said = p_said AND agent || '' = p_agent AND key = p_key);
 END $$;
 
 CREATE OR REPLACE VIEW postbus._chat_stopped_turns AS
-SELECT agent, key, task_id, message_id, withdrawn_at, position, due_at FROM postbus._stopped_deliveries s
+SELECT agent, tenant, key, task_id, message_id, withdrawn_at, position, due_at FROM postbus._stopped_deliveries s
 WHERE (type = 'postbus.ChatMessage' OR NOT type ^@ 'postbus.') AND NOT topic ^@ 'postbus.hub:'
     AND 'postbus.Turn' = ANY (agent_types)
     AND ('postbus.Begin' <> ALL (agent_types) OR message_id = 'postbus.start:' || task_id)
     AND (SELECT true FROM postbus._chat_histories WHERE agent || '' = s.agent AND said = ANY (array(
         SELECT id FROM postbus._chat_entries WHERE task_id = s.task_id AND message_id = s.message_id)) LIMIT 1) IS NULL
     -- Revision 0002 went on without it. Now it would come out of order.
-    AND (SELECT true FROM postbus.inbox i WHERE agent = s.agent AND key = s.key AND ordinal IS NOT NULL AND CASE
+    AND (SELECT true FROM postbus.inbox i
+        WHERE agent = s.agent AND tenant = s.tenant AND key = s.key AND ordinal IS NOT NULL AND CASE
         WHEN handled_at <= s.withdrawn_at THEN false
         WHEN EXISTS (SELECT FROM postbus._versioned_step(i.delivery_id, 'postbus.history') OFFSET 0) THEN false
         ELSE (SELECT l.position > s.position AND l.type IN ('postbus.ChatMessage', 'postbus.Turn')
             AND NOT l.topic ^@ 'postbus.hub:' FROM postbus.outbox l WHERE l.message_id = i.message_id) END LIMIT 1) IS NULL;
 
 CREATE OR REPLACE VIEW postbus.questions AS
-SELECT task_id, agent AS person, key, prompt, started_at AS asked_at, message_id, wait_id
-FROM postbus._open_waits WHERE question = 'turn' AND NOT is_over;
+SELECT task_id, agent AS person, key, prompt, started_at AS asked_at, message_id, wait_id,
+    (SELECT tenant FROM postbus.messages m WHERE m.message_id = w.message_id) AS tenant
+FROM postbus._open_waits w WHERE question = 'turn' AND NOT is_over;
 
 CREATE OR REPLACE FUNCTION postbus._chat_entry_awaited(p_id uuid, p_prune_dead boolean)
 RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
     SELECT true FROM postbus._chat_histories h
-    WHERE said = p_id AND EXISTS (SELECT FROM postbus._mailbox_has_work(h.agent, '', h.key, p_prune_dead)) LIMIT 1
+    WHERE said = p_id AND EXISTS (SELECT FROM postbus._mailbox_has_work(h.agent, h.tenant, h.key, p_prune_dead)) LIMIT 1
 $$;
 
 CREATE OR REPLACE FUNCTION postbus._chat_stopped_lately(
-    p_agent text, p_key text, p_cutoff timestamptz, p_prune_dead boolean, p_prune_timed_out boolean
+    p_agent text, p_tenant text, p_key text, p_cutoff timestamptz, p_prune_dead boolean, p_prune_timed_out boolean
 ) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM postbus._chat_stopped_turns WHERE agent = p_agent AND key = p_key
+    RETURN EXISTS (SELECT FROM postbus._chat_stopped_turns WHERE agent = p_agent AND tenant = p_tenant AND key = p_key
         AND (withdrawn_at >= p_cutoff OR EXISTS (SELECT FROM postbus._may_go_on(task_id, p_prune_dead, p_prune_timed_out))));
 END $$;
 
@@ -4628,19 +4709,20 @@ CREATE OR REPLACE FUNCTION postbus._chat_stopped_turn_in_use(
     p_task_id text, p_cutoff timestamptz, p_prune_dead boolean, p_prune_timed_out boolean
 ) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
     SELECT true FROM postbus._chat_stopped_turns t WHERE task_id = p_task_id AND (
-        EXISTS (SELECT FROM postbus._mailbox_in_use(t.agent, '', t.key, p_cutoff, p_prune_dead))
-        OR postbus._chat_stopped_lately(t.agent, t.key, p_cutoff, p_prune_dead, p_prune_timed_out)) LIMIT 1
+        EXISTS (SELECT FROM postbus._mailbox_in_use(t.agent, t.tenant, t.key, p_cutoff, p_prune_dead))
+        OR postbus._chat_stopped_lately(t.agent, t.tenant, t.key, p_cutoff, p_prune_dead, p_prune_timed_out)) LIMIT 1
 $$;
 
 CREATE OR REPLACE FUNCTION postbus._chat_entry_in_use(
-    p_id uuid, p_conversation text, p_cutoff timestamptz, p_prune_dead boolean, p_prune_timed_out boolean
+    p_id uuid, p_tenant text, p_conversation text, p_cutoff timestamptz, p_prune_dead boolean, p_prune_timed_out boolean
 ) RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
     SELECT true WHERE (
         SELECT said_at >= p_cutoff OR EXISTS (SELECT FROM postbus._may_go_on(task_id, p_prune_dead, p_prune_timed_out))
-        FROM postbus._chat_entries WHERE conversation = p_conversation ORDER BY position DESC LIMIT 1
+        FROM postbus._chat_entries WHERE conversation = p_conversation AND tenant = p_tenant
+        ORDER BY position DESC LIMIT 1
     ) OR EXISTS (SELECT FROM postbus._chat_entry_awaited(p_id, p_prune_dead))
     OR (SELECT true FROM postbus._chat_histories WHERE said = p_id
-        AND postbus._chat_stopped_lately(agent, key, p_cutoff, p_prune_dead, p_prune_timed_out) LIMIT 1)
+        AND postbus._chat_stopped_lately(agent, tenant, key, p_cutoff, p_prune_dead, p_prune_timed_out) LIMIT 1)
 $$;
 
 DROP FUNCTION postbus._is_head(bigint,text,text,timestamp with time zone);
@@ -4650,6 +4732,10 @@ DROP FUNCTION postbus._finish_plain(text,bigint[],bigint[]);
 DROP FUNCTION postbus._publish_plain_many(text,text,text[],text[],text[]);
 
 DROP FUNCTION postbus._publish_plain(text,text,text,text,text);
+
+DROP FUNCTION postbus._plain(text,text,text,text,text);
+
+DROP FUNCTION postbus._relay_one(postbus._message,boolean);
 
 DROP FUNCTION postbus._mirror_team_step();
 
@@ -4682,6 +4768,8 @@ DROP FUNCTION postbus._can_settle(postbus._steps);
 DROP FUNCTION postbus._signals_for(postbus._steps);
 
 DROP FUNCTION postbus._withdraw_task(text);
+
+DROP FUNCTION postbus._charge(text[],text[],integer[],bigint[],numeric[]);
 
 DROP FUNCTION postbus._withdraw(bigint[],text);
 
