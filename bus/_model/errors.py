@@ -63,5 +63,9 @@ class AskFailed(PostbusError):
     """The request became a dead letter, was withdrawn or dropped, or had no such agent; or its reply was dropped."""
 
 
+def no_such_message(message_id: str) -> NotFound:
+    return NotFound(f"There is no message {message_id!r}.")
+
+
 def no_such_task(task_id: str) -> NotFound:
     return NotFound(f"There is no task {task_id!r}. `postbus tasks` lists them.")

@@ -1,6 +1,12 @@
 -- name: task_status
 SELECT status FROM postbus.tasks WHERE task_id = $1;
 
+-- name: tenant_of_task
+SELECT tenant FROM postbus._tasks WHERE task_id = $1;
+
+-- name: tenant_of_message
+SELECT tenant FROM postbus.outbox WHERE message_id = $1;
+
 -- name: lock_tasks
 SELECT FROM postbus._tasks WHERE task_id = ANY ($1) ORDER BY task_id FOR NO KEY UPDATE;
 

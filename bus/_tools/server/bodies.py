@@ -15,6 +15,7 @@ from postbus._model.json_text import json_value
 from postbus._operations.exact_json import Raw, elements, members
 from postbus._tools.server.replies import Error
 from postbus._tools.server.resources import take_id_from_query
+from postbus._tools.server.tenancy import CLOSED, with_dependencies
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -93,7 +94,7 @@ class _ExactRequest(Request):
 class _ExactRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
-        parameters = [field.alias for field in self.dependant.query_params]
+        parameters = [field.alias for each in with_dependencies(self.dependant) for field in each.query_params]
 
         async def handle_exactly(request: Request) -> Response:
             request = _ExactRequest(request.scope, request.receive)
@@ -113,4 +114,4 @@ def api_router(tag: str) -> APIRouter:
         "4XX": {"model": Error, "description": "Refused. Nothing was changed."},
         503: {"model": Error, "description": "The database is out of reach. A write may have happened."},
     }
-    return APIRouter(prefix="/api", tags=[tag], route_class=_ExactRoute, responses=errors)
+    return APIRouter(prefix="/api", tags=[tag], route_class=_ExactRoute, responses=errors, dependencies=[CLOSED])
