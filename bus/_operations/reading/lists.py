@@ -3,7 +3,19 @@
 from typing import Any, NamedTuple
 
 import asyncpg
-from sqlalchemy import BigInteger, ColumnElement, Select, TableClause, any_, bindparam, column, func, select, table
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Select,
+    TableClause,
+    any_,
+    bindparam,
+    column,
+    func,
+    literal_column,
+    select,
+    table,
+)
 from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg
 
 from postbus._db.database import Database
@@ -26,18 +38,29 @@ def _table(name: str, *columns: str) -> TableClause:
 
 _ADDRESS = "topic", "key", "sender", "recipient"
 ENVELOPE = "message_id", "task_id", "type", *_ADDRESS, "caused_by", "priority", "published_at"
-outbox = _table("outbox", "position", *ENVELOPE, "payload")
-deliveries = _table("_deliveries", "id", "message_id", "task_id", "state")
+outbox = _table("outbox", "position", *ENVELOPE, "payload", "tenant")
+deliveries = _table("_deliveries", "id", "message_id", "task_id", "state", "tenant")
 failures = _table("_failures", "delivery_id", "agent", "error")
 withdrawn = _table("_withdrawn", "message_id")
 unrouted = _table("_unrouted", "message_id")
-tasks = _table("_tasks", "task_id", "created_at", "outcome", "result", "error", "parent_id", "halt")
+tasks = _table("_tasks", "task_id", "created_at", "outcome", "result", "error", "parent_id", "halt", "tenant")
 outstanding_tasks = _table("_outstanding_tasks", "task_id")
 open_tasks = _table("_open_task_statuses", "task_id", "status")
+QUESTION = "wait_id", "task_id", "agent", "key", "name", "prompt", "details", "schema"
+waits = _table("_open_waits", "position", *QUESTION, "started_at", "delivery_id", "step", "is_over")
 
 
 def filter_text(what: str, value: str) -> str:
     return checks.text(what, value, 2 * checks.MAX_ID_BYTES)
+
+
+def of_tenant(tenant: ColumnElement[str]) -> ColumnElement[bool]:
+    """The second half lets any plan use the indexes by tenant, which leave out what has none."""
+    return (tenant == bindparam("tenant")) & (tenant != literal_column("''"))
+
+
+def shown_tenant(tenant: ColumnElement[str]) -> ColumnElement[str]:
+    return func.nullif(tenant, literal_column("''")).label("tenant")
 
 
 def in_any_case(search: str) -> str:

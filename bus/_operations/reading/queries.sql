@@ -6,6 +6,11 @@ SET LOCAL plan_cache_mode = force_custom_plan; SET LOCAL work_mem = '32MB';
 -- Under a WITH clause, such as the mention of the revision, the planner would read the whole index for a max().
 SELECT position FROM postbus.outbox WHERE position < $1 ORDER BY position DESC LIMIT 1;
 
+-- name: position_of_tenant_before
+-- That of the tenant $2's last message before $1, with $3 more passed over.
+SELECT position FROM postbus.outbox WHERE tenant = $2 AND tenant <> '' AND position < $1
+ORDER BY position DESC OFFSET $3 LIMIT 1;
+
 -- name: deliveries_of_message
 -- $2 is the message's task, or null: unfinished deliveries have an index by task, and none by message.
 SELECT agent, key, 'handled' AS status, attempts, reply, NULL AS error FROM postbus.inbox WHERE message_id = $1
@@ -39,10 +44,16 @@ SELECT v.task_id, v.status, (SELECT type FROM postbus.outbox WHERE message_id = 
     octet_length(t.result) AS result_bytes, v.error, v.created_at, v.finished_at, v.deadline, v.tokens, v.cost,
     v.unpriced_model, v.parent_id, (
         SELECT CASE WHEN octet_length(value) > $2 THEN NULL ELSE coalesce(left(value, $3), value) END
-        FROM postbus._progress WHERE task_id = c.task_id) AS progress
+        FROM postbus._progress WHERE task_id = c.task_id) AS progress, v.tenant
 FROM unnest($1::text[]) c (task_id), LATERAL (SELECT * FROM postbus.tasks WHERE task_id = c.task_id OFFSET 0) v,
     LATERAL (SELECT result FROM postbus._tasks WHERE task_id = c.task_id OFFSET 0) t
 ORDER BY v.created_at DESC, v.task_id DESC;
+
+-- name: open_tasks_of_tenant
+-- The ids of those with the status $2, or null if the tenant $1 has $3 open tasks or more.
+WITH own AS (SELECT task_id FROM postbus._tasks WHERE tenant = $1 AND tenant <> '' AND outcome IS NULL LIMIT $3)
+SELECT CASE WHEN (SELECT count(*) FROM own) < $3 THEN array(
+    SELECT task_id FROM own WHERE (SELECT status FROM postbus.tasks v WHERE v.task_id = own.task_id) = $2) END;
 
 -- name: number_task_events
 -- The statement's snapshot is older than the function's, so all that led to the task's end is numbered.
@@ -76,13 +87,3 @@ SELECT (SELECT status FROM postbus.tasks WHERE task_id = $1),
     (SELECT coalesce(jsonb_object_agg(delivery_id, position), '{}') FROM ends),
     array(SELECT ROW(delivery_id, message_id, agent, key, name, run, restarts, text) FROM fresh
         WHERE is_current ORDER BY position);
-
--- name: all_waits
-SELECT position, wait_id, task_id, agent, key, name, prompt, details, schema, started_at AS asked_at,
-    postbus._earlier_answer(delivery_id, step) AS earlier_answer
-FROM postbus._open_waits WHERE NOT is_over AND position > $1 ORDER BY position LIMIT $2;
-
--- name: waits_of_task
-SELECT position, wait_id, task_id, agent, key, name, prompt, details, schema, started_at AS asked_at,
-    postbus._earlier_answer(delivery_id, step) AS earlier_answer
-FROM postbus._open_waits WHERE NOT is_over AND position > $1 AND task_id = $3 ORDER BY position LIMIT $2;

@@ -5,7 +5,20 @@ from datetime import UTC, datetime
 from functools import cache, partial
 from typing import Any
 
-from sqlalchemy import DateTime, FromClause, Text, any_, bindparam, column, func, literal_column, or_, select, union_all
+from sqlalchemy import (
+    DateTime,
+    FromClause,
+    Text,
+    any_,
+    bindparam,
+    column,
+    exists,
+    func,
+    literal_column,
+    or_,
+    select,
+    union_all,
+)
 
 from postbus._db.database import Database
 from postbus._db.dsn import Connection
@@ -19,7 +32,7 @@ from postbus._operations.reading.statuses import OUTCOMES, TaskStatus
 
 sql = Statements(__file__)
 
-_FEW = 2000  # with fewer tasks of a type than this, they are looked up by id
+_FEW = 2000  # with fewer tasks of a type than this, or open ones of a tenant, they are looked up by id
 
 _id, _created_at = column("task_id", Text), column("created_at", DateTime(timezone=True))
 _IS_FIRST = outbox.c.message_id.bool_op("^@")("postbus.start:")
@@ -34,15 +47,19 @@ _WITH_SUCH_A_DEAD_LETTER = (
         holds_search(lists.failures.c.agent.op("||")(": ").op("||")(lists.failures.c.error)),
     )
 )
-_FOUND = or_(
+_FOUND_IN_ROW = or_(
     *map(holds_search, (_id, column("error"), column("result"))),
     _id == select(outbox.c.task_id).where(outbox.c.message_id == bindparam("search")).scalar_subquery(),
-    _id.in_(_WITH_SUCH_A_DEAD_LETTER),
-    _id.in_(select(outbox.c.task_id).where(outbox.c.type == any_(bindparam("found_types")), _IS_FIRST)),
 )
+_FOUND_ELSEWHERE = (
+    _WITH_SUCH_A_DEAD_LETTER,
+    select(outbox.c.task_id).where(outbox.c.type == any_(bindparam("found_types")), _IS_FIRST),
+)
+_LISTED_ID = literal_column("listed.task_id", Text)
 # A filter is in use if the parameter of its name has a value.
 _FILTERS = {
-    "search": _FOUND,
+    "search": or_(_FOUND_IN_ROW, *map(_id.in_, _FOUND_ELSEWHERE)),
+    "tenant": lists.of_tenant(column("tenant", Text)),
     "cancellable": column("outcome").is_(None) | column("halt").is_(None) & _id.in_(select(lists.outstanding_tasks)),
     "parent": column("parent_id", Text) == bindparam("parent"),
     "roots": column("parent_id").is_(None),
@@ -51,6 +68,12 @@ _FILTERS = {
     "since": _created_at >= bindparam("since"),
     "until": _created_at <= bindparam("until"),
     "at": (_created_at <= bindparam("at")) & ((_created_at < bindparam("at")) | (_id < bindparam("last_id"))),
+}
+# With EXISTS, the planner may look at a tenant's tasks one by one, and need not gather everyone's.
+_TENANT_FILTERS = _FILTERS | {
+    "search": or_(
+        _FOUND_IN_ROW, *(exists(ids.where(ids.selected_columns.task_id == _LISTED_ID)) for ids in _FOUND_ELSEWHERE)
+    )
 }
 
 
@@ -67,6 +90,7 @@ async def list_tasks(
     limit: int = 50,
     cursor: str | None = None,
     result_length: int | None = None,
+    tenant: str | None = None,
 ) -> Page:
     """Lists the newest first.
 
@@ -85,6 +109,7 @@ async def list_tasks(
         values["at"], values["last_id"] = _place(cursor)
     if values.get("ids") == []:
         return Page([], None)
+    values |= await _of_tenant(db, tenant, status)
     query = _query(status, values)
 
     async def read(connection: Connection) -> Page:
@@ -104,11 +129,11 @@ async def cancellable_ids(
     roots: bool = False,
     since: datetime | None = None,
     limit: int | None = None,
+    tenant: str | None = None,
 ) -> list[str]:
     """Those of the listed tasks that have no outcome, or have work outstanding. The newest come first."""
-    values = {"cancellable": True, "roots": roots or None, "since": since, "limit": limit} | await _searching(
-        db, search
-    )
+    values: dict[str, Any] = {"cancellable": True, "roots": roots or None, "since": since, "limit": limit}
+    values |= await _searching(db, search) | await _of_tenant(db, tenant, status)
     return [row["task_id"] for row in await db.in_snapshot(partial(_query(status, values).fetch, values))]
 
 
@@ -119,22 +144,34 @@ async def _searching(db: Database, search: str | None) -> dict[str, Any]:
     return {**values, "found_types": await db.value(sql.first_types_matching, values["pattern"])}
 
 
+async def _of_tenant(db: Database, tenant: str | None, status: TaskStatus | None) -> dict[str, Any]:
+    if tenant is None:
+        return {}
+    values = {"tenant": checks.tenant(tenant)}
+    if status in ("running", "waiting", "stalled", "failed"):
+        values["open_ids"] = await db.value(sql.open_tasks_of_tenant, tenant, status, _FEW, deadline=60)
+    return values
+
+
 def _query(status: TaskStatus | None, values: dict[str, Any]) -> Query:
-    return _newest(status, *(name for name in _FILTERS if values.get(name) is not None))
+    return _newest(
+        status, values.get("open_ids") is not None, *(name for name in _FILTERS if values.get(name) is not None)
+    )
 
 
 @cache
-def _newest(status: TaskStatus | None, *filters: str) -> Query:
-    query = (
-        select(_id).select_from(_with_status(status) if status else tasks).where(*map(_FILTERS.__getitem__, filters))
-    )
+def _newest(status: TaskStatus | None, has_open_ids: bool, *filters: str) -> Query:
+    conditions = _TENANT_FILTERS if "tenant" in filters else _FILTERS
+    listed = (_with_status(status, has_open_ids) if status else tasks).alias("listed")
+    query = select(_id).select_from(listed).where(*map(conditions.__getitem__, filters))
     return Query(query.order_by(_created_at.desc(), _id.desc()).limit(bindparam("limit")))
 
 
-def _with_status(status: TaskStatus) -> FromClause:
+def _with_status(status: TaskStatus, has_open_ids: bool) -> FromClause:
     # OFFSET 0 has the statuses worked out in one pass, however few rows are wanted.
     open_ids = select(lists.open_tasks.c.task_id).where(lists.open_tasks.c.status == status).offset(0)
-    unended, ended = select(tasks).where(tasks.c.task_id.in_(open_ids)), select(tasks).where(tasks.c.outcome == status)
+    is_open = tasks.c.task_id == any_(bindparam("open_ids")) if has_open_ids else tasks.c.task_id.in_(open_ids)
+    unended, ended = select(tasks).where(is_open), select(tasks).where(tasks.c.outcome == status)
     if status == "failed":  # by ctx.fail, which is an outcome, or by a dead letter, which is none
         return union_all(ended, unended).subquery()
     if status == "paused":
