@@ -13,7 +13,7 @@ from postbus._client import Client
 from postbus._db import callers
 from postbus._engine import tracing
 from postbus._engine.publish import in_transaction, require_no_conflict
-from postbus._model import addressing, origins
+from postbus._model import addressing, checks, origins
 from postbus._model.addressing import M, Recipient, encoded
 from postbus._model.checks import Duration
 from postbus._model.interventions import Chain
@@ -21,7 +21,7 @@ from postbus._model.message import Message
 from postbus._model.policies import Budget
 from postbus._model.rows import MessageRow
 from postbus._operations import answers
-from postbus._task import encoded_signal
+from postbus._task import Task, encoded_signal
 from postbus.events import Chunk, Event
 from postbus.recovery import Explanation, Replay
 
@@ -74,11 +74,11 @@ class BlockingBus:
         self._publish([origins.for_id(task_id, row, message)], [message], session)
         return task
 
-    def task(self, task_id: str) -> "BlockingTask":
-        return BlockingTask(task_id, self)
+    def task(self, task_id: str, *, tenant: str | None = None) -> "BlockingTask":
+        return BlockingTask(task_id, self, tenant)
 
-    def answer(self, wait_id: str, value: Any, *, by: str | None = None) -> None:
-        self._call(lambda bus: bus.answer(wait_id, value, by=by))
+    def answer(self, wait_id: str, value: Any, *, by: str | None = None, tenant: str | None = None) -> None:
+        self._call(lambda bus: bus.answer(wait_id, value, by=by, tenant=tenant))
 
     def set_price(self, model: str, *, input: Decimal | float, output: Decimal | float) -> None:
         self._call(lambda bus: bus.set_price(model, input=input, output=output))
@@ -168,49 +168,53 @@ def _serve(loop: asyncio.AbstractEventLoop) -> None:
 class BlockingTask:
     """Each method takes the arguments of its namesake on Task."""
 
-    def __init__(self, id: str, bus: BlockingBus) -> None:
+    def __init__(self, id: str, bus: BlockingBus, tenant: str | None = None) -> None:
         self.id = id
         self._bus = bus
+        self._tenant = checks.tenant(tenant) or None
 
     def __repr__(self) -> str:
         return f"BlockingTask({self.id!r})"
 
     def status(self) -> str:
-        return self._bus._call(lambda bus: bus.task(self.id).status())
+        return self._bus._call(lambda bus: self._on(bus).status())
 
     def result(self, timeout: Duration | None = None, *, returns: Any = None) -> Any:
-        return self._bus._call(lambda bus: bus.task(self.id).result(timeout, returns=returns))
+        return self._bus._call(lambda bus: self._on(bus).result(timeout, returns=returns))
 
     def stream(self) -> Iterator[Chunk]:
-        return self._bus._iterate(lambda bus: bus.task(self.id).stream())
+        return self._bus._iterate(lambda bus: self._on(bus).stream())
 
     def events(self, *, after: int | None = None, follow: bool = False) -> Iterator[Event]:
-        return self._bus._iterate(lambda bus: bus.task(self.id).events(after=after, follow=follow))
+        return self._bus._iterate(lambda bus: self._on(bus).events(after=after, follow=follow))
 
     def signal(self, name: str, value: Any = None, *, id: str | None = None, session: Any = None) -> None:
         if session is None:
-            self._bus._call(lambda bus: bus.task(self.id).signal(name, value, id=id))
+            self._bus._call(lambda bus: self._on(bus).signal(name, value, id=id))
         else:
-            signal = encoded_signal(self.id, name, value, id)
+            signal = encoded_signal(self.id, name, value, id, self._tenant)
             signal.require_sent(callers.run_blocking_in(session, answers.sql.send_signal, *signal))
 
     def cancel(self, *, if_status: str | None = None) -> bool:
-        return self._bus._call(lambda bus: bus.task(self.id).cancel(if_status=if_status))
+        return self._bus._call(lambda bus: self._on(bus).cancel(if_status=if_status))
 
     def pause(self) -> bool:
-        return self._bus._call(lambda bus: bus.task(self.id).pause())
+        return self._bus._call(lambda bus: self._on(bus).pause())
 
     def resume(self) -> bool:
-        return self._bus._call(lambda bus: bus.task(self.id).resume())
+        return self._bus._call(lambda bus: self._on(bus).resume())
 
     def set_budget(self, budget: Budget) -> bool:
-        return self._bus._call(lambda bus: bus.task(self.id).set_budget(budget))
+        return self._bus._call(lambda bus: self._on(bus).set_budget(budget))
 
     def replay(self, **options: Any) -> Replay:
-        return self._bus._call(lambda bus: bus.task(self.id).replay(**options))
+        return self._bus._call(lambda bus: self._on(bus).replay(**options))
 
     def fork(self, **options: Any) -> "BlockingTask":
-        return BlockingTask(self._bus._call(lambda bus: bus.task(self.id).fork(**options)).id, self._bus)
+        return BlockingTask(self._bus._call(lambda bus: self._on(bus).fork(**options)).id, self._bus, self._tenant)
 
     def explain(self) -> Explanation:
-        return self._bus._call(lambda bus: bus.task(self.id).explain())
+        return self._bus._call(lambda bus: self._on(bus).explain())
+
+    def _on(self, bus: Client) -> Task:
+        return bus.task(self.id, tenant=self._tenant)

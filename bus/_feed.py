@@ -25,8 +25,10 @@ _CLASSES: dict[str, type[events.Event]] = {
 }
 
 
-async def feed(db: Database, task_id: str, after: int | None, follow: bool) -> AsyncIterator[events.Event]:
-    watch = Watch(db, task_id, after, max_bytes=None)
+async def feed(
+    db: Database, task_id: str, after: int | None, follow: bool, tenant: str | None
+) -> AsyncIterator[events.Event]:
+    watch = Watch(db, task_id, after, max_bytes=None, tenant=tenant)
     await watch.look()
     while True:
         with suppress(DatabaseUnavailable):

@@ -17,7 +17,7 @@ from postbus._model.declaration import Declaration
 from postbus._model.errors import InvalidInput, TaskFailed, no_such_task
 from postbus._model.message import Message
 from postbus._model.policies import Budget
-from postbus._operations import answers, control
+from postbus._operations import answers, control, ownership
 from postbus._operations.reading.live_text import Chunk, Follower
 from postbus.events import Event
 from postbus.recovery import Explanation, Replay
@@ -30,14 +30,22 @@ log = logging.getLogger("postbus")
 
 
 class Task:
-    """Get one from `bus.start` or `bus.task`. It holds no state, and works in any process."""
+    """Get one from `bus.start` or `bus.task`. It holds no state, and works in any process.
+
+    With a `tenant`, each call raises NotFound unless the task is that tenant's, and no worker is named.
+    """
 
     def __init__(
-        self, id: str, connections: Callable[[], Awaitable[Connections]], agents: Mapping[str, Declaration]
+        self,
+        id: str,
+        connections: Callable[[], Awaitable[Connections]],
+        agents: Mapping[str, Declaration],
+        tenant: str | None = None,
     ) -> None:
         self.id = checks.text("task_id", id)
         self._connections = connections
         self._agents = agents
+        self._tenant = checks.tenant(tenant) or None
 
     def __repr__(self) -> str:
         return f"Task({self.id!r})"
@@ -58,6 +66,7 @@ class Task:
         """
         seconds = checks.optional_seconds("timeout", timeout)
         connections = await self._connections()
+        await self._db()
         try:
             ending = await asyncio.wait_for(connections.endings.wait(self.id), seconds)
         except TimeoutError:
@@ -66,7 +75,7 @@ class Task:
                     f"Task {self.id!r} is still {status} after {seconds:g} s. `postbus explain` says why."
                 ) from None
             ending = await connections.endings.wait(self.id)
-        if ending["status"] is None:
+        if ending["status"] is None or not await ownership.reaches_task(connections.db, self.id, self._tenant):
             raise no_such_task(self.id)
         if ending["status"] != "completed":
             raise TaskFailed(self.id, ending["status"], ending["error"])
@@ -77,7 +86,7 @@ class Task:
 
     async def stream(self) -> AsyncIterator[Chunk]:
         """Yields what the task's handlers pass to `ctx.stream`, until it ends. A late watcher catches up."""
-        async for chunk in Follower(await self._db(), self.id).until_ended():
+        async for chunk in Follower(await self._db(), self.id, self._tenant).until_ended():
             yield chunk
 
     async def events(self, *, after: int | None = None, follow: bool = False) -> AsyncIterator[Event]:
@@ -89,7 +98,7 @@ class Task:
         from postbus._feed import feed  # SQLAlchemy is slow to import
 
         after = None if after is None else checks.whole("after", after, 0, 2**53)
-        async for event in feed(await self._db(), self.id, after, follow):
+        async for event in feed(await self._db(), self.id, after, follow, self._tenant):
             yield event
 
     async def signal(self, name: str, value: Any = None, *, id: str | None = None, session: Any = None) -> None:
@@ -97,7 +106,7 @@ class Task:
 
         To an approval or a Person, it answers the question that is open now, and is refused if that has ended.
         """
-        signal = encoded_signal(self.id, name, value, id)
+        signal = encoded_signal(self.id, name, value, id, self._tenant)
         if session is None:
             await answers.send_signal(await self._db(), signal)
         else:
@@ -159,6 +168,7 @@ class Task:
         return await replay(
             await self._db(),
             task_ids=[self.id],
+            tenant=self._tenant,
             from_step=from_step,
             keep_steps=keep_steps,
             repeat=repeat,
@@ -195,19 +205,22 @@ class Task:
         )
         for note in forked.notes:
             log.warning("Task %r is a fork of %r. %s", forked.task_id, self.id, note)
-        return Task(forked.task_id, self._connections, self._agents)
+        return Task(forked.task_id, self._connections, self._agents, self._tenant)
 
     async def explain(self) -> Explanation:
         """Why the task has not completed, and the commands that would mend it."""
-        return await explain(await self._db(), self.id)
+        return await explain(await self._db(), self.id, self._tenant)
 
     async def _db(self) -> Database:
-        return (await self._connections()).db
+        """Raises NotFound if the task is not the tenant's."""
+        db = (await self._connections()).db
+        await ownership.require_task(db, self.id, self._tenant)
+        return db
 
 
-def encoded_signal(task_id: str, name: str, value: Any, id: str | None) -> answers.Signal:
+def encoded_signal(task_id: str, name: str, value: Any, id: str | None, tenant: str | None) -> answers.Signal:
     text = encoded_value(f"The signal {name!r}", value)
-    return answers.Signal.checked(task_id, name, text, id, None if id is None else origins.unset_parts(value))
+    return answers.Signal.checked(task_id, name, text, id, None if id is None else origins.unset_parts(value), tenant)
 
 
 def encoded_value(subject: str, value: Any) -> str:

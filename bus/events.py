@@ -75,7 +75,7 @@ class HandledEvent(_OfDelivery):
     """A handler committed."""
 
     attempts: int
-    worker: str
+    worker: str | None  # None for a handle that is bound to a tenant
     started_at: datetime
     handled_at: datetime
 

@@ -22,6 +22,7 @@ class Selected(Delivery):
 
     ref: str
     error: str | None
+    tenant: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

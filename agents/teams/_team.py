@@ -24,6 +24,7 @@ class _StartOptions(TypedDict, total=False):
     key: str | None
     deadline: float | timedelta | datetime | None
     budget: Budget | None
+    tenant: str | None
 
 
 class Team(Rules):

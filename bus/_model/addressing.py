@@ -139,6 +139,11 @@ def start_id(task_id: str | None) -> str:
     return f"postbus.start:{task_id}"
 
 
+def tenant_id(tenant: str, key: str) -> str:
+    """The id for a key that is unique only within its tenant. Escaping the colons keeps any two pairs apart."""
+    return f"postbus.tenant:{checks.tenant(tenant).replace('%', '%25').replace(':', '%3A')}:{key}"
+
+
 def corrected_id(message_id: str) -> str:
     """An id for the message with another payload. It shows that the message began its task, or is an undo."""
     role = message_id.partition(":")[0]

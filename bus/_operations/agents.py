@@ -29,6 +29,8 @@ async def declare(
     holds: bool,
     concurrency: int | None,
     rate: Rate | None,
+    tenant_concurrency: int | None = None,
+    tenant_rate: Rate | None = None,
 ) -> None:
     if addressing.agent_name(name) == "postbus":
         raise InvalidInput("The name 'postbus' is the bus's own; choose another.")
@@ -36,19 +38,24 @@ async def declare(
         raise InvalidInput('An agent with no state has no mailbox to hold. Set "per", or leave on_dead_letter out.')
     pairs = [(checks.topic_pattern(s.topic or type_name(s.type)), type_name(s.type)) for s in subscriptions]
     types = sorted({kind for _, kind in pairs})
-    limit = (rate.count, checks.seconds("per", rate.per)) if rate else (None, None)
-    await register(db, [Registration(name, per, types, pairs, holds, concurrency, *limit)])
+    limits = concurrency, *_count_and_period(rate), tenant_concurrency, *_count_and_period(tenant_rate)
+    await register(db, [Registration(name, per, types, pairs, holds, *limits)])
+
+
+def _count_and_period(rate: Rate | None) -> tuple[int | None, float | None]:
+    return (rate.count, checks.seconds("per", rate.per)) if rate else (None, None)
 
 
 async def describe(db: Database, name: str) -> dict[str, Any]:
     rows = await db.fetch(sql.agent, addressing.agent_name(name))
     if not rows:
         raise NotFound(f"There is no agent {name!r}.")
-    *settings, count, period, subscriptions = rows[0]
-    return dict(zip(("name", "per", "on_dead_letter", "concurrency"), settings, strict=True)) | {
-        "rate": count and {"count": count, "per": period},
-        "subscriptions": [{"type": kind, "topic": topic, "key": key} for kind, topic, key in subscriptions],
-    }
+    agent = dict(rows[0])
+    for rate in ("rate", "tenant_rate"):
+        count, period = agent.pop(f"{rate}_count"), agent.pop(f"{rate}_period")
+        agent[rate] = count and {"count": count, "per": period}
+    subscriptions = [{"type": kind, "topic": topic, "key": key} for kind, topic, key in agent.pop("subscriptions")]
+    return agent | {"subscriptions": subscriptions}
 
 
 async def subscribe(db: Database, topic: str, agent: str, key: str | None) -> None:

@@ -35,12 +35,17 @@ class Signal(NamedTuple):
     id: str
     actor: str
     unset: str  # the value's mask, as JSON: see _model/origins.py
+    tenant: str  # to which the task must belong, unless it is empty
 
     @classmethod
-    def checked(cls, task_id: str, name: str, value: str, id: str | None, unset: Any = None) -> "Signal":
+    def checked(
+        cls, task_id: str, name: str, value: str, id: str | None, unset: Any = None, tenant: str | None = None
+    ) -> "Signal":
         name = checks.text("A signal's name", name, checks.MAX_NAME_BYTES)
         id = new_id() if id is None else checks.text("id", id)
-        return cls(checks.text("The task id", task_id), name, value, id, audit.actor(), json.dumps(unset or {}))
+        return cls(
+            checks.text("The task id", task_id), name, value, id, audit.actor(), json.dumps(unset or {}), tenant or ""
+        )
 
     def require_sent(self, ending: str) -> None:
         """`ending` is what the statement returned."""
@@ -72,9 +77,11 @@ async def is_old_signal(db: Database, task_id: str, name: str, id: str) -> bool:
     return bool(await db.value(sql.is_old_signal, *Signal.checked(task_id, name, "", id)[:2], id))
 
 
-async def signal(db: Database, task_id: str, name: str, value: str, id: str | None = None) -> Signalled:
+async def signal(
+    db: Database, task_id: str, name: str, value: str, id: str | None = None, tenant: str | None = None
+) -> Signalled:
     """Sends JSON that a person wrote, and says what will become of it."""
-    checked = Signal.checked(task_id, name, json_value("The value", value), id)
+    checked = Signal.checked(task_id, name, json_value("The value", value), id, tenant=tenant)
     waits = await db.fetch(sql.awaited_signals, task_id)  # first, since a worker may take the signal at once
     if await send_signal(db, checked) == "second":
         return Signalled(checked.id, False, "The question has an answer. This one counts only if that does not fit.")
@@ -91,13 +98,13 @@ async def signal(db: Database, task_id: str, name: str, value: str, id: str | No
     return Signalled(checked.id, False, note)
 
 
-async def answer(db: Database, wait_id: str, value: str) -> str:
-    """Gives JSON to that one wait, and returns the id of its task."""
+async def answer(db: Database, wait_id: str, value: str, tenant: str | None = None) -> str:
+    """Gives JSON to that one wait, and returns the id of its task. With `tenant`, another's wait is missing."""
     no_such_wait = NotFound(f"There is no wait {checks.text('The wait id', wait_id)!r}. {_WHERE_TO_LOOK}")
     if not (parts := _WAIT_ID.fullmatch(wait_id)):
         raise no_such_wait
     delivery_id, text, actor = int(parts[1]), json_value("The answer", value), audit.actor()
-    if not (found := await db.fetch(sql.find_wait, delivery_id, wait_id)):
+    if not (found := await db.fetch(sql.find_wait, delivery_id, wait_id, tenant)):
         raise no_such_wait
     step, schema = found[0]
     misfit = schemas.misfit(schema, text)

@@ -13,7 +13,7 @@ from postbus._db.statements import Statements
 from postbus._model import checks
 from postbus._model.errors import InvalidInput, PostbusError, no_such_task
 from postbus._model.policies import Budget, money
-from postbus._operations import audit, prices
+from postbus._operations import audit, ownership, prices
 from postbus._operations.reading.statuses import CancellableStatus
 
 sql = Statements(__file__)
@@ -38,13 +38,20 @@ async def status(db: Database, task_id: str) -> str:
     return found
 
 
-async def cancel(db: Database, task_id: str, *, if_status: str | None = None, may_have_ended: bool = False) -> Change:
-    (change,) = await cancel_many(db, [task_id], if_status=if_status)
+async def cancel(
+    db: Database, task_id: str, *, if_status: str | None = None, may_have_ended: bool = False, tenant: str | None = None
+) -> Change:
+    (change,) = await cancel_many(db, [task_id], if_status=if_status, tenant=tenant)
     return _checked(change, may_have_ended or change.changed or change.status == "cancelled")
 
 
-async def cancel_many(db: Database, task_ids: Iterable[str], *, if_status: str | None = None) -> list[Change]:
-    """Of a task that has ended, stops what is outstanding. With `if_status`, leaves those that have another by now."""
+async def cancel_many(
+    db: Database, task_ids: Iterable[str], *, if_status: str | None = None, tenant: str | None = None
+) -> list[Change]:
+    """Of a task that has ended, stops what is outstanding. With `if_status`, leaves those that have another by now.
+
+    With `tenant`, the tasks of others are missing.
+    """
     if if_status not in (None, *get_args(CancellableStatus)):
         statuses = ", ".join(get_args(CancellableStatus))
         raise InvalidInput(f"No {if_status!r} task can be cancelled by its status; pass one of: {statuses}.")
@@ -58,15 +65,17 @@ async def cancel_many(db: Database, task_ids: Iterable[str], *, if_status: str |
             await audit.record(connection, "cancelled", {task_id: {"status": if_status} for task_id in ended})
         return ended
 
-    changes = []
+    changes = {task_id: Change(task_id, None, False) for task_id in ids}
     for start in range(0, len(ids), _BATCH):
         batch = ids[start : start + _BATCH]
+        if tenant is not None:
+            batch = [id for id, owner in (await ownership.tenants_of_tasks(db, batch)).items() if owner == tenant]
         ended = await db.transact(partial(end, batch))
         while await db.value(sql.halt_batch, batch, deadline=60):  # should this process die, the sweeper goes on
             pass
         found = await db.fetch(sql.statuses_of_tasks, batch)
-        changes += [Change(task_id, status, task_id in ended) for task_id, status in found]
-    return changes
+        changes |= {task_id: Change(task_id, status, task_id in ended) for task_id, status in found}
+    return list(changes.values())
 
 
 async def pause(db: Database, task_id: str, *, may_have_ended: bool = False) -> Change:

@@ -79,6 +79,7 @@ async def _delivery(db: Database, claim: Claimed, expires_at: datetime) -> dict[
         "lease": str(Lease(claim.id, claim.token)),
         "expires_at": expires_at,
         **{name: getattr(claim, name) for name in shown},
+        "tenant": claim.tenant or None,
         "attempt": claim.attempts + 1,
         **trace_context.headers(claim.trace),
         "payload": raw(claim.payload),
@@ -153,7 +154,17 @@ def _descendant(draft: Draft, claim: Claimed, outcome: str | None, max_depth: in
         draft = draft._replace(key=claim.message_key, inherits_key=True)
     draft = draft._replace(task_id=draft.task_id if draft.starts_task else claim.task_id).traced(claim.trace)
     draft = draft._replace(parent=outcomes.parent_of_new_task(claim, outcome, draft.detached))
-    return outcomes.descendant(draft.row(), claim, max_depth, draft.trace)
+    try:
+        return outcomes.descendant(draft.row(), claim, max_depth, draft.trace)
+    except Reject:
+        if claim.tenant:
+            raise InvalidInput(
+                f"This delivery is the tenant {claim.tenant!r}'s, and so are its messages. Leave their tenant out."
+            ) from None
+        raise InvalidInput(
+            "This task has no tenant, and neither can its messages or its children. To begin work for "
+            f'{draft.tenant!r}, add "start": true and "detached": true.'
+        ) from None
 
 
 async def fail(

@@ -9,7 +9,7 @@ from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus._model import addressing, checks, origins
 from postbus._model.checks import Duration
-from postbus._model.errors import InvalidInput
+from postbus._model.errors import Conflict, InvalidInput
 from postbus._model.json_text import json_object
 from postbus._model.policies import Budget
 from postbus._model.rows import MessageRow, deadline_for, weight
@@ -91,7 +91,10 @@ async def publish(db: Database, rows: list[MessageRow], on_progress: Callable[[i
             await connection.execute(sql.relay, batch)
             stored = {row[0]: row for row in await connection.fetch(sql.receipts, [row.message_id for row in batch])}
             for row in batch:
-                message_id, task_id, is_new, unrouted = stored[row.message_id]
+                message_id, task_id, is_new, unrouted, tenant = stored[row.message_id]
+                # A CloudEvent's content is not compared, so the statement took another tenant's for a duplicate.
+                if tenant != (row.tenant or "") and (row.tenant or task_id is None or task_id != row.task_id):
+                    raise Conflict(await connection.fetchval(sql.taken_by_another, message_id, row.task_id))
                 receipts.append(Receipt(message_id, task_id, not is_new or message_id in seen, unrouted))
                 seen.add(message_id)
             on_progress(len(receipts))

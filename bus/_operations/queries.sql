@@ -4,6 +4,9 @@ SELECT status FROM postbus.tasks WHERE task_id = $1;
 -- name: tenant_of_task
 SELECT tenant FROM postbus._tasks WHERE task_id = $1;
 
+-- name: tenants_of_tasks
+SELECT task_id, tenant FROM postbus._tasks WHERE task_id = ANY ($1);
+
 -- name: tenant_of_message
 SELECT tenant FROM postbus.outbox WHERE message_id = $1;
 
@@ -54,13 +57,17 @@ FROM postbus._tasks t JOIN postbus.tasks USING (task_id) WHERE task_id = $1;
 SELECT postbus._set_price($1, $2, $3);
 
 -- name: send_signal
-SELECT postbus._send_signal($1, $2, $3, $4, $5, $6) AS value;
+-- A caller's connection may take parameters by position, so each comes once, and in order.
+SELECT CASE WHEN tenant = '' OR EXISTS (SELECT FROM postbus._tasks t WHERE (t.task_id, t.tenant) = (g.task_id, g.tenant))
+    THEN postbus._send_signal(task_id, name, value, id, actor, unset) ELSE 'no task' END AS value
+FROM (VALUES ($1, $2, $3, $4, $5, $6, $7)) g (task_id, name, value, id, actor, unset, tenant);
 
 -- name: awaited_signals
 SELECT name, schema FROM postbus._open_waits WHERE task_id = $1;
 
 -- name: find_wait
-SELECT name, schema FROM postbus._steps s WHERE delivery_id = $1 AND kind = 'signal' AND postbus._wait_id(s) = $2;
+SELECT name, schema FROM postbus._steps s WHERE delivery_id = $1 AND kind = 'signal' AND postbus._wait_id(s) = $2
+    AND ($3::text IS NULL OR EXISTS (SELECT FROM postbus._tasks t WHERE t.task_id = s.task_id AND tenant = $3));
 
 -- name: lock_wait
 SELECT postbus._lock_wait($1, $2, $3);
@@ -96,7 +103,9 @@ INSERT INTO postbus._task_log (actor, event, task_id, detail) SELECT $1, $2, * F
 -- name: agent
 SELECT name, per, CASE WHEN holds_on_dead_letter THEN 'hold' ELSE 'continue' END AS on_dead_letter, concurrency,
     rate_count, extract(epoch FROM rate_period)::float8 AS rate_period,
+    tenant_concurrency, tenant_rate_count, extract(epoch FROM tenant_rate_period)::float8 AS tenant_rate_period,
     array(SELECT ROW(type, topic, key) FROM postbus._subscribers WHERE agent = name ORDER BY topic, type, key)
+        AS subscriptions
 FROM postbus._agents WHERE name = $1;
 
 -- name: subscribe
@@ -120,8 +129,11 @@ SELECT postbus._relay_batch($1, true);
 -- name: receipts
 -- xmin tells this transaction's rows from those that a rival with the same id stored first.
 SELECT message_id, task_id, xmin = pg_current_xact_id()::xid AS is_new,
-    EXISTS (SELECT FROM postbus._unrouted u WHERE u.message_id = m.message_id) AS unrouted
+    EXISTS (SELECT FROM postbus._unrouted u WHERE u.message_id = m.message_id) AS unrouted, tenant
 FROM postbus.outbox m WHERE message_id = ANY ($1);
+
+-- name: taken_by_another
+SELECT postbus._taken_by_another($1, $2);
 
 -- name: is_old_message
 -- Whether the message $1 is stored, and with no origin, as revision 0002 stored all.

@@ -173,7 +173,8 @@ BEGIN
         SELECT * INTO d FROM postbus._deliveries WHERE id = l.delivery_id AND token = l.token FOR UPDATE;
         CONTINUE WHEN NOT FOUND;
         PERFORM postbus._notify_unclaimed(postbus._end_unfinished(d, 'crash', 0,
-            format('Worker %s let its lease expire: it stopped, or did not extend it in time', l.worker), NULL));
+            postbus._worker_in_error(l.worker, d.tenant) || ' let its lease expire: it stopped, or did not extend it in time',
+            NULL));
     END LOOP;
     RETURN cardinality(v_due);
 END $$;

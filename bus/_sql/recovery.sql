@@ -96,9 +96,10 @@ AS $$ SELECT CASE WHEN octet_length(p_payload) <= 2000 THEN p_payload ELSE 'JSON
 
 -- The filter of `postbus tail`. Every part that is not null must hold, and a topic may be a prefix that ends in *.
 CREATE FUNCTION postbus._passes_filter(
-    m postbus.outbox, p_task_id text, p_types text[], p_topic text, p_key text, p_sender text
+    m postbus.outbox, p_task_id text, p_types text[], p_topic text, p_key text, p_sender text, p_tenant text
 ) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
     SELECT (p_task_id IS NULL OR m.task_id = p_task_id) AND (p_types IS NULL OR m.type = ANY (p_types))
         AND (p_topic IS NULL OR m.topic = p_topic OR right(p_topic, 1) = '*' AND m.topic ^@ left(p_topic, -1))
         AND (p_key IS NULL OR m.key = p_key) AND (p_sender IS NULL OR m.sender = p_sender)
+        AND (p_tenant IS NULL OR m.tenant = p_tenant)
 $$;

@@ -39,3 +39,7 @@ BEGIN
                 postbus._tenant_of(NULL, m.message_id, m.task_id, m.caused_by))
         LIMIT 1);
 END $$;
+
+-- A tenant reads its errors, and workers are not for it. The failure's own column `worker` has the name.
+CREATE FUNCTION postbus._worker_in_error(p_worker text, p_tenant text) RETURNS text LANGUAGE sql IMMUTABLE
+AS $$ SELECT CASE p_tenant WHEN '' THEN 'Worker ' || p_worker ELSE 'Its worker' END $$;

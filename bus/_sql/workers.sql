@@ -94,7 +94,7 @@ BEGIN
     FOR d IN SELECT * FROM postbus._deliveries WHERE state = 'running' AND worker = p_worker FOR UPDATE LOOP
         PERFORM postbus._notify_unclaimed(postbus._end_unfinished(
             d, CASE WHEN p_beats IS NULL THEN 'release' ELSE 'crash' END, 0,
-            format('Worker %s died or stopped answering', p_worker), NULL));
+            postbus._worker_in_error(p_worker, d.tenant) || ' died or stopped answering', NULL));
         v_count := v_count + 1;
     END LOOP;
     RETURN v_count;

@@ -10,6 +10,7 @@ from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus._model import checks
 from postbus._model.errors import no_such_task
+from postbus._operations import ownership
 from postbus.recovery._results import Explanation, Finding
 from postbus.recovery._wording import command, counted, excerpt, instant
 from postbus.recovery.explain.dead import DeadLetters, settled_as_not_done, unknown_in_withdrawn
@@ -33,18 +34,21 @@ _ORDER = (
 )
 
 
-async def explain(db: Database, task_id: str) -> Explanation:
-    return await db.in_snapshot(partial(_explain, task_id=checks.text("The task id", task_id)))
+async def explain(db: Database, task_id: str, tenant: str | None = None) -> Explanation:
+    """To a `tenant`, another's task is missing, and neither workers nor the bus's subscriptions are named."""
+    await ownership.require_task(db, task_id, tenant)
+    task_id = checks.text("The task id", task_id)
+    return await db.in_snapshot(partial(_explain, task_id=task_id, for_tenant=tenant is not None))
 
 
-async def _explain(connection: Connection, task_id: str) -> Explanation:
+async def _explain(connection: Connection, task_id: str, for_tenant: bool) -> Explanation:
     await connection.execute(sql.use_indexes)
     task = await _task(connection, task_id)
 
     async def findings_of(other_id: str) -> list[Finding]:
-        return await _own_findings(connection, await _task(connection, other_id))
+        return await _own_findings(connection, await _task(connection, other_id), for_tenant)
 
-    findings = await _own_findings(connection, task)
+    findings = await _own_findings(connection, task, for_tenant)
     if task["outcome"]:
         findings.append(await ending(connection, task, findings))
     if not any(finding.kind == "join" for finding in findings):
@@ -61,14 +65,14 @@ async def _task(connection: Connection, task_id: str) -> asyncpg.Record:
     return task
 
 
-async def _own_findings(connection: Connection, task: asyncpg.Record) -> list[Finding]:
+async def _own_findings(connection: Connection, task: asyncpg.Record, for_tenant: bool) -> list[Finding]:
     task_id = task["task_id"]
     findings = await unknown_in_withdrawn(connection, task) + await settled_as_not_done(connection, task_id)
     findings += (await DeadLetters.read(connection, task_id=task_id)).findings()
-    findings += await unrouted_messages(connection, task)
+    findings += await unrouted_messages(connection, task, for_tenant)
     if task["outcome"] != "cancelled":
         findings += [_dropped(row, task) for row in await connection.fetch(sql.drops, task_id)]
-    findings += await pending_deliveries(connection, task)
+    findings += await pending_deliveries(connection, task, for_tenant)
     findings += await deadlines_and_pauses(connection, task)
     findings += await undoing(connection, task)
     if task["status"] == "stalled":

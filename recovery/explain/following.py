@@ -34,6 +34,7 @@ class Filter:
     topic: str | None = None
     key: str | None = None
     sender: str | None = None
+    tenant: str | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,8 @@ class Follower:
             self._gaps = [*(_Gap(*row) for row in await connection.fetch(sql.gaps_after, since)), _Gap(head + 1, _END)]
             if self._wanted.task_id is not None:
                 return await connection.fetch(sql.last_messages_of_task, *astuple(self._wanted), count)
+            if self._wanted.tenant is not None:
+                return await connection.fetch(sql.last_messages_of_tenant, *astuple(self._wanted), count)
             return await connection.fetch(sql.last_messages, *astuple(self._wanted), since, count)
 
         async for row in self._rows([position for (position,) in reversed(await self._db.in_snapshot(read))]):

@@ -17,9 +17,21 @@ sql = Statements(__file__)
 Row: TypeAlias = dict[str, Any]
 
 
-async def history(db: Database, task_id: str) -> Row:
-    """The messages are a flat list in the order of publishing, which `caused_by` links into a tree."""
-    return await db.in_snapshot(partial(_history, task_id=checks.text("The task id", task_id)))
+async def history(db: Database, task_id: str, tenant: str | None = None) -> Row:
+    """The messages are a flat list in the order of publishing, which `caused_by` links into a tree.
+
+    To a `tenant`, another's task is missing, and no worker is named.
+    """
+    task = await db.in_snapshot(partial(_history, task_id=checks.text("The task id", task_id)))
+    if tenant is None:
+        return task
+    if task["tenant"] != tenant:
+        raise no_such_task(task_id)
+    for message in task["messages"]:
+        for delivery in message["deliveries"]:
+            for row in (delivery, *delivery["failures"]):
+                row["worker"] = None
+    return task
 
 
 async def _history(connection: Connection, task_id: str) -> Row:

@@ -30,11 +30,11 @@ _HEAD_STATES = {
 }
 
 
-async def pending_deliveries(connection: Connection, task: asyncpg.Record) -> list[Finding]:
+async def pending_deliveries(connection: Connection, task: asyncpg.Record, for_tenant: bool) -> list[Finding]:
     deliveries = await connection.fetch(sql.pending_deliveries, task["task_id"], task["now"])
     if not deliveries:
         return []
-    situation = _Situation(task)
+    situation = _Situation(task, for_tenant)
     await situation.read(connection)
     firsts: dict[tuple[object, ...], Finding] = {}
     counts: Counter[tuple[object, ...]] = Counter()
@@ -51,8 +51,9 @@ async def pending_deliveries(connection: Connection, task: asyncpg.Record) -> li
 class _Situation:
     """What a task's deliveries may be waiting for: waits, mailboxes, workers and limits."""
 
-    def __init__(self, task: asyncpg.Record) -> None:
+    def __init__(self, task: asyncpg.Record, for_tenant: bool) -> None:
         self._task = task
+        self._for_tenant = for_tenant
         self._show = (command("show", task["task_id"]),)
 
     async def read(self, connection: Connection) -> None:
@@ -75,6 +76,9 @@ class _Situation:
 
     def _is_hosted(self, agent: str, type_name: str) -> bool:
         return (agent, type_name) in self._hosted or (agent, "*") in self._hosted
+
+    def _worker(self, delivery: asyncpg.Record) -> str:
+        return "a worker" if self._for_tenant else f"worker {delivery['worker']}"
 
     def causes(self, delivery: asyncpg.Record) -> Iterator[Cause]:
         waits = self._waits.get(delivery["id"], [])
@@ -109,18 +113,19 @@ class _Situation:
 
     def _running(self, delivery: asyncpg.Record) -> Cause:
         text = f"{delivery['agent']} is handling {delivery['type']} {delivery['message_id']!r}"
-        text += f" on worker {delivery['worker']}, since {instant(delivery['started_at'])}."
+        text += f" on {self._worker(delivery)}, since {instant(delivery['started_at'])}."
         return (delivery["agent"],), Finding(kind="running", text=f"{text} To see its steps:", commands=self._show)
 
     def _clean_up(self, delivery: asyncpg.Record) -> Cause:
         is_running = delivery["state"] == "running"
-        does = f"is cleaning up on worker {delivery['worker']}" if is_running else "runs once more, only to clean up"
+        does = f"is cleaning up on {self._worker(delivery)}" if is_running else "runs once more, only to clean up"
         text = f"The handler of {_named(delivery)} was stopped, and {does}. To see its steps:"
         return (delivery["agent"], is_running), Finding(kind="clean_up", text=text, commands=self._show)
 
     def _worker_lost(self, delivery: asyncpg.Record) -> Cause:
+        worker = self._worker(delivery)
         text = (
-            f"Worker {delivery['worker']} stopped answering while it ran {_named(delivery)}. "
+            f"{worker[0].upper()}{worker[1:]} stopped answering while it ran {_named(delivery)}. "
             "Any worker frees that by itself; so does a sweep:"
         )
         commands = command("sweep"), command("worker", "MODULE:BUS")

@@ -145,8 +145,8 @@ FROM tree;
 
 -- name: states_of_task
 SELECT s.agent, s.key, left(s.state, 2001) AS state, a.types, i.handled_at
-FROM (SELECT agent, key, max(handled_at) AS handled_at FROM postbus.inbox WHERE task_id = $1 GROUP BY agent, key) i
-JOIN postbus._states s USING (agent, key) JOIN postbus._agents a ON a.name = s.agent
+FROM (SELECT agent, tenant, key, max(handled_at) AS handled_at FROM postbus.inbox WHERE task_id = $1 GROUP BY 1, 2, 3) i
+JOIN postbus._states s USING (agent, tenant, key) JOIN postbus._agents a ON a.name = s.agent
 ORDER BY a.per = 'task' DESC, i.handled_at DESC;
 
 -- name: count_discarded
@@ -268,8 +268,9 @@ WHERE s.task_id = $1 AND s.status = 'waiting' ORDER BY s.wake_at, s.position;
 -- name: mailbox_heads
 SELECT h.id, h.message_id, h.task_id, h.agent, h.key, h.type, h.state, h.held
 FROM (
-    SELECT DISTINCT agent, key FROM postbus._deliveries WHERE task_id = $1 AND mailbox IS NOT NULL AND state <> 'dead'
-) m, postbus._mailbox_head(m.agent, '', m.key, $2) head JOIN postbus._deliveries h USING (id);
+    SELECT DISTINCT agent, tenant, key FROM postbus._deliveries
+    WHERE task_id = $1 AND mailbox IS NOT NULL AND state <> 'dead'
+) m, postbus._mailbox_head(m.agent, m.tenant, m.key, $2) head JOIN postbus._deliveries h USING (id);
 
 -- name: hosted_types
 SELECT w.worker AS name, h.agent, h.type FROM postbus._live_workers w
@@ -300,7 +301,7 @@ SELECT name, value, set_aside, taken_at FROM (
 
 -- name: history_task
 SELECT task_id, status, (SELECT postbus._shortened(result) FROM postbus._tasks WHERE task_id = $1) AS result_preview,
-    error, created_at, finished_at, deadline, tokens, cost, unpriced_model, parent_id, own.*,
+    error, created_at, finished_at, deadline, tokens, cost, unpriced_model, parent_id, tenant, own.*,
     (SELECT value FROM postbus._progress WHERE task_id = $1) AS progress,
     (SELECT postbus._shortened(value) FROM postbus._progress WHERE task_id = $1) AS progress_preview
 FROM postbus.tasks, LATERAL (
@@ -343,7 +344,7 @@ FROM postbus._failures WHERE task_id = $1 ORDER BY id;
 -- name: history_log
 SELECT at, actor, action AS event, summary AS detail FROM postbus._audit WHERE task_id = $1 ORDER BY at, place;
 
--- Following the outbox. Where a statement filters, $1 to $5 are the fields of a Filter.
+-- Following the outbox. Where a statement filters, $1 to $6 are the fields of a Filter.
 
 -- name: last_position
 SELECT coalesce((SELECT max(position) FROM postbus.outbox), 0), pg_is_in_recovery();
@@ -355,19 +356,24 @@ SELECT previous + 1, position - 1 FROM (
 
 -- name: last_messages
 SELECT position FROM postbus.outbox m
-WHERE postbus._passes_filter(m, $1, $2, $3, $4, $5) AND position > $6 ORDER BY position DESC LIMIT $7;
+WHERE postbus._passes_filter(m, $1, $2, $3, $4, $5, $6) AND position > $7 ORDER BY position DESC LIMIT $8;
+
+-- name: last_messages_of_tenant
+-- The first half has the planner go by the tenant's index.
+SELECT position FROM postbus.outbox m
+WHERE tenant = $6 AND tenant <> '' AND postbus._passes_filter(m, $1, $2, $3, $4, $5, $6) ORDER BY position DESC LIMIT $7;
 
 -- name: last_messages_of_task
 -- The + 0 makes the planner go by the task's index, and not backwards through the whole outbox.
 SELECT position FROM postbus.outbox m
-WHERE task_id = $1 AND postbus._passes_filter(m, $1, $2, $3, $4, $5) ORDER BY position + 0 DESC LIMIT $6;
+WHERE task_id = $1 AND postbus._passes_filter(m, $1, $2, $3, $4, $5, $6) ORDER BY position + 0 DESC LIMIT $7;
 
 -- name: messages_in_gaps
--- The first $8 positions in the ranges from $6 to $7. A message that does not match still fills its place in a gap.
-SELECT found.* FROM unnest($6::bigint[], $7::bigint[]) gap (first, last), LATERAL (
-    SELECT position, postbus._passes_filter(m, $1, $2, $3, $4, $5) AS matches FROM postbus.outbox m
-    WHERE position BETWEEN first AND last ORDER BY position LIMIT $8
-) found ORDER BY position LIMIT $8;
+-- The first $9 positions in the ranges from $7 to $8. A message that does not match still fills its place in a gap.
+SELECT found.* FROM unnest($7::bigint[], $8::bigint[]) gap (first, last), LATERAL (
+    SELECT position, postbus._passes_filter(m, $1, $2, $3, $4, $5, $6) AS matches FROM postbus.outbox m
+    WHERE position BETWEEN first AND last ORDER BY position LIMIT $9
+) found ORDER BY position LIMIT $9;
 
 -- name: outbox_writers
 -- A transaction changes its name here when it is prepared, so prepared ones count as one that is always suspected.
@@ -378,7 +384,7 @@ WHERE relation = 'postbus.outbox'::regclass AND mode = 'RowExclusiveLock'
 -- name: messages_at
 -- The messages at the positions $1, in that order, with their payloads cut to $2 characters unless that is null.
 SELECT m.* FROM unnest($1::bigint[]) WITH ORDINALITY wanted (at, place), LATERAL (
-    SELECT message_id, task_id, topic, key, type, sender, recipient, caused_by, published_at,
+    SELECT message_id, task_id, topic, key, type, sender, recipient, caused_by, published_at, nullif(tenant, '') AS tenant,
         coalesce(left(payload, $2), payload) AS payload
     FROM postbus.outbox WHERE position = at LIMIT 1
 ) m ORDER BY place;

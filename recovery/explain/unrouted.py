@@ -110,11 +110,12 @@ async def why_unrouted(connection: Connection, messages: list[asyncpg.Record]) -
     return [routes.diagnose(message).text for message in messages]
 
 
-async def unrouted_messages(connection: Connection, task: asyncpg.Record) -> list[Finding]:
+async def unrouted_messages(connection: Connection, task: asyncpg.Record, for_tenant: bool) -> list[Finding]:
     groups = await connection.fetch(sql.unrouted_groups, task["task_id"], None)
     routes = await _Routes.read(connection)
     matter = [group for group in groups if group["after_end"] or not (task["halt"] and task["is_final"])]
-    return [_finding(group, routes.diagnose(group), task) for group in matter]
+    plain = _Diagnosis("No agent takes it.", {})  # a guess could name another tenant's agent or topic
+    return [_finding(group, plain if for_tenant else routes.diagnose(group), task) for group in matter]
 
 
 def _finding(message: asyncpg.Record, diagnosis: _Diagnosis, task: asyncpg.Record) -> Finding:

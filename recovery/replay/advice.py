@@ -96,7 +96,7 @@ async def answers_kept(connection: Connection, ids: list[int]) -> list[str]:
     ]
 
 
-async def obstacles(connection: Connection, ids: list[int]) -> list[str]:
+async def obstacles(connection: Connection, ids: list[int], tenant: str | None) -> list[str]:
     if not ids:
         return []
     notes = []
@@ -129,7 +129,7 @@ async def obstacles(connection: Connection, ids: list[int]) -> list[str]:
             f"{caller} asked for this and stays a dead letter. For it to get the reply: "
             + command("replay", message=message_id, agent=caller)
         )
-    for agent, task_id in await connection.fetch(sql.dead_joiners, ids):
+    for agent, task_id in await connection.fetch(sql.dead_joiners, ids, tenant):
         notes.append(
             f"{agent} waited for this and stays a dead letter. For it to wait again: {command('replay', task_id)}"
         )

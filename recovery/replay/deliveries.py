@@ -120,7 +120,7 @@ async def replay_in(
     if not (options.named_steps or options.keep_steps or options.payload):
         notes += await advice.divergences(connection, ids)
     notes += await advice.stopped_handlers(connection, [id for id in ids if not admitted.stays_halted(selected[id])])
-    notes += await advice.obstacles(connection, ids)
+    notes += await advice.obstacles(connection, ids, selection.tenant)
 
     reused_by, dropped_by = (
         _names_by_delivery(await connection.fetch(sql.reused_steps, ids)),

@@ -4,15 +4,18 @@ SELECT postbus._clock();
 -- Selection.
 
 -- name: first_unknown_task
-SELECT id FROM unnest($1::text[]) id WHERE NOT EXISTS (SELECT FROM postbus._tasks WHERE task_id = id) LIMIT 1;
+-- $2 is a tenant or null, here and for task_of_message.
+SELECT id FROM unnest($1::text[]) id
+WHERE NOT EXISTS (SELECT FROM postbus._tasks WHERE task_id = id AND tenant = coalesce($2, tenant)) LIMIT 1;
 
 -- name: with_descendants
 SELECT array(SELECT s.task_id FROM unnest($1::text[]) id, postbus._subtree(id) s);
 
 -- name: task_of_message
 -- A dead letter may outlive its message.
-SELECT task_id FROM postbus.outbox WHERE message_id = $1
-UNION ALL SELECT task_id FROM postbus._deliveries WHERE message_id = $1 AND state = 'dead' LIMIT 1;
+SELECT task_id FROM postbus.outbox WHERE message_id = $1 AND tenant = coalesce($2, tenant)
+UNION ALL
+SELECT task_id FROM postbus._deliveries WHERE message_id = $1 AND state = 'dead' AND tenant = coalesce($2, tenant) LIMIT 1;
 
 -- name: plan_for_each_call
 -- The planner then drops the filters of find_deliveries that are null, and picks an index for the rest.
@@ -21,7 +24,7 @@ SET LOCAL plan_cache_mode = force_custom_plan;
 -- name: find_deliveries
 -- Dead letters or, with $1, unfinished deliveries that are not running. The rest are the fields of a Selection.
 -- Each bound on the time of the last failure comes as an instant or as an age.
-SELECT id, message_id, task_id, agent, key, type, after_end, stopping, l.ref, l.error
+SELECT id, message_id, task_id, agent, key, type, after_end, stopping, nullif(tenant, '') AS tenant, l.ref, l.error
 FROM postbus._deliveries d, postbus._listed(d.id) l
 WHERE CASE WHEN $1 THEN state NOT IN ('dead', 'running') ELSE state = 'dead' END
     AND ($2::text[] IS NULL OR task_id = ANY ($2)) AND ($3::text IS NULL OR message_id = $3)
@@ -35,6 +38,7 @@ WHERE CASE WHEN $1 THEN state NOT IN ('dead', 'running') ELSE state = 'dead' END
         OR (SELECT failed_at FROM postbus._last_failure(d.id)) <= coalesce($10, (SELECT postbus._clock() - $11)))
     AND (NOT $12 OR after_end OR stopping OR NOT EXISTS (
         SELECT FROM postbus._tasks t WHERE t.task_id = d.task_id AND t.halt IN ('cancelled', 'timed_out')))
+    AND ($13::text IS NULL OR tenant = $13)
 ORDER BY id;
 
 -- name: lock_deliveries
@@ -161,10 +165,11 @@ WHERE s.imported_at IS NOT NULL
 -- What reopening the tasks $1 would bring back, with the columns of find_deliveries. That includes the deliveries that
 -- have yet to clean up.
 SELECT w.*, l.ref, l.error FROM (
-    SELECT w.delivery_id AS id, message_id, w.task_id, w.agent, w.key, m.type, m.after_end, false AS stopping
+    SELECT w.delivery_id AS id, message_id, w.task_id, w.agent, w.key, m.type, m.after_end, false AS stopping,
+        nullif(m.tenant, '') AS tenant
     FROM postbus._withdrawn w JOIN postbus.outbox m USING (message_id) WHERE w.task_id = ANY ($1) AND w.reason = 'timed_out'
     UNION ALL
-    SELECT id, message_id, task_id, agent, key, type, after_end, stopping FROM postbus._deliveries
+    SELECT id, message_id, task_id, agent, key, type, after_end, stopping, nullif(tenant, '') FROM postbus._deliveries
     WHERE task_id = ANY ($1) AND stopping AND state <> 'dead'
 ) w, postbus._listed(w.id) l ORDER BY w.id;
 
@@ -353,10 +358,10 @@ WHERE caller.state = 'dead' AND s.kind = 'ask' AND NOT (s.status = 'failed' AND 
     AND s.awaits IN (SELECT message_id FROM postbus._deliveries WHERE id = ANY ($1) AND wants_reply);
 
 -- name: dead_joiners
--- The dead letters that ended over a wait for the tasks of these deliveries.
+-- The dead letters that ended over a wait for the tasks of these deliveries. $2 is their tenant, or null for any.
 SELECT DISTINCT p.agent, p.task_id FROM postbus._deliveries p JOIN postbus._steps s ON s.delivery_id = p.id
 JOIN postbus._joins j USING (delivery_id, name)
-WHERE p.state = 'dead' AND postbus._is_unanswered(s)
+WHERE p.state = 'dead' AND p.tenant = coalesce($2, p.tenant) AND postbus._is_unanswered(s)
     AND j.task_ids && array(SELECT DISTINCT task_id FROM postbus._deliveries WHERE id = ANY ($1));
 
 -- name: paused_tasks

@@ -26,7 +26,7 @@ class Selection:
 
     The dead letters of `task_ids` include their descendants'. Of cancelled and timed-out tasks, `failed` takes only the
     undos, events and clean-ups. A timedelta is that long ago. `only` holds the refs that a preview gave, so a delivery
-    that has failed again since is left out.
+    that has failed again since is left out. With `tenant`, the tasks and messages of others are missing.
     """
 
     task_ids: Sequence[str] = ()
@@ -38,8 +38,10 @@ class Selection:
     error: str | None = None
     since: datetime | timedelta | None = None
     until: datetime | timedelta | None = None
+    tenant: str | None = None
 
     def __post_init__(self) -> None:
+        checks.tenant(self.tenant)
         for task_id in self.task_ids:
             checks.text("The task id", task_id)
         # A task's first message has an id that is longer than the task's.
@@ -74,7 +76,7 @@ class Selection:
             task_ids = await connection.fetchval(sql.with_descendants, task_ids)
         filters = (task_ids, self.message_id, ids, self.agent, self.key, self.error)
         times = (*_instant_or_age(self.since), *_instant_or_age(self.until))
-        rows = await connection.fetch(sql.find_deliveries, pending, *filters, *times, self.failed)
+        rows = await connection.fetch(sql.find_deliveries, pending, *filters, *times, self.failed, self.tenant)
         shown = set(self.only or ())
         return [row for row in rows if self.only is None or row["ref"] in shown]
 
@@ -85,11 +87,11 @@ class Selection:
 
     async def named_tasks(self, connection: Connection) -> list[str]:
         """The tasks named outright, or through a message or refs. Raises NotFound for a name that does not exist."""
-        if (unknown := await connection.fetchval(sql.first_unknown_task, self.task_ids)) is not None:
+        if (unknown := await connection.fetchval(sql.first_unknown_task, self.task_ids, self.tenant)) is not None:
             raise no_such_task(unknown)
         named = set(self.task_ids)
         if self.message_id is not None:
-            if (row := await connection.fetchrow(sql.task_of_message, self.message_id)) is None:
+            if (row := await connection.fetchrow(sql.task_of_message, self.message_id, self.tenant)) is None:
                 raise NotFound(f"There is no message {self.message_id!r}. `postbus show TASK` lists a task's messages.")
             named.add(row["task_id"])
         if self.is_by_ref:

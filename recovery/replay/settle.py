@@ -35,12 +35,13 @@ async def settle(
     key: str | None = None,
     unchecked: bool = False,
     ref: str | None = None,
+    tenant: str | None = None,
 ) -> Replay:
     """`result` is the JSON that the step would have returned, or None if it took no effect.
 
     With `ref`, it refuses any other attempt or result than the one that had it.
     """
-    selection = Selection(message_id=message_id, agent=agent, key=key)
+    selection = Selection(message_id=message_id, agent=agent, key=key, tenant=tenant)
     text = None if result is None else json_value("The result", result)
 
     async def work(connection: Connection) -> Replay:
@@ -51,8 +52,9 @@ async def settle(
         if delivery is None:
             await connection.execute(sql.lock_tasks, [found["task_id"]])
         elif delivery["state"] == "running":
+            worker = "a worker" if tenant else f"worker {delivery['worker']}"
             raise PostbusError(
-                f"{found['agent']} is running this message on worker {delivery['worker']}, so step {step!r} may yet "
+                f"{found['agent']} is running this message on {worker}, so step {step!r} may yet "
                 "finish or be used. Wait for it or, if that worker has died, run `postbus sweep` first."
             )
         if await to_settle(connection, selection, step) != found:
@@ -64,7 +66,7 @@ async def settle(
         if text is not None and not unchecked:
             _check_type(found, text)
         notes = await _store(connection, found, text)
-        after = await _go_on(connection, found, delivery["state"] if delivery else None)
+        after = await _go_on(connection, found, delivery["state"] if delivery else None, tenant)
         return replace(after, notes=(*notes, *after.notes))
 
     return await db.transact(work)
@@ -171,7 +173,7 @@ async def _drop_what_followed(connection: Connection, step: asyncpg.Record) -> l
     return [note, *await entries.carry_out(connection, {step["id"]: plan})]
 
 
-async def _go_on(connection: Connection, step: asyncpg.Record, state: str | None) -> Replay:
+async def _go_on(connection: Connection, step: asyncpg.Record, state: str | None, tenant: str | None) -> Replay:
     message_id, agent, key = step["message_id"], step["agent"], step["key"]
     notes = [
         f"The outcome of step {name!r} is unknown too. Run one of:\n  "
@@ -185,7 +187,8 @@ async def _go_on(connection: Connection, step: asyncpg.Record, state: str | None
     elif notes:
         notes.append(f"If a check= will settle the rest: {command('replay', message=message_id, agent=agent)}")
     else:
-        replayed = await replay_in(connection, Selection(message_id=message_id, agent=agent, key=key), Options())
+        selection = Selection(message_id=message_id, agent=agent, key=key, tenant=tenant)
+        replayed = await replay_in(connection, selection, Options())
         if replayed.needs and "deadline" not in replayed.needs:
             again = command("replay", message=message_id, agent=agent)
             return replace(replayed, notes=(*replayed.notes, f"The command to add that to: {again}"))

@@ -42,14 +42,17 @@ class Look(NamedTuple):
 class Follower:
     """One watcher's place in a task's chunks."""
 
-    def __init__(self, db: Database, task_id: str) -> None:
+    def __init__(self, db: Database, task_id: str, tenant: str | None = None) -> None:
         self._db = db
         self._task_id = task_id
+        self._tenant = tenant
         self._cursors = "{}"
         self._versions: dict[tuple[int, str], tuple[int, int]] = {}  # of each text: the run, and its restarts
 
     async def look(self) -> Look:
-        ((status, self._cursors, rows),) = await self._db.fetch(sql.new_chunks, self._task_id, self._cursors)
+        ((status, self._cursors, rows),) = await self._db.fetch(
+            sql.new_chunks, self._task_id, self._cursors, self._tenant
+        )
         if status is None:
             raise no_such_task(self._task_id)
         chunks = []

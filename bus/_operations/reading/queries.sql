@@ -7,9 +7,10 @@ SET LOCAL plan_cache_mode = force_custom_plan; SET LOCAL work_mem = '32MB';
 SELECT position FROM postbus.outbox WHERE position < $1 ORDER BY position DESC LIMIT 1;
 
 -- name: position_of_tenant_before
--- That of the tenant $2's last message before $1, with $3 more passed over.
-SELECT position FROM postbus.outbox WHERE tenant = $2 AND tenant <> '' AND position < $1
-ORDER BY position DESC OFFSET $3 LIMIT 1;
+-- That of the tenant $2's last message before $1, with $3 more passed over. With the tenant in a range and in the
+-- order, only its index will do: with an equality, the planner may walk everyone's positions.
+SELECT position FROM postbus.outbox WHERE tenant >= $2 AND (tenant, position) < ($2, $1) AND tenant <> ''
+ORDER BY tenant DESC, position DESC OFFSET $3 LIMIT 1;
 
 -- name: deliveries_of_message
 -- $2 is the message's task, or null: unfinished deliveries have an index by task, and none by message.
@@ -50,22 +51,28 @@ FROM unnest($1::text[]) c (task_id), LATERAL (SELECT * FROM postbus.tasks WHERE 
 ORDER BY v.created_at DESC, v.task_id DESC;
 
 -- name: open_tasks_of_tenant
--- The ids of those with the status $2, or null if the tenant $1 has $3 open tasks or more.
-WITH own AS (SELECT task_id FROM postbus._tasks WHERE tenant = $1 AND tenant <> '' AND outcome IS NULL LIMIT $3)
+-- The ids of those with the status $2, or null if the tenant $1 has $3 open tasks or more. The range and the order
+-- keep the planner to the tenant's index.
+WITH own AS (
+    SELECT task_id FROM postbus._tasks WHERE tenant BETWEEN $1 AND $1 AND tenant <> '' AND outcome IS NULL
+    ORDER BY tenant DESC, created_at DESC LIMIT $3
+)
 SELECT CASE WHEN (SELECT count(*) FROM own) < $3 THEN array(
     SELECT task_id FROM own WHERE (SELECT status FROM postbus.tasks v WHERE v.task_id = own.task_id) = $2) END;
 
 -- name: number_task_events
+-- $2 is the tenant to which the task must belong, or null.
 -- The statement's snapshot is older than the function's, so all that led to the task's end is numbered.
 SELECT status IN ('completed', 'failed', 'cancelled', 'timed_out') AND NOT postbus._is_still_ending(t) AS has_ended,
     postbus._number_task_events(task_id) AS last_number
-FROM postbus.tasks JOIN postbus._tasks t USING (task_id) WHERE task_id = $1;
+FROM postbus.tasks JOIN postbus._tasks t USING (task_id) WHERE task_id = $1 AND t.tenant = coalesce($2, t.tenant);
 
 -- name: task_events_between
 SELECT number, kind, data FROM postbus._task_events WHERE task_id = $1 AND number > $2 AND number <= $3 ORDER BY number;
 
 -- name: new_chunks
 -- The status of task $1, its cursors, and its chunks beyond the cursors $2, which are {delivery id: position}.
+-- The status is null unless the task is the tenant $3's, or that is null.
 -- All come from one snapshot: a handler's chunks are written before it commits, so an ended task has no more to come.
 -- Only a delivery's own chunks commit in the order of their positions, so each delivery has its own cursor.
 -- The scan hops through the index from one delivery's last chunk to the next's, and reads only what is new.
@@ -83,7 +90,7 @@ WITH RECURSIVE ends AS (
             AND position > coalesce(($2::jsonb ->> e.delivery_id::text)::bigint, 0) AND position <= e.position
         OFFSET 0) c
 )
-SELECT (SELECT status FROM postbus.tasks WHERE task_id = $1),
+SELECT (SELECT status FROM postbus.tasks WHERE task_id = $1 AND ($3::text IS NULL OR tenant = $3)),
     (SELECT coalesce(jsonb_object_agg(delivery_id, position), '{}') FROM ends),
     array(SELECT ROW(delivery_id, message_id, agent, key, name, run, restarts, text) FROM fresh
         WHERE is_current ORDER BY position);

@@ -34,18 +34,27 @@ class Event(NamedTuple):
 class Watch:
     """One watcher's place in a task's events. Call `look`, read `news`, call `look_again`, and so on.
 
-    A payload or result of more than `max_bytes` is left out.
+    A payload or result of more than `max_bytes` is left out. To a `tenant`, another's task is missing, and no worker
+    is named. Each look checks that, as the id may pass to another task once this one is deleted.
     """
 
-    def __init__(self, db: Database, task_id: str, after: int | None, max_bytes: int | None = LISTED_BYTES) -> None:
+    def __init__(
+        self,
+        db: Database,
+        task_id: str,
+        after: int | None,
+        max_bytes: int | None = LISTED_BYTES,
+        tenant: str | None = None,
+    ) -> None:
         self.has_ended = False
         self._db = db
         self._task_id = checks.text("The task id", task_id)
+        self._tenant = tenant
         self._sent = after or 0
         self._last = 0
         self._max_bytes = max_bytes
         self._pause, self._cost = _SHORTEST_PAUSE, 0.0
-        self._follower = Follower(db, task_id)
+        self._follower = Follower(db, task_id, tenant)
         self._chunks: list[Chunk] = []
         self._is_resumed = after is not None
         self._texts: set[tuple[str, ...]] = set()
@@ -55,7 +64,7 @@ class Watch:
         return self._sent < self._last
 
     async def look(self) -> None:
-        rows = await self._db.fetch(sql.number_task_events, self._task_id, deadline=_DEADLINE)
+        rows = await self._db.fetch(sql.number_task_events, self._task_id, self._tenant, deadline=_DEADLINE)
         if not rows:
             raise no_such_task(self._task_id)
         # The chunks are read after the numbering, so that no chunk comes later than the end of its handler.
@@ -95,6 +104,8 @@ class Watch:
         for _, kind, data in events:
             if kind == "message":
                 data |= messages.get(data["message_id"], {})
+            elif kind == "handled" and self._tenant is not None:
+                data["worker"] = None
             elif kind == "progress":
                 data["value"] = raw(data["value"])
             elif kind == "status" and data["status"] == "completed":

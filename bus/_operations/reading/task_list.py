@@ -14,6 +14,7 @@ from sqlalchemy import (
     column,
     exists,
     func,
+    literal,
     literal_column,
     or_,
     select,
@@ -51,14 +52,14 @@ _FOUND_IN_ROW = or_(
     *map(holds_search, (_id, column("error"), column("result"))),
     _id == select(outbox.c.task_id).where(outbox.c.message_id == bindparam("search")).scalar_subquery(),
 )
-_FOUND_ELSEWHERE = (
-    _WITH_SUCH_A_DEAD_LETTER,
-    select(outbox.c.task_id).where(outbox.c.type == any_(bindparam("found_types")), _IS_FIRST),
-)
+_OF_FOUND_TYPES = select(outbox.c.task_id).where(outbox.c.type == any_(bindparam("found_types")), _IS_FIRST)
 _LISTED_ID = literal_column("listed.task_id", Text)
+_TYPE_OF_LISTED = (
+    select(outbox.c.type).where(outbox.c.message_id == literal("postbus.start:").op("||")(_LISTED_ID)).scalar_subquery()
+)
 # A filter is in use if the parameter of its name has a value.
 _FILTERS = {
-    "search": or_(_FOUND_IN_ROW, *map(_id.in_, _FOUND_ELSEWHERE)),
+    "search": or_(_FOUND_IN_ROW, _id.in_(_WITH_SUCH_A_DEAD_LETTER), _id.in_(_OF_FOUND_TYPES)),
     "tenant": lists.of_tenant(column("tenant", Text)),
     "cancellable": column("outcome").is_(None) | column("halt").is_(None) & _id.in_(select(lists.outstanding_tasks)),
     "parent": column("parent_id", Text) == bindparam("parent"),
@@ -69,11 +70,14 @@ _FILTERS = {
     "until": _created_at <= bindparam("until"),
     "at": (_created_at <= bindparam("at")) & ((_created_at < bindparam("at")) | (_id < bindparam("last_id"))),
 }
-# With EXISTS, the planner may look at a tenant's tasks one by one, and need not gather everyone's.
+# These look at a tenant's tasks one by one, and do not gather everyone's.
 _TENANT_FILTERS = _FILTERS | {
     "search": or_(
-        _FOUND_IN_ROW, *(exists(ids.where(ids.selected_columns.task_id == _LISTED_ID)) for ids in _FOUND_ELSEWHERE)
-    )
+        _FOUND_IN_ROW,
+        exists(_WITH_SUCH_A_DEAD_LETTER.where(deliveries.c.task_id == _LISTED_ID)),
+        _TYPE_OF_LISTED.bool_op("=")(any_(bindparam("found_types"))),
+    ),
+    "type": bindparam("type") == _TYPE_OF_LISTED,
 }
 
 
@@ -101,7 +105,9 @@ async def list_tasks(
     values = {"since": since, "until": until, "roots": roots or None, "limit": limit + 1} | await _searching(db, search)
     if parent is not None:
         values["parent"] = lists.filter_text("parent", parent)
-    if type is not None:
+    if type is not None and tenant is not None:
+        values["type"] = lists.filter_text("type", type)
+    elif type is not None:
         # The planner takes a type that is common among messages to be common among first messages too.
         ids = await _IDS_OF_TYPE.if_fewer_than(_FEW, db, type=lists.filter_text("type", type))
         values |= {"type": type} if ids is None else {"ids": ids}

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from postbus._tools.cli.options import DsnOption, JsonOption, TaskArgument, with_database
+from postbus._tools.cli.options import DsnOption, JsonOption, TaskArgument, TenantOption, with_database
 from postbus._tools.cli.output import note, one_line, print_json, print_result, say
 from postbus.recovery._wording import instant
 
@@ -13,13 +13,14 @@ from postbus.recovery._wording import instant
 def waits(
     task: Annotated[str | None, typer.Argument(metavar="[TASK]", help="Only the waits of this task.")] = None,
     limit: Annotated[int, typer.Option(min=1, max=10**9, metavar="N", help="At most this many.")] = 50,
+    tenant: TenantOption = None,
     dsn: DsnOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """List what waits for an answer, the oldest first."""
     from postbus._operations.reading.wait_list import list_waits
 
-    page = with_database(dsn, lambda db: list_waits(db, task_id=task, limit=limit))
+    page = with_database(dsn, lambda db: list_waits(db, task_id=task, limit=limit, tenant=tenant))
     if as_json:
         print_json([w | {part: json.loads(w[part] or "null") for part in ("details", "schema")} for w in page.items])
     else:
@@ -32,6 +33,7 @@ def _described(wait: dict[str, Any]) -> str:
     from postbus._model.schemas import wanted
 
     heading = f"{wait['wait_id']}  task {wait['task_id']}  {wait['agent']}  {wait['name']}  {instant(wait['asked_at'])}"
+    heading += f"  tenant {wait['tenant']}" if wait["tenant"] else ""
     shown = [line for part in ("prompt", "details") if wait[part] for line in wait[part].split("\n")]
     takes = one_line(wanted(wait["schema"])) if wait["schema"] else "any JSON"
     earlier = [f"  Before the question changed, {one_line(wait['earlier_answer'])}"] if wait["earlier_answer"] else []
@@ -41,6 +43,7 @@ def _described(wait: dict[str, Any]) -> str:
 def answer(
     wait: Annotated[str, typer.Argument(metavar="WAIT", help="The wait's id, from `postbus waits` or `explain`.")],
     value: Annotated[str, typer.Argument(metavar="JSON", help="The answer. For an approval, true or false.")],
+    tenant: TenantOption = None,
     dsn: DsnOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -50,7 +53,7 @@ def answer(
     """
     from postbus._operations import answers
 
-    task = with_database(dsn, lambda db: answers.answer(db, wait, value))
+    task = with_database(dsn, lambda db: answers.answer(db, wait, value, tenant))
     print_result(as_json, {"wait_id": wait, "task_id": task}, f"Answered wait {wait} of task {task!r}.")
 
 
@@ -59,6 +62,7 @@ def signal(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The name given to ctx.wait_for.")],
     value: Annotated[str, typer.Argument(metavar="JSON", help="The value that it returns.")] = "null",
     id: Annotated[str | None, typer.Option("--id", metavar="ID", help="The same id twice is one signal.")] = None,
+    tenant: TenantOption = None,
     dsn: DsnOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -68,6 +72,6 @@ def signal(
     """
     from postbus._operations import answers
 
-    sent = with_database(dsn, lambda db: answers.signal(db, task, name, value, id))
+    sent = with_database(dsn, lambda db: answers.signal(db, task, name, value, id, tenant))
     text = f"Sent {name!r} to task {task!r}. {sent.note or ''}".rstrip()
     print_result(as_json, {"task_id": task, "name": name, **sent._asdict()}, text)

@@ -7,7 +7,7 @@ import typer
 
 from postbus._model.errors import InvalidInput
 from postbus._operations.reading.statuses import CancellableStatus
-from postbus._tools.cli.options import DsnOption, JsonOption, TaskArgument, resolve_dsn, with_database
+from postbus._tools.cli.options import DsnOption, JsonOption, TaskArgument, TenantOption, resolve_dsn, with_database
 from postbus._tools.cli.output import note, one_line, print_result
 from postbus.recovery._wording import counted
 
@@ -19,6 +19,7 @@ def cancel(
     ] = None,
     search: Annotated[str | None, typer.Option(metavar="TEXT", help="With no TASK: as for `postbus tasks`.")] = None,
     yes: Annotated[bool, typer.Option("--yes", help="With no TASK: do not ask first.")] = False,
+    tenant: TenantOption = None,
     dsn: DsnOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -37,10 +38,10 @@ def cancel(
         raise typer.BadParameter("it is empty. Pass a text, or leave it out.", param_hint="--search")
     url = resolve_dsn(dsn)
     if tasks and len(tasks) == 1 and status is None:
-        changes = [with_database(url, lambda db: control.cancel(db, tasks[0]))]
+        changes = [with_database(url, lambda db: control.cancel(db, tasks[0], tenant=tenant))]
     else:
-        ids = _confirmed(url, status, search, yes) if status and not tasks else tasks or []
-        changes = with_database(url, lambda db: control.cancel_many(db, ids, if_status=status))
+        ids = _confirmed(url, status, search, tenant, yes) if status and not tasks else tasks or []
+        changes = with_database(url, lambda db: control.cancel_many(db, ids, if_status=status, tenant=tenant))
     for task_id, found, changed in changes:
         if changed and found == "cancelled":
             text = f"Cancelled task {task_id!r}."
@@ -55,12 +56,12 @@ def cancel(
         raise typer.Exit(1)
 
 
-def _confirmed(url: str, status: CancellableStatus, search: str | None, yes: bool) -> list[str]:
+def _confirmed(url: str, status: CancellableStatus, search: str | None, tenant: str | None, yes: bool) -> list[str]:
     from postbus._operations.reading.task_list import cancellable_ids
 
-    ids = with_database(url, lambda db: cancellable_ids(db, status, search=search))
+    ids = with_database(url, lambda db: cancellable_ids(db, status, search=search, tenant=tenant))
     if not ids:
-        note(f"There is no {'such ' if search else ''}{status} task to cancel.")
+        note(f"There is no {'such ' if search or tenant else ''}{status} task to cancel.")
     elif not yes:
         note("\n".join(f"  {one_line(task_id)}" for task_id in ids))
         what = ("the outstanding work of " if status == "completed" else "") + counted(len(ids), f"{status} task")

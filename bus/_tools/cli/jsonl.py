@@ -10,7 +10,7 @@ from postbus._model.rows import MessageRow
 from postbus._operations.exact_json import members
 from postbus._operations.publishing import Draft
 
-_FIELDS = ("type", "payload", "topic", "key", "id", "task_id")
+_FIELDS = ("type", "payload", "topic", "key", "id", "task_id", "tenant")
 
 
 def read_rows(name: str, lines: Iterable[str], defaults: Draft) -> list[MessageRow]:
@@ -57,4 +57,6 @@ def _completed(defaults: Draft, line: str) -> Draft:
     for name in ("type", "payload"):
         if name not in fields:
             raise InvalidInput(f'The field {name!r} is missing; write {{"type": "Name", "payload": {{...}}}}.')
+    if defaults.tenant is not None and fields.get("tenant", defaults.tenant) != defaults.tenant:
+        raise InvalidInput(f"Its tenant is {fields['tenant']!r}, and --tenant is {defaults.tenant!r}. Leave one out.")
     return defaults._replace(**fields)  # type: ignore[arg-type]

@@ -26,6 +26,18 @@ BusDsnOption = Annotated[
     str | None, typer.Option("--dsn", metavar="URL", help="The database. By default the bus's own, else POSTBUS_DSN.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _checked_tenant(name: str | None) -> str | None:
+    return checks.tenant(name) or None
+
+
+NewTenantOption = Annotated[
+    str | None, typer.Option("--tenant", metavar="NAME", callback=_checked_tenant, help="Whose work it is.")
+]
+TenantOption = Annotated[
+    str | None, typer.Option("--tenant", metavar="NAME", callback=_checked_tenant, help="Only this tenant's.")
+]
 TaskArgument = Annotated[str, typer.Argument(metavar="TASK", help="The task's id.")]
 BusArgument = Annotated[str, typer.Argument(metavar="MODULE:BUS", help="Where the Bus is, as in app.agents:bus.")]
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from postbus._model.errors import InvalidInput
-from postbus._tools.cli.options import DsnOption, JsonOption, moment, with_database
+from postbus._tools.cli.options import DsnOption, JsonOption, NewTenantOption, moment, with_database
 from postbus._tools.cli.output import note, one_line, print_json, say
 from postbus.recovery._wording import counted
 
@@ -36,13 +36,14 @@ def publish(
     task: Annotated[str | None, typer.Option("--task", metavar="TASK", help="The task that it belongs to.")] = None,
     start: Annotated[bool, typer.Option("--start", help="Start a task with it, and print the task's id.")] = False,
     deadline: Annotated[str | None, typer.Option(metavar="WHEN", help="For --start: 2h, or an ISO time.")] = None,
+    tenant: NewTenantOption = None,
     dsn: DsnOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Publish a message or a file of them, or start a task.
 
     A file is published whole or not at all. Each line is an object with type and payload, and optionally
-    topic, key, id and task_id. If TYPE is given, each line is a bare payload.
+    topic, key, id, task_id and tenant. If TYPE is given, each line is a bare payload.
     """
     if (payload is None) == (file is None):
         context.fail("Give one of: TYPE JSON, or --file F.jsonl.")
@@ -60,7 +61,16 @@ def publish(
 
     ends = moment("--deadline", deadline)
     draft = Draft(
-        type_name, payload, topic=topic, key=key, id=id, task_id=task, to=to, starts_task=start, deadline=ends
+        type_name,
+        payload,
+        topic=topic,
+        key=key,
+        id=id,
+        task_id=task,
+        to=to,
+        starts_task=start,
+        deadline=ends,
+        tenant=tenant,
     )
     is_quiet = file is None or not sys.stderr.isatty()
     with Progress(console=Console(stderr=True), transient=True, disable=is_quiet) as progress:

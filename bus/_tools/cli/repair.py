@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from postbus._tools.cli.options import DsnOption, JsonOption, moment, with_database
+from postbus._tools.cli.options import DsnOption, JsonOption, TenantOption, moment, with_database
 from postbus._tools.cli.output import one_line, print_json, say
 from postbus.recovery._wording import counted
 
@@ -64,6 +64,7 @@ def replay(
     dry_run: DryRun = False,
     only: Only = None,
     yes: Yes = False,
+    tenant: TenantOption = None,
     dsn: DsnOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -75,7 +76,9 @@ def replay(
 
     from postbus.recovery.replay.deliveries import replay
 
-    options = _selectors(tasks, since, until, failed=failed, message_id=message, agent=agent, error=error)
+    options = _selectors(
+        tasks, since, until, failed=failed, message_id=message, agent=agent, error=error, tenant=tenant
+    )
     options |= {"from_step": from_step, "keep_steps": keep_steps, "repeat": repeat or (), "out_of_order": out_of_order}
     options |= {"payload": payload, "deadline": moment("--deadline", deadline)}
 
@@ -109,6 +112,7 @@ def discard(
     dry_run: DryRun = False,
     only: Only = None,
     yes: Yes = False,
+    tenant: TenantOption = None,
     dsn: DsnOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -121,7 +125,9 @@ def discard(
         context.fail("With --pending, give one of: TASK..., --message ID or --agent NAME.")
     if not pending and named != 1:
         context.fail("Give one of: TASK..., --failed or --message ID.")
-    selectors = _selectors(tasks, since, until, failed=failed, message_id=message, agent=agent, error=error)
+    selectors = _selectors(
+        tasks, since, until, failed=failed, message_id=message, agent=agent, error=error, tenant=tenant
+    )
 
     from postbus.recovery.replay.discard import discard
 
@@ -155,6 +161,7 @@ def settle(
     unchecked: Annotated[
         bool, typer.Option("--unchecked", help="Skip the check of the result, as its type has changed since.")
     ] = False,
+    tenant: TenantOption = None,
     dsn: DsnOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -168,7 +175,10 @@ def settle(
     from postbus.recovery.replay.settle import settle
 
     replayed = with_database(
-        dsn, lambda db: settle(db, message, step, result=result, agent=agent, key=key, ref=ref, unchecked=unchecked)
+        dsn,
+        lambda db: settle(
+            db, message, step, result=result, agent=agent, key=key, ref=ref, unchecked=unchecked, tenant=tenant
+        ),
     )
     if as_json:
         print_json(replayed)
@@ -228,6 +238,7 @@ def _print_replay(result: "Replay") -> None:
 
 def _line(delivery: "Selected", is_preview: bool) -> str:
     task = f"  task {delivery.task_id}" if delivery.task_id else ""
+    task += f"  tenant {delivery.tenant}" if delivery.tenant else ""
     line = one_line(f"  {delivery.type} to {delivery.agent}/{delivery.key}  message {delivery.message_id}{task}")
     return f"{line}\n    | {one_line(delivery.error)}" if delivery.error and is_preview else line
 

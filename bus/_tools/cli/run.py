@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from postbus._tools.cli.options import DsnOption, JsonOption, allow_imports_from_here, resolve_dsn
+from postbus._tools.cli.options import DsnOption, JsonOption, NewTenantOption, allow_imports_from_here, resolve_dsn
 
 
 def run(
@@ -20,6 +20,7 @@ def run(
         str | None, typer.Option("--key", metavar="KEY", help="Continue this conversation, such as an earlier task's.")
     ] = None,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Replaces the file's top-level model.")] = None,
+    tenant: NewTenantOption = None,
     dsn: DsnOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -44,6 +45,6 @@ def run(
     again = ["postbus", "run", str(file), *(["--model", model] if model else [])]
     bus = Bus(resolve_dsn(dsn), agents=team.agents)
     try:
-        asyncio.run(converse(bus, team, task, task_id=id, key=key, again=again, as_json=as_json))
+        asyncio.run(converse(bus, team, task, task_id=id, key=key, tenant=tenant, again=again, as_json=as_json))
     except KeyboardInterrupt:
         raise typer.Exit(1) from None

@@ -18,11 +18,21 @@ _PRIVATE = {"thinking", "notes"}
 
 
 async def converse(
-    bus: Bus, team: Team, task: str | None, *, task_id: str | None, key: str | None, again: list[str], as_json: bool
+    bus: Bus,
+    team: Team,
+    task: str | None,
+    *,
+    task_id: str | None,
+    key: str | None,
+    tenant: str | None,
+    again: list[str],
+    as_json: bool,
 ) -> None:
     async with bus:
         if task is not None:
-            task_id = (await team.start(bus, task, task_id=task_id, key=key)).id
+            task_id = (await team.start(bus, task, task_id=task_id, key=key, tenant=tenant)).id
+        elif tenant is not None:
+            await bus.task(str(task_id), tenant=tenant).status()  # raises for another's task
         resume = shlex.join([*again, "--id", str(task_id)])
         if task is not None:
             note(f"Task {task_id}. If it is interrupted: {resume}")

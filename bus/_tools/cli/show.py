@@ -95,6 +95,7 @@ class _Tree:
         whole, own = _spent(task["tokens"], task["cost"]), _spent(task["own_tokens"], task["own_cost"])
         is_shared = (task["tokens"], task["cost"]) != (task["own_tokens"], task["own_cost"])
         facts = {
+            "tenant": task["tenant"],
             "parent": task["parent_id"],
             "created": f"{instant(task['created_at'])}, which the times below count from",
             "finished": task["finished_at"] and self._at(task["finished_at"]),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from postbus._model import checks
-from postbus._tools.cli.options import DsnOption, with_database
+from postbus._tools.cli.options import DsnOption, TenantOption, with_database
 from postbus._tools.cli.output import note, one_line, say
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ def tail(
     ] = 10,
     follow: Annotated[bool, typer.Option(help="Go on until Ctrl-C.")] = True,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many messages.")] = None,
+    tenant: TenantOption = None,
     dsn: DsnOption = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print a JSON object a line, with the whole payload.")
@@ -43,7 +44,7 @@ def tail(
     for option, value in [*named.items(), *(("--type", name) for name in types or ())]:
         if value is not None:
             checks.text(option, value)
-    wanted = Filter(task, types or None, None if topic is None else checks.topic_pattern(topic), key, sender)
+    wanted = Filter(task, types or None, None if topic is None else checks.topic_pattern(topic), key, sender, tenant)
     shown = 0
 
     def show_and_go_on(row: "asyncpg.Record") -> bool:
@@ -70,6 +71,7 @@ def tail(
 def _line(row: "asyncpg.Record") -> str:
     details = {
         "topic": row["topic"] != row["type"] and row["topic"],
+        "tenant": row["tenant"],
         "task": row["task_id"],
         "key": row["key"] not in (row["task_id"], "default") and row["key"],
         "from": row["sender"],

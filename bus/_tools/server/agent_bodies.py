@@ -39,6 +39,8 @@ class Declaration(Body):
     on_dead_letter: Literal["continue", "hold"] = "continue"
     concurrency: Count | None = None
     rate: Rate | None = None
+    tenant_concurrency: Count | None = Field(None, description="For each tenant, like `tenant_rate`.")
+    tenant_rate: Rate | None = None
 
 
 class Claim(Body):
@@ -71,7 +73,7 @@ class Spending(Body):
 
 
 class Outgoing(Start):
-    """It inherits the task, key and priority of the message being handled."""
+    """It inherits the task, tenant, key and priority of the message being handled."""
 
     start: bool = Field(False, description="Open a child task with it. Only then task_id, deadline and budget apply.")
     task_id: Id | None = Field(None, description="Of the new task.")
@@ -130,6 +132,8 @@ class Agent(BaseModel):
     on_dead_letter: Literal["continue", "hold"]
     concurrency: int | None
     rate: dict[str, float] | None
+    tenant_concurrency: int | None
+    tenant_rate: dict[str, float] | None
     subscriptions: list[StoredSubscription]
 
 
@@ -144,6 +148,7 @@ class Leased(BaseModel):
     topic: str
     sender: str | None
     wants_reply: bool
+    tenant: str | None
     attempt: int
     traceparent: str | None
     tracestate: str | None

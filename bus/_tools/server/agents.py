@@ -34,6 +34,8 @@ async def subscribe(db: Db, name: str, body: bodies.Declaration) -> Json:
         holds=body.on_dead_letter == "hold",
         concurrency=body.concurrency,
         rate=Rate(body.rate.count, body.rate.per) if body.rate else None,
+        tenant_concurrency=body.tenant_concurrency,
+        tenant_rate=Rate(body.tenant_rate.count, body.tenant_rate.per) if body.tenant_rate else None,
     )
     return Json(await agents.describe(db, name))
 

@@ -9,6 +9,7 @@ from urllib.parse import quote, unquote
 from starlette.datastructures import Headers
 
 from postbus._model import checks, trace_context
+from postbus._model.addressing import tenant_id
 from postbus._model.errors import InvalidInput
 from postbus._model.origins import TrustedId
 from postbus._operations.exact_json import members
@@ -16,6 +17,7 @@ from postbus._operations.publishing import Draft
 from postbus._tools.server.bodies import listed
 from postbus._tools.server.guard import is_json
 from postbus._tools.server.headers import Key, unquoted
+from postbus._tools.server.tenancy import chosen
 
 STRUCTURED = "application/cloudevents+json"
 BATCH = "application/cloudevents-batch+json"
@@ -30,6 +32,7 @@ _MEANINGS = {
     "partitionkey": "The key.",
     "topic": "By default the type.",
     "taskid": "The task that it belongs to.",
+    "tenant": "Whose it is. By default its task's, or the token's.",
     "traceparent": "A W3C trace context.",
     "tracestate": "Goes with the traceparent.",
 }
@@ -52,15 +55,15 @@ def is_binary(headers: Headers) -> bool:
     return any(name.startswith("ce-") for name in headers)
 
 
-def binary(headers: Headers, data: str | None) -> Draft:
+def binary(headers: Headers, data: str | None, own: str | None) -> Draft:
     attributes = {
         name: _decoded(unquoted(value)) for name in _MEANINGS if (value := headers.get(f"ce-{name}")) is not None
     }
-    return _draft(attributes, data, "the header ce-{}")
+    return _draft(attributes, data, "the header ce-{}", own)
 
 
 def binary_id(headers: Headers) -> Key:
-    """Of an event that `binary` has accepted."""
+    """Of an event of no tenant that `binary` has accepted."""
     source, id = headers["ce-source"], headers["ce-id"]
     return Key(_id(_decoded(unquoted(source)), _decoded(unquoted(id))), _id(_decoded(source), _decoded(id)))
 
@@ -69,7 +72,7 @@ def _decoded(value: str) -> str:
     return unquote(value.encode("latin-1"), errors="surrogateescape")
 
 
-def structured(text: str) -> Draft:
+def structured(text: str, own: str | None) -> Draft:
     if not text.startswith("{"):
         raise InvalidInput(f"A CloudEvent is a JSON object. For an array of them, send Content-Type: {BATCH}.")
     given = {name: value for name, value in members(text).items() if value != "null"}
@@ -87,7 +90,7 @@ def structured(text: str) -> Draft:
             data = base64.b64decode(attributes["data_base64"], validate=True).decode("utf-8-sig")
         except ValueError:
             raise InvalidInput("The CloudEvent's data_base64 is not JSON in base64. Send it as data.") from None
-    return _draft(attributes, data, "the attribute {}")
+    return _draft(attributes, data, "the attribute {}", own)
 
 
 def batch(text: str) -> list[str]:
@@ -96,13 +99,15 @@ def batch(text: str) -> list[str]:
     return listed(text)
 
 
-def _draft(attributes: Mapping[str, str], data: str | None, place: str) -> Draft:
+def _draft(attributes: Mapping[str, str], data: str | None, place: str, own: str | None) -> Draft:
     for name in _REQUIRED:
         if not attributes.get(name):
             raise InvalidInput(f"The CloudEvent lacks {place.format(name)}; add it.")
     if attributes["specversion"] != "1.0":
         raise InvalidInput("Only version 1.0 of CloudEvents is understood; send specversion 1.0.")
     id = _id(checks.text("The CloudEvent's source", attributes["source"]), attributes["id"])
+    if (tenant := chosen(own, attributes.get("tenant"))) is not None:
+        id = TrustedId(tenant_id(tenant, id))
     return Draft(
         attributes["type"],
         "{}" if data is None else data,
@@ -111,6 +116,7 @@ def _draft(attributes: Mapping[str, str], data: str | None, place: str) -> Draft
         id=checks.text("The CloudEvent's source with its id", id),
         task_id=attributes.get("taskid"),
         trace=trace_context.joined(attributes.get("traceparent"), attributes.get("tracestate")),
+        tenant=tenant,
     )
 
 

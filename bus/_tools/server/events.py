@@ -13,6 +13,7 @@ from postbus._model.errors import DatabaseUnavailable, NotFound, SchemaError
 from postbus._operations.exact_json import dumps
 from postbus._operations.reading.task_events import LONGEST_PAUSE, Event, Watch
 from postbus._tools.server.bodies import api_router
+from postbus._tools.server.tenancy import Tenant
 from postbus._tools.server.visitors import AccessEnded, Visitor
 
 router = api_router("tasks")
@@ -40,13 +41,16 @@ _EVENT = {
 )
 async def events(
     request: Request,
+    tenant: Tenant,
     task_id: str,
     last_event_id: Annotated[int | None, Header(alias="Last-Event-ID", ge=0, le=2**53)] = None,
     after: Annotated[int | None, Query(ge=0, le=2**53, description="Stands in for a missing Last-Event-ID.")] = None,
     follow: Annotated[bool, Query(description="Go on after the task has ended.")] = False,
 ) -> Response:
     """Streams the task's events from its start, or from after Last-Event-ID, until it ends."""
-    watch = Watch(request.app.state.streams_db, task_id, after if last_event_id is None else last_event_id)
+    watch = Watch(
+        request.app.state.streams_db, task_id, after if last_event_id is None else last_event_id, tenant=tenant
+    )
     await watch.look()
     if watch.has_ended and not watch.is_behind and not follow:
         return Response(status_code=204)  # this status tells an EventSource not to come back

@@ -7,6 +7,7 @@ from typing import Annotated, NamedTuple
 from fastapi import Depends, Header, Request
 
 from postbus._model import checks, trace_context
+from postbus._model.addressing import tenant_id
 
 _QUOTED = r'"((?:[^"\\]|\\.)*)"'
 _PARAMETERS = rf'(?:; *[a-z*][a-z0-9_.*-]*(?:=(?:{_QUOTED}|[^;"]+))?)*'  # RFC 8941 lets any item have them
@@ -17,6 +18,10 @@ class Key(NamedTuple):
 
     text: str | None = None
     as_sent: str | None = None
+
+    def of(self, tenant: str | None) -> "Key":
+        """Two tenants may well send the same key."""
+        return self if tenant is None or self.text is None else Key(tenant_id(tenant, self.text))
 
     async def id(self, is_old: Callable[[str], Awaitable[bool]]) -> str | None:
         """Revision 0002 stored the quotes. A repeat of what it stored must find that."""

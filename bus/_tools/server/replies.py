@@ -39,6 +39,7 @@ class Message(BaseModel):
     caused_by: str | None
     priority: int
     published_at: datetime
+    tenant: str | None
     payload_bytes: int
     payload: Any = Field(description="Null in a list if it is longer than 64 KiB.")
 
@@ -75,6 +76,7 @@ class Task(BaseModel):
     cost: float
     unpriced_model: str | None = Field(description="A model with no known price, whose calls `cost` leaves out.")
     parent_id: str | None
+    tenant: str | None
     progress: Any = Field(description="The latest value of ctx.progress. Null in a list if it is longer than 64 KiB.")
 
 

@@ -37,6 +37,7 @@ Ago = Annotated[Seconds | Instant | None, Field(description="Of the last failure
 Only = Annotated[
     list[str] | None, Field(description="The ref of each delivery that a dry run listed. No other is touched.")
 ]
+TenantName = Annotated[Name | None, Field(description="Whose it is. By default its task's, or the token's.")]
 Limit = Annotated[int, Query(ge=1, le=500)]
 Offset = Annotated[int, Query(ge=0, lt=2**31)]
 Cursor = Annotated[str | None, Query(description="The next_cursor of the page before.")]
@@ -74,10 +75,11 @@ class Addressed(Body):
     to: Name | None = Field(None, description="Send it to this agent alone. Its reply completes a new task.")
     delay: Seconds | None = None
     priority: Priority | None = None
+    tenant: TenantName = None
 
     def draft(self, **more: Any) -> Draft:
         address = {name: getattr(self, name) for name in Addressed.model_fields if name != "payload"}
-        return Draft(payload=self.payload.text, **address, **more)
+        return Draft(payload=self.payload.text, **address | more)
 
 
 class Publish(Addressed):
@@ -118,12 +120,13 @@ class Selected(Body):
     since: Ago = None
     until: Ago = None
     only: Only = None
+    tenant: Name | None = Field(None, description="Only this tenant's. By default the token's.")
 
-    def options(self) -> dict[str, Any]:
+    def options(self, tenant: str | None) -> dict[str, Any]:
         """All fields, as replay and discard take them."""
         given: dict[str, Any] = {name: value.text if isinstance(value, Raw) else value for name, value in self}
         ages = {name: given[name] for name in ("since", "until") if isinstance(given[name], int | float)}
-        return given | {name: timedelta(seconds=age) for name, age in ages.items()}
+        return given | {name: timedelta(seconds=age) for name, age in ages.items()} | {"tenant": tenant}
 
 
 class ReplaySelected(Selected, ReplayTask):

@@ -73,7 +73,10 @@ def handle_errors(app: FastAPI) -> None:
 
 
 async def _answer(request: Request, problem: Exception) -> Response:
+    visitor = getattr(request.state, "visitor", None)
     match problem:
+        case DatabaseUnavailable() | SchemaError() if visitor and visitor.holder.tenant:  # their texts name its host
+            return error(503, "The server cannot use its database now. Repeat the request later.")
         case PostbusError():
             return error(next(code for kind, code in _STATUSES.items() if isinstance(problem, kind)), str(problem))
         case RequestValidationError():

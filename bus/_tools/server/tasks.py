@@ -10,12 +10,13 @@ from postbus._operations import control, prices, publishing
 from postbus._operations.exact_json import raw
 from postbus._operations.reading import task_list
 from postbus._operations.reading.statuses import TaskStatus
-from postbus._tools.server import replies, requests
+from postbus._tools.server import replies, requests, tenant_drafts
 from postbus._tools.server.bodies import api_router
 from postbus._tools.server.headers import IdempotencyKey, Trace
 from postbus._tools.server.messages import created
 from postbus._tools.server.resources import Db
 from postbus._tools.server.responses import Json
+from postbus._tools.server.tenancy import OwnTask, Tenant, TenantFilter, chosen
 from postbus.recovery import Explanation, Replay
 from postbus.recovery.explain import findings
 from postbus.recovery.explain.history import history
@@ -35,17 +36,20 @@ WithHistory = Annotated[bool, Query(alias="history", description="False leaves o
     response_model=replies.Receipt,
     responses={200: {"model": replies.Receipt, "description": "A duplicate."}},
 )
-async def start(db: Db, body: requests.Start, key: IdempotencyKey, trace: Trace) -> Json:
+async def start(db: Db, own: Tenant, body: requests.Start, key: IdempotencyKey, trace: Trace) -> Json:
     """Starts a task with its first message."""
-    task_id = body.task_id or await key.id(lambda old: publishing.is_old_message(db, start_id(old)))
-    draft = body.draft(starts_task=True, task_id=task_id)
-    (receipt,) = await publishing.publish(db, [draft.traced(trace).row()])
+    tenant = chosen(own, body.tenant)
+    task_id = body.task_id or await key.of(tenant).id(lambda old: publishing.is_old_message(db, start_id(old)))
+    rows = [body.draft(starts_task=True, task_id=task_id, tenant=tenant).traced(trace).row()]
+    await tenant_drafts.admit(db, rows, own, starts_task=True)
+    (receipt,) = await publishing.publish(db, rows)
     return created(receipt, "tasks", receipt.task_id)
 
 
 @router.get("/tasks", response_model=replies.TaskPage)
 async def list_tasks(
     db: Db,
+    tenant: TenantFilter,
     status: TaskStatus | None = None,
     q: Search = None,
     type: Annotated[str | None, Query(description="Of the message that started it.")] = None,
@@ -68,50 +72,51 @@ async def list_tasks(
         until=until,
         limit=limit,
         cursor=cursor,
+        tenant=tenant,
     )
     items = [task | {"result": raw(task["result"]), "progress": raw(task["progress"])} for task in page.items]
     return Json({"items": items, "next_cursor": page.next_cursor})
 
 
 @router.get("/tasks/{task_id:id}", response_model=replies.TaskDetail)
-async def show(db: Db, task_id: str, with_history: WithHistory = True) -> Json:
+async def show(db: Db, tenant: Tenant, task_id: OwnTask, with_history: WithHistory = True) -> Json:
     """One task, with its whole result and all that happened in it."""
-    return Json(await task_list.get_task(db, task_id, await history(db, task_id) if with_history else {}))
+    return Json(await task_list.get_task(db, task_id, await history(db, task_id, tenant) if with_history else {}))
 
 
 @router.get("/tasks/{task_id:id}/explain", response_model=Explanation)
-async def explain(db: Db, task_id: str) -> Json:
+async def explain(db: Db, tenant: Tenant, task_id: OwnTask) -> Json:
     """Why the task has not completed, and how to mend it."""
-    return Json(await findings.explain(db, task_id))
+    return Json(await findings.explain(db, task_id, tenant))
 
 
 @router.post("/tasks/{task_id:id}/cancel", response_model=replies.Change)
-async def cancel(db: Db, task_id: str) -> Json:
+async def cancel(db: Db, task_id: OwnTask) -> Json:
     """Ends the task and its descendants for good. Of one that has ended, it stops what is outstanding."""
     return Json((await control.cancel(db, task_id))._asdict())
 
 
 @router.post("/cancel", response_model=replies.Cancellations)
-async def cancel_many(db: Db, body: requests.Cancel) -> Json:
+async def cancel_many(db: Db, tenant: Tenant, body: requests.Cancel) -> Json:
     """Ends these tasks for good. Those with nothing left to stop, or that no longer have `status`, stay as they are."""
-    changes = await control.cancel_many(db, body.task_ids, if_status=body.status)
+    changes = await control.cancel_many(db, body.task_ids, if_status=body.status, tenant=tenant)
     return Json({"items": [change._asdict() for change in changes]})
 
 
 @router.post("/tasks/{task_id:id}/pause", response_model=replies.Change)
-async def pause(db: Db, task_id: str) -> Json:
+async def pause(db: Db, task_id: OwnTask) -> Json:
     """Starts nothing more in the task or its descendants until it is resumed, even if it has ended."""
     return Json((await control.pause(db, task_id))._asdict())
 
 
 @router.post("/tasks/{task_id:id}/resume", response_model=replies.Change)
-async def resume(db: Db, task_id: str) -> Json:
+async def resume(db: Db, task_id: OwnTask) -> Json:
     """Lets a paused task go on."""
     return Json((await control.resume(db, task_id))._asdict())
 
 
 @router.post("/tasks/{task_id:id}/budget", response_model=replies.Funds)
-async def set_budget(db: Db, task_id: str, body: requests.Limits) -> Json:
+async def set_budget(db: Db, task_id: OwnTask, body: requests.Limits) -> Json:
     """Sets the limits that are named. A task that its budget paused goes on, or `paused_because` says why not."""
     limits = body.budget()
     return Json(await (control.budget(db, task_id) if limits == Budget() else control.set_budget(db, task_id, limits)))
@@ -124,24 +129,24 @@ async def set_price(db: Db, body: requests.Price) -> Json:
 
 
 @router.post("/tasks/{task_id:id}/replay", response_model=Replay)
-async def replay_task(db: Db, task_id: str, body: requests.ReplayTask | None = None) -> Json:
+async def replay_task(db: Db, tenant: Tenant, task_id: OwnTask, body: requests.ReplayTask | None = None) -> Json:
     """Runs the task's dead letters again, reusing their stored steps, and reopens it."""
-    return Json(await deliveries.replay(db, task_ids=[task_id], **dict(body or ())))
+    return Json(await deliveries.replay(db, task_ids=[task_id], tenant=tenant, **dict(body or ())))
 
 
 @router.post("/replay", response_model=Replay)
-async def replay(db: Db, body: requests.ReplaySelected) -> Json:
+async def replay(db: Db, own: Tenant, body: requests.ReplaySelected) -> Json:
     """Runs the selected dead letters again."""
-    return Json(await deliveries.replay(db, **body.options()))
+    return Json(await deliveries.replay(db, **body.options(chosen(own, body.tenant))))
 
 
 @router.post("/discard", response_model=Discarded, name="discard")
-async def discard_selected(db: Db, body: requests.Discard) -> Json:
+async def discard_selected(db: Db, own: Tenant, body: requests.Discard) -> Json:
     """Gives up on the selected dead letters, for good."""
-    return Json(await discard(db, **body.options()))
+    return Json(await discard(db, **body.options(chosen(own, body.tenant))))
 
 
 @router.post("/settle", response_model=Replay, name="settle")
-async def settle_step(db: Db, body: requests.Settlement) -> Json:
+async def settle_step(db: Db, tenant: Tenant, body: requests.Settlement) -> Json:
     """Says what became of a step that is unsafe to repeat, or corrects its result. Its delivery is then replayed."""
-    return Json(await settle(db, **body.options()))
+    return Json(await settle(db, tenant=tenant, **body.options()))

@@ -13,6 +13,7 @@ from postbus._tools.server.headers import IdempotencyKey
 from postbus._tools.server.requests import Body, Cursor, Id, Limit, Name
 from postbus._tools.server.resources import Db
 from postbus._tools.server.responses import Json
+from postbus._tools.server.tenancy import OwnTask, Tenant, TenantFilter
 
 router = api_router("waits")
 
@@ -27,6 +28,7 @@ class Wait(BaseModel):
     details: Any
     json_schema: dict[str, Any] | None = Field(alias="schema", description="Of its answer. Null if any will do.")
     asked_at: datetime
+    tenant: str | None
     earlier_answer: str | None = Field(description="Who answered what before the question changed. It does not count.")
 
 
@@ -59,21 +61,23 @@ class Signalled(BaseModel):
 
 
 @router.get("/waits", response_model=WaitPage)
-async def list_waits(db: Db, task_id: str | None = None, limit: Limit = 50, cursor: Cursor = None) -> Json:
+async def list_waits(
+    db: Db, tenant: TenantFilter, task_id: str | None = None, limit: Limit = 50, cursor: Cursor = None
+) -> Json:
     """Lists what waits for an answer, the oldest first."""
-    page = await wait_list.list_waits(db, task_id=task_id, limit=limit, cursor=cursor)
+    page = await wait_list.list_waits(db, task_id=task_id, limit=limit, cursor=cursor, tenant=tenant)
     items = [wait | {part: raw(wait[part]) for part in ("details", "schema")} for wait in page.items]
     return Json({"items": items, "next_cursor": page.next_cursor})
 
 
 @router.post("/waits/{wait_id:id}/answer", response_model=Answered)
-async def answer(db: Db, wait_id: str, body: Answer) -> Json:
+async def answer(db: Db, tenant: Tenant, wait_id: str, body: Answer) -> Json:
     """Answers one wait. Refused with 409 if it has an answer or has ended, and with 422 if the value does not fit."""
-    return Json({"wait_id": wait_id, "task_id": await answers.answer(db, wait_id, body.value.text)})
+    return Json({"wait_id": wait_id, "task_id": await answers.answer(db, wait_id, body.value.text, tenant)})
 
 
 @router.post("/tasks/{task_id:id}/signal", response_model=Signalled)
-async def signal(db: Db, task_id: str, body: Signal, key: IdempotencyKey) -> Json:
+async def signal(db: Db, task_id: OwnTask, body: Signal, key: IdempotencyKey) -> Json:
     """Sends a value to the task's ctx.wait_for."""
     id = body.id or await key.id(lambda old: answers.is_old_signal(db, task_id, body.name, old))
     sent = await answers.signal(db, task_id, body.name, body.value.text, id)

@@ -252,6 +252,9 @@ BEGIN
         LIMIT 1);
 END $$;
 
+CREATE OR REPLACE FUNCTION postbus._worker_in_error(p_worker text, p_tenant text) RETURNS text LANGUAGE sql IMMUTABLE
+AS $$ SELECT CASE p_tenant WHEN '' THEN 'Worker ' || p_worker ELSE 'Its worker' END $$;
+
 CREATE OR REPLACE FUNCTION postbus._agent_for(p_name text, p_type text) RETURNS SETOF postbus._agents LANGUAGE sql STABLE AS $$
     SELECT * FROM postbus._agents WHERE name = p_name AND (p_type = ANY (types) OR '*' = ANY (types))
 $$;
@@ -3287,7 +3290,7 @@ BEGIN
     FOR d IN SELECT * FROM postbus._deliveries WHERE state = 'running' AND worker = p_worker FOR UPDATE LOOP
         PERFORM postbus._notify_unclaimed(postbus._end_unfinished(
             d, CASE WHEN p_beats IS NULL THEN 'release' ELSE 'crash' END, 0,
-            format('Worker %s died or stopped answering', p_worker), NULL));
+            postbus._worker_in_error(p_worker, d.tenant) || ' died or stopped answering', NULL));
         v_count := v_count + 1;
     END LOOP;
     RETURN v_count;
@@ -3433,7 +3436,8 @@ BEGIN
         SELECT * INTO d FROM postbus._deliveries WHERE id = l.delivery_id AND token = l.token FOR UPDATE;
         CONTINUE WHEN NOT FOUND;
         PERFORM postbus._notify_unclaimed(postbus._end_unfinished(d, 'crash', 0,
-            format('Worker %s let its lease expire: it stopped, or did not extend it in time', l.worker), NULL));
+            postbus._worker_in_error(l.worker, d.tenant) || ' let its lease expire: it stopped, or did not extend it in time',
+            NULL));
     END LOOP;
     RETURN cardinality(v_due);
 END $$;
@@ -4239,11 +4243,12 @@ CREATE OR REPLACE FUNCTION postbus._payload_argument(p_payload text) RETURNS tex
 AS $$ SELECT CASE WHEN octet_length(p_payload) <= 2000 THEN p_payload ELSE 'JSON' END $$;
 
 CREATE OR REPLACE FUNCTION postbus._passes_filter(
-    m postbus.outbox, p_task_id text, p_types text[], p_topic text, p_key text, p_sender text
+    m postbus.outbox, p_task_id text, p_types text[], p_topic text, p_key text, p_sender text, p_tenant text
 ) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
     SELECT (p_task_id IS NULL OR m.task_id = p_task_id) AND (p_types IS NULL OR m.type = ANY (p_types))
         AND (p_topic IS NULL OR m.topic = p_topic OR right(p_topic, 1) = '*' AND m.topic ^@ left(p_topic, -1))
         AND (p_key IS NULL OR m.key = p_key) AND (p_sender IS NULL OR m.sender = p_sender)
+        AND (p_tenant IS NULL OR m.tenant = p_tenant)
 $$;
 
 CREATE OR REPLACE VIEW postbus._open_waits AS
