@@ -128,7 +128,7 @@ CALLS = {
     "show": lambda ids: [*(Call(ids.task(kind)) for kind in KINDS), Call(ids.task("done"), query={"history": False})],
     "explain": lambda ids: [Call(ids.task(kind)) for kind in KINDS],
     "events": lambda ids: [Call(ids.task("done")), Call("-", query={"id": ids.task("done")})],
-    "fork": lambda ids: [Call(ids.task("done"), shows='"duplicate": false')],
+    "fork": lambda ids: [Call(ids.task("lost"), shows='"duplicate": false')],
     "signal": lambda ids: [Call(ids.task("idle"), {"name": "go"})],
     "set_budget": lambda ids: [Call(ids.task("idle"), {"tokens": 5}), Call(ids.task("idle"), {})],
     "pause": lambda ids: [Call(ids.task("idle"), shows='"changed": true')],
@@ -148,7 +148,7 @@ CREATING = {
         (422, Call(body=order(id=ids.task("loose")))),
     ],
     "start": lambda ids: [(422, Call(body=order(task_id=ids.task("idle"))))],
-    "fork": lambda ids: [(422, Call(f"{OWN}-done", {"task_id": ids.task("done")}))],
+    "fork": lambda ids: [(422, Call(f"{OWN}-lost", {"task_id": ids.task("done")}))],
 }
 # These name no id, and must still reach the tenant's own alone.
 SWEEPING = {
