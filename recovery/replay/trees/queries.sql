@@ -44,13 +44,13 @@ SELECT array(SELECT id FROM postbus._deliveries
 WITH back AS (
     DELETE FROM postbus._withdrawn w USING postbus.outbox m
     WHERE w.task_id = ANY ($1) AND w.reason = 'timed_out' AND m.message_id = w.message_id
-    RETURNING w.*, m.position, m.type, m.priority, m.wants_reply, m.after_end, m.due_at
+    RETURNING w.*, m.position, m.type, m.priority, m.wants_reply, m.after_end, m.due_at, m.tenant
 )
 INSERT INTO postbus._deliveries (
     id, message_id, task_id, agent, key, type, priority, wants_reply, after_end, queued_at, due_at, run_at,
-    place, runs, state)
+    place, runs, state, tenant)
 SELECT delivery_id, message_id, task_id, agent, key, type, priority, wants_reply, after_end, now, due_at, now,
-    position, CASE WHEN due_at > now THEN 0 ELSE 1 END, 'dead'
+    position, CASE WHEN due_at > now THEN 0 ELSE 1 END, 'dead', tenant
 FROM back, postbus._clock() now;
 
 -- name: recheck_tasks
