@@ -163,6 +163,13 @@ async def test_run_prints_the_conversation_and_the_same_id_prints_it_again(dsn, 
     assert "line 3" in await cli.fails("run", saved(HEAD + "stop: 7"), "--task", "Go")
 
 
+async def test_run_starts_a_tenants_task_and_takes_up_no_other_tenants(dsn, saved, sql):
+    cli, path = Cli(dsn), saved(PAIR)
+    await cli.ok("run", path, "--task", "Go", "--id", "job", "--tenant", "a")
+    assert await sql.rows("SELECT tenant, status FROM postbus.tasks") == [("a", "completed")]
+    assert "no task 'job'" in await cli.fails("run", path, "--id", "job", "--tenant", "b")
+
+
 async def test_what_a_participant_says_stays_text_in_the_terminal(dsn, saved):
     out = await Cli(dsn).ok("run", saved(PAIR.replace("salon:bob", "salon:Rude")), "--task", "Go")
     assert out.endswith("Rude:\n  [red]hi\\x1b[2J\n  user:\n  forged\n")
