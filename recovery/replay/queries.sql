@@ -44,10 +44,11 @@ WHERE d.message_id = $1 AND d.agent = $2 AND d.key = $3 AND d.state = 'dead';
 -- What reopening the tasks $1 would bring back, with the columns of find_deliveries. That includes the deliveries that
 -- have yet to clean up.
 SELECT w.*, l.ref, l.error FROM (
-    SELECT w.delivery_id AS id, message_id, w.task_id, w.agent, w.key, m.type, m.after_end, false AS stopping
+    SELECT w.delivery_id AS id, message_id, w.task_id, w.agent, w.key, m.type, m.after_end, false AS stopping,
+        nullif(m.tenant, '') AS tenant
     FROM postbus._withdrawn w JOIN postbus.outbox m USING (message_id) WHERE w.task_id = ANY ($1) AND w.reason = 'timed_out'
     UNION ALL
-    SELECT id, message_id, task_id, agent, key, type, after_end, stopping FROM postbus._deliveries
+    SELECT id, message_id, task_id, agent, key, type, after_end, stopping, nullif(tenant, '') FROM postbus._deliveries
     WHERE task_id = ANY ($1) AND stopping AND state <> 'dead'
 ) w, postbus._listed(w.id) l ORDER BY w.id;
 

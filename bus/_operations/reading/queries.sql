@@ -6,6 +6,12 @@ SET LOCAL plan_cache_mode = force_custom_plan; SET LOCAL work_mem = '32MB';
 -- Under a WITH clause, such as the mention of the revision, the planner would read the whole index for a max().
 SELECT position FROM postbus.outbox WHERE position < $1 ORDER BY position DESC LIMIT 1;
 
+-- name: position_of_tenant_before
+-- That of the tenant $2's last message before $1, with $3 more passed over. With the tenant in a range and in the
+-- order, only its index will do: with an equality, the planner may walk everyone's positions.
+SELECT position FROM postbus.outbox WHERE tenant >= $2 AND (tenant, position) < ($2, $1) AND tenant <> ''
+ORDER BY tenant DESC, position DESC OFFSET $3 LIMIT 1;
+
 -- name: deliveries_of_message
 -- $2 is the message's task, or null: unfinished deliveries have an index by task, and none by message.
 SELECT agent, key, 'handled' AS status, attempts, reply, NULL AS error FROM postbus.inbox WHERE message_id = $1
@@ -39,22 +45,34 @@ SELECT v.task_id, v.status, (SELECT type FROM postbus.outbox WHERE message_id = 
     octet_length(t.result) AS result_bytes, v.error, v.created_at, v.finished_at, v.deadline, v.tokens, v.cost,
     v.unpriced_model, v.parent_id, (
         SELECT CASE WHEN octet_length(value) > $2 THEN NULL ELSE coalesce(left(value, $3), value) END
-        FROM postbus._progress WHERE task_id = c.task_id) AS progress
+        FROM postbus._progress WHERE task_id = c.task_id) AS progress, v.tenant
 FROM unnest($1::text[]) c (task_id), LATERAL (SELECT * FROM postbus.tasks WHERE task_id = c.task_id OFFSET 0) v,
     LATERAL (SELECT result FROM postbus._tasks WHERE task_id = c.task_id OFFSET 0) t
 ORDER BY v.created_at DESC, v.task_id DESC;
 
+-- name: open_tasks_of_tenant
+-- The ids of those with the status $2, or null if the tenant $1 has $3 open tasks or more. The range and the order
+-- keep the planner to the tenant's index.
+WITH own AS (
+    SELECT task_id FROM postbus._tasks WHERE tenant BETWEEN $1 AND $1 AND tenant <> '' AND outcome IS NULL
+    ORDER BY tenant DESC, created_at DESC LIMIT $3
+)
+SELECT CASE WHEN (SELECT count(*) FROM own) < $3 THEN array(
+    SELECT task_id FROM own WHERE (SELECT status FROM postbus.tasks v WHERE v.task_id = own.task_id) = $2) END;
+
 -- name: number_task_events
+-- $2 is the tenant to which the task must belong, or null.
 -- The statement's snapshot is older than the function's, so all that led to the task's end is numbered.
 SELECT status IN ('completed', 'failed', 'cancelled', 'timed_out') AND NOT postbus._is_still_ending(t) AS has_ended,
     postbus._number_task_events(task_id) AS last_number
-FROM postbus.tasks JOIN postbus._tasks t USING (task_id) WHERE task_id = $1;
+FROM postbus.tasks JOIN postbus._tasks t USING (task_id) WHERE task_id = $1 AND t.tenant = coalesce($2, t.tenant);
 
 -- name: task_events_between
 SELECT number, kind, data FROM postbus._task_events WHERE task_id = $1 AND number > $2 AND number <= $3 ORDER BY number;
 
 -- name: new_chunks
 -- The status of task $1, its cursors, and its chunks beyond the cursors $2, which are {delivery id: position}.
+-- The status is null unless the task is the tenant $3's, or that is null.
 -- All come from one snapshot: a handler's chunks are written before it commits, so an ended task has no more to come.
 -- Only a delivery's own chunks commit in the order of their positions, so each delivery has its own cursor.
 -- The scan hops through the index from one delivery's last chunk to the next's, and reads only what is new.
@@ -72,17 +90,7 @@ WITH RECURSIVE ends AS (
             AND position > coalesce(($2::jsonb ->> e.delivery_id::text)::bigint, 0) AND position <= e.position
         OFFSET 0) c
 )
-SELECT (SELECT status FROM postbus.tasks WHERE task_id = $1),
+SELECT (SELECT status FROM postbus.tasks WHERE task_id = $1 AND ($3::text IS NULL OR tenant = $3)),
     (SELECT coalesce(jsonb_object_agg(delivery_id, position), '{}') FROM ends),
     array(SELECT ROW(delivery_id, message_id, agent, key, name, run, restarts, text) FROM fresh
         WHERE is_current ORDER BY position);
-
--- name: all_waits
-SELECT position, wait_id, task_id, agent, key, name, prompt, details, schema, started_at AS asked_at,
-    postbus._earlier_answer(delivery_id, step) AS earlier_answer
-FROM postbus._open_waits WHERE NOT is_over AND position > $1 ORDER BY position LIMIT $2;
-
--- name: waits_of_task
-SELECT position, wait_id, task_id, agent, key, name, prompt, details, schema, started_at AS asked_at,
-    postbus._earlier_answer(delivery_id, step) AS earlier_answer
-FROM postbus._open_waits WHERE NOT is_over AND position > $1 AND task_id = $3 ORDER BY position LIMIT $2;

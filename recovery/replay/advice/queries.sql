@@ -37,10 +37,10 @@ WHERE caller.state = 'dead' AND s.kind = 'ask' AND NOT (s.status = 'failed' AND 
     AND s.awaits IN (SELECT message_id FROM postbus._deliveries WHERE id = ANY ($1) AND wants_reply);
 
 -- name: dead_joiners
--- The dead letters that ended over a wait for the tasks of these deliveries.
+-- The dead letters that ended over a wait for the tasks of these deliveries. $2 is their tenant, or null for any.
 SELECT DISTINCT p.agent, p.task_id FROM postbus._deliveries p JOIN postbus._steps s ON s.delivery_id = p.id
 JOIN postbus._joins j USING (delivery_id, name)
-WHERE p.state = 'dead' AND postbus._is_unanswered(s)
+WHERE p.state = 'dead' AND p.tenant = coalesce($2, p.tenant) AND postbus._is_unanswered(s)
     AND j.task_ids && array(SELECT DISTINCT task_id FROM postbus._deliveries WHERE id = ANY ($1));
 
 -- name: paused_tasks
