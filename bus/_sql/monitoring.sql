@@ -37,10 +37,10 @@ WHERE coalesce(t.task_id, '') <> '';
 
 -- The deliveries that are due and not running. Each half reads a partial index, and so skips the long waits.
 CREATE VIEW postbus._backlog AS
-SELECT agent, type, run_at, task_id FROM postbus._deliveries
+SELECT agent, type, run_at, task_id, tenant FROM postbus._deliveries
 WHERE state IN ('ready', 'waiting') AND run_at <= (SELECT statement_timestamp() + postbus._skipped())
 UNION ALL
-SELECT agent, type, run_at, task_id FROM postbus._deliveries
+SELECT agent, type, run_at, task_id, tenant FROM postbus._deliveries
 WHERE state = 'parked' AND mailbox IS NOT NULL AND NOT held;
 
 -- The part of the backlog that no live worker has a handler for. OFFSET 0 has the workers asked once for each group.

@@ -5,7 +5,7 @@
 CREATE VIEW postbus._open_waits AS
 SELECT postbus._wait_id(w) AS wait_id, w.position, w.delivery_id, w.name AS step, w.task_id, w.message_id, w.agent, w.key,
     w.awaits AS name, w.prompt, w.details, w.schema, w.question, w.started_at, w.wake_at,
-    postbus._is_over(t, d.after_end, statement_timestamp() + postbus._skipped()) AS is_over
+    postbus._is_over(t, d.after_end, statement_timestamp() + postbus._skipped()) AS is_over, t.tenant
 FROM postbus._steps w JOIN postbus._deliveries d ON d.id = w.delivery_id AND d.state <> 'dead'
 JOIN postbus._tasks t ON t.task_id = w.task_id
 WHERE w.status = 'waiting' AND w.kind = 'signal' AND w.awaits IS NOT NULL

@@ -4050,6 +4050,13 @@ FULL JOIN (
 ) d ON d.task_id = t.task_id
 WHERE coalesce(t.task_id, '') <> '';
 
+CREATE OR REPLACE VIEW postbus._backlog AS
+SELECT agent, type, run_at, task_id, tenant FROM postbus._deliveries
+WHERE state IN ('ready', 'waiting') AND run_at <= (SELECT statement_timestamp() + postbus._skipped())
+UNION ALL
+SELECT agent, type, run_at, task_id, tenant FROM postbus._deliveries
+WHERE state = 'parked' AND mailbox IS NOT NULL AND NOT held;
+
 CREATE OR REPLACE VIEW postbus._unserved AS
 SELECT * FROM (SELECT agent, type, count(*), min(run_at) AS since FROM postbus._backlog GROUP BY agent, type OFFSET 0) b
 WHERE NOT EXISTS (SELECT FROM postbus._live_workers h WHERE h.handles -> b.agent ?| ARRAY[b.type, '*']);
@@ -4249,7 +4256,7 @@ $$;
 CREATE OR REPLACE VIEW postbus._open_waits AS
 SELECT postbus._wait_id(w) AS wait_id, w.position, w.delivery_id, w.name AS step, w.task_id, w.message_id, w.agent, w.key,
     w.awaits AS name, w.prompt, w.details, w.schema, w.question, w.started_at, w.wake_at,
-    postbus._is_over(t, d.after_end, statement_timestamp() + postbus._skipped()) AS is_over
+    postbus._is_over(t, d.after_end, statement_timestamp() + postbus._skipped()) AS is_over, t.tenant
 FROM postbus._steps w JOIN postbus._deliveries d ON d.id = w.delivery_id AND d.state <> 'dead'
 JOIN postbus._tasks t ON t.task_id = w.task_id
 WHERE w.status = 'waiting' AND w.kind = 'signal' AND w.awaits IS NOT NULL

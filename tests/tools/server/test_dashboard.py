@@ -55,12 +55,11 @@ async def test_an_empty_bus_and_bad_input_get_clear_answers(api):
     assert await read(api, "workers") == {"workers": [], "agents": []}
     assert (await read(api, "map"))["flows"] == (await read(api, "dead-letters"))["groups"] == []
     assert (await read(api, "approvals"))["total"] == 0
-    assert await read(api, "task", id="nothing") == {"task": None}
-    assert (await read(api, "value", kind="payload", id="nothing"))["text"] is None
-    assert (await api.get("/dashboard/value?kind=payload&id=nothing&whole=true")).status_code == 404
+    for query in ("task?id=nothing", "value?kind=payload&id=nothing", "value?kind=payload&id=nothing&whole=true"):
+        assert (await api.get(f"/dashboard/{query}")).status_code == 404, query
     for query in (
         *("task", "task?id=%00", "states?id=a&offset=-1", "series?span=1y"),
-        *("approvals?q=%00", "value", "value?kind=state&agent=a"),
+        *("approvals?q=%00", "value", "value?kind=state&agent=a", "starts", "overview?tenant=%20"),
     ):
         response = await api.get(f"/dashboard/{query}")
         assert response.status_code in (400, 422), query

@@ -2,12 +2,12 @@
 
 from fastapi import APIRouter
 
-from postbus._tools.server.dashboard import overview, pages, task
+from postbus._tools.server.dashboard import charts, overview, pages, task
 from postbus._tools.server.dashboard.people import history, waits
 from postbus._tools.server.dashboard.repairs import dead_letters
-from postbus._tools.server.tenancy import CLOSED
+from postbus._tools.server.tenancy import CLOSED, NO_DATA
 
 router = APIRouter(dependencies=[CLOSED])
-router.include_router(pages.router)
-for _module in (overview, task, waits, history, dead_letters):
+router.include_router(pages.router, dependencies=[NO_DATA])
+for _module in (overview, charts, task, waits, history, dead_letters):
     router.include_router(_module.router, prefix="/dashboard")

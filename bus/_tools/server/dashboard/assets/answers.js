@@ -5,6 +5,7 @@ import { h } from "./dom.js";
 import { clipped, number } from "./format.js";
 import { valueForm } from "./forms.js";
 import { address, post } from "./http.js";
+import { tenantLink } from "./tenants.js";
 import { json } from "./values.js";
 import { action, badge, taskLink, when } from "./widgets.js";
 
@@ -13,16 +14,19 @@ export function title({ agent, name, question }) {
   return question === "approval" ? `${agent} asks for approval` : `${agent} waits for ${name}`;
 }
 
-export const standing = (wait) =>
-  h(
+export function standing(wait) {
+  const tenant = tenantLink(wait.tenant, "approvals");
+  return h(
     "p.faint",
     taskLink(wait.task_id),
     " ",
     badge(wait.status),
+    tenant && [" · tenant ", tenant],
     " · asked ",
     when(wait.asked_at),
     wait.wake_at && [" · times out ", when(wait.wake_at)],
   );
+}
 
 export function asked(wait) {
   const whole = address("dashboard/question", { task: wait.task_id, id: wait.wait_id });

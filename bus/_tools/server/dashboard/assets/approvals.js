@@ -3,7 +3,7 @@
 import { answerButtons, asked, standing, title } from "./answers.js";
 import { h } from "./dom.js";
 import { get } from "./http.js";
-import { offset, parameter, refresh, setParameters } from "./live.js";
+import { chosenTenant, offset, pageAddress, parameter, refresh, setParameters } from "./live.js";
 import { discard } from "./remedies.js";
 import { folded, stored } from "./values.js";
 import { action, command, empty, heading, pager, search } from "./widgets.js";
@@ -37,7 +37,7 @@ export function waitCard(wait) {
 export function approvals() {
   const nothing = () =>
     parameter("q")
-      ? empty("No wait matches", h("p", h("a", { href: "approvals" }, "Clear the search")))
+      ? empty("No wait matches", h("p", h("a", { href: pageAddress("approvals") }, "Clear the search")))
       : empty(
           "Nobody is waiting for you",
           h("p", "A tool call that needs approval shows here, and so does a handler in:"),
@@ -45,7 +45,7 @@ export function approvals() {
         );
 
   async function load() {
-    const data = await get("dashboard/approvals", { q: parameter("q"), offset: offset() });
+    const data = await get("dashboard/approvals", { q: parameter("q"), offset: offset(), tenant: chosenTenant() });
     return data.items.length || !offset() ? data : (setParameters({ offset: null }), load());
   }
 
@@ -56,7 +56,7 @@ export function approvals() {
       heading(
         "Approvals",
         "Handlers that wait for an answer, the longest first.",
-        h("a", { href: "history?only=answers" }, "Earlier answers"),
+        h("a", { href: pageAddress("history", { only: "answers" }) }, "Earlier answers"),
       ),
       h(
         "div.filters",

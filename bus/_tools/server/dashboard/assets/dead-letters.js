@@ -3,14 +3,24 @@
 import { h } from "./dom.js";
 import { clipped, counted, number } from "./format.js";
 import { get } from "./http.js";
+import { chosenTenant } from "./live.js";
 import { correct, discard, named, replay, replayButton } from "./remedies.js";
 import { settling } from "./settling.js";
+import { ofShownTenant, tenantLink } from "./tenants.js";
 import { folded, stored } from "./values.js";
 import { action, empty, heading, taskLink, when } from "./widgets.js";
 
 const settlings = (row) => row.to_settle.map(({ name, status }) => settling(row, name, status));
 
 const MOST_BUTTONS = 4;
+const MOST_TENANTS = 3;
+
+function tenantsOf(names) {
+  const links = names.slice(0, MOST_TENANTS).map((name) => tenantLink(name, "dead-letters"));
+  const more = names.length > MOST_TENANTS && ` and ${number(names.length - MOST_TENANTS)} more`;
+  const word = names.length > 1 ? "tenants " : "tenant ";
+  return links[0] && [" · ", word, links.map((link, index) => [index > 0 && ", ", link]), more];
+}
 
 /** The buttons for the replays that explain advises for some of `refs`. Each covers only those. */
 function replaysOf({ agent, replays }, refs, options) {
@@ -41,7 +51,7 @@ function deadLetter(row) {
   return h(
     "li",
     { key: id },
-    h("p.line", taskLink(task_id), h("span.reason", error), when(failed_at)),
+    h("p.line", taskLink(task_id), tenantLink(row.tenant, "dead-letters"), h("span.reason", error), when(failed_at)),
     row.to_settle.length > 0 && h("div.buttons", settlings(row)),
     folded(`dead letter ${id}`, "Payload and traceback", more),
   );
@@ -80,6 +90,7 @@ function group(each) {
           h("b", agent),
           ` on ${clipped(each.types.join(", "), 120)} · `,
           count > 1 && each.tasks ? counted(each.tasks, "task") : taskLink(latest[0].task_id),
+          tenantsOf(each.tenants),
           count > 1 ? " · last " : " · ",
           when(latest[0].failed_at),
           count > 1 && [", first ", when(each.first_at)],
@@ -106,9 +117,12 @@ function group(each) {
   );
 }
 
+const replayAll = () =>
+  replay(`Replay every dead letter${ofShownTenant()}`, { failed: true, tenant: chosenTenant() ?? undefined });
+
 export const deadLetters = () => ({
   title: "Dead letters",
-  load: () => get("dashboard/dead-letters"),
+  load: () => get("dashboard/dead-letters", { tenant: chosenTenant() }),
   view: ({ groups, total }) => {
     const shown = groups.reduce((sum, each) => sum + each.count, 0);
     const nothing = () =>
@@ -117,7 +131,7 @@ export const deadLetters = () => ({
       heading(
         "Dead letters",
         "Deliveries that failed for good. Mend the cause, then replay them.",
-        total > 0 && action("Replay all…", () => replay("Replay every dead letter", { failed: true })),
+        total > 0 && action("Replay all…", replayAll),
       ),
       h("section.card.list", total ? groups.map(group) : nothing()),
       shown < total &&

@@ -2,7 +2,8 @@
 
 import { checkedJson, confirm, field } from "./dialog.js";
 import { h } from "./dom.js";
-import { address, post, taskApi } from "./http.js";
+import { post, taskApi } from "./http.js";
+import { pageAddress } from "./live.js";
 
 const lines = (text) => text.split("\n").filter(Boolean);
 
@@ -33,7 +34,7 @@ export function fork({ task_id, messages }) {
       const fields = JSON.stringify({ from_step: from_step || null, task_id: id, repeat: lines(repeat) });
       const body = payload.trim() ? `{"payload":${checkedJson(payload)},${fields.slice(1)}` : fields;
       const { notes } = await post(taskApi(task_id, "fork"), body);
-      const link = h("a", { href: address("task", { id }) });
+      const link = h("a", { href: pageAddress("task", { id }) });
       document.body.append(link);
       link.click(); // the page's own navigation, which keeps the notes on show
       link.remove();

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { address, get } from "./http.js";
-import { offset, parameter, refresh, setParameters } from "./live.js";
+import { chosenTenant, offset, pageAddress, parameter, refresh, setParameters } from "./live.js";
 import { choice, empty, heading, search, table, taskLink } from "./widgets.js";
 
 const KINDS = [
@@ -27,7 +27,7 @@ export const interventions = ({ log, task_id }) =>
           ["When", "Who", "What", "Detail"],
           log.map((record) => ({ cells: cells(record) })),
         ),
-        h("article", h("a", { href: address("history", { q: task_id.slice(0, 200) }) }, "The whole records")),
+        h("article", h("a", { href: pageAddress("history", { q: task_id.slice(0, 200) }) }, "The whole records")),
       ]
     : nobody();
 
@@ -42,7 +42,13 @@ export function history() {
   const step = (label, to, isOff) => h("button", { disabled: isOff, onclick: () => change({ offset: to || null }) }, label);
   return {
     title: "History",
-    load: () => get("dashboard/history", { q: parameter("q"), answers: parameter("only") === "answers", offset: offset() }),
+    load: () =>
+      get("dashboard/history", {
+        q: parameter("q"),
+        answers: parameter("only") === "answers",
+        offset: offset(),
+        tenant: chosenTenant(),
+      }),
     view: ({ items, size, has_more }) => [
       heading("History", "What people did, the latest first."),
       h(

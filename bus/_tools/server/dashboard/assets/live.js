@@ -1,4 +1,5 @@
-// Keeps the open page current. A page is { title, load(), view(data) }, and perhaps close() and its `parent`'s address.
+// Keeps the open page current. A page is { title, load(), view(data) }, and perhaps close() and its `parent`'s name.
+// load() gets something to await if it needs `bus` to say who the visitor is.
 
 import { h, show } from "./dom.js";
 import { address } from "./http.js";
@@ -13,6 +14,11 @@ let current = null;
 export const bus = { may_write: false };
 
 export const parameter = (name) => new URLSearchParams(location.search).get(name);
+
+export const chosenTenant = () => parameter("tenant") || null;
+
+/** Every link to a page is made here, so that it keeps the tenant filter. */
+export const pageAddress = (page, parameters) => address(page || "./", { ...parameters, tenant: chosenTenant() });
 
 export const offset = () => Math.max(0, parseInt(parameter("offset")) || 0);
 
@@ -52,7 +58,7 @@ export async function refresh() {
   let hadStopped = false;
   try {
     const counts = visit.loadBus().then(() => (hadStopped = performance.now() - began > PATIENCE));
-    [visit.data] = await Promise.all([visit.page.load(), counts]);
+    [visit.data] = await Promise.all([visit.page.load(bus.now ? null : counts), counts]);
   } catch (error) {
     failure = error;
   }
@@ -96,8 +102,8 @@ function report(failure) {
 }
 
 function unshown({ status, message }) {
-  const isBadAddress = status === 422 || status === 404;
-  const start = current.page.parent ?? location.pathname;
+  const isBadAddress = status === 422 || status === 404 || (status === 403 && chosenTenant() !== null);
+  const start = current.page.parent ? pageAddress(current.page.parent) : location.pathname;
   return [
     h("h1", isBadAddress ? "This address is not right" : "This page cannot be shown"),
     h(

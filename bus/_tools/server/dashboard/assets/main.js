@@ -7,11 +7,12 @@ import { h, show } from "./dom.js";
 import { compact, setClock } from "./format.js";
 import { history as records } from "./history.js";
 import { get, remove } from "./http.js";
-import { bus, open } from "./live.js";
+import { bus, chosenTenant, open, pageAddress } from "./live.js";
 import { map } from "./map.js";
 import { overview } from "./overview.js";
 import { task } from "./task.js";
 import { tasks } from "./tasks.js";
+import { tenantControl } from "./tenants.js";
 import { forgetValues } from "./values.js";
 import { workers } from "./workers.js";
 
@@ -25,14 +26,14 @@ function drawBar() {
   const link = (name, label, count, tone) =>
     h(
       "a",
-      { href: name || "./", "aria-current": name === here && "page" },
+      { href: pageAddress(name), "aria-current": name === here && "page" },
       label,
       count > 0 && h("span.count", { class: tone }, compact(count)),
     );
   const theme = document.documentElement.dataset.theme;
   show(
     document.getElementById("bar"),
-    h("a.brand", { href: "./" }, h("img", { src: "assets/icon.svg", alt: "", width: 24, height: 24 }), "Postbus"),
+    h("a.brand", { href: pageAddress("") }, h("img", { src: "assets/icon.svg", alt: "", width: 24, height: 24 }), "Postbus"),
     h(
       "nav",
       { "aria-label": "Pages" },
@@ -42,10 +43,11 @@ function drawBar() {
       link("approvals", "Approvals", bus.approvals, "warn"),
       link("history", "History"),
       link("map", "Map"),
-      link("workers", "Workers", bus.workers, "plain"),
+      bus.now && !bus.tenant && link("workers", "Workers", bus.workers, "plain"),
     ),
     h(
       "div.tools",
+      tenantControl(go),
       bus.now && !bus.may_write && h("span.badge.plain", "Read-only"),
       bus.actor && h("span.faint", { key: "who", title: "What you do goes on record under this name." }, bus.actor),
       h("button.quiet", { key: "out", onclick: signOut }, "Sign out"),
@@ -70,7 +72,7 @@ async function signOut() {
 }
 
 async function loadBus() {
-  Object.assign(bus, await get("dashboard/bus"));
+  Object.assign(bus, await get("dashboard/bus", { tenant: chosenTenant() }));
   setClock(bus.now);
   drawBar();
 }
@@ -82,16 +84,18 @@ function visit() {
   return open(PAGES[nameOf(location)](), loadBus);
 }
 
+function go(url) {
+  history.pushState(null, "", url);
+  scrollTo(0, 0);
+  visit();
+}
+
 document.addEventListener("click", (event) => {
   const link = event.target.closest("a[href]");
   if (!link || event.ctrlKey || event.metaKey || event.shiftKey || event.altKey) return;
   if (!Object.hasOwn(PAGES, nameOf(link)) || link.origin !== location.origin) return;
   event.preventDefault();
-  if (!link.hash) {
-    history.pushState(null, "", link.href);
-    scrollTo(0, 0);
-    visit();
-  }
+  if (!link.hash) go(link.href);
   document.getElementById("page").focus({ preventScroll: true });
 });
 

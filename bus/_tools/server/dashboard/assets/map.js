@@ -5,7 +5,8 @@ import { clipped, compact, counted, number } from "./format.js";
 import { curve } from "./graph.js";
 import { get } from "./http.js";
 import { shortened } from "./labels.js";
-import { redraw } from "./live.js";
+import { chosenTenant, redraw } from "./live.js";
+import { shownTenant } from "./tenants.js";
 import { command, empty, heading, table, taskLink } from "./widgets.js";
 
 const [WIDTH, BOX, TALL, ROW, TOP] = [1140, 290, 44, 54, 32];
@@ -15,9 +16,10 @@ const TITLES = ["Publishers", "Topics", "Agents that take them"];
 const matches = (pattern, topic) =>
   pattern.endsWith("*") ? topic.startsWith(pattern.slice(0, -1)) : pattern === topic;
 
+/** The map of one tenant has no `workers`. */
 function describe({ workers, backlog, unserved, dead }) {
   const parts = [
-    workers ? counted(workers, "worker") : "no worker",
+    workers === undefined ? unserved > 0 && "no worker" : workers ? counted(workers, "worker") : "no worker",
     backlog && `${compact(backlog)} due`,
     dead && `${compact(dead)} dead ${dead === 1 ? "letter" : "letters"}`,
   ];
@@ -153,14 +155,16 @@ export function map() {
   let chosen = null;
   const choose = (id) => ((chosen = id === chosen ? null : id), redraw());
   const nothing = () =>
-    empty(
-      "No agent has started yet",
-      h("p", "A worker stores its agents' subscriptions when it starts."),
-      command("postbus worker MODULE:BUS"),
-    );
+    shownTenant()
+      ? empty("This tenant has no messages")
+      : empty(
+          "No agent has started yet",
+          h("p", "A worker stores its agents' subscriptions when it starts."),
+          command("postbus worker MODULE:BUS"),
+        );
   return {
     title: "Map",
-    load: () => get("dashboard/map"),
+    load: () => get("dashboard/map", { tenant: chosenTenant() }),
     view: (data) => [
       heading("Topics and agents", "Publishers are those seen in recent messages. Choose a box to follow its lines."),
       h(

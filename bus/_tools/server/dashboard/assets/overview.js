@@ -3,9 +3,10 @@
 import { chart, roundTimeTop } from "./chart.js";
 import { h } from "./dom.js";
 import { compact, counted, duration, number } from "./format.js";
-import { address, get } from "./http.js";
-import { bus, parameter, redraw, refresh, setParameters } from "./live.js";
+import { get } from "./http.js";
+import { bus, chosenTenant, pageAddress, parameter, redraw, refresh, setParameters } from "./live.js";
 import { REASONS, STATUSES, spoken, tone } from "./statuses.js";
+import { shownTenant, tenantLine } from "./tenants.js";
 import { badge, choice, command, empty, heading, table, taskLink, when } from "./widgets.js";
 
 const SPANS = [
@@ -17,7 +18,8 @@ const SPANS = [
 ];
 
 function alerts({ unserved, unrouted, diverged }) {
-  const alert = (level, text, href, label) => h("li", { class: level }, h("span", text), h("a", { href }, label));
+  const alert = (level, text, page, label) =>
+    h("li", { class: level }, h("span", text), page && h("a", { href: pageAddress(page) }, label));
   return [
     ...unserved.map(({ agent, count, since }) =>
       alert(
@@ -31,7 +33,7 @@ function alerts({ unserved, unrouted, diverged }) {
           when(since),
           ".",
         ],
-        "workers",
+        !bus.tenant && "workers",
         "See workers",
       ),
     ),
@@ -84,7 +86,7 @@ function attention(data) {
   const rows = data.stuck.map((task) => ({
     key: task.task_id,
     cells: [
-      taskLink(task.task_id),
+      [taskLink(task.task_id), tenantLine(task.tenant, "./")],
       badge(task.unserved_agent ? "no worker" : task.status),
       h("span.reason", reason(task)),
       when(task.created_at),
@@ -97,6 +99,7 @@ function attention(data) {
         h("h2", "Nothing needs you"),
         h("p.faint", "No task is stuck, and no mail lacks a worker."),
       );
+    if (shownTenant()) return h("section.card", empty(["Nothing is stored for the tenant ", h("span.id", shownTenant())]));
     const advice = [
       h("p", "Start a worker and a task, and they show here at once."),
       command("postbus worker MODULE:BUS"),
@@ -121,7 +124,7 @@ const tiles = (counts) =>
     STATUSES.map((status) =>
       h(
         "a.card",
-        { href: address("tasks", { status }), class: counts[status] ? tone(status) : "none" },
+        { href: pageAddress("tasks", { status }), class: counts[status] ? tone(status) : "none" },
         h("b", number(counts[status] ?? 0)),
         h("span", spoken(status)),
       ),
@@ -145,6 +148,10 @@ export function overview() {
       timeAt: (index) => new Date(Date.parse(series.first) + index * series.step * 1000).toLocaleString("en", style),
     };
     const line = (name, values, color, isBare) => ({ name, values, tone: color, isBare });
+    if (series.started) {
+      const lines = [line(`in ${duration(series.step)}`, series.started, "busy")];
+      return chart({ title: "Tasks started", format: compact, ...shared, lines });
+    }
     const flow = [line("handled", series.handled, "busy"), line("published", series.published, "plain", true)];
     return [
       { title: "Throughput", lines: flow, unit: "/min" },
@@ -159,9 +166,15 @@ export function overview() {
     ].map((own) => chart({ format: compact, ...shared, ...own }));
   }
 
+  async function loadSeries(visitorIsKnown) {
+    await visitorIsKnown;
+    return get(shownTenant() ? "dashboard/starts" : "dashboard/series", { span: span(), tenant: chosenTenant() });
+  }
+
   return {
     title: "Overview",
-    load: () => Promise.all([get("dashboard/overview"), get("dashboard/series", { span: span() })]),
+    load: (visitorIsKnown) =>
+      Promise.all([get("dashboard/overview", { tenant: chosenTenant() }), loadSeries(visitorIsKnown)]),
     view: ([data, series]) => [
       heading("Overview"),
       tiles(data.tasks),

@@ -3,6 +3,7 @@
 import { h } from "./dom.js";
 import { bytes, clipped, money, number } from "./format.js";
 import { address } from "./http.js";
+import { bus } from "./live.js";
 import { BUDGET_PARTS, setBudget, setPrice } from "./controls.js";
 import { folded, json, stored } from "./values.js";
 import { action, command, empty, table, when } from "./widgets.js";
@@ -13,8 +14,8 @@ export function states({ items }) {
       "No agent keeps state for this task",
       h("p", "An agent with state shows here once it has handled one of the task's messages."),
     );
-  return items.map(({ agent, key, updated_at, is_shared }) => {
-    const value = () => stored({ kind: "state", agent, key }, updated_at);
+  return items.map(({ agent, tenant, key, updated_at, is_shared }) => {
+    const value = () => stored({ kind: "state", agent, tenant, key }, updated_at);
     return h(
       "article",
       { key: `${agent} ${key}` },
@@ -79,7 +80,7 @@ export function cost(task) {
       h(
         "article",
         h("p", `The cost leaves out ${task.unpriced_model}, which has no known price.`),
-        action("State the price…", () => setPrice(task)),
+        !bus.tenant && action("State the price…", () => setPrice(task)),
       ),
     h(
       "article",

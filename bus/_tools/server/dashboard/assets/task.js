@@ -5,12 +5,13 @@ import { h } from "./dom.js";
 import { fork } from "./fork.js";
 import { clipped, duration, money, now, number } from "./format.js";
 import { interventions } from "./history.js";
-import { address, get } from "./http.js";
-import { parameter, redraw, refresh, setParameters } from "./live.js";
+import { get } from "./http.js";
+import { pageAddress, parameter, redraw, refresh, setParameters } from "./live.js";
 import { outline } from "./outline.js";
 import { STATUSES } from "./statuses.js";
 import { stream } from "./stream.js";
 import { cost, states, transcript } from "./task-tabs.js";
+import { tenantLink } from "./tenants.js";
 import { timeline } from "./timeline.js";
 import { byStatus, children, undos } from "./tree.js";
 import { verdict } from "./verdict.js";
@@ -41,13 +42,14 @@ function header(task) {
       task.may_cancel && action("Cancel…", () => control(task, "cancel")),
     ),
     facts(
+      ["Tenant", tenantLink(task.tenant, "tasks")],
       ["Parent", task.parent_id && taskLink(task.parent_id)],
       ["Began with", task.messages[0]?.type],
       ["Started", when(created_at)],
       [finished_at ? "Took" : "Open for", duration(took)],
       ["Deadline", when(task.deadline)],
       ["Messages", number(task.messages.length)],
-      ["Children", task.children.total && h("a", { href: address("task", { id, tab: "children" }) }, counts)],
+      ["Children", task.children.total && h("a", { href: pageAddress("task", { id, tab: "children" }) }, counts)],
       ["Tokens", task.tokens && spent(task.tokens, task.own_tokens, number)],
       ["Cost", Number(task.cost) && spent(task.cost, task.own_cost, money)],
       ["Progress", task.progress_preview && h("span.id", task.progress_preview)],
@@ -68,7 +70,7 @@ export function task() {
     const [found, page] = await Promise.all([
       get("dashboard/task", { id, q: deliveries.sought() }),
       name in PAGED && get(`dashboard/${name}`, { id, offset, status: childStatus() }),
-    ]);
+    ]).catch((error) => (error.status === 404 ? [{ task: null }] : Promise.reject(error)));
     events.follow(["running", "waiting"].includes(found.task?.status));
     return { task: found.task && { ...found.task, outline: outline(found.task.messages) }, page: { ...page, name } };
   }
@@ -106,7 +108,7 @@ export function task() {
       "section.card",
       empty(
         ["There is no task ", h("span.id", clipped(id, 200))],
-        h("p", "It may have been pruned. ", h("a", { href: "tasks" }, "Search the tasks")),
+        h("p", "It may have been pruned. ", h("a", { href: pageAddress("tasks") }, "Search the tasks")),
       ),
     ),
   ];

@@ -4,8 +4,9 @@ import { cancelAll } from "./controls.js";
 import { h } from "./dom.js";
 import { clipped, duration, money, now } from "./format.js";
 import { getExactly } from "./http.js";
-import { parameter, refresh, setParameters } from "./live.js";
+import { chosenTenant, pageAddress, parameter, refresh, setParameters } from "./live.js";
 import { CANCELLABLE, REASONS, STATUSES, spoken } from "./statuses.js";
+import { ofShownTenant, tenantLine } from "./tenants.js";
 import { action, badge, choice, command, empty, heading, search, table, taskLink, when } from "./widgets.js";
 
 const AGES = [
@@ -33,7 +34,11 @@ function row(task) {
   return {
     key: task.task_id,
     cells: [
-      [taskLink(task.task_id), task.parent_id && h("p.faint", "child of ", taskLink(task.parent_id))],
+      [
+        taskLink(task.task_id),
+        task.parent_id && h("p.faint", "child of ", taskLink(task.parent_id)),
+        tenantLine(task.tenant, "tasks"),
+      ],
       task.type,
       badge(task.status),
       outcome(task),
@@ -56,7 +61,8 @@ export function tasks() {
   function selection() {
     const hours = given("hours", AGES);
     const since = hours && new Date(now() - hours * 3600e3).toISOString();
-    return { status: given("status", statuses), q: parameter("q"), since, roots: hidesChildren() || null };
+    const roots = hidesChildren() || null;
+    return { status: given("status", statuses), q: parameter("q"), since, roots, tenant: chosenTenant() };
   }
 
   const load = () => getExactly("api/tasks", { ...selection(), cursor: parameter("cursor"), limit: 50 });
@@ -85,9 +91,9 @@ export function tasks() {
 
   const nothing = () =>
     ["q", "status", "hours", "roots", "cursor"].some(parameter)
-      ? empty("No task matches", h("p", h("a", { href: "tasks" }, "Clear the search and filters")))
+      ? empty("No task matches", h("p", h("a", { href: pageAddress("tasks") }, "Clear the search and filters")))
       : empty(
-          "There are no tasks yet",
+          `There are no tasks${ofShownTenant()} yet`,
           h("p", "A task is one job, with all the messages that follow from it."),
           command("postbus publish TYPE JSON --start"),
         );

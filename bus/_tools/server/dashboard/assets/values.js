@@ -19,6 +19,7 @@ export function stored(place, version = "") {
   if (entry.version !== version) {
     loaded.set(url, Object.assign(entry, { version }));
     get(url)
+      .catch((error) => (error.status === 404 ? { text: null } : Promise.reject(error)))
       .then((value) => Object.assign(entry, { value, error: null }))
       .catch((error) => Object.assign(entry, { error }))
       .then(redraw);

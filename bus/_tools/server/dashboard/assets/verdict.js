@@ -4,6 +4,7 @@ import { waitCard } from "./approvals.js";
 import { control, setBudget, setPrice } from "./controls.js";
 import { maySettle, settlingOf } from "./delivery.js";
 import { h } from "./dom.js";
+import { bus } from "./live.js";
 import { discard, isPlain, replayButton } from "./remedies.js";
 import { tone } from "./statuses.js";
 import { previewed } from "./values.js";
@@ -98,7 +99,7 @@ function remedies(task, reveal) {
     replays(task, has("timed_out") && !task.is_final),
     next && settlingOf(...next),
     has("paused") && !has("budget") && !has("price") && action("Resume…", () => control(task, "resume"), "primary"),
-    has("price") && action("State the price…", () => setPrice(task), "primary"),
+    has("price") && !bus.tenant && action("State the price…", () => setPrice(task), "primary"),
     has("budget") && action("Raise the budget…", () => setBudget(task), "primary"),
     has("loop") && action("Set a budget…", () => setBudget(task)),
     dead.length > 0 && [

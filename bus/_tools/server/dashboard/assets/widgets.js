@@ -2,14 +2,13 @@
 
 import { h } from "./dom.js";
 import { clipped, number, relative } from "./format.js";
-import { address } from "./http.js";
-import { bus } from "./live.js";
+import { bus, pageAddress } from "./live.js";
 import { spoken, tone } from "./statuses.js";
 
 export const badge = (status) => h("span.badge", { class: tone(status) }, spoken(status));
 
 export const taskLink = (id) =>
-  id === null ? h("span.faint", "no task") : h("a.id", { href: address("task", { id }) }, clipped(id, 80));
+  id === null ? h("span.faint", "no task") : h("a.id", { href: pageAddress("task", { id }) }, clipped(id, 80));
 
 export const when = (instant) =>
   instant && h("time", { datetime: instant, title: new Date(instant).toString() }, relative(instant));

@@ -3,6 +3,7 @@
 import { h } from "./dom.js";
 import { duration, now } from "./format.js";
 import { get } from "./http.js";
+import { chosenTenant, pageAddress } from "./live.js";
 import { amount, command, empty, heading, table, when } from "./widgets.js";
 
 const health = ({ is_live }) =>
@@ -57,7 +58,7 @@ function agentTable(rows) {
     amount(row.backlog),
     row.since ? duration((now() - Date.parse(row.since)) / 1000) : h("span.faint", "–"),
     amount(row.later),
-    row.dead ? h("a", { href: "dead-letters" }, amount(row.dead)) : amount(0),
+    row.dead ? h("a", { href: pageAddress("dead-letters") }, amount(row.dead)) : amount(0),
     limits(row),
   ];
   const counts = ["#Workers", "#Running", "#Backlog", "#Oldest wait", "#Not yet due", "#Dead letters"];
@@ -73,7 +74,7 @@ export const workers = () => ({
   title: "Workers",
   load: () => get("dashboard/workers"),
   view: (data) => [
-    heading("Workers"),
+    heading("Workers", chosenTenant() && "Workers serve all tenants, so the tenant filter does not apply here."),
     h("section.card", workerTable(data.workers)),
     data.agents.length > 0 && [h("div.heading", h("h2", "Agents")), h("section.card", agentTable(data.agents))],
   ],

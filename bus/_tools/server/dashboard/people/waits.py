@@ -9,10 +9,12 @@ from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus._model.errors import NotFound
 from postbus._operations.reading.lists import filter_text, in_any_case
+from postbus._tools.server.dashboard.filtering import fetch_for
 from postbus._tools.server.dashboard.pages import SHOWN
 from postbus._tools.server.requests import Offset
 from postbus._tools.server.resources import Db
 from postbus._tools.server.responses import Json, download
+from postbus._tools.server.tenancy import Tenant, TenantFilter
 
 router = APIRouter()
 sql = Statements(__file__)
@@ -21,19 +23,19 @@ _WAITS_A_PAGE = 25
 
 
 @router.get("/approvals")
-async def approvals(db: Db, q: str = "", offset: Offset = 0) -> Json:
+async def approvals(db: Db, tenant: TenantFilter, q: str = "", offset: Offset = 0) -> Json:
     pattern = q and in_any_case(q)
 
     async def read(connection: Connection) -> dict[str, Any]:
-        (found,) = await connection.fetch(sql.search_waits, pattern, _WAITS_A_PAGE, offset)
+        (found,) = await fetch_for(tenant, connection, sql.search_waits, pattern, _WAITS_A_PAGE, offset)
         return {"items": await _described(connection, found), "total": found["total"], "size": _WAITS_A_PAGE}
 
     return Json(await db.in_snapshot(read))
 
 
 @router.get("/question")
-async def question(db: Db, task: str, id: str) -> Response:
-    text = await db.value(sql.whole_question, filter_text("The task id", task), filter_text("The wait id", id))
+async def question(db: Db, tenant: Tenant, task: str, id: str) -> Response:
+    text = await db.value(sql.whole_question, filter_text("The task id", task), filter_text("The wait id", id), tenant)
     if text is None:
         raise NotFound("That wait has been answered, or has ended.")
     return download(text, "question.txt")

@@ -13,9 +13,12 @@ from fastapi import APIRouter
 from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus._model.schemas import wanted
+from postbus._operations import ownership
+from postbus._tools.server.dashboard.filtering import fetch_for
 from postbus._tools.server.dashboard.repairs.replays import with_replays
 from postbus._tools.server.resources import Db
 from postbus._tools.server.responses import Json
+from postbus._tools.server.tenancy import Tenant, TenantFilter
 from postbus.recovery.replay.selection import Selection
 from postbus.recovery.replay.settle import to_settle
 
@@ -33,22 +36,25 @@ _DETAIL = re.compile(r"""(?<!\w)(?:'[^']*'|"[^"]*"|(?![1-5]\d\d(?![\w.-]))[\w.-]
 
 
 @router.get("/dead-letters")
-async def dead_letters(db: Db) -> Json:
+async def dead_letters(db: Db, tenant: TenantFilter) -> Json:
     async def read(connection: Connection) -> dict[str, Any]:
-        largest = sorted((await _grouped(connection)).items(), key=lambda group: -len(group[1]))[:_MOST_GROUPS]
+        ((total,),) = await fetch_for(tenant, connection, sql.count_dead_letters)
+        grouped = _grouped(await fetch_for(tenant, connection, sql.newest_dead_letters, _MOST_READ))
+        largest = sorted(grouped.items(), key=lambda group: -len(group[1]))[:_MOST_GROUPS]
         letters = await with_replays(connection, (row for _, members in largest for row in members))
         groups = [_described(likeness, [letters[row["id"]] for row in members]) for likeness, members in largest]
         listed = {row["id"]: row for group in groups for row in group["latest"]}
         for delivery_id, steps in await connection.fetch(sql.steps_to_settle, list(listed)):
             listed[delivery_id]["to_settle"] = [{"name": name, "status": status} for name, status in steps]
-        return {"groups": groups, "total": await connection.fetchval(sql.count_dead_letters)}
+        return {"groups": groups, "total": total}
 
     return Json(await db.in_snapshot(read))
 
 
 @router.get("/settling")
-async def settling(db: Db, message_id: str, agent: str, key: str, step: str) -> Json:
+async def settling(db: Db, tenant: Tenant, message_id: str, agent: str, key: str, step: str) -> Json:
     selection = Selection(message_id=message_id, agent=agent, key=key)
+    await ownership.require_message(db, message_id, tenant)
 
     async def read(connection: Connection) -> dict[str, Any]:
         found = await to_settle(connection, selection, step)
@@ -64,8 +70,8 @@ async def settling(db: Db, message_id: str, agent: str, key: str, step: str) -> 
     return Json(await db.in_snapshot(read))
 
 
-async def _grouped(connection: Connection) -> dict[tuple[str, str], list[asyncpg.Record]]:
-    """The newest dead letters, by their agent and by their error's first line without its details."""
+def _grouped(letters: list[asyncpg.Record]) -> dict[tuple[str, str], list[asyncpg.Record]]:
+    """By their agent, and by their error's first line without its details."""
 
     @cache
     def pattern(line: str) -> str:
@@ -73,7 +79,7 @@ async def _grouped(connection: Connection) -> dict[tuple[str, str], list[asyncpg
         return kind + colon + _DETAIL.sub("…", rest) if colon else _DETAIL.sub("…", line)
 
     groups = defaultdict(list)
-    for row in await connection.fetch(sql.newest_dead_letters, _MOST_READ):
+    for row in letters:
         groups[row["agent"], pattern(row["error"][:300].partition("\n")[0])].append(row)
     return groups
 
@@ -99,6 +105,7 @@ def _described(likeness: tuple[str, str], members: list[dict[str, Any]]) -> dict
         "count": len(rows),
         "types": sorted({row["type"] for row in rows}),
         "tasks": len({row["task_id"] for row in rows} - {None}),
+        "tenants": sorted({row["tenant"] for row in rows} - {None}),
         "held": sum(row["held"] for row in rows),
         "first_at": rows[-1]["failed_at"],
         "latest": [dict(row, to_settle=[]) for row in rows[:_LISTED]],

@@ -1,9 +1,9 @@
 -- name: newest_dead_letters
-SELECT d.id, d.message_id, d.task_id, d.agent, d.key, d.type, d.held, f.failed_at, l.ref, l.error,
+SELECT d.id, d.message_id, d.task_id, d.agent, d.key, d.type, d.held, nullif(d.tenant, '') AS tenant, f.failed_at, l.ref, l.error,
     sha256(convert_to(f.error, 'UTF8'))::text AS error_digest
 FROM (
-    SELECT id, message_id, task_id, agent, key, type, held FROM postbus._deliveries
-    WHERE state = 'dead' ORDER BY id DESC LIMIT $1
+    SELECT id, message_id, task_id, agent, key, type, held, tenant FROM postbus._deliveries
+    WHERE state = 'dead' AND ($2::text IS NULL OR tenant = $2) ORDER BY id DESC LIMIT $1
 ) d, postbus._last_failure(d.id) f, postbus._listed(d.id) l
 ORDER BY f.failed_at DESC, d.id DESC;
 
@@ -21,4 +21,4 @@ SELECT type, left(payload, $2) AS payload, length(left(payload, $2 + 1)) > $2 AS
 FROM postbus.outbox WHERE message_id = $1;
 
 -- name: count_dead_letters
-SELECT count(*) FROM postbus._deliveries WHERE state = 'dead';
+SELECT count(*) FROM postbus._deliveries WHERE state = 'dead' AND ($1::text IS NULL OR tenant = $1);
