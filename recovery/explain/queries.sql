@@ -230,7 +230,7 @@ GROUP BY what, m.type, reason ORDER BY min(m.position);
 -- name: unrouted_groups
 -- The unrouted messages of task $1, or among the ids $2. copy_id is for a suggested copy: sending that twice is
 -- harmless, and once it exists the task's original needs no mention. With $2 in a subquery, one plan is kept.
-SELECT DISTINCT ON (m.type, m.topic, m.recipient) m.message_id, m.type, m.topic, m.recipient, m.key, m.sender, m.tenant,
+SELECT DISTINCT ON (m.type, m.topic, m.recipient) m.message_id, m.type, m.topic, m.recipient, m.key, m.sender,
     m.wants_reply, m.after_end, postbus._payload_argument(m.payload) AS payload, copy_id,
     count(*) OVER (PARTITION BY m.type, m.topic, m.recipient)
 FROM postbus._unrouted JOIN (

@@ -47,11 +47,11 @@ class _Routes:
         known = sorted({name for types in self._types.values() for name in types})
         if kind not in known:
             text, meant = _guess(f"No agent that has started handles the type {kind!r}.", "type", kind, known)
-            topics = self._topics(meant["type"], message) if meant else []
+            topics = self._topics(meant["type"]) if meant else []
             if topics and not any(_covers(pattern, topic) for pattern in topics):
                 meant["topic"] = _instance(topics[0], topic)
             return _Diagnosis(text, meant)
-        topics = self._topics(kind, message)
+        topics = self._topics(kind)
         if any(_covers(pattern, topic) for pattern in topics):
             text = f"Only the mailbox that published it subscribes to {topic!r}, and publish skips that one; use send."
             if message["sender"] is None:
@@ -65,14 +65,12 @@ class _Routes:
         listed = f"{text} It is taken on {', '.join(map(repr, topics[:10]))}."
         return _Diagnosis(listed, {"topic": exact[0]} if len(topics) == 1 else {})
 
-    def _topics(self, kind: str, message: asyncpg.Record) -> list[str]:
-        """A tenant may read this, and the topic of a subscription made at run time may tell of another tenant."""
+    def _topics(self, kind: str) -> list[str]:
         return sorted(
             {
                 row["topic"]
                 for row in self._subscriptions
                 if row["type"] == kind or (row["type"] is None and kind in self._types.get(row["agent"], ()))
-                if row["type"] or not message.get("tenant") or _covers(row["topic"], message["topic"])
             }
         )
 
@@ -105,7 +103,7 @@ async def unrouted_among(connection: Connection, message_ids: list[str]) -> Unro
 
 
 async def why_unrouted(connection: Connection, messages: list[asyncpg.Record]) -> list[str]:
-    """Each message needs its type, topic, recipient and sender, and its tenant if it has one."""
+    """Each message needs its type, topic, recipient and sender."""
     if not messages:
         return []
     routes = await _Routes.read(connection)

@@ -49,7 +49,7 @@ class Keeper(Agent[Notes]):
 class Boss(Agent):
     @handler
     async def on_errand(self, message: Errand, ctx: Context) -> None:
-        await ctx.start(Stray(text=message.text), task_id=f"{message.text}-child", topic=f"{message.text}.stray")
+        ctx.start(Stray(text=message.text), task_id=f"{message.text}-child", topic=f"{message.text}.stray")
 
 
 class Cashier(Agent):
@@ -85,7 +85,7 @@ class House:
 
         await bus.subscribe(f"{mark}.notes", to=Keeper)
         await start("done", Note(text=mark), to=Keeper, key="shared")
-        await start("parent", Errand(text=mark))
+        await (await start("parent", Errand(text=mark))).signal("hint", mark)
         await start("charge", Charge(text=mark))
         await start("spoiled", Spoiled(text=mark))
         await start("asks", CleanUp(path=mark))
@@ -95,7 +95,6 @@ class House:
         await TEAM.start(bus, mark, task_id=f"{mark}-chat", tenant=tenant)
         await (await start("paused", Stray(text=mark))).pause()
         await (await start("cancelled", Stray(text=mark))).cancel()
-        await bus.signal(f"{mark}-parent", "hint", mark)
         async with Bus(self.dsn, agents=[Absentee]) as absent:
             await absent.start(Unserved(text=mark), task_id=f"{mark}-unserved", tenant=tenant)
         await bus.run_until_idle()

@@ -160,9 +160,9 @@ FROM (SELECT topic, type, count(*) FROM postbus._unrouted GROUP BY topic, type O
 GROUP BY u.topic, u.type, u.count, m.recipient ORDER BY count(*) DESC, u.topic, u.type, m.recipient LIMIT 30;
 
 -- name: unrouted_groups_of_tenant
-SELECT u.topic, u.type, m.recipient, count(*), false AS is_cut, max(m.task_id) AS task_id, max(m.sender) AS sender, m.tenant
+SELECT u.topic, u.type, m.recipient, count(*), false AS is_cut, max(m.task_id) AS task_id, max(m.sender) AS sender
 FROM postbus._unrouted u JOIN postbus.outbox m USING (message_id) WHERE m.tenant = $1
-GROUP BY u.topic, u.type, m.recipient, m.tenant ORDER BY count(*) DESC, u.topic, u.type, m.recipient LIMIT 30;
+GROUP BY u.topic, u.type, m.recipient ORDER BY count(*) DESC, u.topic, u.type, m.recipient LIMIT 30;
 
 -- name: clock
 SELECT postbus._clock();
