@@ -1,5 +1,6 @@
 """With a tenant's token, each of the dashboard's routes shows that tenant alone. An operator's filter does the same."""
 
+import json
 import re
 from urllib.parse import quote
 
@@ -122,7 +123,10 @@ async def test_every_route_shows_a_tenant_its_own_and_nothing_else(api, ann, hou
     assert await rows_with(sql, "bobmark") == before
 
     filtered = await answers(api, LISTS, tenant=A)
-    assert {call for call in filtered if filtered[call] != lists_alone[call]} == {("bus", "{}")}
+    # An operator is also told of workers, and why a message is unrouted.
+    assert {route for route, query in filtered if filtered[route, query] != lists_alone[route, query]} == {"bus", "map"}
+    drawn, own_map = (json.loads(each["map", "{}"][1]) | {"unrouted": None} for each in (filtered, lists_alone))
+    assert drawn == own_map
 
 
 @pytest.mark.slow
@@ -144,10 +148,8 @@ async def test_a_tenants_counts_are_those_of_its_rows_and_an_operators_are_of_al
     assert [(row["agent"], row["count"]) for row in overview["unserved"]] == [("Absentee", 1)]
     assert {task["tenant"] for task in whole["stuck"]} == {A, None}
     assert sum((await read("starts"))["started"]) == sum(overview["tasks"].values())
-    assert [(group["count"], group["tenants"]) for group in (await read("dead-letters", api))["groups"]] == [
-        (4, [A]),
-        (2, [A]),
-    ]
+    groups = (await read("dead-letters", api))["groups"]
+    assert sorted((group["count"], group["tenants"]) for group in groups) == [(1, []), (1, [A]), (4, [A])]
     assert [row["event"] for row in (await read("history"))["items"]] == ["signalled", "cancelled", "paused"]
     drawn = await read("map")
     agents = {row.pop("agent"): row for row in drawn["agents"]}

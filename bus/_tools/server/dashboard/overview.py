@@ -10,7 +10,7 @@ from postbus._db.statements import Statements
 from postbus._tools.server.dashboard.filtering import fetch_for
 from postbus._tools.server.resources import Db
 from postbus._tools.server.responses import Json
-from postbus._tools.server.tenancy import TenantFilter
+from postbus._tools.server.tenancy import Tenant, TenantFilter
 from postbus.recovery.explain.unrouted import why_unrouted
 
 router = APIRouter()
@@ -55,7 +55,7 @@ async def workers(db: Db) -> Json:
 
 
 @router.get("/map")
-async def topic_map(db: Db, tenant: TenantFilter) -> Json:
+async def topic_map(db: Db, own: Tenant, tenant: TenantFilter) -> Json:
     async def read(connection: Connection) -> dict[str, Any]:
         flows = await fetch_for(tenant, connection, sql.busiest_flows, _MOST_FLOWS + 1)
         topics = [flow["topic"] for flow in flows if flow["topic"]]
@@ -67,7 +67,8 @@ async def topic_map(db: Db, tenant: TenantFilter) -> Json:
             named = [each["agent"] for each in subscriptions] + [flow["recipient"] for flow in flows]
             agents = await fetch_for(tenant, connection, sql.agents_of_tenant, named)
             unrouted = await fetch_for(tenant, connection, sql.unrouted_groups_of_tenant)
-        reasons = await why_unrouted(connection, unrouted)
+        # A guess at what was meant could name another tenant's agent or topic.
+        reasons = ["No agent takes it."] * len(unrouted) if own else await why_unrouted(connection, unrouted)
         return {
             "flows": flows[:_MOST_FLOWS],
             "subscriptions": subscriptions[:_MOST_SUBSCRIPTIONS],
