@@ -89,7 +89,7 @@ class House:
         await start("charge", Charge(text=mark))
         await start("spoiled", Spoiled(text=mark))
         await start("asks", CleanUp(path=mark))
-        await start("misaddressed", Note(text=mark), topic="notes")
+        await start("misaddressed", Note(text=mark), topic="elsewhere")
         await bus.publish(Spoiled(text=mark), id=f"{mark}-loose", tenant=tenant)
         await bus.publish(Note(text=mark), id=f"{mark}-note", topic=f"{mark}.notes", key=mark, tenant=tenant)
         await TEAM.start(bus, mark, task_id=f"{mark}-chat", tenant=tenant)

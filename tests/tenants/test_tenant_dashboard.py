@@ -150,7 +150,7 @@ async def test_a_tenants_counts_are_those_of_its_rows_and_an_operators_are_of_al
     assert sum((await read("starts"))["started"]) == sum(overview["tasks"].values())
     groups = (await read("dead-letters", api))["groups"]
     assert sorted((group["count"], group["tenants"]) for group in groups) == [(1, []), (1, [A]), (4, [A])]
-    assert [row["event"] for row in (await read("history"))["items"]] == ["signalled", "cancelled", "paused"]
+    assert [row["event"] for row in (await read("history"))["items"]] == ["cancelled", "paused", "signalled"]
     drawn = await read("map")
     agents = {row.pop("agent"): row for row in drawn["agents"]}
     assert agents["Cashier"] == {"dead": 3, "backlog": 0, "unserved": 0}
