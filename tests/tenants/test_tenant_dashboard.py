@@ -94,9 +94,12 @@ async def test_every_route_shows_a_tenant_its_own_and_nothing_else(api, ann, hou
     assert {method for route in routes for method in route.methods} == {"GET", "HEAD"}
     lists_alone, own_alone = await answers(ann, LISTS), await answers(ann, own)
     assert {status for status, _ in lists_alone.values()} == {200}
+    workers = await sql.column("SELECT DISTINCT worker FROM postbus.handled")
+    assert workers
     for call, (status, text) in own_alone.items():
         assert status == 200, (call, text)
         assert "annmark" in text, call
+        assert not any(worker in text for worker in workers), call
 
     await house.lodge(B, "bobmark")
     await house.lodge(None, "nomark")

@@ -187,8 +187,7 @@ FROM postbus._samples WHERE at >= $1 AND at < $2 GROUP BY 1 ORDER BY 1;
 SELECT outcome IS NOT NULL AS has_ended, is_active, postbus._is_paused(t) AS is_paused, postbus._is_final(t) AS is_final,
     is_active AND (halt IS NULL OR postbus._left_to_cancel(t) <> '{}') AS may_cancel,
     ((outcome IS DISTINCT FROM 'completed' OR halt IS NOT NULL) AND deadline <= postbus._clock()
-        AND NOT postbus._is_final(t)) IS TRUE AS is_late,
-    nullif(tenant, '') AS tenant
+        AND NOT postbus._is_final(t)) IS TRUE AS is_late
 FROM postbus._tasks t, LATERAL (SELECT outcome IS NULL OR postbus._has_outstanding($1) AS is_active OFFSET 0) work
 WHERE task_id = $1 AND ($2::text IS NULL OR tenant = $2);
 

@@ -69,7 +69,8 @@ async def task(db: Db, tenant: Tenant, id: str = "", q: str = "") -> Json:
     found = await db.in_snapshot(read)
     funds = await control.budget(db, id)
     found["budget"] = {part: funds[part] for part in control.BUDGET_PARTS}
-    return Json({"task": await history(db, id) | found | {"findings": (await explain(db, id)).findings}})
+    past = await history(db, id, tenant)
+    return Json({"task": past | found | {"findings": (await explain(db, id, tenant)).findings}})
 
 
 @router.get("/cancellable")

@@ -13,7 +13,6 @@ from fastapi import APIRouter
 from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus._model.schemas import wanted
-from postbus._operations import ownership
 from postbus._tools.server.dashboard.filtering import fetch_for
 from postbus._tools.server.dashboard.repairs.replays import with_replays
 from postbus._tools.server.resources import Db
@@ -53,8 +52,7 @@ async def dead_letters(db: Db, tenant: TenantFilter) -> Json:
 
 @router.get("/settling")
 async def settling(db: Db, tenant: Tenant, message_id: str, agent: str, key: str, step: str) -> Json:
-    selection = Selection(message_id=message_id, agent=agent, key=key)
-    await ownership.require_message(db, message_id, tenant)
+    selection = Selection(message_id=message_id, agent=agent, key=key, tenant=tenant)
 
     async def read(connection: Connection) -> dict[str, Any]:
         found = await to_settle(connection, selection, step)
