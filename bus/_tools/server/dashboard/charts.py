@@ -36,7 +36,8 @@ async def starts(db: Db, tenant: TenantFilter, span: Span = "1h") -> Json:
 
     async def read(connection: Connection) -> dict[str, Any]:
         first, width, last = _axis(span, await connection.fetchval(sql.clock))
-        counts = {start: count for start, count in await fetch_for(tenant, connection, sql.binned_starts, first, width)}
+        bins = await fetch_for(tenant, connection, sql.binned_starts, first, width)
+        counts = {row["start"]: row["count"] for row in bins}
         started = [counts.get(first + index * width, 0) for index in range(last + 1)]
         return {"first": first, "step": width.seconds, "started": started}
 

@@ -119,7 +119,7 @@ async def value(db: Db, tenant: TenantFilter, request: Request, kind: str = "", 
     place = [checks.text(name, request.query_params.get(name, ""), 8 * checks.MAX_ID_BYTES) for name in names.split()]
     length, deadline = (_WHOLE, LONG_DEADLINE) if whole else (SHOWN + 1, DEADLINE)
     rows = await db.fetch(statement, length, *place, tenant, deadline=deadline)
-    if not rows or whole and rows[0][0] is None:
+    if not rows or (whole and rows[0][0] is None):
         raise NotFound("That value is no longer stored.")
     text, size = rows[0]
     if not whole:

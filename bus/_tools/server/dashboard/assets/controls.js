@@ -5,7 +5,7 @@ import { h } from "./dom.js";
 import { counted, money, number } from "./format.js";
 import { get, post, taskApi } from "./http.js";
 import { spoken } from "./statuses.js";
-import { ofShownTenant } from "./tenants.js";
+import { ofChosenTenant } from "./tenants.js";
 
 // Each has its verb, its effect, and that on a task which has ended.
 const CONTROLS = {
@@ -43,7 +43,7 @@ export function cancelAll(filters) {
   const work = haveEnded ? "the outstanding work of " : "";
   let listed = null;
   confirm({
-    title: `Cancel ${work}the ${status} tasks${ofShownTenant()}${filters.q || filters.since || filters.roots ? " that match" : ""}?`,
+    title: `Cancel ${work}the ${status} tasks${ofChosenTenant()}${filters.q || filters.since || filters.roots ? " that match" : ""}?`,
     body: [
       filters.q && h("p", "The search is ", h("b.id", filters.q), "."),
       haveEnded

@@ -6,7 +6,7 @@ import { get } from "./http.js";
 import { chosenTenant } from "./live.js";
 import { correct, discard, named, replay, replayButton } from "./remedies.js";
 import { settling } from "./settling.js";
-import { ofShownTenant, tenantLink } from "./tenants.js";
+import { ofChosenTenant, tenantLine, tenantLink } from "./tenants.js";
 import { folded, stored } from "./values.js";
 import { action, empty, heading, taskLink, when } from "./widgets.js";
 
@@ -51,7 +51,7 @@ function deadLetter(row) {
   return h(
     "li",
     { key: id },
-    h("p.line", taskLink(task_id), tenantLink(row.tenant, "dead-letters"), h("span.reason", error), when(failed_at)),
+    h("p.line", taskLink(task_id), tenantLine(row.tenant, "dead-letters", "span"), h("span.reason", error), when(failed_at)),
     row.to_settle.length > 0 && h("div.buttons", settlings(row)),
     folded(`dead letter ${id}`, "Payload and traceback", more),
   );
@@ -118,7 +118,7 @@ function group(each) {
 }
 
 const replayAll = () =>
-  replay(`Replay every dead letter${ofShownTenant()}`, { failed: true, tenant: chosenTenant() ?? undefined });
+  replay(`Replay every dead letter${ofChosenTenant()}`, { failed: true, tenant: chosenTenant() ?? undefined });
 
 export const deadLetters = () => ({
   title: "Dead letters",

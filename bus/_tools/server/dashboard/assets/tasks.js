@@ -6,7 +6,7 @@ import { clipped, duration, money, now } from "./format.js";
 import { getExactly } from "./http.js";
 import { chosenTenant, pageAddress, parameter, refresh, setParameters } from "./live.js";
 import { CANCELLABLE, REASONS, STATUSES, spoken } from "./statuses.js";
-import { ofShownTenant, tenantLine } from "./tenants.js";
+import { ofChosenTenant, tenantLine } from "./tenants.js";
 import { action, badge, choice, command, empty, heading, search, table, taskLink, when } from "./widgets.js";
 
 const AGES = [
@@ -93,7 +93,7 @@ export function tasks() {
     ["q", "status", "hours", "roots", "cursor"].some(parameter)
       ? empty("No task matches", h("p", h("a", { href: pageAddress("tasks") }, "Clear the search and filters")))
       : empty(
-          `There are no tasks${ofShownTenant()} yet`,
+          `There are no tasks${ofChosenTenant()} yet`,
           h("p", "A task is one job, with all the messages that follow from it."),
           command("postbus publish TYPE JSON --start"),
         );

@@ -10,13 +10,13 @@ export const shownTenant = () => bus.tenant ?? chosenTenant();
 
 /** It leads to `page`, filtered. A tenant's own token gets none, since all that it sees is its own. */
 export const tenantLink = (tenant, page) =>
-  tenant && !bus.tenant ? h("a.id.tenant", { href: address(page, { tenant }) }, clipped(tenant, 60)) : null;
+  tenant && !bus.tenant ? h("a.id", { href: address(page, { tenant }) }, clipped(tenant, 60)) : null;
 
-export const tenantLine = (tenant, page) =>
-  tenant && !bus.tenant ? h("p.faint", "tenant ", tenantLink(tenant, page)) : null;
+export const tenantLine = (tenant, page, tag = "p") =>
+  tenant && !bus.tenant ? h(`${tag}.faint`, "tenant ", tenantLink(tenant, page)) : null;
 
 /** For the title of a dialog that acts on all that a page selects. */
-export const ofShownTenant = () => (chosenTenant() ? ` of tenant ${chosenTenant()}` : "");
+export const ofChosenTenant = () => (chosenTenant() ? ` of tenant ${chosenTenant()}` : "");
 
 /** This page with its other filters, from its start. The page of one task has nothing to filter, so its list does. */
 function addressFor(tenant) {
