@@ -8,7 +8,7 @@ SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off;
 SELECT task_id, v.status, t.outcome, t.error, t.deadline, t.finished_at, t.paused_by_hand, t.over_budget,
     t.max_messages, t.max_tokens, t.max_cost, t.spent_messages, t.spent_tokens, t.spent_cost,
     t.forgiven_messages, t.forgiven_tokens, t.forgiven_cost, t.lacks_price, t.unpriced_model, t.loop_found,
-    t.parent_id, t.halt, t.halted_by, t.ending, postbus._ending_ancestor(t.ancestors) AS ending_ancestor,
+    t.tenant, t.parent_id, t.halt, t.halted_by, t.ending, postbus._ending_ancestor(t.ancestors) AS ending_ancestor,
     now, t.deadline <= now AS is_overdue, postbus._is_overdue(t, now) AND t.halt IS NULL AS awaits_time_out,
     postbus._is_paused(t) AS is_paused, postbus._is_undone(t) AS is_undone, postbus._is_final(t) AS is_final,
     t.outcome IS NOT NULL AND postbus._has_outstanding($1) AS has_outstanding,
@@ -248,7 +248,8 @@ SELECT DISTINCT topic, type, agent FROM postbus._subscribers WHERE topic <> '*';
 
 -- name: pending_deliveries
 -- $2 is the present. It leaves out what a halt is about to withdraw.
-SELECT id, message_id, agent, key, type, state, stopping, worker, attempts, runs, started_at, run_at <= $2 AS is_due,
+SELECT id, message_id, agent, key, type, state, stopping, worker, attempts, runs, resumes, started_at,
+    run_at <= $2 AS is_due,
     (SELECT postbus._is_over(t, d.after_end, $2) FROM postbus._tasks t WHERE t.task_id = $1) AS is_over,
     (SELECT halt IS NOT NULL FROM postbus._tasks WHERE task_id = $1) AS is_halted,
     nullif(run_at, 'infinity') AS run_at, (SELECT error FROM postbus._last_failure(d.id) WHERE runs > 0) AS error
@@ -278,12 +279,21 @@ LEFT JOIN LATERAL (SELECT agent, jsonb_array_elements_text(types) AS type FROM j
     ON true;
 
 -- name: agent_limits
--- $1 is the present.
-SELECT name, concurrency, rate_count, rate_period,
+-- Each agent's own, and those for the tenant of the task $2, which have a prefix. $1 is the present.
+SELECT name, '' AS prefix, concurrency, rate_count, rate_period,
     (SELECT count(*) FROM postbus._deliveries WHERE agent = a.name AND state = 'running') AS running,
     (SELECT coalesce(sum(count), 0) FROM postbus._starts WHERE agent = a.name AND at + a.rate_period > $1) AS started,
     (SELECT min(at) FROM postbus._starts WHERE agent = a.name AND at + a.rate_period > $1) + a.rate_period AS again_at
-FROM postbus._agents a WHERE concurrency IS NOT NULL OR rate_count IS NOT NULL;
+FROM postbus._agents a WHERE concurrency IS NOT NULL OR rate_count IS NOT NULL
+UNION ALL
+SELECT name, 'tenant_', tenant_concurrency, tenant_rate_count, tenant_rate_period,
+    (SELECT count(*) FROM postbus._deliveries WHERE agent = a.name AND state = 'running' AND tenant = t.tenant),
+    s.started, s.oldest + tenant_rate_period
+FROM postbus._agents a, postbus._tasks t, LATERAL (
+    SELECT coalesce(sum(count), 0) AS started, min(at) AS oldest FROM postbus._tenant_starts
+    WHERE agent = a.name AND tenant = t.tenant AND at + a.tenant_rate_period > $1) s
+WHERE t.task_id = $2 AND t.tenant <> '' AND (tenant_concurrency IS NOT NULL OR tenant_rate_count IS NOT NULL)
+ORDER BY 2 DESC;
 
 -- name: untaken_signals
 SELECT DISTINCT name FROM postbus._signals WHERE task_id = $1 AND taken_at IS NULL AND wait_id IS NULL

@@ -133,7 +133,8 @@ def _finding(message: asyncpg.Record, diagnosis: _Diagnosis, task: asyncpg.Recor
     meant = dict(message) | diagnosis.meant
     if message["wants_reply"]:
         key = None if meant["key"] == task["task_id"] else meant["key"]
-        anew = command("publish", meant["type"], meant["payload"], start=True, to=meant["recipient"], key=key)
+        address = {"to": meant["recipient"], "key": key, "tenant": task["tenant"] or None}
+        anew = command("publish", meant["type"], meant["payload"], start=True, **address)
         text += "Start a new task under that name, or start an agent that takes it as it is:"
         return Finding(kind="unrouted", text=text, commands=(anew, worker))
     again = command(

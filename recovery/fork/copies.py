@@ -136,7 +136,8 @@ class Copier:
         await self._connection.execute(
             sql.insert_withdrawn, _json(self._moved(each.row) for each in self._cut.given_up)
         )
-        common = {"key": self._task_id, "updated_at": self._cut.at, "imported": False}
+        common = {"tenant": self._original.task["tenant"], "key": self._task_id}
+        common |= {"updated_at": self._cut.at, "imported": False}
         rows = (
             common | {"agent": agent, "ordinal": ordinal, "state": self._with_new_ids(state)}
             for agent, (ordinal, state) in states.items()
