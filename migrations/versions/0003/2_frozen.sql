@@ -4173,6 +4173,13 @@ FULL JOIN (
 ) d ON d.task_id = t.task_id
 WHERE coalesce(t.task_id, '') <> '';
 
+CREATE OR REPLACE VIEW postbus._backlog AS
+SELECT agent, type, run_at, task_id, tenant FROM postbus._deliveries
+WHERE state IN ('ready', 'waiting') AND run_at <= (SELECT statement_timestamp() + postbus._skipped())
+UNION ALL
+SELECT agent, type, run_at, task_id, tenant FROM postbus._deliveries
+WHERE state = 'parked' AND mailbox IS NOT NULL AND NOT held;
+
 CREATE OR REPLACE VIEW postbus._unserved AS
 SELECT * FROM (SELECT agent, type, count(*), min(run_at) AS since FROM postbus._backlog GROUP BY agent, type OFFSET 0) b
 WHERE NOT EXISTS (SELECT FROM postbus._live_workers h WHERE h.handles -> b.agent ?| ARRAY[b.type, '*']);
