@@ -302,12 +302,16 @@ class Client:
         """Replaces the state of those keys of one of this bus's agents. A handler in mid-run runs again."""
         await stored_states.import_states((await self._ready()).db, [(self._declaration(agent), states)])
 
-    async def _ready(self) -> Connections:
+    def _opened(self) -> Connections:
         connections = self._connections
         if connections is None:
             raise PostbusError("The bus is not open. Use it inside `async with bus:`, or use bus.blocking.")
         if connections.loop is not asyncio.get_running_loop():
             raise PostbusError("The bus was opened in another event loop. From a thread, use bus.blocking.")
+        return connections
+
+    async def _ready(self) -> Connections:
+        connections = self._opened()
         if not self._registered:
             await schema.require(connections.db)
             if self._declared:

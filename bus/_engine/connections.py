@@ -3,6 +3,7 @@
 import asyncio
 import json
 from contextlib import suppress
+from typing import Any
 
 import asyncpg
 
@@ -28,6 +29,7 @@ class Connections:
         self.listener = Listener(dsn)
         self.endings = Watcher(self.db, sql.task_endings)
         self._answers = Watcher(self.db, sql.answers)
+        self.kept: dict[type, Any] = {}  # what higher layers hold while the bus is open; each has `aclose`
 
     async def answer(self, request_id: str) -> asyncpg.Record:
         """Waits until the request has a reply, is a dead letter or is withdrawn."""
@@ -48,6 +50,8 @@ class Connections:
 
     async def close(self) -> None:
         try:
+            for each in self.kept.values():
+                await each.aclose()
             await self.endings.close()
             await self._answers.close()
             await self.listener.close()

@@ -1,1 +1,1 @@
-"""The HTTP service behind `postbus serve`. It needs the `server` extra."""
+"""The HTTP service behind `postbus serve` and `postbus.server`. It needs the `server` extra."""

@@ -1,95 +1,74 @@
 """Puts the routes together behind the guard."""
 
-import asyncio
-import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from importlib.metadata import version
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
+from starlette.responses import JSONResponse
 from starlette.types import ASGIApp
 
-from postbus._db import schema
-from postbus._db.database import Database
-from postbus._db.dsn import Dsn
-from postbus._db.listener import Listener
-from postbus._model.errors import PostbusError
 from postbus._tools.server import agents, dashboard, events, forks, health, messages, metrics, sign_in, tasks, waits
+from postbus._tools.server.backend import Backend
+from postbus._tools.server.credentials import Credentials
 from postbus._tools.server.guard import Guard
-from postbus._tools.server.resources import ServingDatabase
+from postbus._tools.server.mounting import place_of
 from postbus._tools.server.responses import handle_errors
-from postbus._tools.server.settings import Settings
-from postbus._tools.server.visitors import Visitors
-from postbus.recovery.sweep.sweeper import Sweeper
-
-log = logging.getLogger("postbus")
+from postbus._tools.server.visitors import Authority
 
 
-def create_app(dsn: Dsn, settings: Settings, visitors: Visitors, stopping: asyncio.Event) -> ASGIApp:
-    """Streams and waiting claims end once `stopping` is set."""
+def build_app(
+    authority: Authority,
+    *,
+    backend: Callable[[], Backend],
+    alone: AbstractAsyncContextManager[object],
+    max_body: int,
+    credentials: Credentials | None = None,
+) -> ASGIApp:
+    """`backend` is called for each request. With `credentials`, browsers sign in and out with tokens.
+
+    `alone` is entered for the app's lifespan, which it has only if it is not mounted.
+    """
+
+    def prepare() -> None:
+        now, state = backend(), app.state
+        state.db, state.streams_db, state.probe_db = now.db, now.streams_db, now.probe_db
+        state.listener, state.stopping = now.listener, now.stopping
 
     @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        # Separate pools, so that neither many streams, slow requests nor wrong tokens hold up the rest.
-        async with (
-            ServingDatabase(dsn, 8) as app.state.db,
-            ServingDatabase(dsn, 2) as app.state.streams_db,
-            ServingDatabase(dsn, 3) as app.state.probe_db,
-            visitors.db,
-        ):
-            app.state.listener = Listener(dsn)
-            sweeping = asyncio.create_task(_sweep(app.state.probe_db), name="postbus sweeper")
-            try:
-                yield
-            finally:
-                sweeping.cancel()
-                await asyncio.wait([sweeping])
-                await app.state.listener.close()
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        async with alone:
+            prepare()
+            yield
 
     app = FastAPI(
         title="Postbus",
         summary="A durable event bus on Postgres for multi-agent jobs.",
         version=version("postbus"),
-        docs_url=None,  # both stock pages load their scripts from a CDN
-        redoc_url=None,
+        openapi_url=None,  # also leaves out both stock pages, which load their scripts from a CDN
         redirect_slashes=False,
         lifespan=lifespan,
-        max_body_size=settings.max_body,
+        max_body_size=max_body,
         generate_unique_id_function=lambda route: route.name,
         telemetry={"logs": False},  # its logs would quote payloads
     )
-    app.state.settings, app.state.visitors, app.state.stopping = settings, visitors, stopping
+    app.state.max_body, app.state.credentials = max_body, credentials
     handle_errors(app)
-    for module in (messages, tasks, forks, waits, events, agents, health, sign_in):
+    for module in (messages, tasks, forks, waits, events, agents, health):
         app.include_router(module.router)
     for module in (metrics, dashboard):
         app.include_router(module.router, include_in_schema=False)
-    _document_token(app)
-    return Guard(app, visitors, settings.max_body)
+    if credentials:
+        app.include_router(sign_in.router)
+    app.add_route("/openapi.json", _openapi, include_in_schema=False)
+    return Guard(app, authority, max_body, prepare)
 
 
-def _document_token(app: FastAPI) -> None:
-    generate = app.openapi
-
-    def openapi() -> dict[str, object]:
-        document = generate()
-        document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-        document["security"] = [{"token": []}]
-        return document
-
-    app.openapi = openapi  # type: ignore[method-assign]
-
-
-async def _sweep(db: Database) -> None:
-    """Agents over HTTP may be the only ones, and then no worker times out tasks or frees expired leases."""
-    last_warning = None
-    while True:
-        try:
-            await schema.require(db)
-            last_warning = None
-            await Sweeper(db).run()
-        except Exception as error:
-            if str(error) != last_warning:
-                last_warning = str(error)
-                log.warning("Not ready. %s", error, exc_info=not isinstance(error, PostbusError))
-        await asyncio.sleep(1)
+async def _openapi(request: Request) -> JSONResponse:
+    document = dict(request.app.openapi())
+    if prefix := place_of(request).prefix:
+        document["servers"] = [{"url": prefix}]
+    if request.app.state.credentials:
+        schemes = {"token": {"type": "http", "scheme": "bearer"}}
+        document |= {"components": document["components"] | {"securitySchemes": schemes}, "security": [{"token": []}]}
+    return JSONResponse(document)

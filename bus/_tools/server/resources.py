@@ -52,4 +52,5 @@ def take_id_from_query(request: Request) -> None:
 
 
 def path_of(collection: str, id: str) -> str:
-    return f"/api/{collection}/{'-?id=' if id in ('.', '..') else ''}{quote(id, safe='')}"
+    is_lost_in_path = id in (".", "..") or "\n" in id  # Starlette's Mount matches no line break
+    return f"/api/{collection}/{'-?id=' if is_lost_in_path else ''}{quote(id, safe='')}"

@@ -12,6 +12,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 
 from postbus._model.errors import DatabaseUnavailable, InvalidInput, NotFound, PostbusError, SchemaError
 from postbus._operations.exact_json import dumps
+from postbus._tools.server.mounting import place_of
 
 ERRORS = {
     400: "malformed",
@@ -47,7 +48,11 @@ class Json(JSONResponse):
 
 def root_of(request: Request) -> str:
     """The server's root as a relative address, which holds under a proxy's prefix too."""
-    return "../" * (request.scope["path"].count("/") - 1) or "./"
+    return "../" * (place_of(request).route.count("/") - 1) or "./"
+
+
+def wants_page(request: Request) -> bool:
+    return request.method == "GET" and "text/html" in request.headers.get("accept", "")
 
 
 def download(text: str, name: str) -> Response:
@@ -62,7 +67,8 @@ def error(status: int, detail: str, headers: Mapping[str, str] | None = None) ->
 def too_large(limit: int) -> Json:
     detail = (
         f"The body is larger than this server's limit of {limit:,} bytes. "
-        "Store the content elsewhere and send a reference, or raise `postbus serve --max-body`."
+        "Store the content elsewhere and send a reference, "
+        "or raise the limit: `postbus serve --max-body`, or `max_body` of create_app."
     )
     return error(413, detail, {"Connection": "close"})  # or the server would go on reading the body
 
@@ -79,8 +85,8 @@ async def _answer(request: Request, problem: Exception) -> Response:
         case RequestValidationError():
             return error(422, " ".join(_complaint(each) for each in problem.errors()[:10]))
         case HTTPException(status_code=413):
-            return too_large(request.app.state.settings.max_body)
-        case HTTPException(status_code=404, detail="Not Found") if _wants_a_page(request):
+            return too_large(request.app.state.max_body)
+        case HTTPException(status_code=404, detail="Not Found") if wants_page(request) and not _is_for_api(request):
             return HTMLResponse(_NO_SUCH_PAGE.format(root=root_of(request)), 404)
         case HTTPException(status_code=404, detail="Not Found"):
             return error(404, "There is no such route. /openapi.json lists them; write a / in an id as %2F.")
@@ -93,8 +99,8 @@ async def _answer(request: Request, problem: Exception) -> Response:
     return error(500, "The server met an error that it did not expect. Its log has the details.")
 
 
-def _wants_a_page(request: Request) -> bool:
-    return "text/html" in request.headers.get("accept", "") and not request.scope["path"].startswith("/api/")
+def _is_for_api(request: Request) -> bool:
+    return place_of(request).route.startswith("/api/")
 
 
 def _complaint(problem: Mapping[str, Any]) -> str:

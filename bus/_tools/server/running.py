@@ -4,8 +4,9 @@ import asyncio
 import ipaddress
 import secrets
 import socket
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
 
 import asyncpg
 import uvicorn
@@ -13,10 +14,13 @@ import uvicorn
 from postbus._db.dsn import Dsn
 from postbus._model.errors import PostbusError
 from postbus._operations import audit, tokens
-from postbus._tools.server.app import create_app
+from postbus._tools.server import sign_in
+from postbus._tools.server.app import build_app
+from postbus._tools.server.backend import Backend
+from postbus._tools.server.credentials import Credentials
 from postbus._tools.server.resources import ServingDatabase
 from postbus._tools.server.settings import Settings
-from postbus._tools.server.visitors import Visitors
+from postbus._tools.server.visitors import Authority
 
 _GRACE = 8  # seconds that requests have to finish
 
@@ -46,13 +50,20 @@ class Server(uvicorn.Server):
     """With `announce`, it makes a token if there is no named one, and calls that with the token or None."""
 
     def __init__(self, dsn: Dsn, settings: Settings, announce: Callable[[str | None], None] | None = None) -> None:
-        self._stopping = asyncio.Event()
         self._announce = announce
-        self._visitors = Visitors(ServingDatabase(dsn, 2))
+        self._backend = Backend(dsn)
+        self._credentials = Credentials(ServingDatabase(dsn, 2))  # its own pool, so that wrong tokens hold nobody up
         for holder, token in settings.tokens.items():
-            self._visitors.accept(token, holder)
+            self._credentials.accept(token, holder)
+        app = build_app(
+            Authority(partial(sign_in.authorize, self._credentials)),
+            backend=lambda: self._backend,
+            alone=self._open(),
+            max_body=settings.max_body,
+            credentials=self._credentials,
+        )
         config = uvicorn.Config(
-            create_app(dsn, settings, self._visitors, self._stopping),
+            app,
             lifespan="on",
             ws="none",
             log_config=None,
@@ -64,8 +75,14 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
 
+    @asynccontextmanager
+    async def _open(self) -> AsyncIterator[None]:
+        async with self._credentials.db, aclosing(self._backend):
+            self._backend.start()
+            yield
+
     def accept_as_system_user(self, token: str) -> None:
-        self._visitors.accept(token, tokens.Holder(audit.actor(), "write"))
+        self._credentials.accept(token, tokens.Holder(audit.actor(), "write"))
 
     async def main_loop(self) -> None:
         making = asyncio.create_task(self._make_token(), name="postbus token")
@@ -78,7 +95,7 @@ class Server(uvicorn.Server):
         """Waits for the database: a restart in an outage must not log a token where all are meant to be named."""
         while self._announce:
             with suppress(PostbusError, asyncpg.PostgresError):  # the sweeper logs what is wrong
-                token = None if await tokens.listed(self._visitors.db) else secrets.token_hex(32)
+                token = None if await tokens.listed(self._credentials.db) else secrets.token_hex(32)
                 if token:
                     self.accept_as_system_user(token)
                 self._announce(token)
@@ -86,5 +103,5 @@ class Server(uvicorn.Server):
             await asyncio.sleep(1)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._stopping.set()
+        self._backend.stopping.set()
         await super().shutdown(sockets)

@@ -1,4 +1,4 @@
-"""What a server is started with."""
+"""What `postbus serve` is started with."""
 
 import re
 from dataclasses import dataclass, field
@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from postbus._model.errors import InvalidInput
 from postbus._operations.tokens import READ_VARIABLE, WRITE_VARIABLE, Holder, is_named
 
+MAX_BODY = 16 * 2**20
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     token: str | None = field(default=None, repr=False)
     read_token: str | None = field(default=None, repr=False)
-    max_body: int = 16 * 2**20
+    max_body: int = MAX_BODY
 
     def __post_init__(self) -> None:
         for holder, token in self.tokens.items():

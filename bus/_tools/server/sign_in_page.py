@@ -1,4 +1,4 @@
-"""What a browser sees before it is let in. Each page is whole in itself, as nothing else is served without a token."""
+"""What a browser sees before it is let in. Each page is whole in itself, as nothing else is served to a stranger."""
 
 import hashlib
 from base64 import b64encode
@@ -7,8 +7,8 @@ from html import escape
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
+from postbus._tools.server.credentials import CHALLENGE
 from postbus._tools.server.responses import root_of
-from postbus._tools.server.visitors import CHALLENGE
 
 LINK_PATH = "/sign-in"
 
@@ -85,6 +85,11 @@ def link(url: str, token: str) -> str:
 
 def form(request: Request) -> Response:
     return _page("Sign in to Postbus", _FORM.format(root=root_of(request), script=_SCRIPT), 401, CHALLENGE)
+
+
+def signed_out() -> Response:
+    """For an app whose host has the sign-in."""
+    return _page("Not signed in", "<p>You are not signed in. Sign in to this site, then come back.</p>", 401, {})
 
 
 def outage(reason: str) -> Response:

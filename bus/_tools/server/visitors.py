@@ -1,107 +1,84 @@
-"""Tells whom a token or a session's cookie stands for.
+"""Asks `authorize` who sent a request, and asks again while the request stays open."""
 
-A cookie is its token's key and a random part. It counts while the token does and its own hash is stored. Nothing is
-cached, so a revocation or a sign-out holds at every server from the moment it commits.
-"""
-
-import asyncio
+import inspect
 import logging
-import re
-import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from math import inf
 from time import monotonic
 
-import asyncpg
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
 
-from postbus._db.database import DEADLINE, Database
-from postbus._db.statements import Statements
-from postbus._model.errors import DatabaseUnavailable, PostbusError, SchemaError
-from postbus._operations import tokens
-from postbus._operations.tokens import Holder
+from postbus._model.errors import DatabaseUnavailable, InvalidInput
+from postbus._tools.server.access import Access, Authorize, Verdict, holder_of
 
 log = logging.getLogger("postbus")
-sql = Statements(__file__)
-
-SESSION_SECONDS = 12 * 3600
-CHALLENGE = {"WWW-Authenticate": 'Bearer realm="postbus"'}
-
-_COOKIE = re.compile(r"([0-9a-f]{64})\.[0-9a-f]{64}")
 
 
 class AccessEnded(HTTPException):
-    def __init__(self) -> None:
-        super().__init__(401, "The token was revoked, or its session ended, while this request was open.", CHALLENGE)
+    def __init__(self, challenge: str | None = None) -> None:
+        headers = {"WWW-Authenticate": challenge} if challenge else None
+        super().__init__(401, "Your access was revoked, changed or ran out while this request was open.", headers)
 
 
-class Visitors:
-    def __init__(self, db: Database) -> None:
-        self.db = db
-        self._own: dict[bytes, Holder] = {}  # by digest, so that a look-up's time says nothing of the secret
+@dataclass(frozen=True)
+class Authority:
+    authorize: Authorize
+    ask_every: float = 0  # seconds for which an answer holds in an open request
+    longest_visit: float = inf  # seconds after which a request's access ends in any case
 
-    def accept(self, token: str, holder: Holder) -> None:
-        """Adds a token that only this process knows. As a bearer token, it needs no database."""
-        self._own[tokens.digest_of(tokens.key_of(token))] = holder
-
-    async def with_token(self, token: str) -> "Visitor | None":
-        key = tokens.key_of(token)
-        could_be_known = tokens.is_named(token) or tokens.digest_of(key) in self._own
-        return await self._visitor(key, None) if could_be_known else None
-
-    async def with_cookie(self, cookie: str) -> "Visitor | None":
-        parts = _COOKIE.fullmatch(cookie)
-        return await self._visitor(bytes.fromhex(parts[1]), _session_of(cookie)) if parts else None
-
-    async def open_session(self, visitor: "Visitor") -> str:
-        """Returns the cookie."""
-        cookie = f"{visitor.key.hex()}.{secrets.token_hex(32)}"
-        await self.db.fetch(sql.open_session, _session_of(cookie), SESSION_SECONDS)
-        return cookie
-
-    async def end_session(self, cookie: str) -> None:
-        if _COOKIE.fullmatch(cookie):
-            await self.db.fetch(sql.end_session, _session_of(cookie))
-
-    async def holder_of(self, key: bytes, session: bytes | None) -> Holder | None:
-        """Its errors name nothing, as they may go to a stranger."""
-        try:
-            async with asyncio.timeout(DEADLINE):
-                if session and not await self.db.fetch(sql.find_session, session):
-                    return None
-                return self._own.get(tokens.digest_of(key)) or await tokens.holder_of(self.db, key)
-        except SchemaError:
-            raise SchemaError(
-                "The database's schema does not fit this server. If a later version has migrated it, upgrade Postbus "
-                "here. Otherwise run `postbus migrate`."
-            ) from None
-        except (DatabaseUnavailable, TimeoutError):
-            raise DatabaseUnavailable("The server is up, but cannot reach its Postgres database.") from None
-        except (PostbusError, asyncpg.PostgresError) as error:
-            log.warning("Cannot check a token: %s", error)
-            raise DatabaseUnavailable("The server's database refused to check the token. Its log says why.") from None
-
-    async def _visitor(self, key: bytes, session: bytes | None) -> "Visitor | None":
-        holder = await self.holder_of(key, session)
-        return Visitor(self, holder, key, session) if holder else None
+    async def ask(self, request: Request) -> Verdict:
+        verdict: object
+        if inspect.iscoroutinefunction(self.authorize):
+            verdict = self.authorize(request)
+        else:
+            verdict = await run_in_threadpool(self.authorize, request)
+        if inspect.isawaitable(verdict):
+            verdict = await verdict
+        if not isinstance(verdict, Access | Response | None):
+            raise InvalidInput(
+                f"authorize returned a {type(verdict).__name__}. Return postbus.server.Access(actor=..., tenant=...) "
+                "to let the request in, None to refuse it, or a Response, such as a redirect to your sign-in."
+            )
+        return verdict
 
 
-@dataclass
 class Visitor:
     """Who sent a request. Routes find it in `request.state.visitor`."""
 
-    _visitors: Visitors
-    holder: Holder
-    key: bytes = field(repr=False)
-    session: bytes | None
-    _checked_at: float = field(default_factory=monotonic)
+    def __init__(self, authority: Authority, request: Request, access: Access) -> None:
+        self.holder = holder_of(access)
+        self._authority = authority
+        self._request = request
+        self._access = access
+        self._came_at = self._asked_at = monotonic()
+        self._verdict: Verdict | HTTPException = access
 
     async def check(self, unless_within: float = 0) -> None:
-        """Raises AccessEnded. A route that stays open calls it before it hands out anything more."""
-        if monotonic() - self._checked_at >= unless_within:
-            if await self._visitors.holder_of(self.key, self.session) is None:
+        """A route that stays open calls it before it hands out anything more.
+
+        Raises AccessEnded, or DatabaseUnavailable while `authorize` answers 503.
+        """
+        if monotonic() - self._came_at >= self._authority.longest_visit:
+            raise AccessEnded
+        if monotonic() - self._asked_at >= max(unless_within, self._authority.ask_every):
+            self._verdict = await self._ask_again()
+            self._asked_at = monotonic()
+        match self._verdict:
+            case Response(status_code=503) | HTTPException(status_code=503):
+                raise DatabaseUnavailable("The server cannot check your access now. Try again.")
+            case Response(headers=headers):
+                raise AccessEnded(headers.get("www-authenticate"))
+            case verdict if verdict != self._access:
                 raise AccessEnded
-            self._checked_at = monotonic()
 
-
-def _session_of(cookie: str) -> bytes:
-    return tokens.digest_of(cookie.encode())
+    async def _ask_again(self) -> Verdict | HTTPException:
+        try:
+            return await self._authority.ask(self._request)
+        except HTTPException as refusal:
+            return refusal
+        except Exception:
+            log.warning("Ended an open request of %r, as authorize raised.", self.holder.name, exc_info=True)
+            return None

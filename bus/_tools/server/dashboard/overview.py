@@ -30,7 +30,8 @@ _LEVELS = ("backlog", "oldest_wait")
 async def bus(db: Db, request: Request) -> Json:
     (counts,) = await db.in_snapshot(lambda connection: connection.fetch(sql.bus_counts))
     holder = request.state.visitor.holder
-    return Json(dict(counts, may_write=holder.access == "write", actor=holder.name))
+    may_sign_out = request.app.state.credentials is not None
+    return Json(dict(counts, may_write=holder.access == "write", actor=holder.name, may_sign_out=may_sign_out))
 
 
 @router.get("/overview")

@@ -1,4 +1,4 @@
-// Calls the server. Addresses are relative, so that the dashboard also works under a proxy's prefix.
+// Calls the server. Addresses are relative, so that the dashboard also works under a prefix.
 
 export class Refused extends Error {
   constructor(message, status) {
@@ -26,9 +26,10 @@ function noAnswer() {
 }
 
 async function respond(url, options) {
-  const response = await fetch(url, options).catch(noAnswer);
+  const response = await fetch(url, { ...options, redirect: "manual" }).catch(noAnswer);
   if (response.ok) return response;
-  if (response.status === 401)
+  // No route redirects, so a redirect leads to the sign-in of the application in which the dashboard is mounted.
+  if (response.status === 401 || response.type === "opaqueredirect")
     throw new Refused("You are signed out, so nothing was done. Sign in again, in another tab to keep this one.", 401);
   const { detail } = await response.json().catch(() => ({}));
   throw new Refused(typeof detail === "string" ? detail : `The server answered ${response.status}.`, response.status);

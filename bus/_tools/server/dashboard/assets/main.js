@@ -48,7 +48,7 @@ function drawBar() {
       "div.tools",
       bus.now && !bus.may_write && h("span.badge.plain", "Read-only"),
       bus.actor && h("span.faint", { key: "who", title: "What you do goes on record under this name." }, bus.actor),
-      h("button.quiet", { key: "out", onclick: signOut }, "Sign out"),
+      bus.may_sign_out && h("button.quiet", { key: "out", onclick: signOut }, "Sign out"),
       h("button.quiet", { onclick: () => setTheme(THEMES[(THEMES.indexOf(theme) + 1) % 3]) }, `Theme: ${theme}`),
     ),
   );

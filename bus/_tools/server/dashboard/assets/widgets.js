@@ -44,11 +44,11 @@ export const choice = (label, options, chosen, choose) =>
     ),
   );
 
-/** A button that changes something, which a read-only token may not. */
+/** A button that changes something, which a reader may not. */
 export const action = (label, onclick, kind) =>
   h(
     "button",
-    { key: label, class: kind, onclick, disabled: !bus.may_write, title: !bus.may_write && "Your token is read-only." },
+    { key: label, class: kind, onclick, disabled: !bus.may_write, title: !bus.may_write && "You may only read." },
     label,
   );
 
