@@ -1,19 +1,21 @@
 """The app under a prefix, and how it starts and ends without a lifespan."""
 
 import asyncio
+import re
+import signal
 import subprocess
 import sys
 from urllib.parse import quote
 
 import pytest
-from fastapi import FastAPI
+from fastapi import APIRouter, FastAPI
 from starlette.testclient import TestClient
 
 from postbus import Bus
 from postbus.server import create_app
 from tests.support import until
 from tests.support.hosting import OPERATOR, host_of, hosted
-from tests.support.serving import ok, refused
+from tests.support.serving import client, ok, refused, start
 
 IDS = ("a/b", "100%", "a%2Fb", "é ?#", "..", "two\nlines")
 
@@ -25,10 +27,18 @@ def nested(bus):
     return host
 
 
+def included(bus):
+    host, router = host_of(bus, prefix="/other"), APIRouter()
+    router.mount("/jobs", alone(bus))
+    host.include_router(router, prefix="/v1")
+    return host
+
+
 def alone(bus):
     return create_app(bus, authorize=lambda request: OPERATOR)
 
 
+@pytest.mark.filterwarnings("ignore:The `root_path` parameter")
 @pytest.mark.parametrize(
     ("make", "root_path", "sent", "public"),
     [
@@ -37,9 +47,18 @@ def alone(bus):
         (nested, "/proxy", "/caf%C3%A9%20100%25/jobs", "/proxy/caf%C3%A9%20100%25/jobs"),
         (lambda bus: host_of(bus, root_path="/proxy"), "", "/postbus", "/proxy/postbus"),
         (host_of, "/", "/postbus", "/postbus"),
+        (included, "", "/v1/jobs", "/v1/jobs"),
         (alone, "/api", "", "/api"),
     ],
-    ids=["like a route", "at the root", "nested", "FastAPI's root_path", "a root_path of one slash", "alone"],
+    ids=[
+        "like a route",
+        "at the root",
+        "nested",
+        "FastAPI's root_path",
+        "a root_path of one slash",
+        "in a router",
+        "alone",
+    ],
 )
 async def test_addresses_hold_under_any_prefix(dsn, make, root_path, sent, public):
     async with hosted(make(Bus(dsn)), root_path=root_path) as http:
@@ -54,9 +73,15 @@ async def test_addresses_hold_under_any_prefix(dsn, make, root_path, sent, publi
         assert "assets/main.js" in (await http.get(f"{sent}/")).text
         assert (await http.get(f"{sent}/assets/main.js")).status_code == 200
         assert 'href="../assets/base.css"' in (await http.get(f"{sent}/a/b", headers={"Accept": "text/html"})).text
-        if public and make is not alone:
-            document = ok(await http.get(f"{sent}/openapi.json"))
-            assert document["servers"] == [{"url": public}] and "security" not in document
+
+
+@pytest.mark.slow
+async def test_the_openapi_document_names_the_prefix_of_each_request_and_no_token(dsn):
+    async with hosted(nested(Bus(dsn)), root_path="/proxy") as http:
+        for name in ("one", "two"):
+            document = ok(await http.get(f"/{name}/jobs/openapi.json"))
+            assert document["servers"] == [{"url": f"/proxy/{name}/jobs"}]
+            assert "/api/tasks" in document["paths"] and "security" not in document
 
 
 async def test_the_prefix_without_its_slash_leads_to_the_dashboard(dsn):
@@ -90,6 +115,7 @@ async def test_a_bus_that_is_not_open_is_named_with_the_remedy(dsn, caplog):
     assert "async with bus" in caplog.text
 
 
+@pytest.mark.slow
 async def test_sweeper_streams_and_connections_end_with_the_bus(dsn, sql):
     bus, host = Bus(dsn), FastAPI()
     others = "SELECT count(*) = 0 FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
@@ -112,6 +138,25 @@ async def test_sweeper_streams_and_connections_end_with_the_bus(dsn, sql):
         assert not [task for task in asyncio.all_tasks() if task.get_name().startswith("postbus")]
 
 
+@pytest.mark.slow
+async def test_alone_under_uvicorn_it_opens_the_bus_and_ends_its_streams_at_ctrl_c(workers):
+    program = """
+import postbus, uvicorn
+from postbus.server import Access, create_app
+uvicorn.run(create_app(postbus.Bus(), authorize=lambda _: Access(actor="ada", tenant="acme", write=True)), port=0)
+"""
+    process = await workers.python("-c", program)
+    (url,) = await until(lambda: re.findall(r"running on (\S+)", workers.log()))
+    async with client(url, None) as http:
+        await start(http, "A", task_id="job")
+        async with http.stream("GET", "/api/tasks/job/events") as events:
+            process.send_signal(signal.SIGINT)
+            assert (await events.aread()).startswith(b"retry:")
+    assert await process.wait() == 0
+    assert "Application shutdown complete" in workers.log() and "Traceback" not in workers.log()
+
+
+@pytest.mark.slow
 def test_a_missing_extra_is_named_and_the_bus_needs_none():
     program = (
         "import sys; sys.modules['fastapi'] = sys.modules['starlette'] = None; import postbus._bus, postbus.server"
