@@ -258,7 +258,7 @@ async def test_a_server_makes_its_token_once_the_database_is_ready_and_acts_as_t
         await Bus(empty_dsn).migrate()
         await said.readuntil(f"{url}/sign-in#token=".encode())
         async with client(url, (await said.readline()).decode().strip()) as api:
-            assert ok(await api.get("/api/session")) == {"name": audit.actor(), "access": "write"}
+            assert ok(await api.get("/api/session")) == {"name": audit.actor(), "access": "write", "tenant": None}
 
 
 @pytest.mark.slow
