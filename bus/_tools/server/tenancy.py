@@ -28,7 +28,9 @@ def chosen(own: str | None, named: str | None) -> str | None:
     if named is None:
         return own
     if own not in (None, checks.tenant(named)):
-        raise HTTPException(403, f"This token is for the tenant {own!r}, and can name no other. Leave the tenant out.")
+        raise HTTPException(
+            403, f"Your access is to the tenant {own!r}, so you can name no other. Leave the tenant out."
+        )
     return named
 
 
@@ -62,7 +64,7 @@ async def _refuse_tenants_unless_open(request: Request) -> None:
     if await _tenant(request) is None:
         return
     if not any(each.call is _tenant for each in with_dependencies(request.scope["route"].dependant)):
-        raise HTTPException(403, "This is about the whole bus, and the token is one tenant's. Use one with no tenant.")
+        raise HTTPException(403, "This is about the whole bus, and your access is to one tenant. Ask as an operator.")
 
 
 TenantFilter = Annotated[str | None, Depends(_filter)]

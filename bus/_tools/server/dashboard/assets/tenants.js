@@ -28,7 +28,7 @@ function addressFor(tenant) {
 
 /** The bar's part. `go(address)` opens a page. */
 export function tenantControl(go) {
-  if (bus.tenant) return h("span.badge.plain.tenant", { key: "tenant", title: "Your token's tenant" }, bus.tenant);
+  if (bus.tenant) return h("span.badge.plain.tenant", { key: "tenant", title: "Your tenant" }, bus.tenant);
   const tenant = chosenTenant();
   if (!tenant && !bus.has_tenants) return null;
   function onsubmit(event) {
