@@ -3,6 +3,7 @@
 import asyncio
 import json
 from contextlib import suppress
+from typing import Any
 
 import asyncpg
 
@@ -29,6 +30,7 @@ class Connections:
         self.endings = Watcher(self.db, sql.task_endings)
         self._answers = Watcher(self.db, sql.answers)
         self._outside_answers = Watcher(self.db, sql.outside_answers)
+        self.kept: dict[type, Any] = {}  # what higher layers hold while the bus is open; each has `aclose`
 
     async def answer(self, request_id: str) -> asyncpg.Record:
         """Waits until the request has a reply, is a dead letter or is withdrawn."""
@@ -55,6 +57,8 @@ class Connections:
 
     async def close(self) -> None:
         try:
+            for each in self.kept.values():
+                await each.aclose()
             await self.endings.close()
             await self._answers.close()
             await self._outside_answers.close()

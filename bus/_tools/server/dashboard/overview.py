@@ -26,7 +26,8 @@ async def bus(db: Db, tenant: TenantFilter, request: Request) -> Json:
     (counts,) = await db.in_snapshot(lambda connection: fetch_for(tenant, connection, sql.bus_counts))
     holder = request.state.visitor.holder
     withheld = {} if holder.tenant is None else {"workers": None, "has_tenants": None}
-    return Json(dict(counts, **withheld, may_write=holder.access == "write", actor=holder.name, tenant=holder.tenant))
+    rights = {"may_write": holder.access == "write", "may_sign_out": request.app.state.credentials is not None}
+    return Json(dict(counts, **withheld, **rights, actor=holder.name, tenant=holder.tenant))
 
 
 @router.get("/overview")
