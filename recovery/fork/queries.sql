@@ -42,12 +42,14 @@ WHERE t.task_id = $1 AND postbus._would_undo(t, u) ORDER BY u.id;
 -- name: mailboxes
 -- Those of the agents $2 under the keys $3 that have state. One is the task's own if it is named after the task, and
 -- holds nothing from outside the task's tree.
-SELECT b.agent, b.key, s.state, s.ordinal, s.updated_at, b.key = $1 AND s.imported IS NOT TRUE AND NOT EXISTS (
-    SELECT FROM postbus.inbox i WHERE i.agent = b.agent AND i.key = b.key AND i.ordinal IS NOT NULL AND i.task_id IS DISTINCT FROM $1
+SELECT b.agent, own.tenant, b.key, s.state, s.ordinal, s.updated_at, b.key = $1 AND s.imported IS NOT TRUE AND NOT EXISTS (
+    SELECT FROM postbus.inbox i WHERE i.agent = b.agent AND i.tenant = own.tenant AND i.key = b.key
+        AND i.ordinal IS NOT NULL AND i.task_id IS DISTINCT FROM $1
         AND NOT EXISTS (SELECT FROM postbus._tasks t WHERE t.task_id = i.task_id AND $1 = ANY (t.ancestors))) AS is_own
 FROM (SELECT DISTINCT * FROM unnest($2::text[], $3::text[]) given (agent, key)) b
 JOIN postbus._agents a ON a.name = b.agent AND a.per IS NOT NULL
-LEFT JOIN postbus._states s ON s.agent = b.agent AND s.key = b.key;
+JOIN postbus._tasks own ON own.task_id = $1
+LEFT JOIN postbus._states s ON s.agent = b.agent AND s.tenant = own.tenant AND s.key = b.key;
 
 -- name: started_tasks
 -- $1 is their ids.
@@ -134,9 +136,9 @@ SELECT sent_at, task_id, name, signal_id, value, actor, unset FROM json_populate
 WITH made AS (
     INSERT INTO postbus._deliveries (
         id, message_id, task_id, agent, key, type, priority, wants_reply, after_end, queued_at, due_at, run_at, place,
-        runs, held, mailbox, state)
+        runs, held, tenant, mailbox, state)
     SELECT d.id, m.message_id, m.task_id, d.agent, d.key, m.type, m.priority, m.wants_reply, false, now, m.due_at,
-        greatest(m.due_at, now), m.position, d.runs, d.held,
+        greatest(m.due_at, now), m.position, d.runs, d.held, m.tenant,
         (SELECT postbus._mailbox(d.agent, m.tenant, d.key) FROM postbus._agents WHERE name = d.agent AND per IS NOT NULL), 'ready'
     FROM json_populate_recordset(NULL::postbus._deliveries, $1::text::json) d JOIN postbus.outbox m USING (message_id),
         postbus._clock() now
