@@ -136,7 +136,10 @@ class Hub:
         await require_known(self._bus, [name], _REMEDY)
         async with making as call:
             await self._row()
-            return await self._bus.ask(request, to=name, id=call, timeout=timeout, returns=ChatMessage, **self._address)
+            reply: ChatMessage = await self._bus.ask(
+                request, to=name, id=call, timeout=timeout, returns=ChatMessage, **self._address
+            )
+            return reply
 
     async def broadcast(self, message: ChatMessage | str) -> None:
         """Has every member but its speaker observe it, without its thinking and notes."""
