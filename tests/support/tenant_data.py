@@ -126,8 +126,9 @@ async def _work(bus, sql, tenant, mark):
     for id in ("pay", "paid", "refused"):
         await bus.publish(Pay(mark=mark), id=f"{mark}-{id}", **address)
     await sql.until_count(f"dead_letters WHERE message_id ^@ '{mark}'", 3)
+    await bus.start(Stray(mark=mark), task_id=f"{mark}-talk", **address)
     with suppress(_Crash):
-        async with Hub(bus, f"{mark}-hub", [Helper], **address) as hub:
+        async with Hub(bus, f"{mark}-hub", [Helper], task_id=f"{mark}-talk", **address) as hub:
             await hub.ask(Helper, ChatMessage(text=mark))
             raise _Crash
 

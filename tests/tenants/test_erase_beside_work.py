@@ -70,7 +70,7 @@ async def test_handlers_in_mid_step_write_nothing_back(dsn, sql, monkeypatch, is
 @pytest.mark.slow
 async def test_whoever_waits_for_the_tenants_work_gets_an_ending(dsn, sql):
     async def watch(ctx):
-        joined = await ctx.join([ctx.start(Part(), tenant=GONE)])
+        joined = await ctx.join([ctx.start(Part(), tenant=GONE, detached=True)])
         ctx.complete([failure.status for failure in joined.failures.values()])
 
     async def drain(source):
@@ -155,6 +155,20 @@ async def test_an_erase_waits_for_a_transaction_that_adds_to_one_of_the_tasks(ds
                 await bus.erase(tenant=GONE)
         assert (await bus.erase(tenant=GONE)).tasks == 1
     assert await tables_with(sql, GONE) | await tables_with(sql, task.id) == set()
+
+
+@pytest.mark.slow
+async def test_a_command_that_is_killed_halfway_is_finished_by_the_next(dsn, sql, workers):
+    async with Bus(dsn) as bus, connected(dsn) as other:
+        await bus.start(Go(), task_id=GONE, tenant=GONE)
+        await bus.publish_many([Note(text=GONE)] * 10, tenant=GONE)
+        async with other.connection.transaction():
+            await other.execute("SELECT FROM postbus._tasks FOR KEY SHARE")
+            await workers.python("-m", "postbus", "erase", "--tenant", GONE, "--yes", "--dsn", dsn)
+            await sql.until_count("outbox", 0)
+            await workers.kill_all()
+        erased = await bus.erase(tenant=GONE)
+    assert (erased.tasks, erased.messages, await tables_with(sql, GONE)) == (1, 11, set())
 
 
 @pytest.mark.slow
