@@ -41,7 +41,7 @@ class Connections:
         return await self._outside_answers.wait(request_id)
 
     async def answer_from_outside(self, request_id: str) -> asyncpg.Record:
-        """Like `answer_to_stored`, for a caller that cannot count on any sweeper to fail a request to an unknown agent."""
+        """Like `answer_to_stored`, for a caller that cannot count on a sweeper to fail an ask to an unknown agent."""
         with suppress(TimeoutError):
             async with asyncio.timeout(unknown_agents.TIME_TO_START):
                 return await self.answer_to_stored(request_id)

@@ -30,21 +30,20 @@ def acting_as(name: str | None) -> Iterator[None]:
         _actor.reset(token)
 
 
-async def record(
-    connection: Connection, action: str, details: Mapping[str | None, Mapping[str, Any]], tenant: str = ""
-) -> None:
+async def record(connection: Connection, action: str, details: Mapping[str | None, Mapping[str, Any]]) -> None:
     """Call it in the action's transaction. `details` is by task, with None for what has no task.
 
-    `tenant` is whose that is, so that the record is erased with them.
+    Details with no task must name their `tenant`, if they have one: an erase finds them by that.
     """
     texts = [
         json.dumps({name: value for name, value in each.items() if value is not None}, default=str)
         for each in details.values()
     ]
+    tenant = details.get(None, {}).get("tenant") or ""
     await connection.execute(sql.record_actions, actor(), action, list(details), texts, tenant)
 
 
-async def tenants_of(connection: Connection, message_ids: list[str]) -> dict[str, str]:
+async def tenants_of(connection: Connection, message_ids: list[str]) -> dict[str, str | None]:
     return {row["id"]: row["tenant"] for row in await connection.fetch(sql.tenants_of_messages, message_ids)}
 
 

@@ -76,7 +76,7 @@ INSERT INTO postbus._tokens (name, digest, access, created_by, tenant) VALUES ($
 ON CONFLICT (name) DO NOTHING RETURNING true;
 
 -- name: delete_token
-DELETE FROM postbus._tokens WHERE name = $1 RETURNING access, coalesce(tenant, '') AS tenant;
+DELETE FROM postbus._tokens WHERE name = $1 RETURNING access, tenant;
 
 -- name: list_tokens
 SELECT name, access, tenant, created_at, created_by FROM postbus._tokens ORDER BY name;
@@ -89,7 +89,7 @@ INSERT INTO postbus._task_log (actor, event, task_id, detail, tenant)
 SELECT $1, $2, *, CASE WHEN task_id IS NULL THEN $5 ELSE '' END FROM unnest($3::text[], $4::text[]) a (task_id, detail);
 
 -- name: tenants_of_messages
-SELECT id, coalesce((SELECT tenant FROM postbus.outbox WHERE message_id = id), '') AS tenant FROM unnest($1::text[]) id;
+SELECT id, (SELECT nullif(tenant, '') FROM postbus.outbox WHERE message_id = id) AS tenant FROM unnest($1::text[]) id;
 
 -- name: agent
 SELECT name, per, CASE WHEN holds_on_dead_letter THEN 'hold' ELSE 'continue' END AS on_dead_letter, concurrency,

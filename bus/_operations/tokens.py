@@ -57,7 +57,7 @@ async def create(db: Database, name: str, access: Access, tenant: str | None = N
             raise PostbusError(
                 f"There is already a token named {name!r}. Choose another name, or first `postbus token revoke` it."
             )
-        await audit.record(connection, "token created", {None: {"name": name, "access": access}}, tenant or "")
+        await audit.record(connection, "token created", {None: {"name": name, "access": access, "tenant": tenant}})
 
     await db.transact(store)
     return token
@@ -69,9 +69,7 @@ async def revoke(db: Database, name: str) -> None:
     async def delete(connection: Connection) -> None:
         if (token := await connection.fetchrow(sql.delete_token, name)) is None:
             raise NotFound(f"There is no token named {name!r}. `postbus token list` shows the names.")
-        await audit.record(
-            connection, "token revoked", {None: {"name": name, "access": token["access"]}}, token["tenant"]
-        )
+        await audit.record(connection, "token revoked", {None: {"name": name, **token}})
 
     await db.transact(delete)
 

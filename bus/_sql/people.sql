@@ -53,7 +53,8 @@ SELECT * FROM (
 -- Every answer, signal, repair and change of control. A record with no task may be about several tenants, and has none.
 CREATE VIEW postbus.audit AS
 SELECT at, actor, action, task_id, postbus._jsonb(details) AS details,
-    (SELECT nullif(tenant, '') FROM postbus._tasks t WHERE t.task_id = a.task_id) AS tenant
+    CASE WHEN task_id IS NULL THEN (SELECT nullif(tenant, '') FROM postbus._task_log WHERE id = a.place)
+        ELSE (SELECT nullif(tenant, '') FROM postbus._tasks t WHERE t.task_id = a.task_id) END AS tenant
 FROM postbus._audit a;
 
 -- The latest answer to an earlier form of this question, if the handler never read it. Whoever is asked should know.

@@ -92,3 +92,12 @@ async def dead_letters(inspection: Inspection) -> AsyncIterator[Verdict]:
             f"{counted(sum(count for _, count in rows), 'delivery')} failed for good: {agents}.",
             "The view postbus.dead_letters has the errors. Mend the cause, then run: postbus replay --failed",
         )
+
+
+async def erasures(inspection: Inspection) -> AsyncIterator[Verdict]:
+    for (tenant,) in await inspection.fetch(sql.tenants_being_erased):
+        yield Verdict(
+            "warning",
+            f"The erase of tenant {tenant!r} has not finished. None of its work runs, and its publishes are refused.",
+            f"Unless it is still running, run: {command('erase', tenant=tenant)}",
+        )

@@ -96,3 +96,6 @@ WHERE name = $1;
 -- name: deliveries_of_trimmed_types
 SELECT agent, count(*) FROM postbus._deliveries d JOIN postbus._agents a ON a.name = d.agent
 WHERE agent = ANY ($1) AND state <> 'dead' AND NOT ARRAY[type, '*'] && a.types GROUP BY agent ORDER BY agent;
+
+-- name: tenants_being_erased
+SELECT tenant FROM postbus._erasures ORDER BY tenant;

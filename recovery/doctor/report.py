@@ -28,6 +28,7 @@ _CHECKS = (
     _Check(bus.subscriptions, "No subscription is known to be stale.", needs_schema=True),
     _Check(bus.unrouted, "No message lacks a subscriber.", needs_schema=True),
     _Check(bus.dead_letters, "There are no dead letters.", needs_schema=True),
+    _Check(bus.erasures, "No erase is unfinished.", needs_schema=True),
     _Check(server.transactions, "No transaction is old."),
     _Check(server.bloat, "Vacuum keeps up."),
 )

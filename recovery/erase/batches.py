@@ -1,5 +1,6 @@
 """What one transaction of an erase deletes."""
 
+import json
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -44,7 +45,7 @@ class Batch:
         return []
 
     async def messages(self, ids: list[str]) -> list[str]:
-        ids = await self.connection.fetchval(sql.own_messages, ids, self.tenant)
+        ids = list(await self.connection.fetchval(sql.own_messages, ids, self.tenant))
         if not await self._thin_out(messages=ids):
             return ids
         await self.connection.execute(sql.hold_off_routing)
@@ -61,7 +62,7 @@ class Batch:
         return places if deleted < len(places) else []  # so that the next try tells of rows that have moved
 
     async def tasks(self, ids: list[str]) -> list[str]:
-        ids = await self.connection.fetchval(sql.own_tasks, ids, self.tenant)
+        ids = list(await self.connection.fetchval(sql.own_tasks, ids, self.tenant))
         if not await self._thin_out(tasks=ids):
             return ids
         await self.connection.execute(sql.hold_off_routing)
@@ -88,8 +89,9 @@ class Batch:
         if await self.deliveries(deliveries) or await self.messages(messages) or await self.tasks(tasks):
             raise InUse
         await connection.execute(sql.drop_void_chores)
-        await connection.execute(sql.end, self.tenant)
-        await audit.record(connection, "erased", {None: {"tenant": self.tenant, **+self.counts}})
+        await connection.execute(
+            sql.end, self.tenant, audit.actor(), json.dumps({"tenant": self.tenant, **+self.counts})
+        )
         return True
 
     async def _thin_out(

@@ -32,8 +32,9 @@ SELECT counts FROM postbus._erasures WHERE tenant = $1 AND id = $2 FOR UPDATE;
 UPDATE postbus._erasures SET counts = $2 WHERE tenant = $1;
 
 -- name: end
--- Wakes the workers, for what was published too late to be erased.
-DELETE FROM postbus._erasures WHERE tenant = $1 RETURNING pg_notify('postbus', '');
+-- The record is no tenant's, so a later erase of the name leaves it. Workers look for what came too late to be erased.
+WITH ended AS (DELETE FROM postbus._erasures WHERE tenant = $1)
+INSERT INTO postbus._task_log (actor, event, detail) VALUES ($2, 'erased', $3) RETURNING pg_notify('postbus', '');
 
 -- name: yield_locks_and_use_indexes
 -- An exchange waits 200 ms for a lock. Where it and an erase want each other's, the erase gives way first.

@@ -117,11 +117,11 @@ async def record(
     await audit.record(connection, action, details)
     if loose := of_task.get(None):
         tenants = await audit.tenants_of(connection, [row["message_id"] for row in loose])
-        of_tenant: dict[str, list[asyncpg.Record]] = {}
+        of_tenant: dict[str | None, list[asyncpg.Record]] = {}
         for row in loose:
             of_tenant.setdefault(tenants[row["message_id"]], []).append(row)
         for tenant, rows in of_tenant.items():
-            await audit.record(connection, action, {None: _summary(rows) | more(None)}, tenant)
+            await audit.record(connection, action, {None: _summary(rows) | more(None) | {"tenant": tenant}})
 
 
 def _summary(rows: Sequence[asyncpg.Record]) -> dict[str, Any]:

@@ -153,8 +153,9 @@ async def _store(connection: Connection, step: asyncpg.Record, text: str | None)
         "result": text and text[:_RECORDED],
         "was": step["result"] and step["result"][:_RECORDED],
     }
-    (tenant,) = (await audit.tenants_of(connection, [step["message_id"]])).values()
-    await audit.record(connection, "settled", {step["task_id"]: details}, tenant)
+    if step["task_id"] is None:
+        (details["tenant"],) = (await audit.tenants_of(connection, [step["message_id"]])).values()
+    await audit.record(connection, "settled", {step["task_id"]: details})
     return notes
 
 

@@ -139,6 +139,15 @@ async def test_an_erase_that_is_interrupted_after_each_transaction_runs_nothing_
     await assert_only_the_tenant_is_gone(sql, before)
 
 
+async def test_the_doctor_names_an_unfinished_erase(dsn, cli):
+    async with Bus(dsn) as bus:
+        await bus.start(Go(), tenant="a")
+        await interrupted_erase(bus, after=1, tenant="a")
+    assert "postbus erase --tenant a" in (await cli.run("doctor")).out
+    await cli.ok("erase", "--tenant", "a", "--yes")
+    assert "No erase is unfinished" in (await cli.run("doctor")).out
+
+
 async def test_a_publish_is_refused_until_the_erase_has_finished_and_then_begins_a_new_tenant(dsn, sql):
     async def work(ctx):
         ctx.complete("done")

@@ -4393,7 +4393,8 @@ SELECT * FROM (
 
 CREATE OR REPLACE VIEW postbus.audit AS
 SELECT at, actor, action, task_id, postbus._jsonb(details) AS details,
-    (SELECT nullif(tenant, '') FROM postbus._tasks t WHERE t.task_id = a.task_id) AS tenant
+    CASE WHEN task_id IS NULL THEN (SELECT nullif(tenant, '') FROM postbus._task_log WHERE id = a.place)
+        ELSE (SELECT nullif(tenant, '') FROM postbus._tasks t WHERE t.task_id = a.task_id) END AS tenant
 FROM postbus._audit a;
 
 CREATE OR REPLACE FUNCTION postbus._earlier_answer(p_delivery_id bigint, p_step text) RETURNS text LANGUAGE sql STABLE AS $$
