@@ -41,7 +41,7 @@ HOLDS_NO_TENANTS_DATA = {
     "_browser_sessions": "hashes, which count only while their token does",
     "_erasures": "a tenant's name, and only while its erase is unfinished",
 }
-SHARED = {"_subscribers", "_task_log"}  # they also have rows that are nobody's
+SHARED = {"_subscribers", "_task_log", "_loop_samples"}  # they also have rows that are nobody's
 
 
 @pytest.fixture(scope="module")
