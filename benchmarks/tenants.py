@@ -18,7 +18,7 @@ LIMIT = 2.0
 WANTS = (1, 100)
 FILL = """
 SELECT postbus._relay_batch(array(
-    SELECT json_populate_record(NULL::postbus._message, json_build_object(
+    SELECT json_populate_record(NULL::postbus._outgoing, json_build_object(
         'message_id', gen_random_uuid(), 'type', 'Work', 'topic', 'Work', 'key', 'k', 'payload', '{}',
         'tenant', $1 || n % $2, 'delay', $4::float8))
     FROM generate_series(1, $3) n), false) IS NULL

@@ -11,7 +11,7 @@ from weakref import WeakSet
 
 from postbus._client import Client
 from postbus._db import callers
-from postbus._engine import tracing
+from postbus._engine import tenants, tracing
 from postbus._engine.publish import in_transaction, require_no_conflict
 from postbus._model import addressing, checks, origins
 from postbus._model.addressing import M, Recipient, encoded
@@ -107,6 +107,9 @@ class BlockingBus:
         if session is None:
             self._call(lambda bus: bus._store(rows, messages, None, has_new_ids))
         else:
+            if tenants.acting_tenant():
+                rows = tenants.inheriting(rows)
+                self._call(tenants.refuse_erased_handler)
             if self._chain.sees_outgoing:  # not through _call, which connects
                 with ThreadPoolExecutor(1) as thread:
                     rows = thread.submit(asyncio.run, self._chain.all_outgoing(rows, messages)).result()

@@ -13,7 +13,7 @@ import asyncpg
 from postbus._db import callers, schema, user_sql
 from postbus._db.database import Database
 from postbus._db.dsn import Dsn
-from postbus._engine import tracing
+from postbus._engine import tenants, tracing
 from postbus._engine.connections import Connections, register
 from postbus._engine.publish import in_transaction, require_no_conflict
 from postbus._engine.schedule import Schedule, by_name
@@ -103,7 +103,7 @@ class Client:
 
         Raises Conflict if that id has other content. Fields that were left to their defaults do not count.
 
-        `tenant` says whose it is. A message for a task needs none, as it takes the task's.
+        `tenant` says whose it is. A message for a task takes the task's, and one from a handler the handler's.
 
         With `session` (a SQLAlchemy session or connection, or an asyncpg connection) the message joins
         that transaction instead, and exists only if the caller commits.
@@ -347,6 +347,9 @@ class Client:
     async def _store(
         self, rows: list[MessageRow], messages: Sequence[Message], session: Any, has_new_ids: bool = False
     ) -> None:
+        if tenants.acting_tenant():
+            rows = tenants.inheriting(rows)
+            await tenants.refuse_erased_handler(self)
         if self._chain.sees_outgoing:
             rows = await self._chain.all_outgoing(rows, messages)
         with tracing.sending(rows) as rows:

@@ -105,7 +105,6 @@ class Team(Rules):
             self._check_key(key)
         options["tenant"] = acting_tenant(options.get("tenant")) or None
         await require_known(bus, self._names(), "Check the name, and list team.agents in a Bus here or in a worker.")
-        await refuse_erased_handler(bus)
         started = await bus.start(message, topic=self.topic, **options)
         await self._key_of(bus, started.id)
         return started

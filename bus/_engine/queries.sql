@@ -10,7 +10,7 @@ SELECT postbus._publish_plain_messages($1, $2, $3, $4, $5);
 -- name: publish_in_transaction
 -- $1 is a JSON array of rows, since the caller's driver may not know composite types.
 SELECT postbus._publish_in_transaction(array(
-    SELECT m FROM json_populate_recordset(CAST(NULL AS postbus._message), CAST(CAST($1 AS text) AS json)) m)) AS value;
+    SELECT m FROM json_populate_recordset(CAST(NULL AS postbus._outgoing), CAST(CAST($1 AS text) AS json)) m)) AS value;
 
 -- name: message_to_check
 SELECT * FROM postbus.outbox WHERE message_id = $1;
@@ -23,7 +23,7 @@ WITH judged AS (
         unchecked = CASE WHEN $4::text IS NOT NULL THEN unchecked END
     WHERE message_id = $1 AND unchecked IS NOT NULL AND dropped IS NULL RETURNING true
 )
-SELECT true, CASE WHEN $5::postbus._message[] IS NOT NULL THEN postbus._relay_batch($5, true) END FROM judged;
+SELECT true, CASE WHEN $5::postbus._outgoing[] IS NOT NULL THEN postbus._relay_batch($5, true) END FROM judged;
 
 -- name: answers
 -- A row for each of the requests $1 that has ended.
@@ -221,7 +221,7 @@ WITH RECURSIVE copies (message_id) AS (
 SELECT u.name, CASE WHEN s.status IN ('done', 'failed') THEN s.status WHEN s.status = 'not done' THEN 'failed' ELSE 'unknown' END,
     CASE s.status WHEN 'done' THEN s.result END,
     postbus._step_key(coalesce(s.message_id, m.caused_by), m.sender, coalesce(s.key, m.sender_key), u.name), u.delivery_id
-FROM postbus._undos u CROSS JOIN json_populate_record(NULL::postbus._message, u.message) m
+FROM postbus._undos u CROSS JOIN json_populate_record(NULL::postbus._outgoing, u.message) m
 LEFT JOIN LATERAL (
     SELECT status, result, message_id, key FROM postbus._all_steps
     WHERE delivery_id = u.delivery_id AND name = u.name AND u.dropped_step IS NULL
@@ -265,3 +265,8 @@ SELECT (SELECT count(pg_advisory_lock_shared(hashtextextended(name, 0))) FROM un
 
 -- name: has_no_thread (any revision)
 SELECT pg_try_advisory_xact_lock(hashtextextended($1, 0));
+
+-- name: was_erased
+-- Whether an erase has taken the message $1 of the tenant $2. This may be another database than the handler's own, and
+-- the role a publisher's.
+SELECT postbus._was_erased($1, $2);

@@ -3,7 +3,7 @@
 
 -- 1. Publishing. For shared commits: a duplicate id in someone's open transaction would hold the whole batch, so this
 -- gives up early, and _engine/publish.py then tries each publish alone.
-CREATE FUNCTION postbus._publish_batch(p_messages postbus._message[]) RETURNS integer
+CREATE FUNCTION postbus._publish_batch(p_messages postbus._outgoing[]) RETURNS integer
 LANGUAGE plpgsql SET lock_timeout = '50ms' AS $$
 BEGIN
     RETURN cardinality(postbus._relay_batch(p_messages, true));
@@ -11,7 +11,7 @@ END $$;
 
 -- For a caller's transaction, which an error would spoil: returns the text of a conflict, or null. Only a message that
 -- comes alone may have an id that its caller chose. Several share their task and tenant.
-CREATE FUNCTION postbus._publish_in_transaction(p_messages postbus._message[]) RETURNS text LANGUAGE plpgsql
+CREATE FUNCTION postbus._publish_in_transaction(p_messages postbus._outgoing[]) RETURNS text LANGUAGE plpgsql
 SET enable_seqscan = off AS $$
 DECLARE
     v_conflict text := CASE WHEN p_messages[1].task_id IS NOT NULL THEN postbus._foreign_task(p_messages[:1]) END;
@@ -36,7 +36,7 @@ $$;
 -- 2. Relaying. Stores the messages whose ids are new, with their deliveries. It is part of the publishing statement, so
 -- it cannot lag or skip a late commit. Returns the ready deliveries; with p_notify it wakes their workers itself.
 -- With p_compare it raises if an id is stored with other content.
-CREATE FUNCTION postbus._relay_batch(p_messages postbus._message[], p_notify boolean, p_compare boolean DEFAULT true)
+CREATE FUNCTION postbus._relay_batch(p_messages postbus._outgoing[], p_notify boolean, p_compare boolean DEFAULT true)
 RETURNS bigint[] LANGUAGE plpgsql SET enable_nestloop = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -148,7 +148,7 @@ DECLARE
     v_now timestamptz := postbus._clock();
     v_ids bigint[];
     v_tokens bigint[];
-    v_messages postbus._message[];
+    v_messages postbus._outgoing[];
     v_agents text[];                        -- with the next two, the mailboxes that may have a row to wake
     v_tenants text[];
     v_keys text[];

@@ -30,6 +30,17 @@ BEGIN
     END IF;
 END $$;
 
+-- Whether the tenant was erased here, and that message of its is gone. It runs as its owner, for a publisher's role.
+CREATE FUNCTION postbus._was_erased(p_message_id text, p_tenant text) RETURNS boolean LANGUAGE plpgsql STABLE
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+BEGIN
+    IF EXISTS (SELECT FROM postbus.outbox WHERE message_id = p_message_id AND tenant || '' = p_tenant) THEN
+        RETURN false;
+    END IF;
+    RETURN EXISTS (SELECT FROM postbus._erasures WHERE tenant = p_tenant) OR EXISTS (
+        SELECT FROM postbus._task_log WHERE CASE event WHEN 'erased' THEN detail::json ->> 'tenant' = p_tenant END);
+END $$;
+
 -- Where up to p_most of a tenant's rows are, in a table that has the column `tenant`.
 CREATE FUNCTION postbus._find_rows(p_table text, p_tenant text, p_most integer, OUT places tid[]) LANGUAGE plpgsql
 SET jit = off AS $$

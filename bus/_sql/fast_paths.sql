@@ -24,7 +24,7 @@ BEGIN
     END LOOP;
     IF v_is_plain IS NOT TRUE THEN
         PERFORM postbus._relay_batch(array(
-            SELECT json_populate_record(NULL::postbus._message, json_build_object(
+            SELECT json_populate_record(NULL::postbus._outgoing, json_build_object(
                 'message_id', id, 'type', p_type, 'topic', p_topic, 'key', key, 'payload', payload))
             FROM unnest(p_ids, p_keys, p_payloads) m (id, key, payload)), true);
         RETURN;
@@ -66,7 +66,7 @@ CREATE TYPE postbus._recipient AS (agent text, tenant text, key text, mailbox in
 
 -- As _recipients, for a message that _relay_one can store. Null for any other: one that was dropped, is unrouted, or
 -- goes to several instances of an agent.
-CREATE FUNCTION postbus._simple_recipients(m postbus._message) RETURNS postbus._recipient[] LANGUAGE plpgsql AS $$
+CREATE FUNCTION postbus._simple_recipients(m postbus._outgoing) RETURNS postbus._recipient[] LANGUAGE plpgsql AS $$
 DECLARE
     v_routes postbus._route[];
     route postbus._route;
@@ -103,7 +103,7 @@ END $$;
 
 -- As _relay_batch, for one message. With p_worker its delivery is stored as _start_runs would leave it.
 CREATE FUNCTION postbus._relay_one(
-    m postbus._message, p_recipients postbus._recipient[], p_notify boolean, p_worker text, p_token bigint
+    m postbus._outgoing, p_recipients postbus._recipient[], p_notify boolean, p_worker text, p_token bigint
 ) RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
     v_now timestamptz := postbus._clock();
@@ -156,7 +156,7 @@ DECLARE
     v_dead_end boolean;
     v_failed_with text[];
     v_spent postbus._usage[];
-    m postbus._message;
+    m postbus._outgoing;
     ended record;
 BEGIN
     DELETE FROM postbus._deliveries g WHERE id = one.id AND token = one.token AND NOT stale
@@ -211,7 +211,7 @@ END $$;
 -- recipient, which the worker hosts, with an empty mailbox, and nothing else is due for the worker now or soon.
 -- Otherwise it stores nothing, and the id that it returns is null.
 -- The worker hosts no agent with limits.
-CREATE FUNCTION postbus._hand_off(m postbus._message, p_worker text, p_handles jsonb, p_token bigint, p_agents text[])
+CREATE FUNCTION postbus._hand_off(m postbus._outgoing, p_worker text, p_handles jsonb, p_token bigint, p_agents text[])
 RETURNS postbus._claimed LANGUAGE plpgsql AS $$
 DECLARE
     v_now timestamptz := postbus._clock();

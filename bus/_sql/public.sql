@@ -180,7 +180,7 @@ CREATE FUNCTION postbus._publish_from_sql(
     p_id text, p_type text, p_payload text, p_topic text, p_key text, p_task_id text, p_to text, p_tenant text
 ) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
-    m postbus._message;
+    m postbus._outgoing;
 BEGIN
     m.message_id := p_id;
     m.type := postbus._checked('type', coalesce(p_type, ''), 200);

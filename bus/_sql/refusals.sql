@@ -9,6 +9,13 @@ BEGIN
         'and no longer fits this one. Upgrade Postbus here, and start the process again.';
 END $$;
 
+-- The row that its publishers send, which must fit for the call to be made.
+CREATE TYPE postbus._message AS (
+    message_id text, task_id text, topic text, key text, type text, payload text, recipient text, delay float8,
+    priority smallint, sender text, sender_key text, caused_by text, depth integer, aftermath boolean,
+    wants_reply boolean, task_settings text, trace text, dropped text
+);
+
 -- The names of revision 0002.
 CREATE FUNCTION postbus._take_turn(text, integer, postbus._step_write[], postbus._finished[], postbus._unfinished[],
     bigint, integer, text[], timestamptz[], bigint[], text[], integer) RETURNS text RETURN postbus._refuse();

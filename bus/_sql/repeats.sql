@@ -61,11 +61,11 @@ $$;
 -- The error for the first of these messages whose id is stored with other content, or null. Only a message with an
 -- origin is compared. A stored one without is compared in what the repeat sets, unless an intervention may have
 -- rewritten it. It runs as its owner, since a publisher may read no payload.
-CREATE FUNCTION postbus._conflict(p_messages postbus._message[]) RETURNS text
+CREATE FUNCTION postbus._conflict(p_messages postbus._outgoing[]) RETURNS text
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    m postbus._message;
+    m postbus._outgoing;
     s postbus.outbox;
     ours jsonb;
     theirs jsonb;
@@ -109,7 +109,7 @@ BEGIN
 END $$;
 
 -- Raises what _conflict finds. _db/database.py makes it a Conflict.
-CREATE FUNCTION postbus._refuse_conflict(p_messages postbus._message[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION postbus._refuse_conflict(p_messages postbus._outgoing[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     v_conflict text := postbus._conflict(p_messages);
 BEGIN

@@ -1,7 +1,7 @@
 -- The rows that cross between Python and Postgres. _model/rows.py has their twins, with the fields in the same order.
 
 -- A message on its way to the outbox.
-CREATE TYPE postbus._message AS (
+CREATE TYPE postbus._outgoing AS (
     message_id text, task_id text, topic text, key text, type text, payload text,
     recipient text, delay float8, priority smallint,
     sender text, sender_key text, caused_by text, depth integer, after_end boolean, wants_reply boolean,
@@ -16,7 +16,7 @@ CREATE TYPE postbus._message AS (
 CREATE TYPE postbus._finished AS (
     id bigint, token bigint, mailbox integer,
     ordinal bigint, state text,             -- a null state is unchanged
-    messages postbus._message[], reply text, reply_type text,
+    messages postbus._outgoing[], reply text, reply_type text,
     outcome text, result text,              -- completed with a result, failed with a reason, or idle: (hosting.sql)
     reply_dropped text,
     charges text                            -- JSON, or null if it spent nothing: see spending.sql
@@ -43,7 +43,7 @@ CREATE TYPE postbus._question AS (
 CREATE TYPE postbus._step_write AS (
     delivery_id bigint, token bigint, name text, kind text, status text, result text,
     elapsed float8,                         -- how long the step ran
-    awaits text, timeout float8, messages postbus._message[],
+    awaits text, timeout float8, messages postbus._outgoing[],
     seen integer,                           -- a wait takes its outcome with this number, and only looks without one
     version text, follows text, fork text, within text, subject text, digest text, site text, raised text, error text,
     question postbus._question,

@@ -129,7 +129,7 @@ DECLARE
     v_wanted text[];
     v_locked text[];
     v_held text[];
-    v_events postbus._message[];
+    v_events postbus._outgoing[];
 BEGIN
     WITH taken AS (
         DELETE FROM postbus._stall_checks

@@ -283,7 +283,7 @@ CREATE TABLE postbus._undos (
     published_at timestamptz,
     task_id text COLLATE "C" NOT NULL REFERENCES postbus._tasks ON DELETE CASCADE,
     name text COLLATE "C" NOT NULL,         -- of the step
-    message json NOT NULL,                  -- a _message
+    message json NOT NULL,                  -- an _outgoing
     dropped_step json                       -- if a replay dropped the finished step: its result, once and message_id
 );
 CREATE UNIQUE INDEX undos_of_steps ON postbus._undos (delivery_id, name) WHERE dropped_step IS NULL;

@@ -50,7 +50,7 @@ BEGIN
 END $$;
 
 -- Creates the tasks that these newly stored messages open. Of two for one task, one with settings counts.
-CREATE FUNCTION postbus._open_tasks(p_messages postbus._message[], p_now timestamptz) RETURNS void LANGUAGE plpgsql
+CREATE FUNCTION postbus._open_tasks(p_messages postbus._outgoing[], p_now timestamptz) RETURNS void LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     v_opened text[];
@@ -166,7 +166,7 @@ END $$;
 -- One of the bus's own messages. It carries on the trace of its cause, or else of its task.
 CREATE FUNCTION postbus._event(
     p_type text, p_payload json, p_task_id text, p_key text, p_caused_by text, p_depth integer, p_after_end boolean
-) RETURNS postbus._message LANGUAGE sql AS $$
+) RETURNS postbus._outgoing LANGUAGE sql AS $$
     SELECT gen_random_uuid()::text, p_task_id, p_type, p_key, p_type, p_payload::text, NULL, NULL::float8,
         0::smallint, 'postbus', NULL, p_caused_by, p_depth, p_after_end, false, NULL,
         (SELECT trace FROM postbus.outbox WHERE message_id = coalesce(p_caused_by, 'postbus.start:' || p_task_id)),

@@ -26,7 +26,7 @@ CREATE FUNCTION postbus._taken_by_another(p_id text, p_task_id text) RETURNS tex
 $$;
 
 -- The error for the first of these messages that is not of its task's tenant, or null.
-CREATE FUNCTION postbus._foreign_task(p_messages postbus._message[]) RETURNS text LANGUAGE plpgsql STABLE
+CREATE FUNCTION postbus._foreign_task(p_messages postbus._outgoing[]) RETURNS text LANGUAGE plpgsql STABLE
 SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     RETURN (

@@ -66,7 +66,7 @@ $$;
 CREATE FUNCTION postbus._go_on_undoing(t postbus._tasks) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     u postbus._undos;
-    m postbus._message;
+    m postbus._outgoing;
 BEGIN
     -- A replay with another payload gives the message a new id, which begins as the old one did.
     IF EXISTS (SELECT FROM postbus._deliveries

@@ -150,7 +150,7 @@ SELECT array(SELECT id FROM made);
 SELECT postbus._notify_unclaimed($1);
 
 -- name: publish
-SELECT postbus._relay_batch(array(SELECT m FROM json_populate_recordset(NULL::postbus._message, $1::text::json) m), true);
+SELECT postbus._relay_batch(array(SELECT m FROM json_populate_recordset(NULL::postbus._outgoing, $1::text::json) m), true);
 
 -- name: check_task
 INSERT INTO postbus._stall_checks (task_id) VALUES ($1);

@@ -58,8 +58,8 @@ SELECT jsonb_build_object(
 """
 _STORE_UNDO = """
 INSERT INTO postbus._undos (task_id, delivery_id, name, message)
-SELECT task_id, 0, $2, to_json($1::postbus._message) FROM postbus._tasks
-WHERE task_id = ($1::postbus._message).task_id AND outcome IS NULL
+SELECT task_id, 0, $2, to_json($1::postbus._outgoing) FROM postbus._tasks
+WHERE task_id = ($1::postbus._outgoing).task_id AND outcome IS NULL
 """
 _REACHED = """
 SELECT halt FROM postbus._tasks UNION SELECT 'halted child' FROM postbus._tasks WHERE halted_by <> task_id

@@ -24,7 +24,7 @@ FROM pg_stat_user_tables t
 # Other tasks' rows, in each state and each table that the engine searches.
 _CROWD = f"""
 SELECT postbus._relay_batch(array(
-    SELECT json_populate_record(NULL::postbus._message, json_build_object('message_id', 'm' || n, 'task_id', 't' || n,
+    SELECT json_populate_record(NULL::postbus._outgoing, json_build_object('message_id', 'm' || n, 'task_id', 't' || n,
         'topic', 'Work', 'type', 'Work', 'payload', '{{}}', 'key', CASE n % 2 WHEN 0 THEN 'hot' ELSE 'k' || n END,
         'recipient', 'Crowd', 'wants_reply', n % 3 = 0, 'delay', CASE n % 5 WHEN 0 THEN 3600 END,
         'settings', '{{"deadline": 3600}}'))
@@ -43,14 +43,14 @@ SELECT now(), task_id, 'other', 'x', 'null' FROM postbus._deliveries;
 """
 _FLOOD = """
 SELECT postbus._relay_batch(array(
-    SELECT json_populate_record(NULL::postbus._message, json_build_object('message_id', 'm' || n,
+    SELECT json_populate_record(NULL::postbus._outgoing, json_build_object('message_id', 'm' || n,
         'topic', 'Work', 'type', 'Work', 'payload', json_build_object()::text, 'key', 'k' || n))
     FROM generate_series(1, {rows}) n), false)
 """
 # Tasks that completed long ago.
 _HISTORY = f"""
 SELECT postbus._relay_batch(array(
-    SELECT json_populate_record(NULL::postbus._message, json_build_object('message_id', 'm' || n, 'task_id', 't' || n,
+    SELECT json_populate_record(NULL::postbus._outgoing, json_build_object('message_id', 'm' || n, 'task_id', 't' || n,
         'topic', 'Work', 'type', 'Work', 'payload', '{{}}', 'key', 'k' || n, 'settings', '{{}}'))
     FROM generate_series(1, {ROWS}) n), false);
 WITH done AS (DELETE FROM postbus._deliveries WHERE task_id LIKE 't%' RETURNING *)

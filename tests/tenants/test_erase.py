@@ -41,7 +41,7 @@ HOLDS_NO_TENANTS_DATA = {
     "_browser_sessions": "hashes, which count only while their token does",
     "_erasures": "a tenant's name, and only while its erase is unfinished",
 }
-SHARED = {"_subscribers", "_task_log"}  # they also have rows that are nobody's
+SHARED = {"_subscribers", "_task_log", "_loop_samples"}  # they also have rows that are nobody's
 
 
 @pytest.fixture(scope="module")
@@ -137,6 +137,15 @@ async def test_an_erase_that_is_interrupted_after_each_transaction_runs_nothing_
     assert tries > 20
     assert vars(erased) == vars(planned) | {"dry_run": False}
     await assert_only_the_tenant_is_gone(sql, before)
+
+
+async def test_the_doctor_names_an_unfinished_erase(dsn, cli):
+    async with Bus(dsn) as bus:
+        await bus.start(Go(), tenant="a")
+        await interrupted_erase(bus, after=1, tenant="a")
+    assert "postbus erase --tenant a" in (await cli.run("doctor")).out
+    await cli.ok("erase", "--tenant", "a", "--yes")
+    assert "No erase is unfinished" in (await cli.run("doctor")).out
 
 
 async def test_a_publish_is_refused_until_the_erase_has_finished_and_then_begins_a_new_tenant(dsn, sql):

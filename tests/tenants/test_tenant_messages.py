@@ -1,12 +1,13 @@
 """Whose a message is, and that the same key under two tenants is two mailboxes."""
 
 import asyncio
+import threading
 
 import asyncpg
 import pytest
 from pydantic import BaseModel
 
-from postbus import Agent, Bus, Conflict, Context, DeliveryFailed, InvalidInput, Reject, TaskCancelled, handler
+from postbus import Agent, Bus, Conflict, Context, DeliveryFailed, InvalidInput, Reject, Retry, TaskCancelled, handler
 from tests.support import connected, running, until
 from tests.support.jobs import Go, Note, dead_letter, job
 from tests.support.trees import Part, Undo, child, forever
@@ -188,3 +189,44 @@ async def test_a_handler_cannot_reach_into_another_tenant(tenant, call, error, d
         await bus.start(Go(), tenant=tenant)
         assert error in (await dead_letter(sql))["error"]
         await sql.until_status(other, "waiting")
+
+
+@pytest.mark.parametrize("way", ["async", "blocking"])
+async def test_what_a_handler_publishes_through_a_bus_is_its_tenants(way, dsn, sql):
+    async def work(ctx):
+        if way == "blocking":
+            await ctx.step("tell", lambda: bus.blocking.publish(Part()))
+        else:
+            await bus.publish(Part())
+        await bus.publish(Part(), tenant="b")
+
+    async with running(Bus(dsn, agents=[job(work, retry=Retry(attempts=1))])) as bus:
+        await bus.publish(Go(), tenant="a")
+        assert "cannot act for 'b'" in (await dead_letter(sql))["error"]
+    await asyncio.to_thread(bus.blocking.close)
+    told = await sql.column("SELECT tenant FROM postbus.messages WHERE type = 'Part'")
+    assert told == ["a"]
+
+
+async def test_a_thread_that_outlasts_an_erase_publishes_nothing_through_a_bus(dsn, sql):
+    began, erased, errors = threading.Event(), threading.Event(), []
+
+    def tell():
+        began.set()
+        erased.wait()
+        try:
+            bus.blocking.publish(Note(text="secret"))
+        except Reject as error:
+            errors.append(str(error))
+
+    async def work(ctx):
+        await ctx.step("tell", tell)
+
+    async with running(Bus(dsn, agents=[job(work)])) as bus:
+        await bus.publish(Go(), tenant="a")
+        await until(began.is_set)
+        await bus.erase(tenant="a")
+        erased.set()
+        await until(lambda: errors)
+    await asyncio.to_thread(bus.blocking.close)
+    assert "has been erased" in errors[0] and await sql.count("messages") == 0

@@ -14,9 +14,9 @@ from postbus._engine.background import Background
 from postbus._engine.connections import Connections, register
 from postbus._engine.context import Context
 from postbus._engine.hosting.run import HostedRun, sql
-from postbus._engine.hosting.tenants import refuse_erased_handler
 from postbus._engine.run import Run
 from postbus._engine.service import Service
+from postbus._engine.tenants import refuse_erased_handler
 from postbus._model import addressing
 from postbus._model.agent import AgentOptions, HandlerOptions
 from postbus._model.declaration import Declaration
@@ -289,7 +289,6 @@ class Host:
 
     async def publish(self, *rows: MessageRow) -> None:
         await self.open()
-        await refuse_erased_handler(self._bus)
         await self._bus._store(list(rows), [], None)
 
     async def answer(self, request_id: str) -> str:

@@ -75,9 +75,6 @@ SELECT NOT EXISTS (SELECT FROM postbus._deliveries WHERE id = $1 AND state <> 'd
 -- name: is_claimed
 SELECT EXISTS (SELECT FROM postbus._deliveries WHERE id = $1 AND token = $2);
 
--- name: has_message
-SELECT EXISTS (SELECT FROM postbus.outbox WHERE message_id = $1 AND tenant || '' = $2);
-
 -- name: has_mail
 SELECT EXISTS (SELECT FROM postbus._deliveries
     WHERE agent = ANY ($1) AND tenant = $2 AND key = $3 AND state IN ('ready', 'running'));

@@ -120,7 +120,10 @@ def export(
     dsn: DsnOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print it on one line.")] = False,
 ) -> None:
-    """Print {agent: {key: state}} as JSON, with the same for each tenant under {"postbus": {"tenants": {tenant: ...}}}."""
+    """Print {agent: {key: state}} as JSON.
+
+    Each tenant's are in the same form under {"postbus": {"tenants": {tenant: ...}}}.
+    """
     from postbus.recovery.rebuild.states import agents_with_state, export_state, tenants_with_state
 
     async def work(db: "Database") -> dict[str, Any]:

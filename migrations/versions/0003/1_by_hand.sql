@@ -10,7 +10,6 @@ ALTER TABLE postbus.inbox RENAME turn TO ordinal;
 ALTER TABLE postbus._states RENAME turn TO ordinal;
 
 -- These types are altered and not made anew, as the prepared statements of running processes know them by OID.
-ALTER TYPE postbus._message RENAME ATTRIBUTE aftermath TO after_end;
 ALTER TYPE postbus._done RENAME ATTRIBUTE turn TO ordinal;
 ALTER TYPE postbus._done RENAME TO _finished;
 ALTER TYPE postbus._undone RENAME TO _unfinished;
@@ -73,7 +72,6 @@ ALTER TYPE postbus._step_state ADD ATTRIBUTE due_at timestamptz;
 
 -- Who wrote the payloads that are already stored is not known, so they count as untyped.
 ALTER TABLE postbus.outbox ADD untyped boolean NOT NULL DEFAULT true;
-ALTER TYPE postbus._message RENAME ATTRIBUTE task_settings TO settings;
 
 ALTER TABLE postbus._chunks ADD restarts integer NOT NULL DEFAULT 0;
 

@@ -12,7 +12,13 @@ ALTER TABLE postbus._agents ADD tenant_concurrency integer, ADD tenant_rate_coun
 ALTER TABLE postbus._deliveries ADD tenant text COLLATE "C" NOT NULL DEFAULT '',
     ADD resumes boolean NOT NULL DEFAULT false, ADD lined_up_at timestamptz;
 
-ALTER TYPE postbus._message ADD ATTRIBUTE tenant text;
+CREATE TYPE postbus._outgoing AS (
+    message_id text, task_id text, topic text, key text, type text, payload text, recipient text, delay float8,
+    priority smallint, sender text, sender_key text, caused_by text, depth integer, after_end boolean,
+    wants_reply boolean, settings text, trace text, dropped text, tenant text
+);
+ALTER TYPE postbus._finished ALTER ATTRIBUTE messages TYPE postbus._outgoing[];
+ALTER TYPE postbus._step_write ALTER ATTRIBUTE messages TYPE postbus._outgoing[];
 
 -- A publisher's role goes on publishing before grant_access is called again.
 DO $$

@@ -4,8 +4,6 @@ SET LOCAL check_function_bodies = false;
 
 DROP FUNCTION postbus._take_turn(text,integer,postbus._step_write[],postbus._finished[],postbus._unfinished[],bigint,integer,text[],timestamp with time zone[],bigint[],text[],integer);
 
-DROP FUNCTION postbus._hand_off(postbus._message,text,jsonb,bigint,text[]);
-
 DROP TYPE postbus._turn_row CASCADE;
 
 DROP TYPE postbus._turn_notes CASCADE;
@@ -211,7 +209,7 @@ CREATE OR REPLACE FUNCTION postbus._taken_by_another(p_id text, p_task_id text) 
             ELSE 'id ' || quote_literal(p_id) END)
 $$;
 
-CREATE OR REPLACE FUNCTION postbus._foreign_task(p_messages postbus._message[]) RETURNS text LANGUAGE plpgsql STABLE
+CREATE OR REPLACE FUNCTION postbus._foreign_task(p_messages postbus._outgoing[]) RETURNS text LANGUAGE plpgsql STABLE
 SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     RETURN (
@@ -224,6 +222,9 @@ BEGIN
                 postbus._tenant_of(NULL, m.message_id, m.task_id, m.caused_by))
         LIMIT 1);
 END $$;
+
+CREATE OR REPLACE FUNCTION postbus._worker_in_error(p_worker text, p_tenant text) RETURNS text LANGUAGE sql IMMUTABLE
+AS $$ SELECT CASE p_tenant WHEN '' THEN 'Worker ' || p_worker ELSE 'Its worker' END $$;
 
 CREATE TABLE postbus._erasures (
     tenant text COLLATE "C" PRIMARY KEY,
@@ -248,6 +249,16 @@ BEGIN
     IF v_error IS NOT NULL THEN
         RAISE EXCEPTION USING ERRCODE = 'PB422', MESSAGE = v_error;
     END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._was_erased(p_message_id text, p_tenant text) RETURNS boolean LANGUAGE plpgsql STABLE
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+BEGIN
+    IF EXISTS (SELECT FROM postbus.outbox WHERE message_id = p_message_id AND tenant || '' = p_tenant) THEN
+        RETURN false;
+    END IF;
+    RETURN EXISTS (SELECT FROM postbus._erasures WHERE tenant = p_tenant) OR EXISTS (
+        SELECT FROM postbus._task_log WHERE CASE event WHEN 'erased' THEN detail::json ->> 'tenant' = p_tenant END);
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._find_rows(p_table text, p_tenant text, p_most integer, OUT places tid[]) LANGUAGE plpgsql
@@ -720,7 +731,7 @@ BEGIN
     WHERE task_id = ANY (v_ancestors || p_task_id) AND (postbus._pauses(l) OR paused_at IS NOT NULL);
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._open_tasks(p_messages postbus._message[], p_now timestamptz) RETURNS void LANGUAGE plpgsql
+CREATE OR REPLACE FUNCTION postbus._open_tasks(p_messages postbus._outgoing[], p_now timestamptz) RETURNS void LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     v_opened text[];
@@ -830,7 +841,7 @@ END $$;
 
 CREATE OR REPLACE FUNCTION postbus._event(
     p_type text, p_payload json, p_task_id text, p_key text, p_caused_by text, p_depth integer, p_after_end boolean
-) RETURNS postbus._message LANGUAGE sql AS $$
+) RETURNS postbus._outgoing LANGUAGE sql AS $$
     SELECT gen_random_uuid()::text, p_task_id, p_type, p_key, p_type, p_payload::text, NULL, NULL::float8,
         0::smallint, 'postbus', NULL, p_caused_by, p_depth, p_after_end, false, NULL,
         (SELECT trace FROM postbus.outbox WHERE message_id = coalesce(p_caused_by, 'postbus.start:' || p_task_id)),
@@ -1165,7 +1176,7 @@ $$;
 CREATE OR REPLACE FUNCTION postbus._go_on_undoing(t postbus._tasks) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     u postbus._undos;
-    m postbus._message;
+    m postbus._outgoing;
 BEGIN
     -- A replay with another payload gives the message a new id, which begins as the old one did.
     IF EXISTS (SELECT FROM postbus._deliveries
@@ -1950,11 +1961,11 @@ LANGUAGE sql IMMUTABLE AS $$
         p_type, p_topic, postbus._given(postbus._jsonb(p_payload), p_origin -> 'unset'))::text, 'UTF8')), 'hex'))
 $$;
 
-CREATE OR REPLACE FUNCTION postbus._conflict(p_messages postbus._message[]) RETURNS text
+CREATE OR REPLACE FUNCTION postbus._conflict(p_messages postbus._outgoing[]) RETURNS text
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    m postbus._message;
+    m postbus._outgoing;
     s postbus.outbox;
     ours jsonb;
     theirs jsonb;
@@ -1997,7 +2008,7 @@ BEGIN
     RETURN NULL;
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._refuse_conflict(p_messages postbus._message[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION postbus._refuse_conflict(p_messages postbus._outgoing[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     v_conflict text := postbus._conflict(p_messages);
 BEGIN
@@ -2013,13 +2024,13 @@ RETURNS boolean LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_t
     FROM postbus._signals WHERE (task_id, name, signal_id) = (p_task_id, p_name, p_id)
 $$;
 
-CREATE OR REPLACE FUNCTION postbus._publish_batch(p_messages postbus._message[]) RETURNS integer
+CREATE OR REPLACE FUNCTION postbus._publish_batch(p_messages postbus._outgoing[]) RETURNS integer
 LANGUAGE plpgsql SET lock_timeout = '50ms' AS $$
 BEGIN
     RETURN cardinality(postbus._relay_batch(p_messages, true));
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._publish_in_transaction(p_messages postbus._message[]) RETURNS text LANGUAGE plpgsql
+CREATE OR REPLACE FUNCTION postbus._publish_in_transaction(p_messages postbus._outgoing[]) RETURNS text LANGUAGE plpgsql
 SET enable_seqscan = off AS $$
 DECLARE
     v_conflict text := CASE WHEN p_messages[1].task_id IS NOT NULL THEN postbus._foreign_task(p_messages[:1]) END;
@@ -2040,7 +2051,7 @@ CREATE OR REPLACE FUNCTION postbus._unchecked(settings text, sender text, recipi
         WHEN recipient IS NULL THEN 'publish' ELSE 'send' END
 $$;
 
-CREATE OR REPLACE FUNCTION postbus._relay_batch(p_messages postbus._message[], p_notify boolean, p_compare boolean DEFAULT true)
+CREATE OR REPLACE FUNCTION postbus._relay_batch(p_messages postbus._outgoing[], p_notify boolean, p_compare boolean DEFAULT true)
 RETURNS bigint[] LANGUAGE plpgsql SET enable_nestloop = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -2149,7 +2160,7 @@ DECLARE
     v_now timestamptz := postbus._clock();
     v_ids bigint[];
     v_tokens bigint[];
-    v_messages postbus._message[];
+    v_messages postbus._outgoing[];
     v_agents text[];                        -- with the next two, the mailboxes that may have a row to wake
     v_tenants text[];
     v_keys text[];
@@ -2380,7 +2391,7 @@ BEGIN
     END LOOP;
     IF v_is_plain IS NOT TRUE THEN
         PERFORM postbus._relay_batch(array(
-            SELECT json_populate_record(NULL::postbus._message, json_build_object(
+            SELECT json_populate_record(NULL::postbus._outgoing, json_build_object(
                 'message_id', id, 'type', p_type, 'topic', p_topic, 'key', key, 'payload', payload))
             FROM unnest(p_ids, p_keys, p_payloads) m (id, key, payload)), true);
         RETURN;
@@ -2419,7 +2430,7 @@ END $$;
 
 CREATE TYPE postbus._recipient AS (agent text, tenant text, key text, mailbox integer);
 
-CREATE OR REPLACE FUNCTION postbus._simple_recipients(m postbus._message) RETURNS postbus._recipient[] LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION postbus._simple_recipients(m postbus._outgoing) RETURNS postbus._recipient[] LANGUAGE plpgsql AS $$
 DECLARE
     v_routes postbus._route[];
     route postbus._route;
@@ -2455,7 +2466,7 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._relay_one(
-    m postbus._message, p_recipients postbus._recipient[], p_notify boolean, p_worker text, p_token bigint
+    m postbus._outgoing, p_recipients postbus._recipient[], p_notify boolean, p_worker text, p_token bigint
 ) RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
     v_now timestamptz := postbus._clock();
@@ -2506,7 +2517,7 @@ DECLARE
     v_dead_end boolean;
     v_failed_with text[];
     v_spent postbus._usage[];
-    m postbus._message;
+    m postbus._outgoing;
     ended record;
 BEGIN
     DELETE FROM postbus._deliveries g WHERE id = one.id AND token = one.token AND NOT stale
@@ -2557,7 +2568,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION postbus._hand_off(m postbus._message, p_worker text, p_handles jsonb, p_token bigint, p_agents text[])
+CREATE OR REPLACE FUNCTION postbus._hand_off(m postbus._outgoing, p_worker text, p_handles jsonb, p_token bigint, p_agents text[])
 RETURNS postbus._claimed LANGUAGE plpgsql AS $$
 DECLARE
     v_now timestamptz := postbus._clock();
@@ -3329,7 +3340,7 @@ BEGIN
     FOR d IN SELECT * FROM postbus._deliveries WHERE state = 'running' AND worker = p_worker FOR UPDATE LOOP
         PERFORM postbus._notify_unclaimed(postbus._end_unfinished(
             d, CASE WHEN p_beats IS NULL THEN 'release' ELSE 'crash' END, 0,
-            format('Worker %s died or stopped answering', p_worker), NULL));
+            postbus._worker_in_error(p_worker, d.tenant) || ' died or stopped answering', NULL));
         v_count := v_count + 1;
     END LOOP;
     RETURN v_count;
@@ -3475,7 +3486,8 @@ BEGIN
         SELECT * INTO d FROM postbus._deliveries WHERE id = l.delivery_id AND token = l.token FOR UPDATE;
         CONTINUE WHEN NOT FOUND;
         PERFORM postbus._notify_unclaimed(postbus._end_unfinished(d, 'crash', 0,
-            format('Worker %s let its lease expire: it stopped, or did not extend it in time', l.worker), NULL));
+            postbus._worker_in_error(l.worker, d.tenant) || ' let its lease expire: it stopped, or did not extend it in time',
+            NULL));
     END LOOP;
     RETURN cardinality(v_due);
 END $$;
@@ -3766,7 +3778,7 @@ DECLARE
     v_wanted text[];
     v_locked text[];
     v_held text[];
-    v_events postbus._message[];
+    v_events postbus._outgoing[];
 BEGIN
     WITH taken AS (
         DELETE FROM postbus._stall_checks
@@ -3934,7 +3946,7 @@ CREATE OR REPLACE FUNCTION postbus._publish_from_sql(
     p_id text, p_type text, p_payload text, p_topic text, p_key text, p_task_id text, p_to text, p_tenant text
 ) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
-    m postbus._message;
+    m postbus._outgoing;
 BEGIN
     m.message_id := p_id;
     m.type := postbus._checked('type', coalesce(p_type, ''), 200);
@@ -4369,11 +4381,12 @@ CREATE OR REPLACE FUNCTION postbus._payload_argument(p_payload text) RETURNS tex
 AS $$ SELECT CASE WHEN octet_length(p_payload) <= 2000 THEN p_payload ELSE 'JSON' END $$;
 
 CREATE OR REPLACE FUNCTION postbus._passes_filter(
-    m postbus.outbox, p_task_id text, p_types text[], p_topic text, p_key text, p_sender text
+    m postbus.outbox, p_task_id text, p_types text[], p_topic text, p_key text, p_sender text, p_tenant text
 ) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
     SELECT (p_task_id IS NULL OR m.task_id = p_task_id) AND (p_types IS NULL OR m.type = ANY (p_types))
         AND (p_topic IS NULL OR m.topic = p_topic OR right(p_topic, 1) = '*' AND m.topic ^@ left(p_topic, -1))
         AND (p_key IS NULL OR m.key = p_key) AND (p_sender IS NULL OR m.sender = p_sender)
+        AND (p_tenant IS NULL OR m.tenant = p_tenant)
 $$;
 
 CREATE OR REPLACE VIEW postbus._open_waits AS
@@ -4805,6 +4818,8 @@ DROP FUNCTION postbus.start(text,text,text,text,text);
 DROP FUNCTION postbus.publish(text,text,text,text,text,text);
 
 DROP FUNCTION postbus._publish_one(text,text,text,text,text,text);
+
+DROP FUNCTION postbus._open_tasks(postbus._message[],timestamp with time zone);
 
 DROP FUNCTION postbus._is_echo(text,text,text,text,text,text,text,text);
 

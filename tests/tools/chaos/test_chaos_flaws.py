@@ -134,7 +134,7 @@ NO_FENCING = rewritten(
 NO_ORDER = rewritten("_mailbox_head", "NULLS FIRST, place", "NULLS FIRST, place DESC")
 # A handler's messages go out in a later exchange of its worker, and so not at all if that dies first.
 NO_ATOMICITY = (
-    "CREATE TABLE chaos.unsent (worker text, at timestamptz, messages postbus._message[]);"
+    "CREATE TABLE chaos.unsent (worker text, at timestamptz, messages postbus._outgoing[]);"
     + rewritten(
         "_finish",
         "fresh := fresh || postbus._relay_batch(v_messages, false);",

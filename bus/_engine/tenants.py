@@ -1,4 +1,4 @@
-"""Whose work it is that a pattern or an adapter begins through a Bus, where there is no `ctx` to say."""
+"""Whose work it is that a handler begins through a Bus, where there is no `ctx` to say."""
 
 from typing import Protocol
 
@@ -7,6 +7,7 @@ from postbus._engine import logs
 from postbus._engine.connections import Connections
 from postbus._model import checks
 from postbus._model.errors import InvalidInput, Reject
+from postbus._model.rows import MessageRow
 
 sql = Statements(__file__)
 
@@ -28,12 +29,13 @@ def acting_tenant(given: str | None = None) -> str:
     return claim.tenant
 
 
+def inheriting(rows: list[MessageRow]) -> list[MessageRow]:
+    """The rows, with the tenant of the running handler, which has one."""
+    return [row._replace(tenant=acting_tenant(row.tenant)) for row in rows]
+
+
 async def refuse_erased_handler(bus: _Bus) -> None:
     """A Bus knows nothing of a handler's claim, so one that outlasts its tenant's erasure could write through it."""
     claim = logs.delivery.get()
-    if (
-        claim
-        and claim.tenant
-        and not await (await bus._ready()).db.value(sql.has_message, claim.message_id, claim.tenant)
-    ):
-        raise Reject(f"Nothing was begun: this handler's message for {claim.tenant!r} has been erased or pruned.")
+    if claim and claim.tenant and await (await bus._ready()).db.value(sql.was_erased, claim.message_id, claim.tenant):
+        raise Reject(f"Nothing was begun: this handler works for the tenant {claim.tenant!r}, which has been erased.")
