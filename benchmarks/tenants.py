@@ -1,6 +1,5 @@
 """What a claim costs among many tenants, or beside one tenant's large backlog, against its cost among ten."""
 
-import json
 import secrets
 from collections.abc import AsyncIterator
 from functools import partial
@@ -51,10 +50,10 @@ async def claim_ms(server: str, limits: dict[str, Any], crowds: list[Crowd], wan
                 count = min(50_000, crowd.deliveries - done)
                 await connection.execute(FILL, f"{number}-", crowd.tenants, count, crowd.delay)
         await connection.execute("VACUUM ANALYZE")
-        times, turns = [], json.dumps({})
+        times, turns, limited = [], "{}", ["Sink"] if limits else None
         for _ in range(claims):
             began = monotonic()
-            taken, turns = await connection.fetchrow(CLAIM, secrets.randbits(63), want, ["Sink"] * bool(limits), turns)
+            ((taken, turns),) = await connection.fetch(CLAIM, secrets.randbits(63), want, limited, turns)
             times.append(monotonic() - began)
             check("Deliveries claimed", taken, want)
             await connection.execute(FINISH)

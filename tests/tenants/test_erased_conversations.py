@@ -38,7 +38,7 @@ async def test_what_outlasts_an_erased_handler_begins_no_hub_or_team(dsn, sql):
     async def late():
         hub = Hub(bus, "room", ["ann"], key="k", announcement="secret")
         for call in (hub.__aenter__(), team.start(bus, "secret"), team.load_state(bus, "k", {})):
-            with pytest.raises(Reject, match="erased or pruned"):
+            with pytest.raises(Reject, match="has been erased"):
                 await call
 
     class Chair(Agent):
