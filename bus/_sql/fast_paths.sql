@@ -70,7 +70,7 @@ CREATE FUNCTION postbus._simple_recipients(m postbus._outgoing) RETURNS postbus.
 DECLARE
     v_routes postbus._route[];
     route postbus._route;
-    v_tenant text := postbus._tenant_of(m.tenant, m.message_id, m.task_id, m.caused_by);
+    v_tenant text := m.tenant;
     v_key text;
     v_agents text[];
     v_found postbus._recipient[];
@@ -83,6 +83,9 @@ BEGIN
     ELSE
         SELECT ARRAY[(name, per, NULL, true)::postbus._route] INTO v_routes
         FROM postbus._agent_for(m.recipient, m.type);
+    END IF;
+    IF v_tenant IS NULL THEN
+        v_tenant := postbus._tenant_of(NULL, m.message_id, m.task_id, m.caused_by);
     END IF;
     FOREACH route IN ARRAY coalesce(v_routes, '{}') LOOP
         v_key := postbus._instance(route.per, route.instance, m.key, m.task_id);
@@ -219,8 +222,6 @@ DECLARE
     r postbus._recipient;
     v_is_barred boolean;
     v_ids bigint[];
-    v_ordinal bigint;
-    v_state text;
     c postbus._claimed;
 BEGIN
     IF m.delay IS NOT NULL OR m.priority <> 0 OR postbus._opens_task(m.message_id, m.task_id, m.sender) THEN
@@ -254,14 +255,11 @@ BEGIN
         RETURN NULL;
     END IF;
     v_ids := postbus._relay_one(m, v_recipients, false, p_worker, p_token);
-    IF r.mailbox IS NOT NULL THEN
-        SELECT ordinal, state INTO v_ordinal, v_state FROM postbus._states
-        WHERE agent = r.agent AND tenant = r.tenant AND key = r.key;
-    END IF;
-    SELECT claim.* INTO c FROM postbus._deliveries d,
+    SELECT claim.* INTO c FROM postbus._deliveries d LEFT JOIN postbus._states s
+        ON r.mailbox IS NOT NULL AND s.agent = r.agent AND s.tenant = r.tenant AND s.key = r.key,
         postbus._as_claimed(d, m.topic, m.key, m.sender, m.depth, m.trace, m.payload,
             m.settings::json -> 'untyped' IS NOT NULL, postbus._unchecked(m.settings, m.sender, m.recipient),
-            v_ordinal, v_state) claim
+            s.ordinal, s.state) claim
     WHERE d.id = v_ids[1];
     RETURN c;
 END $$;
@@ -302,8 +300,10 @@ LANGUAGE sql STABLE AS $$
         AND (d.mailbox IS NULL OR d.held OR NOT EXISTS (
             SELECT FROM postbus._deliveries h
             WHERE h.agent = d.agent AND h.tenant = d.tenant AND h.key = d.key AND h.held OFFSET 0
-        ) AND NOT EXISTS (
-            SELECT FROM postbus._missed_mail(d.agent)
+        ) AND (
+            -- The first look is made once for a whole statement.
+            (SELECT true FROM postbus._unrouted WHERE NOT checked ORDER BY routing_version LIMIT 1) IS NULL
+            OR NOT EXISTS (SELECT FROM postbus._missed_mail(d.agent))
         ) AND (
             SELECT other.place > d.place AND postbus._is_head(d.id, d.agent, d.tenant, d.key, p_now)
             FROM postbus._deliveries other

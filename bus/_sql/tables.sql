@@ -1,7 +1,7 @@
 -- The model. `outbox` and `inbox` only grow; `_deliveries` holds what is unfinished and is the only hot table.
 -- Names that start with an underscore are private. Publishers only ever insert, so that a caller's open
 -- transaction holds no row that a worker needs. A `tenant` of '' is none, and the views show it as null. A mailbox is
--- known by its agent, tenant and key.
+-- known by its agent, tenant and key. An index that has the tenant last seldom compares it.
 
 -- Every message that was published.
 CREATE TABLE postbus.outbox (
@@ -55,7 +55,7 @@ CREATE TABLE postbus.inbox (
     tenant text COLLATE "C" NOT NULL DEFAULT '',
     PRIMARY KEY (message_id, agent, key)
 );
-CREATE INDEX inbox_by_mailbox ON postbus.inbox (agent, tenant, key, position) WHERE ordinal IS NOT NULL;
+CREATE INDEX inbox_by_mailbox ON postbus.inbox (agent, key, tenant, position) WHERE ordinal IS NOT NULL;
 CREATE INDEX inbox_by_task ON postbus.inbox (task_id) WHERE task_id IS NOT NULL;
 
 -- What is owed to an agent instance and not yet handled.
@@ -108,8 +108,8 @@ CREATE INDEX deliveries_due ON postbus._deliveries (agent, priority, (
 ), run_at, id) WHERE state IN ('ready', 'waiting');
 CREATE INDEX deliveries_unusual ON postbus._deliveries (priority)
     WHERE (priority <> 0 OR tenant <> '' OR resumes) AND state IN ('ready', 'waiting');
-CREATE UNIQUE INDEX deliveries_held ON postbus._deliveries (agent, tenant, key) WHERE held;
-CREATE INDEX deliveries_queued ON postbus._deliveries (agent, tenant, key, due_at NULLS FIRST, place)
+CREATE UNIQUE INDEX deliveries_held ON postbus._deliveries (agent, key, tenant) WHERE held;
+CREATE INDEX deliveries_queued ON postbus._deliveries (agent, key, tenant, due_at NULLS FIRST, place)
     WHERE mailbox IS NOT NULL AND NOT held AND state IN ('ready', 'parked');
 CREATE INDEX deliveries_parked ON postbus._deliveries (mailbox) WITH (deduplicate_items = off) WHERE state = 'parked';
 CREATE INDEX deliveries_running ON postbus._deliveries (agent, worker) WHERE state = 'running';
