@@ -32,7 +32,8 @@ BEGIN
     END IF;
     IF limits.tenant_rate_count IS NOT NULL THEN
         DELETE FROM postbus._tenant_starts WHERE ctid = ANY (array(
-            SELECT ctid FROM postbus._tenant_starts WHERE agent = p_agent AND at <= p_now - limits.tenant_rate_period
+            SELECT ctid FROM postbus._tenant_starts
+            WHERE agent = p_agent AND at <= p_now - limits.tenant_rate_period AND count > 0
             ORDER BY at LIMIT 1000 FOR UPDATE SKIP LOCKED));
     END IF;
 END $$;

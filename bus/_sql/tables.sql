@@ -479,7 +479,8 @@ CREATE TABLE postbus._tenant_starts (
     id bigint GENERATED ALWAYS AS IDENTITY,
     PRIMARY KEY (agent, tenant, at, id)
 ) WITH (vacuum_truncate = false);
-CREATE INDEX tenant_starts_by_age ON postbus._tenant_starts (agent, at);
+-- The predicate always holds, and keeps the planner from looking for one tenant's rows here.
+CREATE INDEX tenant_starts_by_age ON postbus._tenant_starts (agent, at) WHERE count > 0;
 
 -- Each application's cron schedules. _engine/schedule_marks.py tells by the last three columns whose a row is.
 CREATE TABLE postbus._schedules (

@@ -170,7 +170,7 @@ CREATE TABLE postbus._tenant_starts (
     PRIMARY KEY (agent, tenant, at, id)
 ) WITH (vacuum_truncate = false);
 
-CREATE INDEX tenant_starts_by_age ON postbus._tenant_starts (agent, at);
+CREATE INDEX tenant_starts_by_age ON postbus._tenant_starts (agent, at) WHERE count > 0;
 
 CREATE TYPE postbus._commit_notes AS (
     next_in float8, refused bigint[], waits postbus._step_state[], paused text[],
@@ -1453,7 +1453,8 @@ BEGIN
     END IF;
     IF limits.tenant_rate_count IS NOT NULL THEN
         DELETE FROM postbus._tenant_starts WHERE ctid = ANY (array(
-            SELECT ctid FROM postbus._tenant_starts WHERE agent = p_agent AND at <= p_now - limits.tenant_rate_period
+            SELECT ctid FROM postbus._tenant_starts
+            WHERE agent = p_agent AND at <= p_now - limits.tenant_rate_period AND count > 0
             ORDER BY at LIMIT 1000 FOR UPDATE SKIP LOCKED));
     END IF;
 END $$;
