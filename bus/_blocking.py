@@ -6,6 +6,7 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
+from types import EllipsisType
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -13,7 +14,7 @@ from postbus._client import Client
 from postbus._db import callers
 from postbus._engine import tenants, tracing
 from postbus._engine.publish import in_transaction, require_no_conflict
-from postbus._model import addressing, checks, origins
+from postbus._model import addressing, origins
 from postbus._model.addressing import M, Recipient, encoded
 from postbus._model.checks import Duration
 from postbus._model.interventions import Chain
@@ -74,10 +75,10 @@ class BlockingBus:
         self._publish([origins.for_id(task_id, row, message)], [message], session)
         return task
 
-    def task(self, task_id: str, *, tenant: str | None = None) -> "BlockingTask":
-        return BlockingTask(task_id, self, tenant)
+    def task(self, task_id: str, *, tenant: str | EllipsisType = ...) -> "BlockingTask":
+        return BlockingTask(task_id, self, tenants.reached_tenant(tenant))
 
-    def answer(self, wait_id: str, value: Any, *, by: str | None = None, tenant: str | None = None) -> None:
+    def answer(self, wait_id: str, value: Any, *, by: str | None = None, tenant: str | EllipsisType = ...) -> None:
         self._call(lambda bus: bus.answer(wait_id, value, by=by, tenant=tenant))
 
     def set_price(self, model: str, *, input: Decimal | float, output: Decimal | float) -> None:
@@ -177,7 +178,7 @@ class BlockingTask:
     def __init__(self, id: str, bus: BlockingBus, tenant: str | None = None) -> None:
         self.id = id
         self._bus = bus
-        self._tenant = checks.tenant(tenant) or None
+        self._tenant = tenant
 
     def __repr__(self) -> str:
         return f"BlockingTask({self.id!r})"
@@ -223,4 +224,4 @@ class BlockingTask:
         return self._bus._call(lambda bus: self._on(bus).explain())
 
     def _on(self, bus: Client) -> Task:
-        return bus.task(self.id, tenant=self._tenant)
+        return bus.task(self.id, tenant=self._tenant or ...)

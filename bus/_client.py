@@ -252,19 +252,21 @@ class Client:
         await self._store([origins.for_id(task_id, row, message)], [message], session)
         return task
 
-    def task(self, task_id: str, *, tenant: str | None = None) -> Task:
-        """With `tenant`, the handle treats a task of another tenant, or of none, as missing."""
-        return Task(task_id, self._ready, self._declared, tenant)
+    def task(self, task_id: str, *, tenant: str | EllipsisType = ...) -> Task:
+        """With `tenant`, or in a tenant's handler, a task of another tenant or of none is missing. None is an error."""
+        return Task(task_id, self._ready, self._declared, tenants.reached_tenant(tenant))
 
-    async def answer(self, wait_id: str, value: Any, *, by: str | None = None, tenant: str | None = None) -> None:
+    async def answer(
+        self, wait_id: str, value: Any, *, by: str | None = None, tenant: str | EllipsisType = ...
+    ) -> None:
         """Answers that one wait of the view `postbus.waits`. `by` goes on record in place of the system user.
 
         Raises InvalidInput if the value does not fit, and PostbusError if the wait has an answer or has ended.
-        With `tenant`, any other's wait is missing.
+        With `tenant`, or in a tenant's handler, any other's wait is missing. None is an error.
         """
         with audit.acting_as(None if by is None else checks.text("by", by, checks.MAX_NAME_BYTES)):
             text = encoded_value("The answer", value)
-            await answers.answer((await self._ready()).db, wait_id, text, checks.tenant(tenant) or None)
+            await answers.answer((await self._ready()).db, wait_id, text, tenants.reached_tenant(tenant))
 
     async def set_price(self, model: str, *, input: Decimal | float, output: Decimal | float) -> None:
         """States what a million of the model's tokens cost. Tasks that the lack of a price paused go on."""

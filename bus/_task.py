@@ -45,7 +45,7 @@ class Task:
         self.id = checks.text("task_id", id)
         self._connections = connections
         self._agents = agents
-        self._tenant = checks.tenant(tenant) or None
+        self._tenant = tenant
 
     def __repr__(self) -> str:
         return f"Task({self.id!r})"

@@ -1,5 +1,6 @@
-"""Whose work it is that a handler begins through a Bus, where there is no `ctx` to say."""
+"""Whose work it is that a handler begins or reaches through a Bus, where there is no `ctx` to say."""
 
+from types import EllipsisType
 from typing import Protocol
 
 from postbus._db.statements import Statements
@@ -27,6 +28,15 @@ def acting_tenant(given: str | None = None) -> str:
             "Leave tenant= out: it is inherited."
         )
     return claim.tenant
+
+
+def reached_tenant(given: str | EllipsisType) -> str | None:
+    """The only tenant whose tasks a call reaches, or None for all. A user's missing tenant must not pass for all."""
+    if given is None:
+        raise InvalidInput(
+            "tenant is None. Refuse a user who has no tenant, or leave tenant= out to reach every tenant."
+        )
+    return acting_tenant(None if given is ... else given) or None
 
 
 def inheriting(rows: list[MessageRow]) -> list[MessageRow]:

@@ -1,11 +1,11 @@
-"""Whether something is a tenant's. What is not is missing to that tenant. A `tenant` of None reaches everything."""
+"""Whether a task is a tenant's. What is not is missing to that tenant. A `tenant` of None reaches everything."""
 
 from collections.abc import Sequence
 
 from postbus._db.database import Database
 from postbus._db.statements import Statements
 from postbus._model import checks
-from postbus._model.errors import no_such_message, no_such_task
+from postbus._model.errors import no_such_task
 
 sql = Statements(__file__)
 
@@ -19,18 +19,6 @@ async def reaches_task(db: Database, task_id: str, tenant: str | None) -> bool:
     return tenant is None or await db.value(sql.tenant_of_task, checks.text("The task id", task_id)) == tenant
 
 
-async def reaches_message(db: Database, message_id: str, tenant: str | None) -> bool:
-    if tenant is None:
-        return True
-    checks.text("The message id", message_id, 2 * checks.MAX_ID_BYTES)
-    return bool(await db.value(sql.tenant_of_message, message_id) == tenant)
-
-
 async def require_task(db: Database, task_id: str, tenant: str | None) -> None:
     if not await reaches_task(db, task_id, tenant):
         raise no_such_task(task_id)
-
-
-async def require_message(db: Database, message_id: str, tenant: str | None) -> None:
-    if not await reaches_message(db, message_id, tenant):
-        raise no_such_message(message_id)

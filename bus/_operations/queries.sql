@@ -7,9 +7,6 @@ SELECT tenant FROM postbus._tasks WHERE task_id = $1;
 -- name: tenants_of_tasks
 SELECT task_id, tenant FROM postbus._tasks WHERE task_id = ANY ($1);
 
--- name: tenant_of_message
-SELECT tenant FROM postbus.outbox WHERE message_id = $1;
-
 -- name: lock_tasks
 SELECT FROM postbus._tasks WHERE task_id = ANY ($1) ORDER BY task_id FOR NO KEY UPDATE;
 

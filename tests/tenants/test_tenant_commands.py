@@ -106,6 +106,40 @@ async def test_a_tenants_handle_treats_other_tasks_as_missing(bus, sql):
     assert [event.worker async for event in own.events() if hasattr(event, "worker")] == [None]
 
 
+async def test_a_tenant_of_none_is_refused_and_only_leaving_it_out_reaches_all(bus, sql):
+    wait = await sql.value("SELECT wait_id FROM postbus.waits WHERE task_id = 'b-asking'")
+    for each in (bus, bus.blocking):
+        with pytest.raises(InvalidInput, match="tenant is None"):
+            each.task("b-asking", tenant=None)
+    with pytest.raises(InvalidInput, match="tenant is None"):
+        await bus.answer(wait, True, tenant=None)
+    with pytest.raises(InvalidInput, match="tenant is None"):
+        bus.blocking.answer(wait, True, tenant=None)
+    assert await bus.task("b-asking").status() == bus.blocking.task("b-asking").status() == "waiting"
+    bus.blocking.answer(wait, True)
+    bus.blocking.close()
+    assert await sql.column("SELECT task_id FROM postbus._signals") == ["b-asking"]
+
+
+async def test_a_handler_reaches_only_its_tenants_tasks_through_a_bus(bus, dsn, sql):
+    wait = await sql.value("SELECT wait_id FROM postbus.waits WHERE task_id = 'b-asking'")
+
+    async def look(ctx):
+        for id in ("b-asking", "None-asking"):
+            with pytest.raises(NotFound):
+                await bus.task(id).cancel()
+        with pytest.raises(NotFound):
+            await bus.answer(wait, True)
+        with pytest.raises(InvalidInput, match="cannot act for 'b'"):
+            bus.task("b-asking", tenant="b")
+        ctx.complete(await bus.task("a-asking").status())
+
+    async with Bus(dsn, agents=[job(look)]) as worker:
+        task = await worker.start(Go(), tenant="a")
+        await worker.run_until_idle()
+        assert await task.result(5) == "waiting"
+
+
 async def test_a_blocking_handle_and_a_signal_in_the_callers_transaction_keep_to_the_tenant(bus, dsn, sql):
     with psycopg.connect(dsn) as session:
         bus.blocking.start(Go(), task_id="new", tenant="a", session=session)

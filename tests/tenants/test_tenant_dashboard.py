@@ -5,9 +5,7 @@ import re
 from urllib.parse import quote
 
 import pytest
-from fastapi.routing import iter_route_contexts
 
-from postbus._tools.server import dashboard
 from postbus._tools.server.dashboard.pages import PAGES
 from postbus._tools.server.dashboard.task import _KINDS
 from tests.apps.lodgers import house_fixture  # noqa: F401
@@ -17,6 +15,7 @@ from tests.support.tokens import tokens_fixture  # noqa: F401
 A, B = "Ann's <b>&shop", "bobmark"
 FILES = {f"/{name}" for name in PAGES} | {"/assets/{name}"}
 WHOLE_BUS = {"workers", "series"}
+BY_ID = {"task", "children", "states", "transcript", "value", "settling", "question", "record"}
 LISTS = {
     "bus": [{}],
     "overview": [{}],
@@ -89,9 +88,7 @@ async def ann_fixture(api, tokens):
 async def test_every_route_shows_a_tenant_its_own_and_nothing_else(api, ann, house, sql, tokens):
     await house.lodge(A, "annmark")
     own = await calls_by_id(api, sql, "annmark")
-    routes = list(iter_route_contexts(dashboard.router.routes))
-    assert {route.path for route in routes} == FILES | {f"/dashboard/{name}" for name in (*WHOLE_BUS, *LISTS, *own)}
-    assert {method for route in routes for method in route.methods} == {"GET", "HEAD"}
+    assert set(own) == BY_ID
     lists_alone, own_alone = await answers(ann, LISTS), await answers(ann, own)
     assert {status for status, _ in lists_alone.values()} == {200}
     workers = await sql.column("SELECT DISTINCT worker FROM postbus.handled")

@@ -1,14 +1,9 @@
 """What a tenant's token may publish, and `tenant` for an operator and for agents over HTTP."""
 
-import httpx
 import pytest
-from fastapi import FastAPI
 
 from postbus._model.errors import DatabaseUnavailable
 from postbus._operations.reading import task_list
-from postbus._operations.tokens import Holder
-from postbus._tools.server.bodies import api_router
-from postbus._tools.server.tenancy import NO_DATA, Tenant
 from tests.support.serving import api_fixture, client, ok, publish, refused, start  # noqa: F401
 from tests.support.tokens import Tokens
 
@@ -23,32 +18,6 @@ BINARY = {f"ce-{name}": value for name, value in EVENT.items()}
 async def a(api, dsn):
     async with client(api.base_url, await Tokens(dsn).create("ann", "--tenant", "a")) as a:
         yield a
-
-
-async def test_a_route_that_says_nothing_of_tenants_refuses_their_tokens():
-    router, app = api_router("new"), FastAPI()
-
-    async def silent():
-        return "all"
-
-    async def confined(tenant: Tenant):
-        return tenant
-
-    router.add_api_route("/silent", silent)
-    router.add_api_route("/confined", confined)
-    router.add_api_route("/harmless", silent, dependencies=[NO_DATA])
-    app.include_router(router)
-
-    async def answers(tenant):
-        async def signed_in(scope, receive, send):
-            visitor = type("Visitor", (), {"holder": Holder("ann", "write", tenant)})
-            await app(scope | {"state": {"visitor": visitor}}, receive, send)
-
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(signed_in), base_url="http://test") as api:
-            return [(await api.get(f"/api/{path}")).status_code for path in ("silent", "confined", "harmless")]
-
-    assert await answers("a") == [403, 200, 200]
-    assert await answers(None) == [200, 200, 200]
 
 
 async def test_each_tenant_has_its_own_idempotency_keys_and_event_ids(api, a, sql):

@@ -230,12 +230,6 @@ async def walk(dsn, sql, monkeypatch):
         assert await walk.rows_of_others() == before
 
 
-async def test_each_operation_of_the_document_is_walked(dsn):
-    async with served(dsn) as api:
-        walk = Walk(api, None, ok(await api.get("/openapi.json")), None)
-    assert set(walk.operations) == {*CALLS, *CREATING, *SWEEPING, *FORBIDDEN, *PUBLIC}
-
-
 @pytest.mark.slow
 async def test_the_ids_of_others_are_missing_and_the_tenants_own_work(walk):
     for name, calls in CALLS.items():

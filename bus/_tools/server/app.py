@@ -14,6 +14,7 @@ from postbus._tools.server.credentials import Credentials
 from postbus._tools.server.guard import Guard
 from postbus._tools.server.mounting import place_of
 from postbus._tools.server.responses import handle_errors
+from postbus._tools.server.tenancy import CLOSED, NO_DATA
 from postbus._tools.server.visitors import Authority
 
 
@@ -47,6 +48,7 @@ def build_app(
         version=version("postbus"),
         openapi_url=None,  # also leaves out both stock pages, which load their scripts from a CDN
         redirect_slashes=False,
+        dependencies=[CLOSED],
         lifespan=lifespan,
         max_body_size=max_body,
         generate_unique_id_function=lambda route: route.name,
@@ -60,7 +62,9 @@ def build_app(
         app.include_router(module.router, include_in_schema=False)
     if credentials:
         app.include_router(sign_in.router)
-    app.add_route("/openapi.json", _openapi, include_in_schema=False)
+    app.add_api_route(
+        "/openapi.json", _openapi, methods=["GET", "HEAD"], dependencies=[NO_DATA], include_in_schema=False
+    )
     return Guard(app, authority, max_body, prepare)
 
 

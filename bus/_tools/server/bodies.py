@@ -15,7 +15,7 @@ from postbus._model.json_text import json_value
 from postbus._operations.exact_json import Raw, elements, members
 from postbus._tools.server.replies import Error
 from postbus._tools.server.resources import take_id_from_query
-from postbus._tools.server.tenancy import CLOSED, with_dependencies
+from postbus._tools.server.tenancy import with_dependencies
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -114,4 +114,4 @@ def api_router(tag: str) -> APIRouter:
         "4XX": {"model": Error, "description": "Refused. Nothing was changed."},
         503: {"model": Error, "description": "The database is out of reach. A write may have happened."},
     }
-    return APIRouter(prefix="/api", tags=[tag], route_class=_ExactRoute, responses=errors, dependencies=[CLOSED])
+    return APIRouter(prefix="/api", tags=[tag], route_class=_ExactRoute, responses=errors)

@@ -12,9 +12,8 @@ from prometheus_client.registry import Collector
 from postbus._db.statements import Statements
 from postbus._operations.reading.statuses import OUTCOMES
 from postbus._tools.server.resources import Db
-from postbus._tools.server.tenancy import CLOSED
 
-router = APIRouter(dependencies=[CLOSED])
+router = APIRouter()
 sql = Statements(__file__)
 
 _OPEN_STATUSES = ("running", "waiting", "paused", "stalled", "failed")

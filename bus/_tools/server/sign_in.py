@@ -11,10 +11,11 @@ from postbus._tools.server.access import Access, access_of
 from postbus._tools.server.credentials import CHALLENGE, SESSION_SECONDS, Credentials
 from postbus._tools.server.mounting import place_of
 from postbus._tools.server.responses import Json, error, wants_page
+from postbus._tools.server.tenancy import NO_DATA
 
 SESSION_PATH = "/api/session"
 
-router = APIRouter(include_in_schema=False)
+router = APIRouter(dependencies=[NO_DATA], include_in_schema=False)
 
 
 async def authorize(credentials: Credentials, request: Request) -> Access | Response:

@@ -1,13 +1,12 @@
 """Keeps a tenant's token to that tenant. A route that has not said how it does so refuses such a token with 403.
 
-Make each router with `APIRouter(dependencies=[CLOSED])`, which also closes the routers that it includes. A route then
-opens itself to tenants by taking one of these:
+The whole app depends on CLOSED. A route opens itself to tenants by taking one of these:
 
     tenant: Tenant          The token's tenant, or None for an operator. The route passes it to whatever it reads or
                             changes, or first calls `ownership.require_task(db, id, tenant)` or one of its kind.
     tenant: TenantFilter    For a list. The same, but an operator may choose a tenant with `?tenant=`.
     task_id: OwnTask        The path's {task_id}. Another tenant's task is a 404, like one that does not exist.
-    dependencies=[NO_DATA]  In its decorator, if it tells nothing of any tenant or of the bus, as a script does not.
+    dependencies=[NO_DATA]  In its decorator or router, if it tells nothing of the bus or its work, like a script.
 
 A tenant that a body names goes through `chosen`.
 """

@@ -5,9 +5,8 @@ from fastapi import APIRouter
 from postbus._tools.server.dashboard import charts, overview, pages, task
 from postbus._tools.server.dashboard.people import history, waits
 from postbus._tools.server.dashboard.repairs import dead_letters
-from postbus._tools.server.tenancy import CLOSED
 
 router = APIRouter()
-router.include_router(pages.router)  # files, which are the same for everyone
+router.include_router(pages.router)
 for _module in (overview, charts, task, waits, history, dead_letters):
-    router.include_router(_module.router, prefix="/dashboard", dependencies=[CLOSED])
+    router.include_router(_module.router, prefix="/dashboard")

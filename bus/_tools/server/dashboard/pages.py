@@ -6,6 +6,8 @@ from fastapi import APIRouter, Request, Response
 from starlette.responses import FileResponse
 from starlette.staticfiles import StaticFiles
 
+from postbus._tools.server.tenancy import NO_DATA
+
 # The pages are at one level, so that the document's relative addresses hold for each. assets/main.js has the same list.
 PAGES = ("", "tasks", "task", "dead-letters", "approvals", "history", "map", "workers")
 SHOWN = 32_000  # characters of a stored value or a question. The rest is a download.
@@ -13,7 +15,7 @@ SHOWN = 32_000  # characters of a stored value or a question. The rest is a down
 _FOLDER = Path(__file__).parent
 _ASSETS = StaticFiles(directory=_FOLDER / "assets")
 
-router = APIRouter()
+router = APIRouter(dependencies=[NO_DATA])
 
 
 async def page() -> Response:
