@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
 from contextlib import aclosing
 from datetime import datetime, timedelta
+from types import EllipsisType
 from typing import Any, TypedDict, Unpack
 
 from postbus import Budget, Bus, Chunk, DeclarationError, InvalidInput, NotFound, Task
@@ -160,11 +161,12 @@ class Team(Rules):
             task_id = (await self.start(bus, task, **options)).id
         elif not (task_id := options.get("task_id") or ""):
             raise InvalidInput("Pass a task to start, or the task_id= of one to take up.")
-        key = await self._key_of(bus, task_id, options.get("tenant"))
+        key = await self._key_of(bus, task_id, options.get("tenant", ...))
         return Watcher(bus, bus.task(task_id), conversation_of(key, self.name))
 
-    async def _key_of(self, bus: Bus, task_id: str, tenant: str | None = None) -> str:
-        rows = await bus.fetch(sql.conversation_key, bus.task(task_id).id, self.topic, self.name, acting_tenant(tenant))
+    async def _key_of(self, bus: Bus, task_id: str, tenant: str | EllipsisType | None = ...) -> str:
+        owner = (acting_tenant() or None) if tenant is ... else acting_tenant(tenant)
+        rows = await bus.fetch(sql.conversation_key, bus.task(task_id).id, self.topic, self.name, owner)
         if not rows:
             raise NotFound(f"There is no task {task_id!r}. To start it, give the team its task too.")
         if rows[0]["key"] is None:

@@ -1,9 +1,9 @@
 -- name: conversation_key
--- No row if the task is missing, or is not of the tenant $4 if that is given. A null key if the task is not one of the
--- team $3, whose topic is $2.
+-- No row if the task is missing, or is not of the tenant $4, which is empty for none and null for any. A null key if the
+-- task is not one of the team $3, whose topic is $2.
 SELECT (SELECT key FROM postbus.messages WHERE task_id = $1
     AND (topic = $2 OR recipient = $3 AND (sender = $3 OR message_id = 'postbus.start:' || $1)) LIMIT 1)
-FROM postbus.tasks WHERE task_id = $1 AND ($4 = '' OR tenant = $4);
+FROM postbus.tasks WHERE task_id = $1 AND ($4::text IS NULL OR coalesce(tenant, '') = $4);
 
 -- name: published_at
 SELECT published_at FROM postbus.messages WHERE message_id = $1;

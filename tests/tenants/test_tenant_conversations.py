@@ -201,8 +201,11 @@ async def test_a_team_has_a_conversation_for_each_tenant(dsn):
             results = await asyncio.gather(*runs)
         first = results[0]
         assert await team.run(bus, task_id=first.task_id, host=False) == first
-        with pytest.raises(NotFound):
-            await team.run(bus, task_id=first.task_id, tenant="b", host=False)
+        for other in ("b", None):
+            with pytest.raises(NotFound):
+                await team.run(bus, task_id=first.task_id, tenant=other, host=False)
+        for tenant, result in zip(TENANTS, results, strict=True):
+            assert await team.run(bus, task_id=result.task_id, tenant=tenant, host=False) == result
         with pytest.raises(Conflict, match="unique across tenants"):
             await team.run(bus, "on-a", key="k", task_id=first.task_id, tenant="b", host=False)
     for tenant, result in zip(TENANTS, results, strict=True):

@@ -16,7 +16,7 @@ app = typer.Typer(help="Manage the named tokens that every `postbus serve` accep
 @app.command()
 def create(
     name: NameArgument,
-    read_only: Annotated[bool, typer.Option("--read-only", help="It reads everything, and changes nothing.")] = False,
+    read_only: Annotated[bool, typer.Option("--read-only", help="It reads, and changes nothing.")] = False,
     tenant: Annotated[str | None, typer.Option(help="It reaches this tenant's work, and no other.")] = None,
     dsn: DsnOption = None,
     as_json: JsonOption = False,
