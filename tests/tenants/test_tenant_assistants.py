@@ -32,6 +32,7 @@ async def test_a_request_holds_only_its_tenants_history(dsn):
         ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", [True, "handbook", "notes/{key}", lambda ctx: "one"])
 async def test_no_memory_is_shared_across_tenants(dsn, memory):
     async with running(Bus(dsn, agents=[Assistant.named("Bot", model=NOTING, memory=memory)])) as bus:

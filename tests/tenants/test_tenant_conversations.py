@@ -107,6 +107,7 @@ async def test_a_conversation_in_use_keeps_no_other_tenants_from_pruning(dsn, sq
     assert await sql.rows("SELECT tenant, count(*) FROM postbus.transcripts GROUP BY 1") == [("a", 4)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["k", None])
 async def test_hubs_of_one_name_are_open_at_once_and_hear_nothing_of_each_other(dsn, sql, key):
     async with running(Bus(dsn, agents=[ann, bob])) as bus:

@@ -123,6 +123,7 @@ async def test_a_newcomer_gets_past_a_crowd_of_tenants_at_their_limits(dsn, sql)
     assert await sql.count("handled") == 1001
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("keyword", "tenant"), [("tenant_rate", "a"), ("rate", "a"), ("rate", None)])
 async def test_a_handler_that_resumes_is_neither_counted_nor_held_up_by_a_rate(keyword, tenant, dsn, sql):
     async def work(ctx):

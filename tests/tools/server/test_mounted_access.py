@@ -134,6 +134,7 @@ async def test_another_site_cannot_use_the_visitors_cookie_whatever_the_host_all
     assert await sql.count("outbox") == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verdict", [None, replace(OPERATOR, tenant="acme"), HTTPException(403), KeyError("ada")])
 async def test_a_stream_ends_when_authorize_changes_its_answer(dsn, monkeypatch, verdict):
     monkeypatch.setattr("postbus.server._ASK_EVERY", 0)

@@ -38,6 +38,7 @@ def alone(bus):
     return create_app(bus, authorize=lambda request: OPERATOR)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The `root_path` parameter")
 @pytest.mark.parametrize(
     ("make", "root_path", "sent", "public"),
