@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         Reject,
         SchemaError,
         TaskFailed,
+        TooLate,
     )
     from postbus._model.interventions import Envelope, Intervention
     from postbus._model.message import DeliveryFailed, Message, TaskCancelled, TaskStalled, TaskTimedOut
@@ -61,6 +62,7 @@ __all__ = [
     "TaskFailed",
     "TaskStalled",
     "TaskTimedOut",
+    "TooLate",
     "Undoing",
     "handler",
     "log_ids",

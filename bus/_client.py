@@ -261,7 +261,7 @@ class Client:
     ) -> None:
         """Answers that one wait of the view `postbus.waits`. `by` goes on record in place of the system user.
 
-        Raises InvalidInput if the value does not fit, and PostbusError if the wait has an answer or has ended.
+        Raises InvalidInput if the value does not fit, and TooLate if the wait has an answer or has ended.
         With `tenant`, or in a tenant's handler, any other's wait is missing. None is an error.
         """
         with audit.acting_as(None if by is None else checks.text("by", by, checks.MAX_NAME_BYTES)):

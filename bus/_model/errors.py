@@ -29,6 +29,10 @@ class NotFound(PostbusError, LookupError):
     """No task or message has that id."""
 
 
+class TooLate(PostbusError):
+    """An answer or a signal was not sent, as its wait has an answer or has ended, or its task has ended."""
+
+
 class TaskFailed(PostbusError):
     """The task failed, was cancelled or timed out."""
 

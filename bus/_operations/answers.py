@@ -11,7 +11,7 @@ from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus._model import checks, schemas
 from postbus._model.addressing import new_id
-from postbus._model.errors import Conflict, InvalidInput, NotFound, PostbusError, no_such_task
+from postbus._model.errors import Conflict, InvalidInput, NotFound, PostbusError, TooLate, no_such_task
 from postbus._model.json_text import json_value
 from postbus._operations import audit
 
@@ -57,7 +57,8 @@ class Signal(NamedTuple):
                 "Give another value an id of its own; a repeat must be the same as the first."
             )
         if ending in _REFUSALS:
-            raise PostbusError(f"The signal {self.name!r} was not sent to {self.task_id!r}: {_REFUSALS[ending]}")
+            error = PostbusError if ending == "several" else TooLate
+            raise error(f"The signal {self.name!r} was not sent to {self.task_id!r}: {_REFUSALS[ending]}")
 
 
 class Signalled(NamedTuple):
@@ -114,7 +115,7 @@ async def answer(db: Database, wait_id: str, value: str, tenant: str | None = No
             raise no_such_wait
         (wait,) = await connection.fetch(sql.wait_standing, delivery_id, step)
         if reason := _why_closed(wait):
-            raise PostbusError(f"Nothing was sent: {reason}")
+            raise TooLate(f"Nothing was sent: {reason}")
         if misfit:
             wanted = schemas.wanted(schema)
             raise InvalidInput(f"Nothing was sent, as the answer does not fit: {misfit}. It takes: {wanted}")

@@ -8,7 +8,7 @@ from typing import Annotated
 import pytest
 from pydantic import BeforeValidator
 
-from postbus import Approval, Bus, InvalidInput, NotFound, PostbusError
+from postbus import Approval, Bus, InvalidInput, NotFound, PostbusError, TooLate
 from tests.support import connected, running, until
 from tests.support.jobs import Go, dead_letter, job, until_suspended
 from tests.support.questions import Invoices, Payer, Quote, open_wait, paid
@@ -77,7 +77,7 @@ async def test_a_time_out_is_a_refusal_and_a_late_answer_is_refused(dsn, sql):
         wait_id = await open_wait(sql)
         await sql.skip(3601)
         assert await sql.count("waits") == 0
-        with pytest.raises(PostbusError, match="its time ran out"):
+        with pytest.raises(TooLate, match="its time ran out"):
             await bus.answer(wait_id, True)
         assert await outcome(bus, task) == [False, "Nobody answered in time.", None]
     assert await sql.count("audit") == 0

@@ -92,7 +92,7 @@ async def _answer(request: Request, problem: Exception) -> Response:
         case HTTPException(status_code=404, detail="Not Found") if wants_page(request) and not _is_for_api(request):
             return HTMLResponse(_NO_SUCH_PAGE.format(root=root_of(request)), 404)
         case HTTPException(status_code=404, detail="Not Found"):
-            return error(404, "There is no such route. /openapi.json lists them; write a / in an id as %2F.")
+            return error(404, "There is no such route. This app's /openapi.json lists them; write a / in an id as %2F.")
         case HTTPException():
             return error(problem.status_code, problem.detail, problem.headers)
         case ClientDisconnect():
