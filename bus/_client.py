@@ -316,6 +316,7 @@ class Client:
         """Replaces the state of those keys of one of this bus's agents. A handler in mid-run runs again."""
         db, declaration = (await self._ready()).db, self._declaration(agent)
         owner = await stored_states.meant_tenant(db, declaration.name, tenant)
+        await tenants.refuse_erased_handler(self)
         await stored_states.import_states(db, [(declaration, owner, states)])
 
     async def erase(self, *, tenant: str, dry_run: bool = False) -> Erased:

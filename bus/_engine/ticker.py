@@ -69,7 +69,7 @@ class Ticker:
                 continue
             try:
                 await self._db.fetch(sql.fire_schedule, *which, *times, tick, [message])
-            except Conflict as error:  # its tenant is being erased
+            except Conflict as error:  # its tenant is being erased, or another has the tick's id
                 log.warning("Schedule %r fires as soon as it can. %s", schedule.name, error)
                 continue
             pause = 0

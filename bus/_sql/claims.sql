@@ -24,6 +24,7 @@ DECLARE
     v_is_unusual boolean := false;
     v_lined jsonb;                          -- this and the next: see _line_up
     v_resumed jsonb;
+    v_resumes_first boolean;                -- drawn by lot, as either kind could starve the other
     v_dealt smallint;                       -- the priority at which the agents with no limit have had their turns
     v_is_limited boolean;
     v_agents text[];
@@ -41,6 +42,7 @@ BEGIN
     END LOOP;
     IF v_is_unusual THEN
         SELECT * INTO v_next, v_lined, v_resumed FROM postbus._line_up(p_agents, v_priorities, v_now);
+        v_resumes_first := random() < 0.5;
     END IF;
 
     FOR target IN
@@ -56,7 +58,7 @@ BEGIN
              ORDER BY d.run_at LIMIT 1) AS next_at
         FROM unnest(p_agents) WITH ORDINALITY a (agent, place), unnest(v_priorities) p (priority),
             unnest(CASE WHEN v_resumed -> p.priority::text ? a.agent THEN '{t, f}' ELSE '{f}'::boolean[] END) resumes
-        ORDER BY p.priority DESC, a.place, resumes DESC
+        ORDER BY p.priority DESC, a.place, resumes <> v_resumes_first
     LOOP
         v_next := least(v_next, target.next_at);
         CONTINUE WHEN p_want = 0;
@@ -113,6 +115,7 @@ DECLARE
     v_ids bigint[];
     v_parked_in integer[];
     v_crowded integer[];                    -- mailboxes to pass over, in the last look
+    v_turns record;
     v record;
 BEGIN
     WHILE p_room > 0 LOOP
@@ -131,14 +134,14 @@ BEGIN
                 ORDER BY run_at, id LIMIT v_look FOR UPDATE SKIP LOCKED);
             v_has_more := cardinality(v_locked) = v_look;
         ELSE
-            v := postbus._take_turns(p_agents, p_priority, p_resumes, p_handles, v_look, v_crowded, p_limits,
+            v_turns := postbus._take_turns(p_agents, p_priority, p_resumes, p_handles, v_look, v_crowded, p_limits,
                 (v_look - 1) / p_room + 1, p_now, turn);
-            v_locked := coalesce(v.ids, '{}');
-            v_has_more := v.has_more;
-            v_rooms := v.rooms;
-            v_passed := v_passed + v.passed;
-            turn := v.turn;
-            again_at := least(again_at, v.again_at);
+            v_locked := coalesce(v_turns.ids, '{}');
+            v_has_more := v_turns.has_more;
+            v_rooms := v_turns.rooms;
+            v_passed := v_passed + v_turns.passed;
+            turn := v_turns.turn;
+            again_at := least(again_at, v_turns.again_at);
         END IF;
         budget := budget - cardinality(v_locked);
         v_ids := '{}';
@@ -149,8 +152,14 @@ BEGIN
             v_parked_in := coalesce(v.parked_in, v_parked_in);
             v_has_more := v_has_more AND NOT v.has_missed_mail;
             v_ids := CASE WHEN v_rooms IS NULL THEN v.ids ELSE postbus._within_rooms(v.ids, v_rooms) END;
-            IF cardinality(v_ids) >= p_room AND turn IS NOT NULL THEN
-                SELECT lane INTO turn FROM postbus._claimable WHERE id = v_ids[p_room];
+            IF p_first_at IS NULL THEN
+                IF cardinality(v_ids) >= p_room THEN
+                    turn := v_turns.lanes[array_position(v_locked, v_ids[p_room])];
+                END IF;
+                IF cardinality(v.ids) < cardinality(v_locked) AND NOT v.has_missed_mail THEN
+                    SELECT c.budget, least(_fill_room.again_at, c.again_at) INTO budget, again_at FROM postbus._clear_lanes(
+                        v_locked, v_turns.agents, v_turns.lanes, v.ids, p_priority, p_handles, p_now, budget) c;
+                END IF;
             END IF;
             v_ids := v_ids[:p_room];
             IF v.has_suspects THEN

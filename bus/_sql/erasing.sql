@@ -7,7 +7,7 @@ CREATE TABLE postbus._erasures (
     counts jsonb NOT NULL                   -- of what is deleted so far
 ) WITH (fillfactor = 30, vacuum_truncate = false);
 
--- Only claims read this view, so its lock shows an erase which claims may have missed its beginning.
+-- Only claims and _hold_off_erase read this view, so its lock shows an erase who may have missed its beginning.
 CREATE VIEW postbus._barred_tenants AS SELECT tenant FROM postbus._erasures;
 
 -- The error for a publish from outside for one of these tenants, or null. What handlers and the sweeper publish is
@@ -27,6 +27,18 @@ DECLARE
 BEGIN
     IF v_error IS NOT NULL THEN
         RAISE EXCEPTION USING ERRCODE = 'PB422', MESSAGE = v_error;
+    END IF;
+END $$;
+
+-- For a transaction that writes a tenant's data and holds no claim. Raises if the tenant is being erased, and an erase
+-- that begins later waits for the transaction.
+CREATE FUNCTION postbus._hold_off_erase(p_tenant text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF p_tenant = '' THEN
+        RETURN;
+    ELSIF EXISTS (SELECT FROM postbus._barred_tenants WHERE tenant = p_tenant) THEN
+        RAISE EXCEPTION USING ERRCODE = 'PB422', MESSAGE = format('The tenant %L is being erased, so nothing more is '
+            'stored for it. If the erase was interrupted, run `postbus erase` again.', p_tenant);
     END IF;
 END $$;
 

@@ -94,6 +94,7 @@ END $$;
 -- refused and it runs again. A null p_ordinal keeps each mailbox's count.
 CREATE FUNCTION postbus._replace_states(p_agent text, p_tenant text, p_keys text[], p_states text[], p_ordinal bigint)
 RETURNS void LANGUAGE sql AS $$
+    SELECT postbus._hold_off_erase(p_tenant);
     SELECT postbus._lock_mailboxes(array(SELECT postbus._mailbox(p_agent, p_tenant, key) FROM unnest(p_keys) key));
     UPDATE postbus._deliveries SET stale = true WHERE agent = p_agent AND tenant = p_tenant AND key = ANY (p_keys) AND held;
     INSERT INTO postbus._states AS old (updated_at, ordinal, imported, imported_at, agent, tenant, key, state)

@@ -26,10 +26,13 @@ CREATE TABLE postbus._http_workers (
     last_seen timestamptz NOT NULL DEFAULT clock_timestamp()
 ) WITH (fillfactor = 30, vacuum_truncate = false);
 
--- Where the tenants' turns stand for each agent that works over HTTP. A Python worker remembers its own.
+-- Where the tenants' turns stand for each agent that works over HTTP. A Python worker remembers its own. Workers that
+-- ask for different types go round apart, or one would keep setting the other back.
 CREATE UNLOGGED TABLE postbus._lease_turns (
-    agent text COLLATE "C" PRIMARY KEY,
-    turns jsonb NOT NULL
+    agent text COLLATE "C",
+    types integer,                          -- a hash
+    turns jsonb NOT NULL,
+    PRIMARY KEY (agent, types)
 ) WITH (fillfactor = 30, vacuum_truncate = false);
 
 -- The HTTP workers that called lately, or still hold a lease.
@@ -93,11 +96,13 @@ BEGIN
     FROM postbus._claim(p_worker, jsonb_build_object(p_agent, p_types), p_token, p_want, ARRAY[p_agent], NULL,
         array(SELECT name FROM postbus._agents WHERE name = p_agent
             AND num_nonnulls(concurrency, rate_count, tenant_concurrency, tenant_rate_count) > 0),
-        1, (SELECT turns FROM postbus._lease_turns WHERE agent = p_agent)) c;
+        1, (SELECT turns FROM postbus._lease_turns WHERE agent = p_agent AND types = hash_array(p_types))) c;
     -- Of two claims at once, one moves the turns on, and neither waits.
-    IF v_turns IS NOT NULL AND pg_try_advisory_xact_lock(hashtext('postbus.turns'), hashtext(p_agent)) THEN
-        INSERT INTO postbus._lease_turns VALUES (p_agent, v_turns)
-        ON CONFLICT (agent) DO UPDATE SET turns = excluded.turns;
+    IF v_turns IS NOT NULL
+        AND pg_try_advisory_xact_lock(hashtext('postbus.turns'), hashtext(p_agent) # hash_array(p_types))
+    THEN
+        INSERT INTO postbus._lease_turns VALUES (p_agent, hash_array(p_types), v_turns)
+        ON CONFLICT (agent, types) DO UPDATE SET turns = excluded.turns;
     END IF;
     INSERT INTO postbus._leases (delivery_id, token, expires_at, seconds, request, mailbox, worker)
     SELECT c.id, c.token, _lease.expires_at, p_seconds, v_request, c.mailbox, p_worker FROM unnest(claimed) c;

@@ -58,9 +58,9 @@ LANGUAGE sql IMMUTABLE AS $$
         p_type, p_topic, postbus._given(postbus._jsonb(p_payload), p_origin -> 'unset'))::text, 'UTF8')), 'hex'))
 $$;
 
--- The error for the first of these messages whose id is stored with other content, or null. Only a message with an
--- origin is compared. A stored one without is compared in what the repeat sets, unless an intervention may have
--- rewritten it. It runs as its owner, since a publisher may read no payload.
+-- The error for the first of these messages whose id is another tenant's or has other content, or null. Only the content
+-- of a message with an origin is compared. A stored one without is compared in what the repeat sets, unless an
+-- intervention may have rewritten it. It runs as its owner, since a publisher may read no payload.
 CREATE FUNCTION postbus._conflict(p_messages postbus._outgoing[]) RETURNS text
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
@@ -73,13 +73,13 @@ DECLARE
     v_other text;
 BEGIN
     FOREACH m IN ARRAY p_messages LOOP
-        ours := m.settings::jsonb -> 'origin';
-        CONTINUE WHEN ours IS NULL;
         SELECT * INTO s FROM postbus.outbox WHERE message_id = m.message_id;
         CONTINUE WHEN NOT FOUND;
         IF s.tenant <> postbus._tenant_of(m.tenant, m.message_id, m.task_id, m.caused_by) THEN
             RETURN postbus._taken_by_another(m.message_id, m.task_id);
         END IF;
+        ours := m.settings::jsonb -> 'origin';
+        CONTINUE WHEN ours IS NULL;
         theirs := coalesce(s.origin::jsonb, '{"unset": true, "inherits_key": true}');
         v_is_rewritten := ours ? 'digest' OR theirs ? 'digest';
         v_other := CASE

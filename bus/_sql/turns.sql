@@ -70,12 +70,14 @@ $$;
 --   turn      the lane that had the last turn; null begins anywhere
 --   p_limits  the agent's, if it is limited. A tenant that has no room, or is being erased, is passed over.
 --   p_reach   how many times its room to lock of a tenant, to get past rows that cannot start
+--   agents    with `lanes`, those of the ids
 --   passed    how many lanes gave nothing
 --   has_more  whether another look may find more
 CREATE FUNCTION postbus._take_turns(
     p_agents text[], p_priority smallint, p_resumes boolean, p_handles jsonb, p_look integer, p_crowded integer[],
     p_limits postbus._agents, p_reach integer, p_now timestamptz,
-    INOUT turn bigint, OUT ids bigint[], OUT rooms jsonb, OUT passed integer, OUT has_more boolean, OUT again_at timestamptz
+    INOUT turn bigint, OUT ids bigint[], OUT agents text[], OUT lanes bigint[], OUT rooms jsonb, OUT passed integer,
+    OUT has_more boolean, OUT again_at timestamptz
 ) LANGUAGE plpgsql AS $$
 DECLARE
     v_first bigint := CASE WHEN p_resumes THEN -4611686018427387905 ELSE 1 END;
@@ -111,23 +113,59 @@ BEGIN
         SELECT v_open - count(*) INTO v_open FROM unnest(v_tenants) name WHERE (rooms -> name)::integer <= 0;
     END IF;
     WITH locked AS (
-        SELECT d.id, l.lane, l.place, q.quota, row_number() OVER (PARTITION BY l.place ORDER BY d.run_at, d.id) AS round
+        SELECT d.id, d.agent, l.lane, l.place, q.quota,
+            row_number() OVER (PARTITION BY l.place ORDER BY d.run_at, d.id) AS round
         FROM unnest(v_lanes, v_tenants) WITH ORDINALITY l (lane, tenant, place), LATERAL (
             SELECT least((p_look - 1) / greatest(v_open, 1) + 1, (rooms -> l.tenant)::bigint * p_reach) AS quota
         ) q, LATERAL (
             -- In a fixed order, one of a tenant's agents could starve another.
             SELECT due.* FROM (SELECT name FROM unnest(p_agents) name WHERE q.quota > 0 ORDER BY random()) a, LATERAL (
-                SELECT id, run_at FROM postbus._claimable
+                SELECT id, agent, run_at FROM postbus._claimable
                 WHERE agent = a.name AND priority = p_priority AND lane = l.lane AND run_at <= p_now
                     AND p_handles -> a.name ?| ARRAY[type, '*'] AND (mailbox = ANY (p_crowded)) IS NOT TRUE
                 ORDER BY run_at, id LIMIT q.quota FOR UPDATE SKIP LOCKED) due
             LIMIT greatest(q.quota, 0)) d
     )
     SELECT array_agg(id ORDER BY round, place) AS ids, array_agg(lane ORDER BY round, place) AS lanes,
+        array_agg(agent ORDER BY round, place) AS agents,
         bool_or(round = quota) AS has_full_lane, count(*) FILTER (WHERE round = 1) AS served
     INTO v FROM locked;
     ids := v.ids[:p_look];
+    agents := v.agents[:p_look];
+    lanes := v.lanes[:p_look];
     passed := coalesce(cardinality(v_lanes), 0) - v.served;
     turn := CASE WHEN has_more THEN v_lanes[p_look] ELSE coalesce(v.lanes[cardinality(ids)], turn) END;
     has_more := (has_more OR v.has_full_lane) IS TRUE;
+END $$;
+
+-- Where none of a lane's locked rows was admitted, goes on to its first that may start, a few hundred rows at most.
+-- Otherwise each row of a long queue for one key, or of a paused task, would cost its tenant a turn.
+CREATE FUNCTION postbus._clear_lanes(
+    p_locked bigint[], p_agents text[], p_lanes bigint[], p_admitted bigint[], p_priority smallint, p_handles jsonb,
+    p_now timestamptz, INOUT budget integer, OUT again_at timestamptz
+) LANGUAGE plpgsql AS $$
+DECLARE
+    v_look integer;
+    v_locked bigint[];
+    stuck record;
+    v record;
+BEGIN
+    FOR stuck IN
+        SELECT agent, lane FROM unnest(p_locked, p_agents, p_lanes) l (id, agent, lane)
+        GROUP BY agent, lane HAVING NOT bool_or(id = ANY (p_admitted))
+    LOOP
+        FOREACH v_look IN ARRAY '{4, 16, 64, 256}'::integer[] LOOP
+            EXIT WHEN budget <= 0;
+            v_locked := array(
+                SELECT id FROM postbus._claimable
+                WHERE agent = stuck.agent AND priority = p_priority AND lane = stuck.lane AND run_at <= p_now
+                    AND p_handles -> stuck.agent ?| ARRAY[type, '*']
+                ORDER BY run_at, id LIMIT v_look FOR UPDATE SKIP LOCKED);
+            EXIT WHEN cardinality(v_locked) = 0;
+            budget := budget - cardinality(v_locked);
+            v := postbus._admit(v_locked, p_now);
+            again_at := least(again_at, v.again_at);
+            EXIT WHEN cardinality(v.ids) > 0 OR v.has_missed_mail OR cardinality(v_locked) < v_look;
+        END LOOP;
+    END LOOP;
 END $$;

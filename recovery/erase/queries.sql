@@ -42,8 +42,9 @@ SET LOCAL lock_timeout = '100ms'; SET LOCAL jit = off; SET LOCAL enable_seqscan 
 SET LOCAL enable_bitmapscan = off; SET LOCAL plan_cache_mode = force_custom_plan;
 
 -- name: writers
--- The open transactions, of those in $1 unless that is null, that claim for tenants, or write for a run without
--- locking its delivery. A statement locks its tables before it takes its snapshot, so any other sees what is committed.
+-- The open transactions, of those in $1 unless that is null, that claim for tenants, hold off an erase, or write for a
+-- run without locking its delivery. A statement locks its tables before it takes its snapshot, so any other sees what
+-- is committed.
 SELECT array(
     SELECT DISTINCT virtualtransaction FROM pg_locks
     WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database())

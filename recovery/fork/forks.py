@@ -13,7 +13,7 @@ from postbus._db.statements import Statements
 from postbus._model import checks
 from postbus._model.addressing import new_id
 from postbus._model.declaration import Declaration
-from postbus._model.errors import Conflict, InvalidInput
+from postbus._model.errors import Conflict, InvalidInput, NotFound
 from postbus._model.json_text import json_object
 from postbus._operations import audit
 from postbus.recovery._wording import counted, listed
@@ -76,6 +76,7 @@ async def fork(
         await connection.execute(sql.lock_id, fork_id)
         if await exists(connection):
             return Forked(task_id=fork_id, duplicate=True)
+        await _refuse_erased(connection, original)
         await Copier(connection, cut, fork_id, first).write(states, repeat)
         await audit.record(connection, "forked", {fork_id: request | {"repeat": list(repeat) or None}})
         reused = (row["name"] for row in cut.kept_entries() if row["kind"] == "step")
@@ -93,6 +94,14 @@ async def _exists(connection: Connection, task_id: str, request: Mapping[str, An
     if any(stored.get(name) != value for name, value in request.items()):
         raise Conflict(f"The id {task_id!r} is that of another task or another fork. Pass a new one, or none.")
     return True
+
+
+async def _refuse_erased(connection: Connection, original: Original) -> None:
+    """The fork would bring back what was read before the erase."""
+    if tenant := original.task["tenant"]:
+        await connection.execute(sql.hold_off_erase, tenant)
+        if not await connection.fetchval(sql.has_task, original.id, tenant, original.task["created_at"]):
+            raise NotFound(f"Task {original.id!r} was not forked: it has just been erased or pruned.")
 
 
 def _first_message(original: Original, type: str | None, payload: str | None, step: str | None) -> dict[str, Any]:

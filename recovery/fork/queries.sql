@@ -94,6 +94,12 @@ FROM postbus._tasks WHERE task_id = $1;
 -- name: lock_id
 SELECT pg_advisory_xact_lock(hashtext('postbus.fork'), hashtext($1));
 
+-- name: hold_off_erase
+SELECT postbus._hold_off_erase($1);
+
+-- name: has_task
+SELECT EXISTS (SELECT FROM postbus._tasks WHERE task_id = $1 AND tenant || '' = $2 AND created_at = $3);
+
 -- name: draw_numbers
 -- $2 values of the identity column $3 of the table $1.
 SELECT array(SELECT nextval(pg_get_serial_sequence($1, $3)) FROM generate_series(1, $2));

@@ -20,6 +20,7 @@ from tests.support.flaws import rewritten
 AGENTS = {"Plain": None, "Keyed": "key", "PerTask": "task", "Elsewhere": "key"}
 HOSTED = {"Plain": ["A", "B"], "Keyed": ["A"], "PerTask": ["*"]}
 TOPICS, KEYS, TASKS = ["news", "new", "other"], ["a", "b", "A"], [None, "t1", "t2"]
+TENANTS = [None, "x", "y"]
 
 _SETUP = """
 CREATE TABLE clock AS SELECT timestamptz '2030-01-01' AS now;
@@ -44,12 +45,13 @@ SELECT jsonb_build_object(
     'deliveries', array(
         SELECT to_jsonb(t) - 'id' || jsonb_build_object('token', token IS NULL,
             'place', (SELECT message_id FROM postbus.outbox WHERE position = place))
-        FROM postbus._deliveries t ORDER BY agent, key, place),
+        FROM postbus._deliveries t ORDER BY agent, tenant, key, place),
     'inbox', array(
-        SELECT to_jsonb(t) - 'position' - 'delivery_id' FROM postbus.inbox t ORDER BY agent, key, ordinal, message_id),
+        SELECT to_jsonb(t) - 'position' - 'delivery_id' FROM postbus.inbox t
+        ORDER BY agent, tenant, key, ordinal, message_id),
     'unrouted', array(SELECT to_jsonb(t) - 'position' FROM postbus._unrouted t ORDER BY position),
     'withdrawn', array(SELECT to_jsonb(t) - 'delivery_id' FROM postbus._withdrawn t ORDER BY message_id, agent, key),
-    'states', array(SELECT to_jsonb(t) FROM postbus._states t ORDER BY agent, key),
+    'states', array(SELECT to_jsonb(t) FROM postbus._states t ORDER BY agent, tenant, key),
     'tasks', array(SELECT to_jsonb(t) FROM postbus._tasks t ORDER BY task_id),
     'usage', array(SELECT to_jsonb(t) - 'id' FROM postbus._usage t ORDER BY 1),
     'undos', array(SELECT to_jsonb(t) FROM postbus._undos t ORDER BY id),
@@ -246,6 +248,17 @@ class TreeHistory(History):
         await self.both("execute", _STORE_UNDO, undo, self.new_id())
 
 
+class TenantHistory(History):
+    """The same keys are in use under several tenants, and now and then an id or a task is another's."""
+
+    def message(self, cause=None):
+        row = super().message(cause)
+        if cause:
+            return row
+        usual = TENANTS[TASKS.index(row.task_id)] if row.task_id else self.random.choice(TENANTS)
+        return row._replace(tenant=self.sometimes(*TENANTS) or usual)
+
+
 @pytest.fixture
 async def sides(dsn, template):
     agents = [Registration(name, per, ["*"] if per == "task" else ["A", "B"], []) for name, per in AGENTS.items()]
@@ -287,6 +300,16 @@ async def test_they_do_so_in_trees_that_are_halted_and_undone(sides):
         await explore(sides, [seed], TreeHistory)
         reached |= {row[0] for row in await sides[0].connection.fetch(_REACHED)}
     assert reached >= {"failed", "cancelled", "halted child", "undone"}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+async def test_they_do_so_with_the_same_keys_under_several_tenants(sides):
+    reached = set()
+    for seed in range(40):
+        await explore(sides, [seed], TenantHistory)
+        reached |= {tuple(row) for row in await sides[0].connection.fetch("SELECT tenant, key FROM postbus._states")}
+    assert reached >= {("", "a"), ("x", "a"), ("y", "a")}
 
 
 FLAWS = {

@@ -33,7 +33,7 @@ HOLDS_NO_TENANTS_DATA = {
     "_workers": "processes",
     "_http_workers": "processes",
     "_leases": "numbers of claims, which expire",
-    "_lease_turns": "a number for each agent",
+    "_lease_turns": "numbers for each agent",
     "_starts": "counts for each agent",
     "_samples": "totals of the whole bus",
     "_loop_cursor": "one position",

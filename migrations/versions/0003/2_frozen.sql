@@ -251,6 +251,16 @@ BEGIN
     END IF;
 END $$;
 
+CREATE OR REPLACE FUNCTION postbus._hold_off_erase(p_tenant text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF p_tenant = '' THEN
+        RETURN;
+    ELSIF EXISTS (SELECT FROM postbus._barred_tenants WHERE tenant = p_tenant) THEN
+        RAISE EXCEPTION USING ERRCODE = 'PB422', MESSAGE = format('The tenant %L is being erased, so nothing more is '
+            'stored for it. If the erase was interrupted, run `postbus erase` again.', p_tenant);
+    END IF;
+END $$;
+
 CREATE OR REPLACE FUNCTION postbus._was_erased(p_message_id text, p_tenant text) RETURNS boolean LANGUAGE plpgsql STABLE
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 BEGIN
@@ -1559,7 +1569,8 @@ $$;
 CREATE OR REPLACE FUNCTION postbus._take_turns(
     p_agents text[], p_priority smallint, p_resumes boolean, p_handles jsonb, p_look integer, p_crowded integer[],
     p_limits postbus._agents, p_reach integer, p_now timestamptz,
-    INOUT turn bigint, OUT ids bigint[], OUT rooms jsonb, OUT passed integer, OUT has_more boolean, OUT again_at timestamptz
+    INOUT turn bigint, OUT ids bigint[], OUT agents text[], OUT lanes bigint[], OUT rooms jsonb, OUT passed integer,
+    OUT has_more boolean, OUT again_at timestamptz
 ) LANGUAGE plpgsql AS $$
 DECLARE
     v_first bigint := CASE WHEN p_resumes THEN -4611686018427387905 ELSE 1 END;
@@ -1595,25 +1606,59 @@ BEGIN
         SELECT v_open - count(*) INTO v_open FROM unnest(v_tenants) name WHERE (rooms -> name)::integer <= 0;
     END IF;
     WITH locked AS (
-        SELECT d.id, l.lane, l.place, q.quota, row_number() OVER (PARTITION BY l.place ORDER BY d.run_at, d.id) AS round
+        SELECT d.id, d.agent, l.lane, l.place, q.quota,
+            row_number() OVER (PARTITION BY l.place ORDER BY d.run_at, d.id) AS round
         FROM unnest(v_lanes, v_tenants) WITH ORDINALITY l (lane, tenant, place), LATERAL (
             SELECT least((p_look - 1) / greatest(v_open, 1) + 1, (rooms -> l.tenant)::bigint * p_reach) AS quota
         ) q, LATERAL (
             -- In a fixed order, one of a tenant's agents could starve another.
             SELECT due.* FROM (SELECT name FROM unnest(p_agents) name WHERE q.quota > 0 ORDER BY random()) a, LATERAL (
-                SELECT id, run_at FROM postbus._claimable
+                SELECT id, agent, run_at FROM postbus._claimable
                 WHERE agent = a.name AND priority = p_priority AND lane = l.lane AND run_at <= p_now
                     AND p_handles -> a.name ?| ARRAY[type, '*'] AND (mailbox = ANY (p_crowded)) IS NOT TRUE
                 ORDER BY run_at, id LIMIT q.quota FOR UPDATE SKIP LOCKED) due
             LIMIT greatest(q.quota, 0)) d
     )
     SELECT array_agg(id ORDER BY round, place) AS ids, array_agg(lane ORDER BY round, place) AS lanes,
+        array_agg(agent ORDER BY round, place) AS agents,
         bool_or(round = quota) AS has_full_lane, count(*) FILTER (WHERE round = 1) AS served
     INTO v FROM locked;
     ids := v.ids[:p_look];
+    agents := v.agents[:p_look];
+    lanes := v.lanes[:p_look];
     passed := coalesce(cardinality(v_lanes), 0) - v.served;
     turn := CASE WHEN has_more THEN v_lanes[p_look] ELSE coalesce(v.lanes[cardinality(ids)], turn) END;
     has_more := (has_more OR v.has_full_lane) IS TRUE;
+END $$;
+
+CREATE OR REPLACE FUNCTION postbus._clear_lanes(
+    p_locked bigint[], p_agents text[], p_lanes bigint[], p_admitted bigint[], p_priority smallint, p_handles jsonb,
+    p_now timestamptz, INOUT budget integer, OUT again_at timestamptz
+) LANGUAGE plpgsql AS $$
+DECLARE
+    v_look integer;
+    v_locked bigint[];
+    stuck record;
+    v record;
+BEGIN
+    FOR stuck IN
+        SELECT agent, lane FROM unnest(p_locked, p_agents, p_lanes) l (id, agent, lane)
+        GROUP BY agent, lane HAVING NOT bool_or(id = ANY (p_admitted))
+    LOOP
+        FOREACH v_look IN ARRAY '{4, 16, 64, 256}'::integer[] LOOP
+            EXIT WHEN budget <= 0;
+            v_locked := array(
+                SELECT id FROM postbus._claimable
+                WHERE agent = stuck.agent AND priority = p_priority AND lane = stuck.lane AND run_at <= p_now
+                    AND p_handles -> stuck.agent ?| ARRAY[type, '*']
+                ORDER BY run_at, id LIMIT v_look FOR UPDATE SKIP LOCKED);
+            EXIT WHEN cardinality(v_locked) = 0;
+            budget := budget - cardinality(v_locked);
+            v := postbus._admit(v_locked, p_now);
+            again_at := least(again_at, v.again_at);
+            EXIT WHEN cardinality(v.ids) > 0 OR v.has_missed_mail OR cardinality(v_locked) < v_look;
+        END LOOP;
+    END LOOP;
 END $$;
 
 CREATE OR REPLACE FUNCTION postbus._claim(
@@ -1631,6 +1676,7 @@ DECLARE
     v_is_unusual boolean := false;
     v_lined jsonb;                          -- this and the next: see _line_up
     v_resumed jsonb;
+    v_resumes_first boolean;                -- drawn by lot, as either kind could starve the other
     v_dealt smallint;                       -- the priority at which the agents with no limit have had their turns
     v_is_limited boolean;
     v_agents text[];
@@ -1648,6 +1694,7 @@ BEGIN
     END LOOP;
     IF v_is_unusual THEN
         SELECT * INTO v_next, v_lined, v_resumed FROM postbus._line_up(p_agents, v_priorities, v_now);
+        v_resumes_first := random() < 0.5;
     END IF;
 
     FOR target IN
@@ -1663,7 +1710,7 @@ BEGIN
              ORDER BY d.run_at LIMIT 1) AS next_at
         FROM unnest(p_agents) WITH ORDINALITY a (agent, place), unnest(v_priorities) p (priority),
             unnest(CASE WHEN v_resumed -> p.priority::text ? a.agent THEN '{t, f}' ELSE '{f}'::boolean[] END) resumes
-        ORDER BY p.priority DESC, a.place, resumes DESC
+        ORDER BY p.priority DESC, a.place, resumes <> v_resumes_first
     LOOP
         v_next := least(v_next, target.next_at);
         CONTINUE WHEN p_want = 0;
@@ -1718,6 +1765,7 @@ DECLARE
     v_ids bigint[];
     v_parked_in integer[];
     v_crowded integer[];                    -- mailboxes to pass over, in the last look
+    v_turns record;
     v record;
 BEGIN
     WHILE p_room > 0 LOOP
@@ -1736,14 +1784,14 @@ BEGIN
                 ORDER BY run_at, id LIMIT v_look FOR UPDATE SKIP LOCKED);
             v_has_more := cardinality(v_locked) = v_look;
         ELSE
-            v := postbus._take_turns(p_agents, p_priority, p_resumes, p_handles, v_look, v_crowded, p_limits,
+            v_turns := postbus._take_turns(p_agents, p_priority, p_resumes, p_handles, v_look, v_crowded, p_limits,
                 (v_look - 1) / p_room + 1, p_now, turn);
-            v_locked := coalesce(v.ids, '{}');
-            v_has_more := v.has_more;
-            v_rooms := v.rooms;
-            v_passed := v_passed + v.passed;
-            turn := v.turn;
-            again_at := least(again_at, v.again_at);
+            v_locked := coalesce(v_turns.ids, '{}');
+            v_has_more := v_turns.has_more;
+            v_rooms := v_turns.rooms;
+            v_passed := v_passed + v_turns.passed;
+            turn := v_turns.turn;
+            again_at := least(again_at, v_turns.again_at);
         END IF;
         budget := budget - cardinality(v_locked);
         v_ids := '{}';
@@ -1754,8 +1802,14 @@ BEGIN
             v_parked_in := coalesce(v.parked_in, v_parked_in);
             v_has_more := v_has_more AND NOT v.has_missed_mail;
             v_ids := CASE WHEN v_rooms IS NULL THEN v.ids ELSE postbus._within_rooms(v.ids, v_rooms) END;
-            IF cardinality(v_ids) >= p_room AND turn IS NOT NULL THEN
-                SELECT lane INTO turn FROM postbus._claimable WHERE id = v_ids[p_room];
+            IF p_first_at IS NULL THEN
+                IF cardinality(v_ids) >= p_room THEN
+                    turn := v_turns.lanes[array_position(v_locked, v_ids[p_room])];
+                END IF;
+                IF cardinality(v.ids) < cardinality(v_locked) AND NOT v.has_missed_mail THEN
+                    SELECT c.budget, least(_fill_room.again_at, c.again_at) INTO budget, again_at FROM postbus._clear_lanes(
+                        v_locked, v_turns.agents, v_turns.lanes, v.ids, p_priority, p_handles, p_now, budget) c;
+                END IF;
             END IF;
             v_ids := v_ids[:p_room];
             IF v.has_suspects THEN
@@ -1974,13 +2028,13 @@ DECLARE
     v_other text;
 BEGIN
     FOREACH m IN ARRAY p_messages LOOP
-        ours := m.settings::jsonb -> 'origin';
-        CONTINUE WHEN ours IS NULL;
         SELECT * INTO s FROM postbus.outbox WHERE message_id = m.message_id;
         CONTINUE WHEN NOT FOUND;
         IF s.tenant <> postbus._tenant_of(m.tenant, m.message_id, m.task_id, m.caused_by) THEN
             RETURN postbus._taken_by_another(m.message_id, m.task_id);
         END IF;
+        ours := m.settings::jsonb -> 'origin';
+        CONTINUE WHEN ours IS NULL;
         theirs := coalesce(s.origin::jsonb, '{"unset": true, "inherits_key": true}');
         v_is_rewritten := ours ? 'digest' OR theirs ? 'digest';
         v_other := CASE
@@ -3271,6 +3325,7 @@ END $$;
 
 CREATE OR REPLACE FUNCTION postbus._replace_states(p_agent text, p_tenant text, p_keys text[], p_states text[], p_ordinal bigint)
 RETURNS void LANGUAGE sql AS $$
+    SELECT postbus._hold_off_erase(p_tenant);
     SELECT postbus._lock_mailboxes(array(SELECT postbus._mailbox(p_agent, p_tenant, key) FROM unnest(p_keys) key));
     UPDATE postbus._deliveries SET stale = true WHERE agent = p_agent AND tenant = p_tenant AND key = ANY (p_keys) AND held;
     INSERT INTO postbus._states AS old (updated_at, ordinal, imported, imported_at, agent, tenant, key, state)
@@ -3356,8 +3411,10 @@ BEGIN
 END $$;
 
 CREATE UNLOGGED TABLE postbus._lease_turns (
-    agent text COLLATE "C" PRIMARY KEY,
-    turns jsonb NOT NULL
+    agent text COLLATE "C",
+    types integer,                          -- a hash
+    turns jsonb NOT NULL,
+    PRIMARY KEY (agent, types)
 ) WITH (fillfactor = 30, vacuum_truncate = false);
 
 CREATE OR REPLACE FUNCTION postbus._record_http_worker(p_worker text, p_host text, p_handles jsonb) RETURNS void
@@ -3411,11 +3468,13 @@ BEGIN
     FROM postbus._claim(p_worker, jsonb_build_object(p_agent, p_types), p_token, p_want, ARRAY[p_agent], NULL,
         array(SELECT name FROM postbus._agents WHERE name = p_agent
             AND num_nonnulls(concurrency, rate_count, tenant_concurrency, tenant_rate_count) > 0),
-        1, (SELECT turns FROM postbus._lease_turns WHERE agent = p_agent)) c;
+        1, (SELECT turns FROM postbus._lease_turns WHERE agent = p_agent AND types = hash_array(p_types))) c;
     -- Of two claims at once, one moves the turns on, and neither waits.
-    IF v_turns IS NOT NULL AND pg_try_advisory_xact_lock(hashtext('postbus.turns'), hashtext(p_agent)) THEN
-        INSERT INTO postbus._lease_turns VALUES (p_agent, v_turns)
-        ON CONFLICT (agent) DO UPDATE SET turns = excluded.turns;
+    IF v_turns IS NOT NULL
+        AND pg_try_advisory_xact_lock(hashtext('postbus.turns'), hashtext(p_agent) # hash_array(p_types))
+    THEN
+        INSERT INTO postbus._lease_turns VALUES (p_agent, hash_array(p_types), v_turns)
+        ON CONFLICT (agent, types) DO UPDATE SET turns = excluded.turns;
     END IF;
     INSERT INTO postbus._leases (delivery_id, token, expires_at, seconds, request, mailbox, worker)
     SELECT c.id, c.token, _lease.expires_at, p_seconds, v_request, c.mailbox, p_worker FROM unnest(claimed) c;
