@@ -133,6 +133,9 @@ class _Derivation:
                 return Rebuilt(tenant, key, self.count, stored, self._state, _would_lose_import(imported))
             if not check and stored != self._state:
                 await replace_states(connection, agent, tenant, {key: self._state}, self._ordinal)
+                # Only now is an erase held off. One that has finished has left neither a state nor the history.
+                if not (row or await connection.fetch(sql.handled_messages, *self._mailbox, self._position - 1, 1)):
+                    raise self._pruned()
                 mailbox = {"agent": agent, "tenant": tenant or None, "key": key}
                 details = mailbox | {"messages": self.count, "was_imported": imported or None}
                 await audit.record(connection, "state rebuilt", {None: details})

@@ -1,4 +1,4 @@
-"""An id that the bus derives may be another tenant's too. That is an error, never a message that is silently dropped."""
+"""An id that the bus derives may be another tenant's too. That is an error, never a silent drop."""
 
 from datetime import UTC, datetime
 

@@ -1,10 +1,12 @@
-"""Forks and imports write without a claim, and must bring nothing back that an erase deletes."""
+"""Forks, rebuilds and imports write without a claim, and must bring nothing back that an erase deletes."""
 
 import pytest
 
 from postbus import Agent, Bus, Conflict, Context, NotFound, PostbusError, handler
 from postbus.recovery.erase import stopping
 from postbus.recovery.fork import forks
+from postbus.recovery.rebuild import instances
+from tests.recovery.test_rebuild import rebuilt_with
 from tests.support.jobs import Go, Note, job
 from tests.support.tenant_data import tables_with
 
@@ -14,7 +16,8 @@ BAR = "INSERT INTO postbus._erasures (tenant, counts) VALUES ($1, '{}')"
 
 class Counting(Agent[Go]):
     @handler
-    async def on_note(self, message: Note, ctx: Context) -> None: ...
+    async def on_note(self, message: Note, ctx: Context) -> None:
+        self.state = Go(n=1)
 
 
 @pytest.mark.parametrize("from_step", [None, "second"])
@@ -54,4 +57,20 @@ async def test_an_erase_waits_for_an_import_that_began_before_it(dsn, sql, monke
                 patch.setattr(stopping, "PATIENCE", 0.1)
                 await bus.erase(tenant=GONE)
         assert (await bus.erase(tenant=GONE)).states == 1
+    assert await tables_with(sql, GONE) == set()
+
+
+async def test_a_rebuild_that_read_the_history_before_an_erase_stores_no_state(dsn, sql, monkeypatch):
+    catch_up = instances._Derivation._catch_up
+
+    async def erase_meanwhile(self, fetch):
+        await catch_up(self, fetch)
+        monkeypatch.undo()
+        await bus.erase(tenant=GONE)
+
+    async with Bus(dsn, agents=[Counting]) as bus:
+        await bus.publish(Note(text=""), key="k", tenant=GONE)
+        await bus.run_until_idle()
+        monkeypatch.setattr(instances._Derivation, "_catch_up", erase_meanwhile)
+        assert "pruned" in (await rebuilt_with(dsn, Counting)).refusal
     assert await tables_with(sql, GONE) == set()
