@@ -16,13 +16,17 @@ _NAMED = 5
 @dataclass(frozen=True)
 class Doubt:
     steps: list[asyncpg.Record]  # of the clean-up
-    earlier: list[str]  # the finished steps that it may have taken back
+    earlier: list[str]  # the stored steps that it may have taken back. One that was interrupted may have no entry.
     needs_new_keys: bool  # a replay would give those their old idempotency keys
     is_final: bool = False  # the replay would run one of those again with its old key, so no consent helps
 
     def way_on(self, *, as_fork: bool = False) -> str:
-        task_id, first = self.steps[0]["task_id"], self.earlier[0]
+        task_id = self.steps[0]["task_id"]
         why = " A replay would reuse its idempotency key, which a provider takes for a repeat." * self.needs_new_keys
+        if not self.earlier:
+            anew = command("fork", task_id) if task_id else "publish the message anew"
+            return f"Begin anew.{why} For new keys: {anew}"
+        first = self.earlier[0]
         if not (as_fork or self.needs_new_keys):
             how = f"replay with --from-step {quoted(first)}"
         else:
@@ -34,11 +38,12 @@ class Doubt:
         consent = " ".join(f"--repeat {quoted(name)}" for name in names)
         otherwise = f"Only if it took none of those back, and may run again, add {consent}."
         if self.is_final:
-            otherwise = "If it took none of those back, replay from a later step, which keeps them."
+            otherwise = "If it took none of those back, fork from a later step, which keeps them." * bool(self.earlier)
+        taken_back = listed(self.earlier, _NAMED) if self.earlier else "a step that was interrupted"
         return (
             f"{self.steps[0]['agent']} has cleaned up with {listed(names, _NAMED)}, which may have taken back "
-            f"{listed(self.earlier, _NAMED)}. {self.way_on(as_fork=as_fork)}\n{otherwise}"
-        )
+            f"{taken_back}. {self.way_on(as_fork=as_fork)}\n{otherwise}"
+        ).rstrip()
 
 
 def in_replay(
@@ -52,10 +57,8 @@ def in_replay(
 ) -> Doubt | None:
     """`error` is the start of the dead letter's, and `has_new_keys` holds for a corrected payload."""
     going = {row["name"] for row in plan.going}
-    if _may_use_keys(filter(_has_finished, plan.going)) and not has_new_keys:
-        dropped = [row for row in _finished(outline) if row["name"] in going]
-        if doubt := _doubt(outline, dropped, going, True):
-            return replace(doubt, is_final=True)
+    if not has_new_keys and (doubt := _with_old_keys(outline, plan)):
+        return replace(doubt, is_final=True)
     lost = going | {row["name"] for row in plan.spared}
     if keep_steps:  # without it, a run that leaves out a clean-up stops itself
         strayed = error if error and error.startswith(DIVERGED) else ""
@@ -66,6 +69,17 @@ def in_replay(
     same_keys = (_uses_keys(outline) or _may_use_keys(plan.going)) and not has_new_keys
     # Where keys are used, a step that runs again may have no effect, and so is no better than one that is kept.
     return _doubt(outline, steps, outline.rows if same_keys else outline.rows.keys() - going, same_keys)
+
+
+def _with_old_keys(outline: Outline, plan: Plan) -> Doubt | None:
+    """Set if the replay would drop a clean-up, and run what that may have taken back again with the same key."""
+    going = {row["name"] for row in plan.going}
+    if not (_uses_keys(outline) or _may_use_keys(filter(_has_finished, plan.going))):
+        return None
+    dropped = [row for row in _begun(outline) if row["name"] in going]
+    # The step that a halt cancels gets no entry, and runs again whatever is kept.
+    was_halted = any(sites.follows_a_halt(row["site"]) for row in dropped)
+    return _doubt(outline, dropped, outline.rows if was_halted else going, True)
 
 
 def spare(outline: Outline, plan: Plan) -> Doubt | None:
@@ -79,8 +93,8 @@ def spare(outline: Outline, plan: Plan) -> Doubt | None:
 
 
 def in_fork(outline: Outline, kept: Container[str], repeat: Collection[str]) -> Doubt | None:
-    begun = {row["name"]: row for row in (*_finished(outline), *outline.clean_ups())}
-    return _doubt(outline, [row for name, row in begun.items() if name not in kept and name not in repeat], kept, False)
+    dropped = [row for row in _begun(outline) if row["name"] not in kept and row["name"] not in repeat]
+    return _doubt(outline, dropped, kept, False)
 
 
 def at_the_end(outline: Outline) -> list[asyncpg.Record]:
@@ -106,7 +120,9 @@ def names(outline: Outline) -> set[str]:
 
 
 def _doubt(outline: Outline, steps: list[asyncpg.Record], relied_on: Container[str], same_keys: bool) -> Doubt | None:
-    done = [row for row in outline.rows.values() if _has_finished(row) and row["name"] in relied_on]
+    """With the same keys a step that failed or was interrupted counts too, as it may have had its effect."""
+    tried = [row for row in outline.rows.values() if _has_finished(row) or (same_keys and row["kind"] == "step")]
+    done = [row for row in tried if row["name"] in relied_on]
     found, earlier = [], set()
     for step in steps:
         # Within a step that has finished, a clean-up is that step's own affair.
@@ -116,11 +132,17 @@ def _doubt(outline: Outline, steps: list[asyncpg.Record], relied_on: Container[s
         if before := [name for name in before if own is None or own in outline.around(name)]:
             found.append(step)
             earlier.update(before)
+        elif same_keys and own is None and all(row in steps for row in tried if row["position"] < step["position"]):
+            found.append(step)  # what it cleaned up after has no entry
     return Doubt(found, [row["name"] for row in done if row["name"] in earlier], same_keys) if found else None
 
 
 def _finished(outline: Outline) -> list[asyncpg.Record]:
     return [row for row in outline.rows.values() if _has_finished(row) and _is_in_one(row)]
+
+
+def _begun(outline: Outline) -> list[asyncpg.Record]:
+    return list({row["name"]: row for row in (*_finished(outline), *outline.clean_ups())}.values())
 
 
 def _has_finished(row: asyncpg.Record) -> bool:

@@ -49,8 +49,11 @@ class GivenBack:
         return is_next or blocks.is_guarded(blocks.spots(sys._getframe()))
 
     def _stop(self, clean_up: Entry, instead: str) -> None:
+        """With a key, a step that did not finish counts too: its next attempt may be taken for a repeat."""
+        has_keys = sites.may_use_a_key(clean_up.site)
         for entry in self._entries.values():
-            if entry.position < clean_up.position and entry.is_reached and _is_work(entry):
+            was_tried = has_keys and entry.kind == "step" and not sites.is_in_a_block(entry.site)
+            if entry.position < clean_up.position and entry.is_reached and (was_tried or _is_work(entry)):
                 raise stops.cleaned_up(clean_up, entry, instead)
 
 
