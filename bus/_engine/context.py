@@ -342,7 +342,7 @@ class Context(ContextBase):
         check    `check(*args)` settles an unknown outcome: it returns the result, or None to have the function run
         retry    attempts of its own, before the handler sees the error
         timeout  a limit for each attempt, which then raises TimeoutError
-        was      the name, or names, that earlier code gave this step
+        was      the name, or names, that earlier code gave this step. A job under way keeps the old name's key.
         undo     stored before the step begins, and published if the task is cancelled, times out or fails
         """
         branch = self._branch()
@@ -387,7 +387,7 @@ class Context(ContextBase):
         # A step begun before a payload was corrected keeps its key.
         claim, name = self._claim, checks.text("A step's name", step)
         self._steps.has_given_a_key = True
-        name = self._steps.former_names.get(name, name)
+        name = self._steps.renaming.for_key(name)
         stored = self._run.journal.record.by_name.get(name)
         return step_key((stored and stored.message_id) or claim.message_id, claim.agent, claim.key, name)
 

@@ -19,6 +19,7 @@ class JournalRun(Protocol):
     effects: Effects
     interrupted: Setback | None
     began: float
+    is_a_rehearsal: bool  # it runs on stored entries alone, and has no effect
 
     @property
     def is_draining(self) -> bool: ...

@@ -25,6 +25,9 @@ class Names:
             self._taken_within[within].append(name)
         return name
 
+    def is_taken(self, name: str) -> bool:
+        return name in self._used
+
     def release_within(self, step: str) -> None:
         """A call that was cancelled before it began has a name, and no entry."""
         names = list(self._record.reopen(step))

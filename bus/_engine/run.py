@@ -70,7 +70,7 @@ class Run:
     task: asyncio.Task[None] | None = None  # while it runs
     interrupted: Setback | None = None
     cause: BaseException | None = None  # the error for which it was interrupted
-    is_halted = False
+    is_halted = is_a_rehearsal = False
     cleans_up = True  # after a halt. A framework's team cannot.
     undoing: Undoing | None = None
     _root: Branch | None = None  # while the handler's own code may run

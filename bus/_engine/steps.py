@@ -15,6 +15,7 @@ from postbus._engine import tracing
 from postbus._engine.journal import Journal
 from postbus._engine.left_threads import CLEAN_UP, FALLBACK, threads_left_by
 from postbus._engine.names import Names
+from postbus._engine.renaming import Renaming
 from postbus._engine.retrace import shelters, sites
 from postbus._engine.retrace.branches import Branch, Scope, current_branch
 from postbus._engine.retrace.entries import RETRY, Entry
@@ -82,7 +83,7 @@ class Steps:
         self._scope = scope
         self._may_wait = may_wait
         self._restart_stream = restart_stream
-        self.former_names: dict[str, str] = {}  # of the steps that were found through was=
+        self.renaming = Renaming(journal, names)
         self.has_given_a_key = False
 
     async def run(self, branch: Branch, step: Step) -> Any:
@@ -99,7 +100,7 @@ class Steps:
             # Beside other branches the function gets copies, so that their changes are not taken for its own.
             step = replace(step, args=copied(step.args), function=_with_copied_arguments(step.function))
         try:
-            if visit.may_begin_at_once(new) and not journal.halt:
+            if visit.may_begin_at_once(new) and not (journal.halt or step.was or journal.record.kept_names):
                 visit.begin(new)
             elif await self._retrace_or_begin(visit, new, step):
                 return await self._stored_outcome(visit, returns)
@@ -119,6 +120,8 @@ class Steps:
                     )
                 text, value = _as_stored(name, returns, value)
             except Exception as error:
+                if self.has_given_a_key:
+                    entry.site = sites.with_a_key(entry.site)
                 await self._hand_over_error(visit, error, monotonic() - began)
                 raise
             entry.status, entry.raised, entry.seen = "done", None, visit.number()
@@ -135,6 +138,7 @@ class Steps:
                 await visit.hand_over()
             return value
         except BaseException as error:
+            self.has_given_a_key |= _asks_for_a_key(step.function)  # it may have, in a run that crashed
             if journal.halt and isinstance(error, Exception):
                 journal.halt.note_error(visit, error)
             elif journal.halt and not step.undo:  # a step with an undo gives nothing back
@@ -147,9 +151,12 @@ class Steps:
     async def _retrace_or_begin(self, visit: Visit, new: Entry, step: Step) -> bool:
         """Returns whether the step has a stored outcome."""
         journal = self._journal
-        if stored := journal.record.named(new, step.was):
-            if stored.name != new.name:
-                self.former_names[new.name] = self._names.take(stored.name)
+        formers = self.renaming.formers(new.name, step.was)
+        stored = journal.record.named(new, formers)
+        if formers:
+            uses_a_key = step.undo is not None or _asks_for_a_key(step.function)
+            await self.renaming.keep_name(visit, new, stored, formers, uses_a_key=uses_a_key)
+        if stored:
             if step.undo and stored.version != journal.version:  # the code that ran it may have had no undo=
                 journal.note(await self._undo_write(stored, step.undo, "late"))
             if await visit.retrace(stored):
@@ -385,6 +392,11 @@ def _digest(step: Step) -> str:
     if type(function := step.function) is partial:
         return fingerprint(((*function.args, *step.args), function.keywords), whole=True)
     return fingerprint(step.args, whole=True)
+
+
+def _asks_for_a_key(function: Callable[..., Any]) -> bool:
+    code = getattr(unwrapped(function), "__code__", None)
+    return code is not None and "idempotency_key" in code.co_names
 
 
 def _values_in(function: Callable[..., Any]) -> list[object]:

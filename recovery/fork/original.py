@@ -10,6 +10,7 @@ import asyncpg
 from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus._engine.forked import GUARD, Guard, failed_step
+from postbus._engine.retrace.entries import KEPT_NAME
 from postbus._model.errors import no_such_task
 from postbus.recovery.replay.entries import Outline, outlines
 
@@ -85,7 +86,8 @@ class Original:
         rows = [row for row in rows if not row.get("reason", "").startswith(_REPLACED)]
         entries: defaultdict[int, dict[str, asyncpg.Record]] = defaultdict(dict)
         for entry in await connection.fetch(sql.entries, task_id):
-            entries[entry["delivery_id"]][entry["name"]] = entry
+            if (entry["kind"], entry["subject"]) != ("value", KEPT_NAME):  # a fork has new keys
+                entries[entry["delivery_id"]][entry["name"]] = entry
         outline = await outlines(connection, [row["delivery_id"] for row in rows])
         agents, keys = [row["agent"] for row in rows], [row["key"] for row in rows]
         others = [each["task_id"] for each in messages if each["task_id"] != task_id]

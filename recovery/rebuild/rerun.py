@@ -92,6 +92,7 @@ class StoredRun:
     has_journal = True
     interrupted: Setback | None = None
     is_draining = is_crowded = cuts_short = is_halted = may_have_left_threads = False
+    is_a_rehearsal = True
     undoing: Undoing | None = None
     _task: "asyncio.Task[str | None] | None" = None
 

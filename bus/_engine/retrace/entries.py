@@ -12,6 +12,7 @@ Place: TypeAlias = tuple[str | None, str]
 
 RETRY = "retry"  # the subject of the sleep between two attempts of a step
 TIMER = "timer"  # the subject of the value that says when an in-memory timer ran out
+KEPT_NAME = "postbus.name"  # the subject of the value that says under which name a step with was= is stored
 REPAIRED = "postbus:repaired"  # the version of an entry that a repair kept, while it dropped what led up to it
 OPEN = ("started", "waiting", "abandoned")
 

@@ -1,12 +1,13 @@
 """What earlier runs of a delivery stored: which entry a call means, and whether this run has strayed. No I/O."""
 
+import json
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count, islice
 
 from postbus._engine.retrace import sites, stops
 from postbus._engine.retrace.branches import Branch
-from postbus._engine.retrace.entries import Entry, Place
+from postbus._engine.retrace.entries import KEPT_NAME, Entry, Place
 from postbus._engine.retrace.given_back import GivenBack
 from postbus._engine.retrace.requests import has_same_key
 
@@ -39,6 +40,10 @@ class Record:
         self._reused: set[Entry] = set()  # for other arguments
         self._displaced: dict[Entry, Entry] = {}  # entries of earlier code, and what this code has in their place
         entries = list(entries)
+        notes = [entry for entry in entries if (entry.kind, entry.subject) == ("value", KEPT_NAME)]
+        # By the name that the handler calls each step: see renaming.py.
+        self.kept_names: dict[str, str] = {each.name.partition(":")[2]: json.loads(each.result or "") for each in notes}
+        entries = [entry for entry in entries if entry.subject != KEPT_NAME or entry.kind != "value"]
         old = [entry for entry in entries if entry.version is None]
         _give_places(old)
         self.has_old_entries = bool(old)

@@ -138,6 +138,14 @@ def renamed(stored: Entry, new: Entry) -> Diverged:
     )
 
 
+def unknown_key(new: Entry, former_names: list[str]) -> Diverged:
+    return Diverged(
+        f"Earlier code may have been interrupted in {new}, which has had the names "
+        f"{', '.join(map(repr, former_names))}, so its idempotency key is not known. Give was= only the name that the "
+        "step had when this job last ran, and replay."
+    )
+
+
 def left_out(stored: Entry, ending: str) -> Diverged:
     return Diverged(f"The last run stored {stored}, and this run left it out and {ending}. {_VARIES} {_GO_ON}")
 

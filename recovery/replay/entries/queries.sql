@@ -3,6 +3,7 @@
 -- name: outlines
 -- `callee_step` is a step that is unsafe to repeat, begun for an ask by its callee or by one that this asked in turn.
 -- `is_lost` says that the ask's request will never be answered. `beneath` is what was under way as a timer ran out.
+-- The notes of _engine/renaming.py are left out, as a step that runs again keeps its key.
 -- `starts_child` holds for a flush whose marks have the address of a child's first message: $2 lists those.
 WITH RECURSIVE begun (ask, request, agent, name, once) AS (
     SELECT position, awaits, agent, name, false FROM postbus._steps WHERE delivery_id = ANY ($1) AND kind = 'ask'
@@ -23,7 +24,7 @@ SELECT delivery_id, position, s.agent, s.name, kind, status, s.once, seen, follo
         WHERE split_part(mark, ':', 1) IN (SELECT unnest($2::text[]))) AS starts_child
 FROM postbus._steps s
 LEFT JOIN (SELECT DISTINCT ON (ask) * FROM begun WHERE once ORDER BY ask, agent, name) b ON b.ask = s.position
-WHERE delivery_id = ANY ($1) ORDER BY position;
+WHERE delivery_id = ANY ($1) AND (kind, subject) IS DISTINCT FROM ('value', 'postbus.name') ORDER BY position;
 
 -- name: child_starts
 -- The first messages of the children of the tasks in which these deliveries have flushed.
