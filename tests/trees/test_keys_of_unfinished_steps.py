@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from postbus import Bus, InvalidInput
+from postbus import Bus, InvalidInput, Reject
 from tests.support import running, until
 from tests.support.forking import settled
 from tests.support.jobs import Go, dead_letter, job
@@ -134,6 +134,36 @@ async def test_a_retry_does_not_ship_after_a_refund(dsn, sql, fails_in):
     async with running(Bus(dsn, agents=[job(work)])) as bus:
         await bus.start(Go())
         await dead_letter(sql)
+    assert provider.did == ["charge", "refund"]
+
+
+@pytest.mark.slow
+async def test_new_code_does_not_finish_a_cancelled_charge_that_was_refunded(dsn, sql):
+    provider, timers = Provider(), []
+
+    async def limited(ctx):
+        try:
+            async with asyncio.timeout(None) as timer:
+                timers.append(timer)
+                await ctx.step("charge", provider.charge, ctx.idempotency_key("charge"))
+        except TimeoutError:
+            await ctx.step("refund", provider.refund)
+            raise Reject("Too slow.") from None
+
+    async with running(Bus(dsn, agents=[job(limited)], version="1")) as bus:
+        await bus.start(Go(), task_id="t")
+        await until(lambda: provider.did)
+        timers[0].reschedule(0)
+        await dead_letter(sql)
+
+    async def unlimited(ctx):
+        await ctx.step("charge", provider.charge, ctx.idempotency_key("charge"))
+        await ctx.step("ship", lambda: provider.did.append("ship"))
+
+    provider.hangs = False
+    async with Bus(dsn, agents=[job(unlimited)], version="2") as bus:
+        await settled(bus, bus.task("t").replay())
+    assert "cleaned up with step 'refund'" in (await dead_letter(sql))["error"]
     assert provider.did == ["charge", "refund"]
 
 
