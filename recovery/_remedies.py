@@ -2,11 +2,13 @@
 
 import ast
 import re
+from contextlib import suppress
 from typing import Any
 
 DIVERGED = "Diverged: "
 MISFIT = "Reject: The stored result of "
-_FROM_STEP = re.compile(r"""replay with --from-step ('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\.$""")
+_NAME = r"""('(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""  # as repr() writes it
+_FROM_STEP = re.compile(rf"replay with --from-step {_NAME}\.$")
 
 
 def replay_options(error: str) -> list[dict[str, Any]]:
@@ -21,3 +23,17 @@ def replay_options(error: str) -> list[dict[str, Any]]:
     if found := _FROM_STEP.search(error):
         options.append({"from_step": ast.literal_eval(found[1])})
     return options
+
+
+def quoted_options(error: str) -> list[dict[str, Any]]:
+    """The options of every replay that the text speaks of, whatever the kind of error."""
+    steps = names_after("(?:replay|replay or fork) with --from-step ", error)
+    return [{"keep_steps": True}] * ("with --keep-steps" in error) + [{"from_step": step} for step in steps]
+
+
+def names_after(pattern: str, error: str) -> list[str]:
+    names = []
+    for literal in re.findall(pattern + _NAME, error):
+        with suppress(SyntaxError, ValueError):  # a handler's own error may hold any text
+            names.append(ast.literal_eval(literal))
+    return list(dict.fromkeys(names))

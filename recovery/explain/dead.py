@@ -15,11 +15,13 @@ from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus._engine.forked import WOULD_REPEAT
 from postbus._engine.retrace.stops import STARTED_A_CHILD
-from postbus.recovery._remedies import DIVERGED, MISFIT, replay_options
+from postbus.recovery._remedies import DIVERGED, MISFIT, quoted_options, replay_options
 from postbus.recovery._results import Finding
 from postbus.recovery._wording import UNDER_WAY, command, counted, excerpt, settle_commands
-from postbus.recovery.replay import admission, clean_ups, entries, order
+from postbus.recovery.explain.effects import stored_undos
+from postbus.recovery.replay import admission, clean_ups, entries, fallbacks, order
 from postbus.recovery.replay.advice import doubt_about
+from postbus.recovery.replay.advice.forks import Forks, forks_of
 from postbus.recovery.replay.trees import reopening
 from postbus.recovery.replay.trees.standing import Standing
 
@@ -44,6 +46,10 @@ class DeadLetters:
     overtaken: set[int]
     doubles: set[int]  # their instances have the message already
     final: set[int]  # no replay of them reopens their task
+    cut_short: dict[int, fallbacks.Fallback]
+    forks: Forks | None
+    undos: list[asyncpg.Record]  # that a cancel would publish
+    goes_on: bool  # other work of the task may yet run
 
     @classmethod
     async def read(cls, connection: Connection, *, task_id: str | None = None, delivery_id: int | None = None) -> Self:
@@ -54,15 +60,22 @@ class DeadLetters:
         timed_out = await admission.withdrawn_by_time_outs(connection, tree)
         timed_out += await connection.fetch(sql.dead_in_tasks, tree[1:])
         all_ids = [*ids, *(row["id"] for row in timed_out)]
+        outlines = await entries.outlines(connection, all_ids)
+        owner = rows[0]["task_id"] if rows else task_id
+        undos = await connection.fetch(sql.stored_undos, owner) if rows else []
         return cls(
             task_id,
             rows,
             timed_out,
             await reopening.still_running(connection, tree),
-            await entries.outlines(connection, all_ids),
+            outlines,
             await order.overtaken(connection, all_ids, tree),
             await _doubles(connection, ids),
             await _final(connection, ids),
+            await fallbacks.cut_short(connection, rows, outlines),
+            await forks_of(connection, owner),
+            undos,
+            bool(undos) and await connection.fetchval(sql.has_outstanding, owner),
         )
 
     def findings(self) -> list[Finding]:
@@ -95,12 +108,29 @@ class DeadLetters:
         after = f" after {counted(row['attempts'], 'attempt')}" if row["attempts"] else ""
         others = f", and on {len(rows) - 1:,} more alike" if len(rows) > 1 else ""
         failed = "failed to clean up after" if row["stopping"] else "failed on"
+        if fallback := self.cut_short.get(row["id"]):
+            failed, after = "was stopped in a fallback for", ""
         lines = [f"{row['agent']} {failed} {row['type']} {row['message_id']!r}{after}{others}:", excerpt(row["error"])]
+        lines += self._refused_advice(row)
         if row["held"]:
             lines.append(f"The dead letter holds the mailbox {row['key']!r}.")
+        give_up = command("discard", message=row["message_id"], agent=row["agent"])
+        if len(rows) > 1:  # only a preview, since the text may be part of other errors too
+            give_up = command("discard", row["task_id"], agent=row["agent"], error=row["error"][:200], dry_run=True)
+        if cancels := self._calls_for_a_cancel(rows):
+            give_up = command("cancel", row["task_id"])
         fixes: list[str] = []
+        last: list[str] = []
         if row["id"] in self.doubles:
             advice = "That instance has the message already, so discard this one:"
+        elif fallback and fallback.taken_back:
+            lines.append(fallback.warning())
+            advice = "Otherwise discard it:"
+        elif fallback:
+            advice = "Discard it. Only if that block gives something back, replay to run the rest of it:"
+            last = list(self._replays(rows, [{}], lines))
+        elif self.forks and not row["runs_alone"]:
+            advice, fixes = f"{self.forks.warning()} Look at that, or give this up:", [self.forks.explain]
         elif row["id"] in self.final and row["reopens_with"]:
             advice = (
                 f"It runs again only if a new deadline reopens its ancestor {row['reopens_with']!r}. To give it up:"
@@ -112,7 +142,7 @@ class DeadLetters:
         elif not row["stopping"] and (cleaned := clean_ups.after_a_halt(self.outlines[row["id"]])):
             advice = f"{cleaned}\nOr give it up:"
         else:
-            advice, wanted = _remedies(row)
+            advice, wanted = _remedies(row, "cancel the task" if cancels else "discard it")
             fixes = list(self._replays(rows, wanted, lines))
             if row["error"].startswith(DIVERGED) and STARTED_A_CHILD in row["error"]:
                 lines.append(f"To start the children anew, cancel this task and run: {command('fork', row['task_id'])}")
@@ -124,11 +154,33 @@ class DeadLetters:
                 fixes += corrections
             elif not fixes:
                 advice = "To give it up:"
-        discard = command("discard", message=row["message_id"], agent=row["agent"])
-        if len(rows) > 1:  # only a preview, since the text may be part of other errors too
-            discard = command("discard", row["task_id"], agent=row["agent"], error=row["error"][:200], dry_run=True)
+        if cancels:
+            lines.append(stored_undos(self.undos))
         kind = "diverged" if row["error"].startswith(DIVERGED) else "dead_letter"
-        return Finding(kind=kind, text="\n".join([*dict.fromkeys(lines), advice]), commands=(*fixes, discard))
+        return Finding(kind=kind, text="\n".join([*dict.fromkeys(lines), advice]), commands=(*fixes, give_up, *last))
+
+    def _calls_for_a_cancel(self, rows: list[asyncpg.Record]) -> bool:
+        """A discard would leave undos stored for good. It does not where the handlers that stored them may go on."""
+        ids = {row["id"] for row in rows} - self.doubles
+        return bool(ids) and any(undo["delivery_id"] in ids or not self.goes_on for undo in self.undos)
+
+    def _refused_advice(self, row: asyncpg.Record) -> Iterator[str]:
+        """An error is written as the handler stops, and knows nothing of what a replay must check."""
+        outline = self.outlines[row["id"]]
+        for options in quoted_options(row["error"]):
+            step = options.get("from_step")
+            if row["id"] in self.final:
+                why = "its task has ended"
+            elif step and not outline.has(step):
+                why = "that step is not stored"
+            elif self._barring([row], step):
+                why = "it would run a step again that is unsafe to repeat"
+            elif not row["stopping"] and doubt_about(outline, options, row["error"]):
+                why = "the handler has cleaned up"
+            else:
+                continue
+            option = f"--from-step {step!r}" if step else "--keep-steps"
+            yield f"The replay with {option} that the error advises is refused, as {why}."
 
     def _replays(self, rows: list[asyncpg.Record], wanted: list[dict[str, Any]], lines: list[str]) -> Iterator[str]:
         """The commands with the wanted options that would be admitted. It adds to `lines` what is in the way."""
@@ -164,21 +216,21 @@ class DeadLetters:
             yield command("replay", *tasks, **which, **options, **needed)
 
 
-def _remedies(row: asyncpg.Record) -> tuple[str, list[dict[str, Any]]]:
+def _remedies(row: asyncpg.Record, give_up: str = "discard it") -> tuple[str, list[dict[str, Any]]]:
     """The advice, and the options of each replay that it means."""
     if row["error"].startswith(_BAD_PAYLOAD):
-        return "Correct the payload, or mend the message's class and replay, or discard it:", [{"payload": "JSON"}, {}]
+        return f"Correct the payload, or mend the message's class and replay, or {give_up}:", [{"payload": "JSON"}, {}]
     if options := replay_options(row["error"]):
-        advice = "Mend the code and replay, or replay as the error says, or discard it:"
+        advice = f"Mend the code and replay, or replay as the error says, or {give_up}:"
         return advice, options if {} in options else [*options, {}]
     if row["stored_failure"]:
         advice = (
-            "That time-out is stored. Wait afresh, or discard it:"
+            f"That time-out is stored. Wait afresh, or {give_up}:"
             if row["is_time_out"]
-            else "That error is stored, so a plain replay meets it again. Run the step afresh, or discard it:"
+            else f"That error is stored, so a plain replay meets it again. Run the step afresh, or {give_up}:"
         )
         return advice, [{"from_step": row["stored_failure"]}]
-    return "Mend the cause and replay, or discard it:", [{}]
+    return f"Mend the cause and replay, or {give_up}:", [{}]
 
 
 async def _doubles(connection: Connection, ids: list[int]) -> set[int]:

@@ -7,6 +7,7 @@ from postbus._db.statements import Statements
 from postbus.recovery._results import Finding
 from postbus.recovery._wording import UNDER_WAY, command, excerpt, instant, listed
 from postbus.recovery.explain.dead import OVERTAKEN, DeadLetters
+from postbus.recovery.explain.effects import what_stands
 from postbus.recovery.replay import clean_ups
 from postbus.recovery.replay.admission import repeat_warning
 
@@ -37,6 +38,8 @@ async def ending(connection: Connection, task: asyncpg.Record, others: list[Find
             text += _UNDONE
         elif task["is_final"]:
             text += f"Its ancestor {task['ending_ancestor']!r} has ended too, so it cannot be reopened."
+        elif dead.rows and dead.forks:
+            text += "It has dead letters."
         elif dead.rows:
             replay = command("replay", task_id, deadline="1h" if task["is_overdue"] else None)
             if any(replay in finding.commands for finding in others):
@@ -44,8 +47,12 @@ async def ending(connection: Connection, task: asyncpg.Record, others: list[Find
             return Finding(kind=outcome, text=f"{text}Mending its dead letters reopens it.", commands=())
         else:
             text += "It has no dead letter, so a replay has nothing to run."
-    if task["is_undone"] and task["ending"]:
+    if task["is_undone"] and task["ending"] and not dead.forks:
         return Finding(kind=outcome, text=f"{text} Let the undo finish before you start the job again.", commands=())
+    if stands := await what_stands(connection, task_id):
+        text += f" {stands}"
+    if dead.forks:
+        return Finding(kind=outcome, text=f"{text} {dead.forks.warning()}", commands=(dead.forks.explain,))
     ((unsafe, is_running),) = await connection.fetch(sql.unsafe_steps_begun, task_id)
     if unsafe:
         text += (
@@ -53,6 +60,13 @@ async def ending(connection: Connection, task: asyncpg.Record, others: list[Find
             f"have. {f'{UNDER_WAY} ' if is_running else ''}To see how far it got:"
         )
         return Finding(kind=outcome, text=text, commands=(command("show", task_id),))
+    if stands or await connection.fetchval(sql.has_running_handler, task_id):
+        text += (
+            " A new start would do all of it again, so use `postbus publish --start` only if that does no harm."
+            if stands
+            else " A handler is still running, and its step may yet finish. Do not start the job again until it has ended."
+        )
+        return Finding(kind=outcome, text=f"{text} To see how far it got:", commands=(command("show", task_id),))
     tenant = task["tenant"] or None
     again = command("publish", "TYPE", "JSON", start=True, tenant=tenant)
     if first := await connection.fetchrow(sql.first_message, task_id):
@@ -86,6 +100,8 @@ async def _by_ancestor(connection: Connection, task: asyncpg.Record) -> Finding:
 
 def _timed_out(task: asyncpg.Record, dead: DeadLetters) -> Finding:
     text = f"Its deadline passed at {instant(task['deadline'])}. "
+    if dead.forks:
+        return Finding(kind="timed_out", text=text + dead.forks.warning(), commands=(dead.forks.explain,))
     obstacles = []
     if dead.stopping:
         obstacles.append(f"{dead.stopping[0]['agent']} is still stopping, and until then it cannot be reopened.")

@@ -14,6 +14,7 @@ from postbus._operations import ownership
 from postbus.recovery._results import Explanation, Finding
 from postbus.recovery._wording import command, counted, excerpt, instant
 from postbus.recovery.explain.dead import DeadLetters, settled_as_not_done, unknown_in_withdrawn
+from postbus.recovery.explain.effects import stored_undos
 from postbus.recovery.explain.endings import ending
 from postbus.recovery.explain.pauses import deadlines_and_pauses
 from postbus.recovery.explain.pending import pending_deliveries
@@ -98,24 +99,29 @@ async def _idle(connection: Connection, task: asyncpg.Record) -> list[Finding]:
     discarded = await connection.fetchval(sql.count_discarded, task_id)
     text = "Nothing is left to run, and no handler called ctx.complete or ctx.fail."
     text += f" Someone discarded {counted(discarded, 'delivery')}." if discarded else ""
+    if undos := await connection.fetch(sql.stored_undos, task_id):
+        text += f"\n{stored_undos(undos)}"
     if task["parent_id"] and await connection.fetchval(sql.has_handled_start_without_recipient, task_id):
         text += (
             "\nIt was started without to=, so its handler's return did not complete it. Pass to= to ctx.start, or call "
             "ctx.complete. A join waits for it until it ends, and takes a cancel for a failure."
         )
+    order = -1 if undos and discarded else 1  # someone has given the job up, which leaves the undo to do
     findings = [
         Finding(
             kind="idle",
             text=f"{text}\n{row['agent']} (key {row['key']!r}) has been idle since {instant(row['handled_at'])}, "
             f"in this state:\n{excerpt(row['state'] or 'null')}\nIt takes {', '.join(sorted(row['types']))}. "
             "Send it what it lacks, or end the task:",
-            commands=(command("publish", "TYPE", "JSON", to=row["agent"], key=row["key"], task=task_id), cancel),
+            commands=(command("publish", "TYPE", "JSON", to=row["agent"], key=row["key"], task=task_id), cancel)[
+                ::order
+            ],
         )
         for row in await connection.fetch(sql.states_of_task, task_id)
     ]
     publish = command("publish", "TYPE", "JSON", task=task_id)
     return findings or [
-        Finding(kind="idle", text=f"{text} Publish what it lacks, or end it:", commands=(publish, cancel))
+        Finding(kind="idle", text=f"{text} Publish what it lacks, or end it:", commands=(publish, cancel)[::order])
     ]
 
 

@@ -143,6 +143,35 @@ SELECT array(SELECT name FROM postbus._all_steps WHERE task_id = ANY (ids) AND o
     EXISTS (SELECT FROM postbus._step_statuses WHERE task_id = ANY (ids) AND shown_status = 'running')
 FROM tree;
 
+-- name: finished_steps
+-- Those of the job itself in the task and its descendants, each with whether its undo has been handled. A step within
+-- one that has finished counts as part of that.
+WITH step AS MATERIALIZED (
+    SELECT s.delivery_id, s.name, s.within, s.position, s.site, EXISTS (
+        SELECT FROM postbus._undos u WHERE (u.delivery_id, u.name) = (s.delivery_id, s.name) AND u.dropped_step IS NULL
+            AND (SELECT status FROM postbus.undos WHERE task_id = u.task_id AND position = u.id) = 'done') AS is_undone
+    FROM postbus._subtree($1) t, LATERAL (
+        SELECT * FROM postbus._steps s WHERE s.task_id = t.task_id AND kind = 'step' AND status = 'done'
+            AND name !~ '^(cancel|replay):|^join:standing$' OFFSET 0) s
+    WHERE (SELECT after_end FROM postbus.outbox WHERE message_id = s.message_id) IS NOT TRUE
+)
+SELECT delivery_id, name, site, is_undone FROM step s
+WHERE NOT EXISTS (SELECT FROM step o WHERE (o.delivery_id, o.name) = (s.delivery_id, s.within)) ORDER BY position;
+
+-- name: has_running_handler
+SELECT EXISTS (SELECT FROM postbus._subtree($1) t WHERE (
+    SELECT true FROM postbus._deliveries WHERE task_id = t.task_id AND state || '' = 'running' AND NOT after_end LIMIT 1));
+
+-- name: stored_undos
+-- Those that a cancel of the task would publish, if it is open.
+SELECT u.delivery_id, u.name FROM postbus._subtree($1) s, LATERAL (
+    SELECT u.* FROM postbus._tasks t JOIN postbus._undos u USING (task_id)
+    WHERE t.task_id = s.task_id AND t.outcome IS NULL AND u.published_at IS NULL OFFSET 0) u
+WHERE (SELECT outcome IS NULL FROM postbus._tasks WHERE task_id = $1) ORDER BY u.id;
+
+-- name: has_outstanding
+SELECT postbus._has_outstanding($1);
+
 -- name: states_of_task
 SELECT s.agent, s.key, left(s.state, 2001) AS state, a.types, i.handled_at
 FROM (SELECT agent, tenant, key, max(handled_at) AS handled_at FROM postbus.inbox WHERE task_id = $1 GROUP BY 1, 2, 3) i

@@ -22,6 +22,7 @@ from postbus.recovery.fork.copies import Copier
 from postbus.recovery.fork.cut import Cut
 from postbus.recovery.fork.original import Original
 from postbus.recovery.fork.states import states_at
+from postbus.recovery.replay.advice.forks import forks_of
 from postbus.recovery.replay.options import Options
 
 sql = Statements(__file__)
@@ -76,12 +77,13 @@ async def fork(
         await connection.execute(sql.lock_id, fork_id)
         if await exists(connection):
             return Forked(task_id=fork_id, duplicate=True)
+        notes = _notes(cut, repeat, await connection.fetchval(sql.status, original_id))
+        if original.task["outcome"] != "completed" and (earlier := await forks_of(connection, original_id)):
+            notes += (f"{earlier.text} This fork may repeat what was done there.",)
         await Copier(connection, cut, fork_id, first).write(states, repeat)
         await audit.record(connection, "forked", {fork_id: request | {"repeat": list(repeat) or None}})
         reused = (row["name"] for row in cut.kept_entries() if row["kind"] == "step")
-        return Forked(
-            task_id=fork_id, duplicate=False, reused_steps=tuple(dict.fromkeys(reused)), notes=_notes(cut, repeat)
-        )
+        return Forked(task_id=fork_id, duplicate=False, reused_steps=tuple(dict.fromkeys(reused)), notes=notes)
 
     return await db.transact(write)
 
@@ -114,7 +116,7 @@ def _first_message(original: Original, type: str | None, payload: str | None, st
     return first
 
 
-def _notes(cut: Cut, repeat: Sequence[str]) -> tuple[str, ...]:
+def _notes(cut: Cut, repeat: Sequence[str], status: str) -> tuple[str, ...]:
     original, first = cut.original, cut.original.first_message()
     copied = {*cut.messages, *original.replaced, first and original.uncorrected(first["message_id"])}
     left = [each for id, each in original.messages.items() if each["sender"] is None and id not in copied]
@@ -127,7 +129,12 @@ def _notes(cut: Cut, repeat: Sequence[str]) -> tuple[str, ...]:
         notes.append(f"What {listed(kept, 10)} did before the step stands. --repeat only lets later work run it too.")
     if cut.restarted:
         notes.append(f"Children that had not completed start afresh: {len(cut.restarted):,}.")
-    if original.task["outcome"] is None:
+    if original.task["outcome"] is None and status == "failed":
+        notes.append(
+            f"Task {original.id!r} has failed with a dead letter, whose replay would do what the fork does. To rule "
+            "that out, and to publish any undos that it has stored, cancel it."
+        )
+    elif original.task["outcome"] is None:
         notes.append(
             f"Task {original.id!r} has not ended, and may yet do what the fork does. If it should not, cancel it."
         )

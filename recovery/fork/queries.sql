@@ -84,6 +84,9 @@ ORDER BY position;
 -- name: first_said
 SELECT (SELECT min(said_at) FROM postbus._chat_entries WHERE task_id = $1);
 
+-- name: status
+SELECT status FROM postbus.tasks WHERE task_id = $1;
+
 -- name: origin
 -- There is no row if the task does not exist, and a null if it is no fork.
 SELECT (SELECT detail FROM postbus._task_log WHERE task_id = $1 AND event = 'forked' LIMIT 1)

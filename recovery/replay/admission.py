@@ -8,7 +8,7 @@ from postbus._db.dsn import Connection
 from postbus._db.statements import Statements
 from postbus._model.errors import InvalidInput
 from postbus.recovery._wording import command, counted, quoted
-from postbus.recovery.replay import clean_ups, entries, order
+from postbus.recovery.replay import clean_ups, entries, fallbacks, order
 from postbus.recovery.replay.options import Options
 from postbus.recovery.replay.selection import Selection
 from postbus.recovery.replay.trees import reopening
@@ -34,6 +34,7 @@ class Admission:
         self.refusals: dict[str, None] = {}  # what no option would overcome
         self.barring: list[asyncpg.Record] = []
         self.clean_ups: list[asyncpg.Record] = []
+        self.fallback_steps: list[str] = []  # from which a fallback goes on only if `repeat` names them
         self.overtaken: list[asyncpg.Record] = []  # whether they run or not
         self.notes: list[str] = []
 
@@ -148,16 +149,28 @@ class Admission:
     async def _check_steps(self, connection: Connection) -> None:
         options = self._options
         outlines = await entries.outlines(connection, [row["id"] for row in self.rows])
+        cut = await fallbacks.cut_short(connection, filter(self.stays_halted, self.rows), outlines)
         for step in options.named_steps:
-            entries.require_step(outlines.values(), step)
+            if step == options.from_step or not any(step in each.steps for each in cut.values()):
+                entries.require_step(outlines.values(), step)
         for row in self.rows:
             whole = self.is_corrected(row) and not self.keeps_steps(row)
-            self.plans[row["id"]] = outlines[row["id"]].for_replay(options.from_step, options.repeat, whole=whole)
+            # The consent to a fallback drops nothing, or the clean-up after it would run twice.
+            repeat = [step for step in options.repeat if row["id"] not in cut or step not in cut[row["id"]].steps]
+            self.plans[row["id"]] = outlines[row["id"]].for_replay(options.from_step, repeat, whole=whole)
         if barred := [row for row in self.rows if self.plans[row["id"]].barring]:
             self.barring = [step for row in barred for step in self.plans[row["id"]].barring]
             self.needs["repeat"] = [f"{_left(barred)}: {repeat_warning(self.barring)}"]
             self._leave(barred)
         self._check_clean_ups(outlines)
+        self._check_fallbacks(cut)
+
+    def _check_fallbacks(self, cut: dict[int, fallbacks.Fallback]) -> None:
+        doubted = {id for id, each in cut.items() if each.taken_back and set(each.steps) - set(self._options.repeat)}
+        if rows := [row for row in self.rows if row["id"] in doubted]:
+            self.needs.setdefault("repeat", []).extend(_warnings([(row, cut[row["id"]]) for row in rows]))
+            self.fallback_steps = [step for row in rows for step in cut[row["id"]].steps]
+            self._leave(rows)
 
     def _check_clean_ups(self, outlines: dict[int, entries.Outline]) -> None:
         """A handler that stays halted only cleans up, and so builds on nothing."""
@@ -216,7 +229,7 @@ def repeat_warning(steps: list[asyncpg.Record]) -> str:
     )
 
 
-def _warnings(doubts: list[tuple[asyncpg.Record, clean_ups.Doubt]]) -> list[str]:
+def _warnings(doubts: Sequence[tuple[asyncpg.Record, clean_ups.Doubt | fallbacks.Fallback]]) -> list[str]:
     texts = [f"{_left([row])}: {doubt.warning()}" for row, doubt in doubts[:_NAMED]]
     return texts + [f"And {len(doubts) - _NAMED:,} more like these."] * (len(doubts) > _NAMED)
 

@@ -136,7 +136,9 @@ async def replay_in(
         reopened=tuple(reopened),
         notes=tuple(notes),
         needs=tuple(admitted.needs),
-        unsafe_steps=tuple(dict.fromkeys(step["name"] for step in (*admitted.barring, *unsafe))),
+        unsafe_steps=tuple(
+            dict.fromkeys([*(step["name"] for step in (*admitted.barring, *unsafe)), *admitted.fallback_steps])
+        ),
         clean_ups=tuple(dict.fromkeys(step["name"] for step in admitted.clean_ups)),
         overtaken=tuple(row["ref"] for row in admitted.overtaken),
         dry_run=options.dry_run,

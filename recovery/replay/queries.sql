@@ -100,3 +100,11 @@ DELETE FROM postbus._joins WHERE delivery_id = ANY ($1) AND (delivery_id, name) 
 -- name: reused_steps
 SELECT delivery_id, position, name FROM postbus._steps s
 WHERE delivery_id = ANY ($1) AND status IN ('done', 'failed', 'timed_out') AND postbus._is_shown(s);
+
+-- name: undos_around
+-- The steps whose undos a halt has set going, above the task $1 or in the tree that was halted with it.
+SELECT u.status = 'done', array_agg(DISTINCT u.step)
+FROM postbus._tasks t,
+    unnest(t.ancestors || array(SELECT task_id FROM postbus._subtree(coalesce(t.halted_by, t.task_id)))) each (id),
+    LATERAL (SELECT step, status FROM postbus.undos WHERE task_id = each.id OFFSET 0) u
+WHERE t.task_id = $1 AND u.status <> 'stored' GROUP BY 1 ORDER BY 1 DESC;

@@ -70,7 +70,7 @@ async def test_a_replay_runs_the_rest_of_a_fallback_and_no_more(dsn, sql, monkey
         shop.may_go_on.set()
         assert "Replayed" not in await Cli(dsn).ok("replay", "--failed")
         assert await sql.count("dead_letters") == 1
-        await task.replay()
+        await task.replay(repeat=(await task.replay(dry_run=True)).unsafe_steps)
         await sql.until_count("withdrawn", 1)
     assert (sorted(shop.did), await sql.count("dead_letters")) == (["close", "refund", "release"], 0)
 

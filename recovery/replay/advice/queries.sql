@@ -50,3 +50,11 @@ WHERE task_id IN (SELECT task_id FROM postbus._deliveries WHERE id = ANY ($1)) A
 -- name: agents_without_worker
 SELECT DISTINCT agent FROM (SELECT DISTINCT agent, type FROM postbus._deliveries WHERE id = ANY ($1)) d
 WHERE NOT EXISTS (SELECT FROM postbus._live_workers w WHERE w.handles -> d.agent ? d.type);
+
+-- name: forks
+-- Those of the task $1 and of its ancestors, the newest first. An id may be used again after a prune.
+SELECT l.task_id, o.task_id AS original, (SELECT status FROM postbus.tasks v WHERE v.task_id = l.task_id)
+FROM postbus._task_log l JOIN postbus._tasks o ON o.task_id = postbus._jsonb(l.detail) ->> 'from_task'
+WHERE l.event = 'forked' AND l.at >= o.created_at
+    AND o.task_id = ANY ((SELECT ancestors || task_id FROM postbus._tasks WHERE task_id = $1)::text[])
+ORDER BY l.id DESC LIMIT 6;
