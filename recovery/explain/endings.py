@@ -64,7 +64,7 @@ async def ending(connection: Connection, task: asyncpg.Record, others: list[Find
         text += (
             " A new start would do all of it again, so use `postbus publish --start` only if that does no harm."
             if stands
-            else " A handler is still running, and its step may yet finish. Do not start the job again until it has ended."
+            else " A handler is still running, and its step may yet finish. Do not start the job again yet."
         )
         return Finding(kind=outcome, text=f"{text} To see how far it got:", commands=(command("show", task_id),))
     tenant = task["tenant"] or None

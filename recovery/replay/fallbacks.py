@@ -41,7 +41,7 @@ async def cut_short(
         if (task_id := row["task_id"]) not in undos:
             undos[task_id] = await connection.fetch(sql.undos_around, task_id)
         taken_back = [
-            f"The undo of {listed(steps, _NAMED)} {'has run' if is_done else 'was set going, and has not been handled'}."
+            f"The undo of {listed(steps, _NAMED)} {'has run' if is_done else 'is due, but has not been handled'}."
             for is_done, steps in undos[task_id]
         ]
         if cleaned := [step["name"] for step in outlines[row["id"]].clean_ups()]:
