@@ -172,6 +172,13 @@ def reporting(shop, **options):
     return code
 
 
+async def say_that_the_report_took_nothing_back(shop, cli, code):
+    """For all the engine knows, it was a refund."""
+    assert await shop.work(code) == "failed"
+    assert "--repeat 'report'" in await cli.ok("explain", "t")
+    await cli.ok("replay", "t", "--repeat", "report")
+
+
 async def test_a_stored_error_is_met_again_until_its_step_is_dropped(shop, cli):
     shop.broken.add("pay")
     await shop.start(code := reporting(shop))
@@ -193,6 +200,8 @@ async def test_settling_replaces_the_stored_error_of_an_unsafe_step(shop, cli, s
     shop.broken.clear()
 
     await remedy(cli, option, "outcome_unknown", JSON='"paid"')
+    if option == "--result":
+        await say_that_the_report_took_nothing_back(shop, cli, code)
     assert await shop.work(code) == result
     assert shop.calls == ["pay", "report", *repeats, "ship"]
     assert await sql.count("steps WHERE error IS NOT NULL") == 0
@@ -212,6 +221,7 @@ async def test_settling_reaches_through_the_step_that_failed_with_it(shop, cli):
     shop.broken.add("pay")
     await shop.start(code)
     await remedy(cli, "--result", "outcome_unknown", JSON='"paid"')
+    await say_that_the_report_took_nothing_back(shop, cli, code)
     assert await shop.work(code) == "paid"
 
 
