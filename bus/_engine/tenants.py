@@ -34,7 +34,7 @@ def reached_tenant(given: str | EllipsisType) -> str | None:
     """The only tenant whose tasks a call reaches, or None for all. A user's missing tenant must not pass for all."""
     if not isinstance(given, str | EllipsisType):
         raise InvalidInput(
-            f"tenant is {given!r}, and no name. Refuse a user who has no tenant, or leave tenant= out to reach every tenant."
+            f"tenant is {given!r}. Refuse a user who has no tenant, or leave tenant= out to reach every tenant."
         )
     return acting_tenant(None if given is ... else given) or None
 

@@ -58,7 +58,8 @@ def in_replay(
     """`error` is the start of the dead letter's, and `has_new_keys` holds for a corrected payload."""
     going = {row["name"] for row in plan.going}
     if not has_new_keys and (doubt := _with_old_keys(outline, plan)):
-        return replace(doubt, is_final=True)
+        whole = _doubt(outline, doubt.steps, outline.rows, True)  # also names the steps that the replay would keep
+        return replace(whole or doubt, is_final=True)
     lost = going | {row["name"] for row in plan.spared}
     if keep_steps:  # without it, a run that leaves out a clean-up stops itself
         strayed = error if error and error.startswith(DIVERGED) else ""
