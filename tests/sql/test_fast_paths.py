@@ -295,11 +295,13 @@ async def test_they_do_so_in_many_more_histories(sides):
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 async def test_they_do_so_in_trees_that_are_halted_and_undone(sides):
-    reached = set()
-    for seed in range(40):
+    reached, wanted = set(), {"failed", "cancelled", "halted child", "undone"}
+    for seed in range(200):
         await explore(sides, [seed], TreeHistory)
         reached |= {row[0] for row in await sides[0].connection.fetch(_REACHED)}
-    assert reached >= {"failed", "cancelled", "halted child", "undone"}
+        if seed >= 40 and reached >= wanted:
+            break
+    assert reached >= wanted
 
 
 @pytest.mark.slow

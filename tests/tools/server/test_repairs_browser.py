@@ -169,7 +169,7 @@ async def test_a_clean_up_is_passed_over_only_if_its_box_is_ticked(page, dsn, sq
         did.append(what)
 
     async def work(ctx):
-        await ctx.step("charge", do, "charge", ctx.idempotency_key("charge"))
+        await ctx.step("charge", do, "charge", ctx.idempotency_key("charge") if step == "charge" else None)
         try:
             await ctx.step("ship", do, "ship")
         except Reject:
