@@ -35,10 +35,10 @@ class Whereabouts:
         self.awaits_thread = bool(self.frames) and self.frames[-1].f_code is in_thread.__code__
         self.cannot_be_stopped = self.awaits_thread or any(each.f_code is _TO_THREAD for each in self.frames[-1:])
         if self.awaits_thread:
-            self.frames += _stack(sys._current_frames().get(self.frames[-1].f_locals["thread"].ident))
+            self.frames += _stack(frame_of(self.frames[-1].f_locals["thread"].ident))
         if self.frames and self.frames[0].f_code.co_name == "as_the_thread":  # see blocking.py
             names = self.frames[0].f_locals
-            self.frames = _stack(sys._current_frames().get(names["thread"])) + self.frames
+            self.frames = _stack(frame_of(names["thread"])) + self.frames
             held.append(names["handled"])
         self.handles_cancellation: bool = any(isinstance(each, asyncio.CancelledError) for each in held)
         if self.frames and (caller := _caller_of(self.frames[0])):
@@ -90,7 +90,7 @@ def _spots_here() -> list[blocks.Spot]:
         *_, top = blocks.callers(sys._getframe())
         if caller := _caller_of(top):
             return Whereabouts(caller).spots + spots
-        return [*map(blocks.spot, _stack(sys._current_frames().get(top.f_locals.get("thread", 0)))), *spots]
+        return [*map(blocks.spot, _stack(frame_of(top.f_locals.get("thread", 0)))), *spots]
     return spots
 
 
@@ -115,6 +115,17 @@ def block_at_birth(branch: Branch | None) -> Block:
         found = max(found, Block.FINALLY if branch.born_cancelled else blocks.block_of(branch.born_at))
         branch = branch.parent
     return found
+
+
+def frame_of(thread: int) -> FrameType | None:
+    """Python 3.11 may collect garbage in this call, under a lock that finalizers need: the process would hang."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames().get(thread)
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _stack(frame: FrameType | None) -> list[FrameType]:

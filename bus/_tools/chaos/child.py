@@ -1,6 +1,7 @@
 """What a forked worker or publisher process does, from its start to its end."""
 
 import asyncio
+import faulthandler
 import logging
 import os
 import signal
@@ -26,6 +27,7 @@ def main(token: str, url: str, role: str, seed: str, proxy: str) -> NoReturn:
     """The process starts with SIGTERM and SIGHUP blocked: see `Scratch.create`."""
     try:
         _exit_with_fork_server()
+        faulthandler.register(signal.SIGUSR1)
         logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s[%(process)d] %(message)s")
         divert_connections(proxy)
         asyncio.run(_serve(Scratch(None, token), url, role, seed))

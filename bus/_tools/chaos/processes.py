@@ -81,7 +81,11 @@ class Processes:
         try:
             await asyncio.wait_for(slot.end(signal.SIGTERM), _EXIT_TIMEOUT)
         except TimeoutError:
-            self.unexpected.append(f"The {slot.role} {slot.pid} still ran {_EXIT_TIMEOUT:g} s after SIGTERM.")
+            self.unexpected.append(
+                f"The {slot.role} {slot.pid} still ran {_EXIT_TIMEOUT:g} s after SIGTERM. The log has its stacks."
+            )
+            slot.send_signal(signal.SIGUSR1)
+            await asyncio.sleep(0.5)
             await slot.end(signal.SIGKILL)
 
     async def _fork(self, slot: Slot, seed: str) -> Process:

@@ -43,7 +43,7 @@ async def test_a_short_seeded_trial_has_every_fault_and_loses_nothing(scratch, t
     result = await Cli(None).run("chaos", "--seed", 7, "--duration", 5, "--json")
 
     report = json.loads(result.out)
-    assert [report[check] for check in CHECKS] == [0] * len(CHECKS), report
+    assert [report[check] for check in CHECKS] == [0] * len(CHECKS), result.out
     assert (result.status, report["passed"], report["inconclusive"], report["kept"]) == (0, True, [], None)
     faults = report["faults"]
     assert (faults["worker_kills"], faults["postgres_crashes"]) == (3, 1)
