@@ -96,6 +96,8 @@ class Worker:
         self.handles = handles
         self._claims.host([self._resources.declared[name] for name in handles])
         while not await self.connections.db.fetch(sql.set_handles, self._identity.name, json.dumps(handles)):
+            if self._resources.draining:  # it has left, for good
+                return
             await asyncio.sleep(0.01)  # the worker has yet to join
         self.look()
 

@@ -42,6 +42,7 @@ async def cancel_at_work(scene, act, *, is_handed_back=False):
         for run in scene.runtime._host._serving.service.worker.runs:
             run.resources.draining = True
             run.interrupt("release")
+        await scene.runtime._host._serving.task  # closing must cope with a worker that has left
         await scene.runtime.close()
         assert "back" not in scene.paid
     async with Bus(scene.dsn) as bus:
